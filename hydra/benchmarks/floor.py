@@ -1,0 +1,25 @@
+"""Decoding's floor: a kernel that reads the keys and values and does nothing else."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _read(
+    k: tl.tensor, v: tl.tensor, sink: tl.tensor, stride: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    word = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    offset = tl.program_id(1).to(tl.int64) * stride + word
+    bits = tl.load(k + offset, word < words, 0) ^ tl.load(v + offset, word < words, 0)
+    # The compiler cannot know that this almost never stores, so it keeps the loads.
+    digest = tl.sum(bits)
+    tl.store(sink, digest, digest == 0x7FC17FC1)
+
+
+def read(k: Tensor, v: Tensor, block: int = 512, warps: int = 4) -> None:
+    """`k` and `v` are `[B, Hkv, T, D]` with equal strides, and dense within a head."""
+    k, v = (x.view(torch.int32).view(x.shape[0] * x.shape[1], -1) for x in (k, v))
+    heads, words = k.shape
+    _read[triton.cdiv(words, block), heads](k, v, k.new_empty(1), k.stride(0), words, block, num_warps=warps)

@@ -1,0 +1,151 @@
+"""Runs the GPU backend with no GPU: Triton compiles for a given target, and launches are recorded instead of made.
+
+`test_offline.py` starts this in a process of its own, where Triton's interpreter is off:
+
+    python offline_gpu.py PACKAGE CAPABILITY SHARED_MEMORY JOB
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from support import import_package, internal, pretend_gpu, random_qkv
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
+
+
+class Driver:
+    """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
+
+    launcher_cls = nvidia.CudaLauncher
+
+    def __init__(self, capability, shared_memory):
+        self.capability, self.loaded, self.launches = capability, [], []
+        self.utils = SimpleNamespace(
+            launch=lambda *arguments: self.launches.append(arguments),
+            load_binary=self.load_binary,
+            unload_module=lambda module: None,
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
+            build_signature_metadata=lambda types: repr(types).encode(),
+            fill_tma_descriptor=lambda *arguments: "tensor map",
+            fill_tma_descriptor_tiled=lambda *arguments: "tensor map",
+        )
+        nvidia.compile_module_from_src = lambda **source: self.utils
+        nvidia.library_dirs = list
+        nvidia.PyKernelArg = SimpleNamespace
+
+    def load_binary(self, name, cubin, shared, device):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(cubin)
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+        self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
+        return 1, 2, 0, 0, 1024
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_all(kernel, driver):
+    """What was loaded for each of a spread of problems. Triton raises if one needs too much shared memory."""
+    half, full = torch.bfloat16, torch.float32
+    cases = {
+        "decode": (1, 32, 8, 1, 128, half),
+        "decode batch": (16, 32, 8, 1, 128, half),
+        "decode odd batch": (17, 32, 8, 1, 128, half),
+        "prefill": (1, 8, 2, 4096, 128, half),
+        "short prefill": (1, 8, 2, 500, 128, half),
+        "narrow prefill": (1, 8, 2, 500, 8, torch.float16),
+        "wide decode": (16, 32, 8, 1, 256, half),
+        "wide drafts": (1, 32, 8, 16, 256, half),
+        "wide prefill": (1, 8, 2, 500, 256, half),
+        "fp32 decode": (16, 32, 8, 1, 256, full),
+        "fp32 drafts": (1, 32, 8, 16, 256, full),
+        "fp32 prefill": (1, 8, 2, 500, 256, full),
+    }
+    found = {}
+
+    def record(name, call):
+        call()
+        found[name], driver.loaded = driver.loaded, []
+
+    for name, (batch, heads, kv_heads, queries, dim, dtype) in cases.items():
+        qkv = random_qkv("cpu", batch, heads, kv_heads, queries, 64, dim, dtype)
+        record(name, lambda qkv=qkv: kernel.hydra(*qkv))
+        if dtype == full:
+            torch.set_float32_matmul_precision("high")
+            record(name.replace("fp32", "tf32"), lambda qkv=qkv: kernel.hydra(*qkv))
+            torch.set_float32_matmul_precision("highest")
+    options = {"sliding_window": 9, "sink_tokens": 2, "softcap": 5.0, "return_lse": True}
+    options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
+    for queries in (1, 100):
+        qkv = [x[..., 1:81] for x in random_qkv("cpu", queries=queries, dim=81)]
+        record(f"unaligned {queries} with every option", lambda qkv=qkv: kernel.hydra(*qkv, **options))
+    record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))
+    return found
+
+
+def launch_routes(kernel, driver):
+    """For each launch, what the C launcher gets from Triton's route and from ours."""
+
+    def plain(value):
+        if isinstance(value, (tuple, list)):
+            return [plain(item) for item in value]
+        if type(value).__name__ in ("LazyDict", "HookChain"):  # for launch hooks, which our route skips
+            return "None"
+        return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
+
+    launch, pairs = internal(kernel, "_launch"), []
+    for shape in ((1, 32, 8, 1, 2000), (1, 32, 1, 2, 2000), (1, 8, 2, 500, 500)):
+        qkv = random_qkv("cpu", *shape, dim=128)
+        launch.allocate = lambda *_, q=qkv[0]: q  # the same address both times
+        driver.launches.clear()
+        kernel.hydra(*qkv)
+        ordinary, run = plain(driver.launches), triton.JITFunction.run
+        driver.launches.clear()
+        triton.JITFunction.run = None
+        kernel.hydra(*qkv)
+        triton.JITFunction.run = run
+        pairs.append([ordinary, plain(driver.launches)])
+    return pairs
+
+
+def grow(kernel, driver):
+    """How many kernels the first token loads, and how many all later ones do."""
+    counts = []
+    for heads, kv_heads in ((8, 8), (64, 1)):
+        q, k, v = random_qkv("cpu", heads=heads, kv_heads=kv_heads, keys=600, dim=72)
+        for lengths in ([1], range(600)):
+            driver.loaded.clear()
+            for keys in lengths:
+                kernel.hydra(q, k[:, :, :keys], v[:, :, :keys])
+                kernel.hydra(q, k[:, :, :keys].clone(), v[:, :, :keys].clone())
+            counts.append(len(driver.loaded))
+    return counts
+
+
+def main(package, capability, shared_memory, job):
+    driver = Driver(int(capability), int(shared_memory))
+    triton.runtime.driver.set_active(driver)
+    kernel = import_package(Path(package), "_hydra_offline")
+    pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
+    torch.cuda.is_current_stream_capturing = lambda: False
+    # `grow` stays on Triton's route, which would compile again if the kernel specialised on anything that changes.
+    internal(kernel, "_launcher").direct_route_works = lambda: job == "launch_routes"
+    print(json.dumps(globals()[job](kernel, driver)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same_bits, load_copy, random_qkv
+from torch._dynamo.testing import CompileCounter
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def layer(kernel):
+    def run(q, k, v, lengths, sinks):
+        plain = kernel.hydra(q * 2, k, v)
+        options = {"sliding_window": 50, "sink_tokens": 2, "softcap": 9.0, "scale": 0.1, "return_lse": True}
+        out, lse = kernel.hydra(q, k, v, kv_lengths=lengths, sink_logits=sinks, **options)
+        return plain, *kernel.merge_states([out, plain], [lse, lse + 1])
+
+    return run
+
+
+def inputs(device, **shape):
+    q, k, v = random_qkv(device, batch=2, **shape)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    return q, k, v, torch.tensor([150, 20], device=device), torch.randn(4, device=device)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fullgraph_equals_eager(kernel, device, queries, dynamic):
+    arguments = inputs(device, queries=queries)
+    backend = "inductor" if device == "cuda" else "aot_eager"  # On the CPU, Inductor needs a C++ compiler.
+    compiled = torch.compile(layer(kernel), fullgraph=True, dynamic=dynamic, backend=backend)
+    assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))
+
+
+def test_a_growing_cache_settles_on_one_dynamic_graph(kernel):
+    counter = CompileCounter()
+    compiled = torch.compile(kernel.hydra, fullgraph=True, backend=counter)
+    for keys in range(10, 40):
+        qkv = random_qkv("cpu", keys=keys)
+        assert_same_bits(compiled(*qkv, sliding_window=20), kernel.hydra(*qkv, sliding_window=20))
+    assert counter.frame_count == 2
+
+
+def test_two_revisions_compile_in_one_process(kernel, tmp_path):
+    arguments = inputs("cpu")
+    for name in ("_hydra_one", "_hydra_two"):
+        revision = load_copy(Path(kernel.__file__).parent, tmp_path, name)
+        compiled = torch.compile(layer(revision), fullgraph=True, backend="aot_eager")
+        assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))
+        q, k, v, lengths, sinks = arguments
+        operator = getattr(torch.ops, name).attention.default
+        torch.library.opcheck(operator, (q, k, v, lengths, sinks, True, 8, 1, 0.1, 0.0, True))
+
+
+def test_compiled_gradients_are_refused(kernel):
+    q, k, v = random_qkv("cpu")
+    with pytest.raises(Exception, match="q requires grad"):
+        torch.compile(kernel.hydra, fullgraph=True, backend="aot_eager")(q.requires_grad_(), k, v)
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_as_the_first_call(kernel, tmp_path):
+    """A fresh copy has no scratch yet, and must not leave any in the compiler's private pool."""
+    fresh = load_copy(Path(kernel.__file__).parent, tmp_path, "_hydra_graphed")
+    compiled = torch.compile(layer(fresh), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        arguments = inputs("cuda", keys=3000)
+        assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))

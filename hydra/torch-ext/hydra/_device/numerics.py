@@ -1,0 +1,38 @@
+"""Arithmetic that needs care: matrix products, rounding and tanh."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2E = tl.constexpr(1.4426950408889634)
+NEG_INF = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # The interpreter multiplies bf16 bit patterns as if they were integers.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest `DTYPE`."""
+    if INTERPRETED and DTYPE == tl.bfloat16:  # The interpreter truncates.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = tl.where(x == x, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Accurate relative to the result: a soft cap multiplies any error near 0 by the cap."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+
+
+@triton.jit
+def finite_or_zero(top: tl.tensor) -> tl.tensor:
+    """What to subtract before exponentiating: -inf, the maximum of no scores, would give NaN."""
+    return tl.where(top == NEG_INF, 0.0, top)

@@ -1,0 +1,201 @@
+"""The GPU backend: plan once per signature, then allocate and launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import _scratch
+from ._checks import Options
+from ._device.attention import hydra_attention
+from ._device.splits import hydra_merge_splits
+from ._device.states import hydra_merge_states
+from ._launcher import Launcher
+from ._plan import Plan, Variant, plan
+from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
+
+# `hydra_merge_states` is unrolled over its states.
+MAX_STATES_PER_LAUNCH = 16
+
+# The public equivalents each add a microsecond or more to a call.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+allocate = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+Strides = tuple[int, ...]
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        raise ValueError(
+            f"q is on a {properties.name}, but hydra needs an NVIDIA GPU of compute capability 8.0 or newer"
+        )
+    capability = properties.major, properties.minor
+    return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+class Route(NamedTuple):
+    plan: Plan
+    attention: Launcher
+    merge: Launcher | None
+
+
+class Attention:
+    """The calls that share a signature. They may differ in their strides, addresses and number of keys."""
+
+    def __init__(self, q: Tensor, k: Tensor, options: Options) -> None:
+        self.device, self.index, self.gpu = q.device, q.get_device(), describe(q.device)
+        self.options, self.dtype, self.kv_heads = options, q.dtype, k.shape[1]
+        batch, heads, queries, head_dim = self.shape = tuple(q.shape)
+        self.rows = batch * heads * queries
+        self.out = self.shape, (heads * queries * head_dim, queries * head_dim, head_dim, 1), q.dtype
+        self.lse = (self.shape[:3], (heads * queries, queries, 1), torch.float32) if options.return_lse else None
+        self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
+        self.last: tuple[object, Strides, Route] | None = None  # Most calls lie in memory like the one before.
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, keys: int
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.index != current_device():
+            with torch.cuda.device(self.index):
+                return self(q, k, v, lengths, sinks, keys)
+        out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
+        if not self.rows:
+            return out, lse
+
+        tf32 = self.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        placement = q.stride(), k.stride(), v.stride(), q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15, tf32
+        last = self.last
+        if last is None or last[0] != placement:
+            last = self.last = placement, *self._route(q, k, v, lengths, sinks, tf32)
+        _, strides, (planned, attention, merge) = last
+
+        variant, splits, stream = planned.variant, planned.splits(keys), current_stream(self.index)
+        partials = counters = k_boxes = v_boxes = None
+        if variant.split:
+            floats = planned.split_floats * splits if splits > 1 else 1
+            partials, counters = _scratch.borrow(
+                self.device, stream, floats, planned.items if variant.merge_in_place else 0
+            )
+        if variant.tma:
+            k_boxes, v_boxes = _boxes(k, strides[4:8], variant, out), _boxes(v, strides[8:], variant, out)
+        lengths_stride = 0 if lengths is None else lengths.stride(0)
+        sinks_stride = 0 if sinks is None else sinks.stride(0)
+        attention(
+            planned.items * splits,
+            stream,
+            (q, k, v, out, lse, lengths, sinks, partials, counters),
+            (k_boxes, v_boxes, *strides, lengths_stride, sinks_stride, keys, splits, *planned.scalars),
+        )
+        if merge is not None:
+            tensors = out, lse, sinks, partials
+            scalars = sinks_stride, self.shape[1], self.shape[2], self.rows, splits, planned.scalars[-1]
+            if splits > 1:
+                merge(ceil_div(self.rows, variant.merge_rows), stream, tensors, scalars)
+            else:
+                merge.compile(tensors, scalars)  # now, not in the middle of a generation
+        return out, lse
+
+    def _route(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, tf32: bool
+    ) -> tuple[Strides, Route]:
+        (q_strides, q_layout), (k_strides, k_layout), (v_strides, v_layout) = _layout(q), _layout(k), _layout(v)
+        key = (q_layout, k_layout, v_layout), tf32
+        route = self.routes.get(key)
+        if route is None:
+            route = self.routes[key] = self._plan(*key, lengths, sinks)
+        return q_strides + k_strides + v_strides, route
+
+    def _plan(self, layouts: tuple[Layout, ...], tf32: bool, lengths: Tensor | None, sinks: Tensor | None) -> Route:
+        batch, heads, queries, head_dim = self.shape
+        problem = Problem(
+            batch=batch,
+            heads=heads,
+            queries=queries,
+            head_dim=head_dim,
+            kv_heads=self.kv_heads,
+            element_size=self.dtype.itemsize,
+            tf32=tf32,
+            q_layout=layouts[0],
+            kv_layout=min(layouts[1:]),
+            lengths=lengths is not None,
+            sinks=sinks is not None,
+            options=self.options,
+        )
+        planned = plan(problem, self.gpu)
+        dtypes = self.dtype, getattr(lengths, "dtype", None), getattr(sinks, "dtype", None)
+        return Route(planned, *_launchers(planned.variant, self.device, dtypes, layouts))
+
+
+prepare = Attention
+
+
+def _layout(tensor: Tensor) -> tuple[Strides, Layout]:
+    b, h, t, d = tensor.stride()
+    if (b | h | t) & 7 or not (b and h and t):  # Any stride is valid for a dim of size 1, so choose an aligned one.
+        b, h, t = (8 if size == 1 else stride for size, stride in zip(tensor.shape, (b, h, t)))
+    if tensor.data_ptr() & 15:
+        layout = Layout.UNALIGNED
+    elif (b | h | t) & 7 or d != 1:
+        layout = Layout.BASE_ALIGNED
+    else:
+        layout = Layout.MAPPABLE if b and h and t else Layout.ROWS_ALIGNED
+    return (b, h, t, d), layout
+
+
+def _boxes(tensor: Tensor, strides: Strides, variant: Variant, spare: Tensor) -> TensorDescriptor:
+    box = [1, 1, variant.block_n, variant.block_d]
+    if tensor.numel() == 0:  # A tensor map cannot be empty. With no keys, nothing reads through it.
+        return TensorDescriptor.from_tensor(spare, box)
+    return TensorDescriptor(tensor, tensor.shape, strides, box)
+
+
+@cache
+def _launchers(variant: Variant, *specialisation: object) -> tuple[Launcher, Launcher | None]:
+    early = variant.dependent_launch
+    constants = replace(variant, **{name: tl.constexpr(value) for name, value in vars(variant).items()})
+    attention = Launcher(
+        hydra_attention, constants, num_warps=variant.warps, num_stages=variant.stages, launch_pdl=early
+    )
+    if not variant.split or variant.merge_in_place:
+        return attention, None
+    return attention, Launcher(hydra_merge_splits, constants, num_warps=variant.warps, launch_pdl=early)
+
+
+def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    dtype = outputs[0].dtype
+    with torch.cuda.device_of(outputs[0]):
+        while len(outputs) > MAX_STATES_PER_LAUNCH:
+            out, lse = _merge_once(outputs[:MAX_STATES_PER_LAUNCH], lses[:MAX_STATES_PER_LAUNCH], torch.float32)
+            outputs, lses = [out, *outputs[MAX_STATES_PER_LAUNCH:]], [lse, *lses[MAX_STATES_PER_LAUNCH:]]
+        return _merge_once(outputs, lses, dtype)
+
+
+def _merge_once(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    out, lse = outputs[0].new_empty(outputs[0].shape, dtype=dtype), lses[0].new_empty(lses[0].shape)
+    if out.numel():
+        heads, queries, width = (1, 1, *out.shape)[-3:]
+        outputs = [output.reshape(-1, heads, queries, width) for output in outputs]
+        lses = [state.reshape(-1, heads, queries) for state in lses]
+        block_width = min(power_of_two(width), 1024)
+        block_rows = 1024 // block_width
+        hydra_merge_states[ceil_div(lse.numel(), block_rows), ceil_div(width, block_width)](
+            tuple(outputs),
+            tuple(output.stride() for output in outputs),
+            tuple(lses),
+            tuple(state.stride() for state in lses),
+            out, lse, lse.numel(), heads, queries, width, block_rows, block_width,
+        )  # fmt: skip
+    return out, lse

@@ -1,0 +1,92 @@
+"""Launching a compiled Triton kernel directly.
+
+An ordinary launch spends longer on finding the compiled kernel than a short decode spends on the GPU. `Launcher` finds
+it once. That relies on Triton's internals, so a probe tries the route before its first use.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ._device.numerics import INTERPRETED
+
+
+class Launcher:
+    """One compilation of a kernel whose parameters are pointers, then scalars, then one constexpr.
+
+    The caller keeps one launcher for each combination of device, dtypes and 16-byte alignment of the pointers, and the
+    kernel must not specialise on its integers.
+    """
+
+    def __init__(self, kernel: triton.JITFunction, constant: object, **options: Any) -> None:
+        self._kernel, self._constant = kernel, constant
+        self._options = {**options, "enable_fp_fusion": True}  # Triton's default is due to change.
+        self._direct: tuple[Callable[..., None], tuple[object, ...], bool] | None = None
+        self._compiled: Any = None
+
+    def compile(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
+        """Compile and load the kernel for arguments like these, without launching it."""
+        if self._compiled is None and not INTERPRETED:
+            self._compiled = self._kernel.warmup(*tensors, *scalars, self._constant, grid=(1,), **self._options)
+            self._compiled[1, 1, 1]  # Asking for a runner loads the binary.
+
+    def __call__(self, blocks: int, stream: int, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
+        if self._direct is not None:
+            launch, fixed, packed = self._direct
+            # Given a tensor instead of an address, Triton would ask the driver about it.
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            if packed:
+                launch(blocks, 1, 1, stream, *fixed, (*addresses, *scalars, self._constant))
+            else:
+                launch(blocks, 1, 1, stream, *fixed, *addresses, *scalars, self._constant)
+            return
+        compiled = self._kernel[(blocks,)](*tensors, *scalars, self._constant, **self._options)
+        # The probe reads its result back, which a stream that is being captured cannot do.
+        if not INTERPRETED and not torch.cuda.is_current_stream_capturing() and direct_route_works():
+            self.go_direct(compiled)
+
+    def go_direct(self, compiled: Any) -> None:
+        """Call the C launcher as Triton's Python wrapper would, without launch hooks."""
+        wrapper, metadata = compiled.run, compiled.packed_metadata
+        if wrapper.global_scratch_size or wrapper.profile_scratch_size or getattr(wrapper, "gsan_enabled", False):
+            return  # An instrumented kernel needs memory that only the wrapper provides.
+        head = compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl
+        if hasattr(wrapper, "kernel_signature"):  # Since Triton 3.7, the kernel's arguments are one tuple.
+            types = wrapper.arg_annotations, wrapper.kernel_signature
+            self._direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
+        else:
+            self._direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
+
+
+@triton.jit(do_not_specialize=["wide", "small"])
+def _probe(
+    out: tl.tensor, absent: tl.tensor, wide: tl.int64, small: tl.int32, real: tl.float32, N: tl.constexpr
+) -> None:
+    tl.store(out + tl.program_id(0), wide + small * tl.program_id(0) + (real * N).to(tl.int64))
+
+
+@cache
+def direct_route_works() -> bool:
+    try:
+        out = torch.zeros(2, dtype=torch.int64, device="cuda")
+        launcher = Launcher(_probe, 4)
+        launcher.go_direct(_probe[(1,)](out, None, 0, 0, 0.0, 4))
+        launcher(2, torch.cuda.current_stream().cuda_stream, (out, None), (2**40, 1, 2.5))
+        if (got := out.tolist()) == [2**40 + 10, 2**40 + 11]:
+            return True
+        reason = f"the probe returned {got}"
+    except Exception as error:  # Whatever a changed launcher raises, the ordinary route still works.
+        reason = repr(error)
+    warnings.warn(
+        f"hydra cannot launch kernels directly on Triton {triton.__version__} ({reason}). "
+        "Results are unaffected, but each eager call takes longer on the host.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return False

@@ -1,0 +1,68 @@
+"""What the plan is a function of. The number of keys is left out, because it changes with every token."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from ._checks import Options
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # bytes that one block may use
+
+
+class Layout(IntEnum):
+    """What a compiled kernel may assume about a tensor. Each level includes the promises of those before it."""
+
+    UNALIGNED = 0
+    BASE_ALIGNED = 1  # The address is a multiple of 16 bytes.
+    ROWS_ALIGNED = 2  # So is every row's, and rows are dense.
+    MAPPABLE = 3  # No stride is 0, so a tensor map can describe it.
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    head_dim: int
+    kv_heads: int
+    element_size: int
+    tf32: bool
+    q_layout: Layout
+    kv_layout: Layout
+    lengths: bool
+    sinks: bool
+    options: Options
+
+    @property
+    def sequences(self) -> int:
+        return self.batch * self.kv_heads
+
+    @property
+    def rows(self) -> int:
+        """Of q, for each KV head."""
+        return self.heads // self.kv_heads * self.queries
+
+    @property
+    def block_d(self) -> int:
+        return max(power_of_two(self.head_dim), 16)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.block_d * self.element_size
+
+    @property
+    def full_fp32(self) -> bool:
+        return self.element_size == 4 and not self.tf32
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest that is at least `n`."""
+    return 1 << (n - 1).bit_length()

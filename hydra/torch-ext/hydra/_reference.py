@@ -1,0 +1,54 @@
+"""What `hydra()` computes, written as dense masked attention. Tests and benchmarks judge the kernels by it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+SCORES_PER_CHUNK = 2**26
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    is_causal: bool = True,
+    sliding_window: int | None = None,
+    sink_tokens: int = 0,
+    sink_logits: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    kv_lengths: Tensor | None = None,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:
+    """Return `(output, lse)`, with every step rounded to `dtype`."""
+    batch, heads, queries, head_dim = q.shape
+    _, kv_heads, keys, _ = k.shape
+    key = torch.arange(keys, device=q.device)
+    length = torch.full((batch,), keys, device=q.device) if kv_lengths is None else kv_lengths.long().clamp(0, keys)
+    length = length.view(batch, 1, 1, 1)
+    sink = torch.full((heads,), -torch.inf, device=q.device) if sink_logits is None else sink_logits
+    q = q.to(dtype) * (head_dim**-0.5 if scale is None else scale)
+    q, k, v = q.unflatten(1, (kv_heads, heads // kv_heads)), k.to(dtype), v.to(dtype)
+
+    outputs, lses = [], []
+    chunk = max(SCORES_PER_CHUNK // max(batch * heads * keys, 1), 1)
+    for index in torch.arange(queries, device=q.device).split(chunk):
+        position = length - queries + index[:, None]
+        visible = key < length
+        if is_causal:
+            visible = visible & (key <= position)
+        if sliding_window is not None:
+            visible = visible & (((key - position).abs() < sliding_window) | (key < sink_tokens))
+
+        scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, index], k).flatten(1, 2)
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        scores = torch.cat([scores, sink.to(dtype).view(heads, 1, 1).expand(batch, heads, len(index), 1)], -1)
+        lse = scores.logsumexp(-1)
+        weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)[..., :keys]
+        outputs.append(torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, q.shape[1:3]), v).flatten(1, 2))
+        lses.append(lse)
+    return torch.cat(outputs, 2), torch.cat(lses, 2)

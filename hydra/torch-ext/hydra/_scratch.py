@@ -1,0 +1,58 @@
+"""Memory for split keys: partial states, and counters that are zero before a launch and zero again after it.
+
+Launches that can overlap must not share either. Launches on one stream run in order, so each stream keeps one set. A
+captured launch can be replayed on any stream, beside any other graph, so it takes its states from the graph's pool and
+counters of its own. Those come from a reserve that is already zero, because a memset in the graph would add a node to
+every call. Nothing tells us when a graph dies, so the reserve is never refilled; past its end, graphs get the memset.
+"""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+STREAM_FLOATS, STREAM_COUNTERS = 2**20, 2**12
+RESERVE_COUNTERS = 2**20
+
+_lock = threading.Lock()
+_reserves: dict[torch.device, Tensor] = {}
+_by_stream: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+
+
+def borrow(device: torch.device, stream: int, floats: int, counters: int) -> tuple[Tensor, Tensor]:
+    """At least this many fp32 values and zero int32 counters, for one call on `stream`, the current stream."""
+    if stream and torch.cuda.is_current_stream_capturing():  # The default stream, 0, cannot be captured.
+        return torch.empty(floats, dtype=torch.float32, device=device), _reserved(device, counters)
+    kept = _by_stream.get((device, stream)) or _keep(device, stream)
+    return kept if floats <= STREAM_FLOATS else (torch.empty(floats, dtype=torch.float32, device=device), kept[1])
+
+
+def _reserved(device: torch.device, count: int) -> Tensor:
+    with _lock:
+        reserve = _reserves.get(device)
+        if reserve is None or len(reserve) < count:
+            return torch.zeros(count, dtype=torch.int32, device=device)
+        _reserves[device] = reserve[count:]
+        return reserve[:count]
+
+
+def _keep(device: torch.device, stream: int) -> tuple[Tensor, Tensor]:
+    current = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def allocate() -> tuple[Tensor, Tensor]:
+        with torch.cuda.stream(current):
+            if current is not None and device not in _reserves:
+                _reserves[device] = torch.zeros(RESERVE_COUNTERS, dtype=torch.int32, device=device)
+                current.synchronize()  # Graphs will use it on other streams.
+            return (
+                torch.empty(STREAM_FLOATS, dtype=torch.float32, device=device),
+                torch.zeros(STREAM_COUNTERS, dtype=torch.int32, device=device),
+            )
+
+    # On a fresh thread, because the caller's may be allocating from a private pool, as `torch.compile` does while it
+    # warms up for CUDA graphs, and such a pool reuses memory that it does not know to be alive.
+    with _lock, ThreadPoolExecutor(1) as thread:
+        return _by_stream.setdefault((device, stream), thread.submit(allocate).result())

@@ -1,0 +1,102 @@
+"""Tile shapes and split counts. The rules come from sweeps on an H100; other GPUs get them shrunk to fit."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ._problem import Gpu, Problem, ceil_div, power_of_two
+
+# Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
+MAX_DECODE_ROWS = 64
+# Bytes of K per tile. Narrow tiles keep just enough loads in flight to fill the bus, so all blocks advance evenly. A
+# block with wide ones draws more than its share (41 GB/s against 32), which suits grids that run in waves.
+TINY, NARROW, WIDE = 4096, 16384, 32768
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Schedule(NamedTuple):
+    tiles: Tiles
+    max_splits: int
+    split_keys: int  # the fewest keys that are worth a block
+
+
+def schedule(problem: Problem, gpu: Gpu) -> Schedule:
+    if problem.rows <= MAX_DECODE_ROWS:
+        return _decode(problem, gpu)
+    tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
+    return _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
+
+
+def _decode(problem: Problem, gpu: Gpu) -> Schedule:
+    def tiles(key_bytes: int, warps: int) -> Tiles:
+        # Tensor cores take 16 rows at a time. Without them, padding is wasted work.
+        rows = max(power_of_two(problem.rows), 1 if problem.full_fp32 else 16)
+        return _fit(Tiles(rows, min(max(key_bytes // problem.row_bytes, 16), 128), warps, 3), problem, gpu)
+
+    units, splits = gpu.multiprocessors, gpu.multiprocessors // problem.sequences
+    if problem.full_fp32:
+        return _in_waves(tiles(WIDE if problem.rows <= 8 else NARROW, 4), problem, units)
+    if splits * problem.sequences >= 0.85 * units:
+        one_per_unit = tiles(NARROW if splits > 1 else WIDE, 4)
+        return Schedule(one_per_unit, splits, one_per_unit.keys)
+    if problem.rows <= 16 and problem.row_bytes <= 256 and problem.sequences <= 4 * units:
+        # No split count fills the GPU with one block each. About four single-warp blocks each do.
+        return Schedule(tiles(TINY, 1), round(3.8 * units / problem.sequences), 64)
+    return _in_waves(tiles(WIDE if problem.rows <= 32 else NARROW, 4), problem, units)
+
+
+def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
+    if problem.full_fp32:
+        return Tiles(32, 32 if problem.block_d <= 128 else 16, 4, 2)
+    if problem.element_size == 4:
+        return Tiles(64, 32, 4 if problem.block_d <= 128 else 8, 2)
+    if problem.block_d == 256:
+        return Tiles(128, 64, 8, 2)
+    if problem.rows <= 128:
+        return Tiles(128, 64, 8, 3)
+    # The large tile leaves room for one block per multiprocessor, so nothing hides its start and end.
+    long_rows = min(problem.queries, problem.options.window or problem.queries) >= 4096
+    if problem.block_d == 128 and long_rows and gpu.capability == (9, 0):
+        return Tiles(128, 128, 8, 3)
+    return Tiles(64, 64, 4, 3)
+
+
+def _in_waves(tiles: Tiles, problem: Problem, slots: int) -> Schedule:
+    """Split the keys so that the last wave of blocks is nearly full, if there are few waves."""
+    items = problem.sequences * ceil_div(problem.rows, tiles.rows)
+    if items >= 3 * slots:
+        return Schedule(tiles, 1, tiles.keys)
+
+    def cost(splits: int) -> float:
+        waves = ceil_div(items * splits, slots)
+        return waves / splits * 1.06**waves  # Each wave starts and drains its pipelines.
+
+    splits = min(range(1, 4 * slots // items + 1), key=cost)
+    return Schedule(tiles, splits, 1024 if items * splits > slots else max(tiles.keys, 2 * tiles.rows))
+
+
+def _fit(tiles: Tiles, problem: Problem, gpu: Gpu) -> Tiles:
+    while _shared_bytes(tiles, problem, gpu) > gpu.shared_memory:
+        if tiles.keys > 32:
+            tiles = tiles._replace(keys=tiles.keys // 2)
+        elif tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.keys > 16:
+            tiles = tiles._replace(keys=16)
+        else:
+            tiles = tiles._replace(rows=tiles.rows // 2)
+    return tiles
+
+
+def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu) -> int:
+    """An upper bound. Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V than the others."""
+    asynchronous = gpu.capability[0] in (9, 10, 11) and tiles.rows >= 64 and not problem.full_fp32
+    buffers = tiles.stages if asynchronous else tiles.stages - 1
+    weights = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
+    return (tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes + weights + 2048

@@ -1,0 +1,1 @@
+"""Builds, checks, tests and benchmarks the kernels of this repository."""

@@ -1,0 +1,79 @@
+"""The two clocks. Contenders take turns, because a GPU slows as it heats."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .workload import Inputs
+
+DEVICE_ROUNDS, CALL_ROUNDS = 7, 5
+# How long one sample lasts: long enough to drown the cost of starting and stopping it.
+DEVICE_SAMPLE_US, CALL_SAMPLE_US = 4_000, 20_000
+MIN_CALLS_PER_GRAPH = 8
+L2_MULTIPLE = 4
+
+Sampler = Callable[[], float]
+"""Takes one sample, in microseconds per call."""
+
+
+def cold_sets(device: torch.device, bytes_per_set: int) -> int:
+    """How many input sets a graph must cycle through for each to have left the L2 before its next turn."""
+    return math.ceil(L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size / bytes_per_set)
+
+
+def device_sampler(function: Callable[..., Any], sets: Sequence[Inputs]) -> tuple[Sampler, Any]:
+    """Replays a CUDA graph of calls. Also returns the replayed output for the first set."""
+    calls = list(sets) * math.ceil(MIN_CALLS_PER_GRAPH / len(sets))
+    for inputs in sets:
+        function(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = function(*calls[0])
+        for inputs in calls[1:]:
+            function(*inputs)
+
+    def replay(times: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # keeps the GPU busy while the host queues the rest
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / times
+
+    times = math.ceil(DEVICE_SAMPLE_US / replay(1))
+    return lambda: replay(times) / len(calls), output
+
+
+def call_sampler(function: Callable[..., Any], inputs: Inputs, device: torch.device) -> Sampler:
+    """An eager loop over one set of inputs."""
+    time_calls(function, inputs, device, 1)
+    calls = max(math.ceil(CALL_SAMPLE_US / time_calls(function, inputs, device, 3)), 3)
+    return lambda: time_calls(function, inputs, device, calls)
+
+
+def time_calls(function: Callable[..., Any], inputs: Inputs, device: torch.device, calls: int) -> float:
+    """Microseconds per call, host cost included, with one synchronise at the end."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*inputs)
+    synchronize()
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
+def medians(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
+    samples = [[sample() for sample in samplers.values()] for _ in range(rounds)]
+    return {name: statistics.median(times) for name, times in zip(samplers, zip(*samples, strict=True), strict=True)}
+
+
+def matmul_tflops(device: torch.device, size: int = 8192) -> float:
+    """The practical ceiling for compute-bound work: a large bf16 matrix product."""
+    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+    return 2 * size**3 / medians({"": call_sampler(torch.matmul, (a, b), device)}, CALL_ROUNDS)[""] / 1e6

@@ -1,0 +1,112 @@
+"""The `bench` command: check the arguments, load, measure, report."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from .. import load
+from ..errors import ToolError
+from ..project import Project
+from . import clocks, machine, report
+from .measure import Meter
+from .results import Results, read_results
+from .workload import declared_workloads
+
+
+def bench(
+    projects: Sequence[Project],
+    suite: str,
+    backend: str,
+    artifact: Path | None,
+    json: Path | None,
+    plot: Path | None,
+    compare: Path | None,
+) -> bool:
+    """Returns whether every result was right."""
+    if artifact and backend != "installed":
+        raise ToolError("--artifact needs --backend installed")
+    if artifact and len(projects) != 1:
+        raise ToolError("--artifact holds one kernel: name it")
+    if plot and plot.suffix[1:].lower() not in report.PLOT_FORMATS:
+        raise ToolError(f"--plot {plot} must end in one of .{', .'.join(report.PLOT_FORMATS)}")
+    _check_destinations({"--json": json, "--plot": plot}, compare)
+    old = read_results(compare) if compare else None
+
+    results = _measure([(project, _load(project, backend, artifact)) for project in projects], suite, backend)
+    if json:
+        _write(json, results.to_json().encode())
+    report.print_table(results, old)
+    if plot:
+        _write(plot, report.plot(results, plot.suffix[1:].lower()))
+    return not any(row.wrong for row in results.rows)
+
+
+def _load(project: Project, backend: str, artifact: Path | None) -> ModuleType:
+    if backend == "source":
+        return load.load_source(project)
+    return load.load_artifact(project, artifact) if artifact else load.load_installed(project)
+
+
+def _measure(kernels: Sequence[tuple[Project, ModuleType]], suite: str, backend: str) -> Results:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    meters = {project.path: Meter(project.name, device) for project, _ in kernels}
+    work = [
+        (meters[p.path], workload) for p, module in kernels for workload in declared_workloads(p, module, device, suite)
+    ]
+    rows = []
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    # No refreshing thread: it would take the interpreter from the loop that is being timed.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(work))
+        for done, (meter, workload) in enumerate(work):
+            bar.update(task, description=f"{meter.kernel} {workload.name}", completed=done, refresh=True)
+            rows += meter.measure(workload)
+
+    commit, dirty = machine.commit(kernels[0][0].path)
+    return Results(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        device=device.type,
+        card=machine.card(device),
+        versions=machine.versions(device),
+        commit=commit,
+        dirty=dirty,
+        suite=suite,
+        backend=backend,
+        matmul_tflops=clocks.matmul_tflops(device) if device.type == "cuda" and any(r.flops for r in rows) else None,
+        rows=rows,
+    )
+
+
+def _check_destinations(destinations: dict[str, Path | None], compare: Path | None) -> None:
+    taken = {compare.resolve(): "--compare"} if compare else {}
+    for flag, path in destinations.items():
+        if path is None:
+            continue
+        target = path.resolve()
+        if target in taken:
+            raise ToolError(f"{flag} {path} would overwrite the file given to {taken[target]}")
+        if target.exists() and not target.is_file():
+            raise ToolError(f"{flag} {path} is not a regular file")
+        if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+            raise ToolError(f"{flag} {path}: {target.parent} is not a writable directory")
+        taken[target] = flag
+
+
+def _write(path: Path, data: bytes) -> None:
+    """An earlier file stays whole until the new one is."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

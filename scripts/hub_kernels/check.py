@@ -1,0 +1,157 @@
+"""The Hub's rules for a kernel. Each check yields its findings, one line each."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .build import build, default_backend
+from .errors import ToolError
+from .project import Project
+
+EDITION = 5
+REQUIRED = ("flake.nix", "flake.lock", "CARD.md", "README.md", "example.py", "tests", "benchmarks")
+OP_DECORATORS = {
+    "custom_op",
+    "triton_op",
+    "register_fake",
+    "register_kernel",
+    "register_vmap",
+    "register_torch_dispatch",
+}
+BINARY_SUFFIXES = {".so", ".dylib", ".pyd", ".dll"}
+
+LOAD = """
+import sys
+from pathlib import Path
+from kernels import get_local_kernel
+
+if sys.argv[2] == "cpu":
+    sys.modules["triton"] = None  # A CPU build of torch comes without it.
+module = get_local_kernel(Path(sys.argv[1]), backend=sys.argv[2])
+if missing := [name for name in module.__all__ if not hasattr(module, name)]:
+    sys.exit(f"__all__ names {missing}, which the module lacks")
+"""
+
+
+def check_config(project: Project) -> Iterator[str]:
+    from kernels import _rust
+
+    try:
+        _rust.Build.open(project.path)
+    except (ValueError, OSError) as error:
+        yield f"build.toml: {error}"
+    if project.general.get("edition") != EDITION:
+        yield f"build.toml: the pinned builder reads edition = {EDITION}"
+    if "repo-id" not in project.general.get("hub", {}):
+        yield "build.toml: the builder's shells need [general.hub] repo-id"
+    for name in {"torch", "triton"} & set(project.general.get("python-depends", [])):
+        yield f"build.toml: python-depends must not list {name}"
+    try:
+        pin = re.search(r"github:huggingface/kernels/([0-9a-f]{40})", (project.path / "flake.nix").read_text("utf-8"))
+        locked = json.loads((project.path / "flake.lock").read_bytes())["nodes"]["kernel-builder"]["locked"]["rev"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        yield f"cannot read the builder's pin from flake.nix and flake.lock: {error!r}"
+    else:
+        if pin is None or pin[1] != locked:
+            yield f"flake.nix must pin kernel-builder to the revision in flake.lock, {locked}"
+
+
+def check_layout(project: Project) -> Iterator[str]:
+    package = Path("torch-ext", project.module)
+    for name in (*REQUIRED, package / "__init__.py"):
+        if not (project.path / name).exists():
+            yield f"{name} is missing"
+    if (project.package / project.module).exists():
+        yield f"{package / project.module} must not exist"
+    if (project.package / "_ops.py").exists():
+        yield f"{package / '_ops.py'} must not exist: kernel-builder generates it"
+    for path in sorted(project.package.glob("*")):
+        if path.stem in sys.stdlib_module_names | {"torch", "triton", "kernels", "numpy"}:
+            yield f"{package / path.name} would hide the module {path.stem} when the variant is on sys.path"
+
+
+def check_imports(project: Project) -> Iterator[str]:
+    declared = {name.replace("-", "_") for name in project.general.get("python-depends", [])}
+    allowed = sys.stdlib_module_names | {"torch", "triton"} | declared
+    for where, tree in _parse(project, project.package, syntax=(3, 9)):
+        if isinstance(tree, SyntaxError):
+            yield f"{where}:{tree.lineno}: not Python 3.9: {tree.msg}"
+            continue
+        for line, name in _absolute_imports(tree):
+            if name == project.module:
+                yield f"{where}:{line}: import {name} relatively, since the loader renames the package"
+            elif name not in allowed:
+                yield f"{where}:{line}: {name} is not torch, triton, in the standard library or in python-depends"
+    for where, tree in _parse(project, project.path / "tests"):
+        for line, name in _absolute_imports(tree) if isinstance(tree, ast.AST) else ():
+            if name == "hub_kernels":
+                yield f"{where}:{line}: the tests must run without the tool"
+
+
+def check_op_names(project: Project) -> Iterator[str]:
+    for where, tree in (*_parse(project, project.package), *_parse(project, project.path / "tests")):
+        for function in tree.body if isinstance(tree, ast.Module) else ():
+            for decorator in getattr(function, "decorator_list", ()):
+                if _called(decorator) not in OP_DECORATORS:
+                    continue
+                if not decorator.args or _called(decorator.args[0]) != "add_op_namespace_prefix":
+                    yield f"{where}:{decorator.lineno}: the first argument must be add_op_namespace_prefix(...)"
+
+
+def check_abi(project: Project) -> Iterator[str]:
+    """A noarch kernel has no ABI to break, provided that it ships no library."""
+    for name in project.package_files():
+        if Path(name).suffix in BINARY_SUFFIXES:
+            yield f"{name}: a noarch kernel must not ship a library"
+
+
+def check_load(project: Project) -> Iterator[str]:
+    """In a fresh process that sees no GPU, like the builder's."""
+    for backend in sorted({"cpu", default_backend(project)} & set(project.backends)):
+        try:
+            variant = build(project, backend).variant
+        except ToolError as error:
+            yield str(error)
+            continue
+        command = [sys.executable, "-P", "-c", LOAD, str(variant), backend]
+        result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+        if result.returncode:
+            yield f"{variant.name} does not load: " + " ".join(result.stderr.strip().splitlines()[-2:])
+
+
+CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
+    "config": check_config,
+    "layout": check_layout,
+    "imports": check_imports,
+    "op names": check_op_names,
+    "ABI": check_abi,
+    "load": check_load,
+}
+
+
+def _parse(
+    project: Project, folder: Path, syntax: tuple[int, int] | None = None
+) -> Iterator[tuple[Path, ast.Module | SyntaxError]]:
+    for path in sorted(folder.rglob("*.py")):
+        try:
+            yield path.relative_to(project.path), ast.parse(path.read_bytes(), feature_version=syntax)
+        except SyntaxError as error:
+            yield path.relative_to(project.path), error
+
+
+def _absolute_imports(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name.partition(".")[0]) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0 and node.module:
+            yield node.lineno, node.module.partition(".")[0]
+
+
+def _called(node: ast.expr) -> str | None:
+    """The last part of the callee's name, if `node` is a call."""
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None

@@ -1,0 +1,115 @@
+"""The command line. Commands import torch only when they need it, so that `--help` is quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import project, testing
+from .build import build as build_kernel
+from .check import CHECKS
+from .errors import ToolError
+
+app = typer.Typer(
+    help="Build, check, test and benchmark Hub kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Kernels = Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]...", help="Names or folders; all by default.")]
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Origin(StrEnum):
+    SOURCE = "source"
+    INSTALLED = "installed"
+
+
+class Suite(StrEnum):
+    QUICK = "quick"
+    FULL = "full"
+
+
+@app.command()
+def bench(
+    kernels: Kernels = None,
+    suite: Annotated[Suite, typer.Option(help="`full` adds workloads, and peers that must compile.")] = Suite.QUICK,
+    backend: Annotated[
+        Origin, typer.Option(help="`installed` takes --artifact, or else the installed package.")
+    ] = Origin.SOURCE,
+    artifact: Annotated[Path | None, typer.Option(metavar="DIR", help="A build of one kernel.")] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the results.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")] = None,
+    compare: Annotated[
+        Path | None, typer.Option(metavar="OLD.json", help="Show the change from saved results.")
+    ] = None,
+) -> None:
+    """Check each kernel's results, then time it beside its peers and the hardware floor."""
+    from .bench import command
+
+    projects = project.find(kernels or ())
+    if not command.bench(projects, suite.value, backend.value, artifact, json, plot, compare):
+        raise typer.Exit(1)
+
+
+@app.command()
+def test(
+    kernels: Kernels = None,
+    keyword: Annotated[str | None, typer.Option("-k", metavar="EXPRESSION", help="Select tests by name.")] = None,
+    marker: Annotated[str | None, typer.Option("-m", metavar="EXPRESSION", help="Select tests by marker.")] = None,
+) -> None:
+    """Run the tests against the built kernels; with no KERNEL, the tool's own tests too."""
+    arguments = [word for flag, value in (("-k", keyword), ("-m", marker)) if value for word in (flag, value)]
+    statuses = {}
+    for kernel in project.find(kernels or ()):
+        typer.secho(f"Testing {kernel.name}", bold=True)
+        statuses[kernel.name] = testing.test_kernel(kernel, arguments)
+    if not kernels and (own := project.root() / "scripts" / "tests").is_dir():
+        typer.secho("Testing the tool", bold=True)
+        statuses["the tool"] = testing.run_pytest(own, arguments)
+    if set(statuses.values()) == {testing.NO_TESTS_SELECTED}:
+        raise ToolError("no test was selected")
+    passing = (0, testing.NO_TESTS_SELECTED) if arguments else (0,)
+    if failed := [name for name, status in statuses.items() if status not in passing]:
+        raise ToolError(f"tests failed for {', '.join(failed)}")
+
+
+@app.command()
+def build(
+    kernels: Kernels = None,
+    backend: Annotated[Device | None, typer.Option(help="By default, the one that torch was built for.")] = None,
+) -> None:
+    """Build into KERNEL/build/VARIANT, without Nix. The last line is that path."""
+    for kernel in project.find(kernels or ()):
+        result = build_kernel(kernel, backend.value if backend else None)
+        typer.echo(f"{kernel.name}: {'built' if result.rebuilt else 'up to date'}")
+        typer.echo(result.variant)
+
+
+@app.command()
+def check(kernels: Kernels = None) -> None:
+    """Check the Hub's rules: config, layout, imports, op names, ABI and loading."""
+    failed = False
+    for kernel in project.find(kernels or ()):
+        for name, run in CHECKS.items():
+            findings = list(run(kernel))
+            failed |= bool(findings)
+            typer.secho(f"{kernel.name}: {name} {'FAILED' if findings else 'ok'}", fg="red" if findings else None)
+            for finding in findings:
+                typer.echo(f"  {finding}")
+    raise typer.Exit(int(failed))
+
+
+def main() -> None:
+    try:
+        app(prog_name="hub-kernels")
+    except (ToolError, OSError) as error:
+        typer.secho(f"error: {error}", fg="red", err=True)
+        sys.exit(1)

@@ -1,0 +1,137 @@
+"""Finding kernel projects and reading their build.toml."""
+
+import ast
+import hashlib
+import os
+import shutil
+import tempfile
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import ToolError
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Project:
+    path: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Project":
+        file = path / "build.toml"
+        try:
+            config = tomllib.loads(file.read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise ToolError(f"cannot read {file}: {error} (it must be TOML, in UTF-8 without a BOM)") from None
+        general = config.get("general")
+        for key, kind in (("name", str), ("version", int), ("license", str), ("backends", list)):
+            if not isinstance(general, dict) or not isinstance(general.get(key), kind):
+                raise ToolError(f"{file}: [general] needs `{key}`, of type {kind.__name__}")
+        return cls(path.resolve(), config)
+
+    @property
+    def general(self) -> dict[str, Any]:
+        return self.config["general"]
+
+    @property
+    def name(self) -> str:
+        return self.general["name"]
+
+    @property
+    def module(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def backends(self) -> list[str]:
+        return self.general["backends"]
+
+    @property
+    def noarch(self) -> bool:
+        return "torch-noarch" in self.config
+
+    @property
+    def package(self) -> Path:
+        return self.path / "torch-ext" / self.module
+
+    def package_files(self) -> dict[str, bytes]:
+        """What kernel-builder would copy from the Python package, by relative path."""
+        section = self.config.get("torch-noarch", self.config.get("torch", {}))
+        suffixes = {f".{extension}" for extension in section.get("pyext", ["py", "pyi"])}
+        files = read_tree(self.package)
+        return {name: data for name, data in files.items() if Path(name).suffix in suffixes and name != "_ops.py"}
+
+    def exported_names(self) -> list[str]:
+        """The package's `__all__`, read without importing it."""
+        for node in ast.parse((self.package / "__init__.py").read_bytes()).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                return list(ast.literal_eval(node.value))
+        return []
+
+
+def find(names: Sequence[str] = ()) -> list[Project]:
+    """The kernels with these names or folders, or all of them."""
+    known = {folder.name: folder for folder in _kernel_folders()}
+    folders = [known.get(name, Path(name)) for name in names] or list(known.values())
+    for folder in folders:
+        if not (folder / "build.toml").is_file():
+            raise ToolError(
+                f"KERNEL {str(folder)!r} is neither one of {', '.join(known)} nor a folder with a build.toml"
+            )
+    return [Project.open(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+
+
+def root() -> Path:
+    """The folder that holds the kernels."""
+    if chosen := os.environ.get("HUB_KERNELS_ROOT"):
+        return Path(chosen).resolve()
+    if (Path.cwd() / "build.toml").is_file():
+        return Path.cwd().parent
+    for folder in (Path.cwd(), PACKAGE.parents[1]):
+        if any(folder.glob("*/build.toml")):
+            return folder
+    return _unpack_bundled()
+
+
+def read_tree(folder: Path) -> dict[str, bytes]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.parent.name != "__pycache__")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write_tree(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace `folder` by these files. If writing fails, it stays as it was."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".staging-", dir=folder.parent))
+    try:
+        for name, data in files.items():
+            (staging / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / "new" / name).write_bytes(data)
+        if folder.exists():
+            folder.rename(staging / "old")
+        (staging / "new").rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def fingerprint(files: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+
+
+def _kernel_folders() -> list[Path]:
+    folders = sorted(config.parent for config in root().glob("*/build.toml"))
+    if not folders:
+        raise ToolError(f"{root()} has no kernels: no folder in it has a build.toml")
+    return folders
+
+
+def _unpack_bundled() -> Path:
+    """An installed tool builds its kernels in the user's cache, since site-packages may be read-only."""
+    files = read_tree(PACKAGE / "bundled")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hub-kernels" / fingerprint(files)
+    if files and not folder.exists():
+        write_tree(folder, files)
+    return folder

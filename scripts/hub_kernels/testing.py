@@ -1,0 +1,25 @@
+"""Running test suites, each in a process of its own, since they share file names and set up Triton differently."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .build import build
+from .project import Project
+
+NO_TESTS_SELECTED = 5  # pytest's exit status
+# Every worker loads torch and, on a GPU, opens a context.
+MAX_WORKERS = 12
+
+
+def test_kernel(project: Project, arguments: Sequence[str]) -> int:
+    return run_pytest(project.path / "tests", arguments, {"KERNEL_VARIANT": str(build(project).variant)})
+
+
+def run_pytest(folder: Path, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
+    workers = ["-n", "auto", "--maxprocesses", str(MAX_WORKERS), "--dist", "worksteal"]
+    command = [sys.executable, "-P", "-m", "pytest", folder.name, "--rootdir", ".", "-q", *workers, *arguments]
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
+    return subprocess.run(command, cwd=folder.parent, env=variables).returncode
