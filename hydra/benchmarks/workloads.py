@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from peers import decode_peers, last_keys, prefill_peers
@@ -31,6 +32,8 @@ class Case:
     prefill: bool = False
     clocks: tuple[Clock, ...] = ("device",)
     quick: bool = False
+    served: bool = False
+    """As in a model: lengths are on the device, and each call follows a kernel that writes q, whose time is included."""
     kv_heads: int = 8
     head_dim: int = 128
 
@@ -51,6 +54,7 @@ GPU_CASES = [
     Case("decode-many", 64, 32, 2048),
     Case("decode-wide", 4, 64, 32768),
     Case("decode-window", 1, 32, 131072, window=1024, quick=True),
+    Case("decode-served", 1, 32, 8192, served=True),
     Case("prefill", 1, 32, 8192, prefill=True, clocks=("call",), quick=True),
     Case("prefill-window", 1, 32, 16384, window=4096, prefill=True, clocks=("call",)),
 ]
@@ -93,18 +97,26 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
     else:
         peers = decode_peers(case.batch, window, device, compiled_peers)
         floor = _floor(window) if device.type == "cuda" else None
+    lengths = torch.full((case.batch,), case.keys, device=device) if case.served else None
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return hydra(q, k, v, sliding_window=window, kv_lengths=lengths)
+
+    def in_context(function: Callable[..., Any]) -> Callable[..., Any]:
+        return (lambda q, k, v: function(q * 1, k, v)) if case.served else function
+
     rows = case.heads * case.queries + case.kv_heads * case.keys_read
     return Workload(
         name=case.name,
         shape=f"B={case.batch} H={case.heads} Hkv={case.kv_heads} Tq={case.queries} Tk={case.keys} "
         f"D={case.head_dim} window={window or 0} bf16",
         inputs=lambda count: _inputs(case, device, count),
-        run=lambda q, k, v: hydra(q, k, v, sliding_window=window),
+        run=in_context(run),
         judge=judge,
         bytes=2 * case.batch * rows * case.head_dim * DTYPE.itemsize,
         clocks=case.clocks,
-        peers=peers,
-        floor=floor,
+        peers={name: in_context(peer) for name, peer in peers.items()},
+        floor=in_context(floor) if floor else None,
         flops=flops,
     )
 

@@ -65,6 +65,7 @@ def compile_all(kernel, driver):
         "decode": (1, 32, 8, 1, 128, half),
         "decode batch": (16, 32, 8, 1, 128, half),
         "decode odd batch": (17, 32, 8, 1, 128, half),
+        "decode many": (64, 32, 8, 1, 128, half),
         "prefill": (1, 8, 2, 4096, 128, half),
         "short prefill": (1, 8, 2, 500, 128, half),
         "narrow prefill": (1, 8, 2, 500, 8, torch.float16),
@@ -72,7 +73,7 @@ def compile_all(kernel, driver):
         "wide drafts": (1, 32, 8, 16, 256, half),
         "wide prefill": (1, 8, 2, 500, 256, half),
         "fp32 decode": (16, 32, 8, 1, 256, full),
-        "fp32 drafts": (1, 32, 8, 16, 256, full),
+        "fp32 drafts": (1, 32, 8, 16, 128, full),
         "fp32 prefill": (1, 8, 2, 500, 256, full),
     }
     found = {}

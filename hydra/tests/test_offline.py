@@ -30,7 +30,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     assert {entry["name"] for entry in kernels} == {"hydra_attention", "hydra_merge_splits", "hydra_merge_states"}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
-        tuned = ["decode", "decode batch", "decode odd batch", "prefill", "short prefill"]
+        tuned = ["decode", "decode batch", "decode odd batch", "decode many", "prefill", "short prefill"]
         assert {name: loaded[name][0]["spilled"] for name in tuned} == dict.fromkeys(tuned, 0)
 
 

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import tomllib
@@ -32,6 +33,8 @@ class Project:
         for key, kind in (("name", str), ("version", int), ("license", str), ("backends", list)):
             if not isinstance(general, dict) or not isinstance(general.get(key), kind):
                 raise ToolError(f"{file}: [general] needs `{key}`, of type {kind.__name__}")
+            if key == "name" and not re.fullmatch(r"[a-z][a-z0-9-]*", general[key]):
+                raise ToolError(f"{file}: `name` must be lowercase letters, digits and dashes, got {general[key]!r}")
         return cls(path.resolve(), config)
 
     @property

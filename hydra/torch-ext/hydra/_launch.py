@@ -43,7 +43,10 @@ def describe(device: torch.device) -> Gpu:
             f"q is on a {properties.name}, but hydra needs an NVIDIA GPU of compute capability 8.0 or newer"
         )
     capability = properties.major, properties.minor
-    return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    transfers, bits = 2e3 * getattr(properties, "memory_clock_rate", 0), getattr(properties, "memory_bus_width", 0)
+    return Gpu(
+        capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, transfers * bits / 8
+    )
 
 
 class Route(NamedTuple):
@@ -86,9 +89,10 @@ class Attention:
         partials = counters = k_boxes = v_boxes = None
         if variant.split:
             floats = planned.split_floats * splits if splits > 1 else 1
-            partials, counters = _scratch.borrow(
-                self.device, stream, floats, planned.items if variant.merge_in_place else 0
-            )
+            if variant.merge_in_place:
+                partials, counters = _scratch.borrow(self.device, stream, floats, planned.items)
+            else:  # Another thread may launch on this stream between our two kernels.
+                partials = allocate((floats,), (1,), torch.float32)
         if variant.tma:
             k_boxes, v_boxes = _boxes(k, strides[4:8], variant, out), _boxes(v, strides[8:], variant, out)
         lengths_stride = 0 if lengths is None else lengths.stride(0)

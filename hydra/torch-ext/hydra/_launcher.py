@@ -28,13 +28,13 @@ class Launcher:
         self._kernel, self._constant = kernel, constant
         self._options = {**options, "enable_fp_fusion": True}  # Triton's default is due to change.
         self._direct: tuple[Callable[..., None], tuple[object, ...], bool] | None = None
-        self._compiled: Any = None
 
     def compile(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
         """Compile and load the kernel for arguments like these, without launching it."""
-        if self._compiled is None and not INTERPRETED:
-            self._compiled = self._kernel.warmup(*tensors, *scalars, self._constant, grid=(1,), **self._options)
-            self._compiled[1, 1, 1]  # Asking for a runner loads the binary.
+        if self._direct is None and not INTERPRETED:
+            compiled = self._kernel.warmup(*tensors, *scalars, self._constant, grid=(1,), **self._options)
+            compiled[1, 1, 1]  # Asking for a runner loads the binary.
+            self._adopt(compiled)
 
     def __call__(self, blocks: int, stream: int, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
         if self._direct is not None:
@@ -47,6 +47,9 @@ class Launcher:
                 launch(blocks, 1, 1, stream, *fixed, *addresses, *scalars, self._constant)
             return
         compiled = self._kernel[(blocks,)](*tensors, *scalars, self._constant, **self._options)
+        self._adopt(compiled)
+
+    def _adopt(self, compiled: Any) -> None:
         # The probe reads its result back, which a stream that is being captured cannot do.
         if not INTERPRETED and not torch.cuda.is_current_stream_capturing() and direct_route_works():
             self.go_direct(compiled)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ._checks import FLOAT32_MIN, MAX_TOKENS
 from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
 from ._scratch import STREAM_COUNTERS
-from ._tuning import MAX_DECODE_ROWS, schedule
+from ._tuning import MAX_DECODE_ROWS, precision, schedule
 
 # Limits on the partial states of split keys: 16 MiB when decoding, 64 MiB for a longer chunk of queries.
 DECODE_SCRATCH_FLOATS, CHUNK_SCRATCH_FLOATS = 2**22, 2**24
@@ -49,7 +49,7 @@ class Variant:
     gain: bool
     softcap: bool
     lse: bool
-    prefetch: bool
+    prefetch: bool  # the first tile is requested while the previous kernel ends and q arrives
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,15 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         warps=tiles.warps,
         stages=tiles.stages,
         edge_stages=2 if prefill else tiles.stages,
-        precision="tf32" if problem.tf32 else "ieee",
+        precision=precision(problem),
         q_aligned=problem.q_layout >= Layout.ROWS_ALIGNED,
         kv_aligned=problem.kv_layout >= Layout.ROWS_ALIGNED,
         one_query=problem.queries == 1,
         one_tile=one_tile,
-        skip_masks=prefill,
+        skip_masks=prefill and not problem.full_fp32,
         tma=hopper and prefill and not one_tile and problem.element_size == 2 and problem.kv_layout == Layout.MAPPABLE,
         dependent_launch=hopper,
-        prefetch=False,
+        prefetch=hopper and not prefill and problem.kv_layout >= Layout.ROWS_ALIGNED,
         split=max_splits > 1,
         merge_in_place=merge_in_place,
         merge_rows=merge_rows,

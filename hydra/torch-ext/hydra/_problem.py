@@ -12,6 +12,7 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     shared_memory: int  # bytes that one block may use
+    bandwidth: float = 0.0  # bytes per second, or 0 if unknown
 
 
 class Layout(IntEnum):

@@ -1,4 +1,4 @@
-"""Tile shapes and split counts. The rules come from sweeps on an H100; other GPUs get them shrunk to fit."""
+"""Tile shapes and split counts. The rules come from sweeps on H100s and an H200; other GPUs get them shrunk to fit."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from ._problem import Gpu, Problem, ceil_div, power_of_two
 
 # Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
 MAX_DECODE_ROWS = 64
-# Bytes of K per tile. Narrow tiles keep just enough loads in flight to fill the bus, so all blocks advance evenly. A
-# block with wide ones draws more than its share (41 GB/s against 32), which suits grids that run in waves.
-TINY, NARROW, WIDE = 4096, 16384, 32768
+# Up to this many rows, plain fp32 multiply-adds keep up with memory.
+MAX_SCALAR_ROWS = 8
+# Bytes of K per tile. Decoding is fastest with just enough loads in flight to fill the bus, for then all blocks advance
+# evenly. On an H100, a block draws at most 14 GB/s with TINY tiles, 22 with SMALL, 32 with NARROW and 41 with WIDE.
+TINY, SMALL, NARROW, WIDE = 4096, 8192, 16384, 32768
+NARROW_BYTES_PER_SECOND = 32e9
 
 
 class Tiles(NamedTuple):
@@ -26,8 +29,15 @@ class Schedule(NamedTuple):
     split_keys: int  # the fewest keys that are worth a block
 
 
+def precision(problem: Problem) -> str:
+    """Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores."""
+    if problem.tf32:
+        return "tf32"
+    return "bf16x6" if problem.full_fp32 and problem.rows > MAX_SCALAR_ROWS else "ieee"
+
+
 def schedule(problem: Problem, gpu: Gpu) -> Schedule:
-    if problem.rows <= MAX_DECODE_ROWS:
+    if problem.rows <= (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
         return _decode(problem, gpu)
     tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
     return _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
@@ -39,21 +49,24 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
         rows = max(power_of_two(problem.rows), 1 if problem.full_fp32 else 16)
         return _fit(Tiles(rows, min(max(key_bytes // problem.row_bytes, 16), 128), warps, 3), problem, gpu)
 
-    units, splits = gpu.multiprocessors, gpu.multiprocessors // problem.sequences
+    units = gpu.multiprocessors
+    splits, load = units // problem.sequences, problem.sequences / units
     if problem.full_fp32:
-        return _in_waves(tiles(WIDE if problem.rows <= 8 else NARROW, 4), problem, units)
-    if splits * problem.sequences >= 0.85 * units:
-        one_per_unit = tiles(NARROW if splits > 1 else WIDE, 4)
-        return Schedule(one_per_unit, splits, one_per_unit.keys)
-    if problem.rows <= 16 and problem.row_bytes <= 256 and problem.sequences <= 4 * units:
-        # No split count fills the GPU with one block each. About four single-warp blocks each do.
-        return Schedule(tiles(TINY, 1), round(3.8 * units / problem.sequences), 64)
+        return _in_waves(tiles(WIDE, 4), problem, units)
+    if splits:  # at most one block per multiprocessor
+        fills_bus = splits > 1 and problem.sequences * splits * NARROW_BYTES_PER_SECOND > gpu.bandwidth
+        single = tiles(NARROW if fills_bus else WIDE, 4)
+        return Schedule(single, splits, single.keys)
+    if problem.rows <= 16 and problem.row_bytes <= 256 and load <= 4:  # Smaller blocks all run at once, with no tail.
+        if load <= 2.6:
+            return Schedule(tiles(SMALL, 4), 2 if load <= 1.6 else 1, 256)
+        return Schedule(tiles(TINY, 1), 1, 256)
     return _in_waves(tiles(WIDE if problem.rows <= 32 else NARROW, 4), problem, units)
 
 
 def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
     if problem.full_fp32:
-        return Tiles(32, 32 if problem.block_d <= 128 else 16, 4, 2)
+        return Tiles(32 if problem.block_d <= 128 and problem.rows > 16 else 16, 32, 4, 2)  # Larger ones spill.
     if problem.element_size == 4:
         return Tiles(64, 32, 4 if problem.block_d <= 128 else 8, 2)
     if problem.block_d == 256:

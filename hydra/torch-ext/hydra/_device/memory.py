@@ -10,6 +10,7 @@ def follow_previous_kernel(V: tl.constexpr) -> None:
     """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
     if V.dependent_launch:
         gdc_wait()
+        # At once: blocks that start as ours end crowd onto the first free multiprocessors, and run 4% slower.
         gdc_launch_dependents()
 
 

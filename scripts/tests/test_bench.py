@@ -1,0 +1,146 @@
+import json
+import shutil
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from hub_kernels.bench import Workload, WrongResult, clocks
+from hub_kernels.bench.measure import Meter
+from hub_kernels.bench.results import read_results
+
+INIT = "torch-ext/toy_op/__init__.py"
+STORED = Path(__file__).parent / "data" / "results-v1.json"
+
+
+def test_a_run_is_printed_saved_and_drawn(tool, toy):
+    result = tool("bench", "--suite", "full", "--json", "out.json", "--plot", "out.svg")
+    assert result.status == 0
+    assert "[bold]small $\\x$" in result.out
+    assert ("No GPU found" in result.out) != torch.cuda.is_available()
+    assert "<svg" in Path("out.svg").read_text()
+    saved = json.loads(Path("out.json").read_text())
+    assert saved["format_version"] == 1
+    assert saved["versions"]["torch"] == torch.__version__
+    assert saved["card"] in result.out
+    assert [row["workload"] for row in saved["rows"]] == ["[bold]small $\\x$", "large"]
+    assert list(saved["rows"][0]["peers_us"]) == ["multiply"]
+    assert list(saved["rows"][0]["skipped_peers"]) == ["mistaken", "broken"]
+    assert read_results(Path("out.json")).to_json() == Path("out.json").read_text()
+
+
+def test_a_wrong_result_fails_the_run_and_has_no_time(tool, toy, edit):
+    edit(toy / INIT, "x + x", "x")
+    result = tool("bench", "--json", "out.json", "--plot", "out.png")
+    assert result.status == 1
+    assert "wrong result: not twice the input" in result.out
+    assert read_results(Path("out.json")).rows[0].us is None
+
+
+def test_installed_runs_the_artifact_and_not_the_source(tool, toy, edit):
+    artifact = shutil.copytree(tool("build").out.splitlines()[-1], "artifact")
+    edit(toy / INIT, "x + x", "x")
+    assert tool("bench", "--backend", "installed", "--artifact", artifact).status == 0
+    assert tool("bench").status == 1
+
+
+@pytest.mark.parametrize("impostor", [False, True])
+def test_installed_falls_back_to_the_package(tool, toy, monkeypatch, tmp_path, impostor):
+    assert "cannot import toy_op" in tool("bench", "--backend", "installed").err
+    (tmp_path / "toy_op.py").write_text("" if impostor else (toy / INIT).read_text())
+    monkeypatch.syspath_prepend(tmp_path)
+    result = tool("bench", "--backend", "installed")
+    del sys.modules["toy_op"]
+    assert (result.status, "is not the toy-op kernel" in result.err) == (impostor, impostor)
+
+
+def test_compare_matches_rows(tool, toy):
+    tool("bench", "--json", "old.json")
+    old = read_results(Path("old.json"))
+    Path("old.json").write_text(replace(old, card="Abacus", rows=[replace(old.rows[0], us=1e12)]).to_json())
+    result = tool("bench", "--suite", "full", "--compare", "old.json")
+    small, large = (line.split() for line in result.out.splitlines() if line.startswith(" toy-op"))
+    assert (small[-1], large[-1]) == ("-100.0%", "-")
+    assert "another card: Abacus" in result.out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_results_open_whole(tmp_path, encoding):
+    (tmp_path / "old.json").write_text(STORED.read_text(), encoding=encoding, newline="\r\n")
+    assert json.loads(read_results(tmp_path / "old.json").to_json()) == json.loads(STORED.read_text())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text[:100], "cannot read benchmark results"),
+        (lambda text: "[]", "no format_version"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "format version 99"),
+        (lambda text: text.replace('"us": ', '"us": -', 1), "rows[0].us is not a valid float"),
+        (lambda text: text.replace('"card"', '"cart"'), "results.card is missing"),
+    ],
+)
+def test_bad_old_results_stop_the_run(tool, toy, spoil, message):
+    Path("old.json").write_text(spoil(STORED.read_text()))
+    result = tool("bench", "--compare", "old.json")
+    assert result.status == 1
+    assert message in result.err
+    assert not (toy / "build").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--json old.json --compare ./old.json", "--json old.json would overwrite"),
+        ("--json old.json --plot plot.txt", "--plot plot.txt must end in"),
+        ("--json a.png --plot a.png", "--plot a.png would overwrite"),
+        ("--json missing/out.json", "--json missing/out.json"),
+        ("--json .", "--json . is not a regular file"),
+        ("--json old.json --artifact .", "--artifact needs --backend installed"),
+        ("--json old.json --backend installed --artifact missing", "artifact missing is not a directory"),
+        ("--json old.json --backend installed --artifact .", "cannot load toy-op from ."),
+    ],
+)
+def test_bad_arguments_overwrite_nothing(tool, toy, arguments, message):
+    shutil.copy(STORED, "old.json")
+    result = tool("bench", *arguments.split())
+    assert result.status == 1
+    assert message in result.err
+    assert Path("old.json").read_bytes() == STORED.read_bytes()
+
+
+def test_the_call_clock_counts_microseconds_per_call(monkeypatch):
+    calls = []
+    monkeypatch.setattr(time, "perf_counter", lambda: len(calls) * 250e-6)
+    assert clocks.call_sampler(calls.append, (None,), torch.device("cpu"))() == pytest.approx(250)
+
+
+def test_contenders_take_turns_and_outliers_do_not_count():
+    ticks = iter([1, 10, 900, 20, 3, 30])
+    assert clocks.medians({"a": ticks.__next__, "b": ticks.__next__}, 3) == {"a": 3, "b": 20}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_device_clock_uses_cold_sets_and_judges_the_replay():
+    counts = []
+
+    def inputs(count):
+        counts.append(count)
+        return [(torch.ones(2**20, device="cuda"),) for _ in range(count)]
+
+    def error(out):
+        if not (out == 3).all():
+            raise WrongResult("not 3")
+        return 0.0
+
+    workload = Workload("w", "", inputs, lambda x: (x + 1) + 1, lambda x: error, bytes=2**23, floor=torch.neg)
+    (row,) = Meter("k", torch.device("cuda")).measure(workload)
+    assert counts[0] * 2**23 >= 4 * torch.cuda.get_device_properties().L2_cache_size
+    assert (row.wrong, row.clock, row.peak_extra_bytes) == (None, "device", 2**22)
+    assert row.us > 0 and row.floor_us > 0
+    wrong_in_graphs = replace(workload, run=lambda x: x + 2 + torch.cuda.is_current_stream_capturing())
+    assert Meter("k", torch.device("cuda")).measure(wrong_in_graphs)[0].wrong == "not 3"

@@ -1,0 +1,73 @@
+"""The real kernels, through the commands that the docs give."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+REPO = Path(__file__).parents[2]
+KERNELS = sorted(config.parent.name for config in REPO.glob("*/build.toml"))
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    ignored = shutil.ignore_patterns("build", "__pycache__", ".*")
+    for name in [*KERNELS, "scripts", "requirements"]:
+        shutil.copytree(REPO / name, tmp_path / "a checkout" / name, ignore=ignored)
+    shutil.copy(REPO / "pyproject.toml", tmp_path / "a checkout")
+    return tmp_path / "a checkout"
+
+
+def run(*command, cwd):
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("HUB_KERNELS_ROOT", "PYTEST_ADDOPTS")
+    }
+    environment |= {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout):
+    run("git", "init", "-q", cwd=checkout)
+    run("git", "add", ".", cwd=checkout)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "All", cwd=checkout)
+    assert "small CPU cases" in run("scripts/run", "bench", "--suite", "full", "--json", "out.json", cwd=checkout)
+    results = json.loads((checkout / "out.json").read_text())
+    assert {row["kernel"] for row in results["rows"]} == set(KERNELS)
+    assert (results["commit"], results["dirty"]) == (run("git", "rev-parse", "HEAD", cwd=checkout).strip(), False)
+    assert not (checkout / ".venv").exists()
+    for kernel in KERNELS:
+        assert run(sys.executable, "example.py", cwd=checkout / kernel)
+
+
+def test_hydras_bench_script_prints_its_line(checkout):
+    line = run(sys.executable, "benchmarks/bench_decode.py", "--tokens", "99", "--window", "8", cwd=checkout / "hydra")
+    assert re.fullmatch(r"hydra_decode B=1 H=32 Hkv=8 Tkv=99 D=128 window=8 iters=100 ms_per_iter=\d+\.\d{4}\n", line)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
+    alone = shutil.move(checkout / kernel, tmp_path / kernel)
+    assert " passed" in run(sys.executable, "-m", "pytest", "-m", "kernels_ci", "-k", "cpu", cwd=alone)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_flake_has_the_same_lock(kernel):
+    assert (REPO / kernel / "flake.lock").read_bytes() == (REPO / "flake.lock").read_bytes()
+
+
+def test_the_lock_covers_the_dependencies_by_name_and_version():
+    lines = (REPO / "requirements/locked.txt").read_text().splitlines()
+    locked = dict(re.fullmatch(r"([\w.-]+)==([\w.]+)( ; .*)?", line).group(1, 2) for line in lines)
+    wanted = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
+    wanted += [line for line in (REPO / "requirements/constraints.txt").read_text().splitlines() if line[0] != "#"]
+    assert [r.name for r in map(Requirement, wanted) if locked[r.name] not in r.specifier] == []
