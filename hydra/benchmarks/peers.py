@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,10 +69,10 @@ def _sdpa_backends(device: torch.device, sdpa: Attention) -> dict[str, Attention
     }
 
 
-def _compile(function: Callable[..., object]) -> Callable[..., Tensor]:
+def _compile(function: Callable[..., Any]) -> Callable[..., Tensor]:
     # Every workload is a new shape, and past this limit Dynamo would give up.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(function, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _plain_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

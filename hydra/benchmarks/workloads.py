@@ -33,7 +33,7 @@ class Case:
     clocks: tuple[Clock, ...] = ("device",)
     quick: bool = False
     served: bool = False
-    """As in a model: lengths are on the device, and each call follows a kernel that writes q, whose time is included."""
+    """As in a model: lengths are on the device, and each call follows a kernel that writes q, which is timed too."""
     kv_heads: int = 8
     head_dim: int = 128
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -37,7 +37,7 @@ Strides = tuple[int, ...]
 
 @cache
 def describe(device: torch.device) -> Gpu:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise ValueError(
             f"q is on a {properties.name}, but hydra needs an NVIDIA GPU of compute capability 8.0 or newer"

@@ -1,4 +1,4 @@
-"""Memory for merging split keys in place: partial states, and counters that are zero before a launch and zero again after it.
+"""Memory for merging splits in place: partial states, and counters that are zero before and after a launch.
 
 Launches that can overlap must not share either. Launches on one stream run in order, so each stream keeps one set. A
 captured launch can be replayed on any stream, beside any other graph, so it takes its states from the graph's pool and
