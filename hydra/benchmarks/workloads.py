@@ -54,7 +54,8 @@ GPU_CASES = [
     Case("decode-many", 64, 32, 2048),
     Case("decode-wide", 4, 64, 32768),
     Case("decode-window", 1, 32, 131072, window=1024, quick=True),
-    Case("decode-served", 1, 32, 8192, served=True),
+    Case("decode-short-served", 1, 32, 1024, served=True),
+    Case("decode-client-served", 1, 32, 8192, served=True, quick=True),
     Case("prefill", 1, 32, 8192, prefill=True, clocks=("call",), quick=True),
     Case("prefill-window", 1, 32, 16384, window=4096, prefill=True, clocks=("call",)),
 ]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
-NO_GPU = "needs a GPU"
+NO_GPU = "no GPU"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -34,8 +34,10 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if skipped := sum(NO_GPU in str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])):
-        terminalreporter.write_line(f"{skipped} GPU tests skipped: no GPU")
+    reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
+    for kind, reason in (("GPU", NO_GPU), ("interpreter", support.why_no_interpreter())):
+        if reason and (count := sum(reason in text for text in reasons)):
+            terminalreporter.write_line(f"{count} {kind} tests skipped: {reason}")
 
 
 @pytest.fixture(scope="session")

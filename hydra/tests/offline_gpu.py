@@ -66,7 +66,7 @@ def compile_all(kernel, driver):
         "decode batch": (16, 32, 8, 1, 128, half),
         "decode odd batch": (17, 32, 8, 1, 128, half),
         "decode many": (64, 32, 8, 1, 128, half),
-        "prefill": (1, 8, 2, 4096, 128, half),
+        "prefill": (1, 8, 2, 8192, 128, half),
         "short prefill": (1, 8, 2, 500, 128, half),
         "narrow prefill": (1, 8, 2, 500, 8, torch.float16),
         "wide decode": (16, 32, 8, 1, 256, half),
@@ -142,7 +142,6 @@ def main(package, capability, shared_memory, job):
     triton.runtime.driver.set_active(driver)
     kernel = import_package(Path(package), "_hydra_offline")
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
-    torch.cuda.is_current_stream_capturing = lambda: False
     # `grow` stays on Triton's route, which would compile again if the kernel specialised on anything that changes.
     internal(kernel, "_launcher").direct_route_works = lambda: job == "launch_routes"
     print(json.dumps(globals()[job](kernel, driver)))

@@ -53,7 +53,7 @@ def why_no_interpreter():
         return "Triton is not installed"
     triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
     if triton < (3, 7) and numpy >= (2, 4):
-        return "Triton 3.6's interpreter needs numpy below 2.4"
+        return "the interpreter of Triton 3.6 needs numpy below 2.4"
 
 
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
@@ -63,6 +63,7 @@ def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
     patch(dispatch, "backend", lambda tensor: launch)
     patch(launch, "describe", lambda device: gpu)
     patch(launch, "current_device", lambda: -1)
+    patch(torch.cuda, "is_current_stream_capturing", lambda: False)
     patch(launch, "current_stream", lambda index: 0)
     patch(launch, "allocate", lambda shape, strides, dtype: torch.full(shape, torch.nan, dtype=dtype))
 

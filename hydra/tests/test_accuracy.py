@@ -101,6 +101,7 @@ def test_autocast_changes_nothing(kernel, device):
     "shape",
     [
         (1, 32, 8, 1, 40001),
+        (12, 32, 8, 1, 3001),
         (17, 32, 8, 1, 3001),
         (50, 32, 8, 1, 999),
         (70, 32, 8, 1, 999),
@@ -108,7 +109,7 @@ def test_autocast_changes_nothing(kernel, device):
         (2, 32, 8, 7, 9001),
         (1, 32, 8, 200, 9001),
         (1, 32, 8, 640, 9001),
-        (1, 8, 2, 5001, 5001),
+        (1, 8, 2, 6201, 6201),
     ],
 )
 @pytest.mark.parametrize("featured", [False, True])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, internal, random_qkv
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 pytestmark = pytest.mark.kernels_ci
@@ -28,6 +29,10 @@ BAD = [
     ("k", ValueError, lambda k: k[..., :32]),
     ("k", ValueError, lambda k: k.to("meta")),
     ("v", TypeError, lambda v: v.float()),
+    ("v", TypeError, lambda v: v.to_sparse()),
+    ("v", TypeError, lambda v: FakeTensorMode().from_tensor(v)),
+    ("kv_lengths", TypeError, lambda n: n.to_sparse()),
+    ("sink_logits", TypeError, lambda s: s.to_sparse()),
     ("v", ValueError, lambda v: v[:, :, 1:]),
     ("v", ValueError, lambda v: v[:, :2]),
     ("v", ValueError, lambda v: v.to("meta")),

@@ -30,6 +30,14 @@ def test_views(kernel, device, view, queries):
         check(kernel, *(VIEWS[view](x) if name in viewed else x for name, x in zip("qkv", dense, strict=True)))
 
 
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_that_grows_from_one_key(kernel, device, view):
+    q, k, v = random_qkv(device, batch=2, keys=24, dim=40)
+    k, v = VIEWS[view](k), VIEWS[view](v)
+    for keys in (1, 2, 20):
+        check(kernel, q, k[:, :, :keys], v[:, :, :keys])
+
+
 def test_strided_lengths_and_sinks(kernel, device):
     qkv = random_qkv(device, batch=3)
     lengths, sinks = torch.arange(10, 80, 10, device=device), torch.randn(9, device=device)

@@ -72,6 +72,37 @@ def test_threads_share_a_stream(kernel, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_first_cuda_work_of_a_thread(kernel, shape):
+    qkv = random_qkv("cuda", *shape)
+    expected = kernel.hydra(*qkv).clone()  # leaves a block in the allocator's cache, so the thread makes no cudaMalloc
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(kernel.hydra, *qkv).result(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_a_call_sees_keys_and_lengths_written_just_before(kernel, with_lengths):
+    q, k, v = random_qkv("cuda", *SHAPES[0])
+    lengths = torch.full((2,), 3000, device="cuda") if with_lengths else None
+
+    def steps(between):
+        keys, values, now, outputs = k.clone(), v.clone(), lengths, []
+        for _ in range(10):
+            keys.mul_(-1.25)
+            values.add_(1)
+            now = now + 100 if with_lengths else None
+            between()
+            outputs.append(kernel.hydra(q, keys, values, kv_lengths=now))
+        return outputs
+
+    expected = steps(torch.cuda.synchronize)
+    graph, outputs = capture(lambda: steps(lambda: None))
+    graph.replay()
+    assert_same_bits(outputs, expected)
+
+
+@pytest.mark.gpu
 def test_graphs_work_when_the_reserve_is_spent(kernel, monkeypatch):
     qkv = random_qkv("cuda", *SHAPES[0])
     expected = kernel.hydra(*qkv)

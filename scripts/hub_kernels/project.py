@@ -1,13 +1,15 @@
 """Finding kernel projects and reading their build.toml."""
 
 import ast
+import fcntl
 import hashlib
 import os
 import re
 import shutil
 import tempfile
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,7 +119,20 @@ def write_tree(folder: Path, files: Mapping[str, bytes]) -> None:
             folder.rename(staging / "old")
         (staging / "new").rename(folder)
     finally:
+        if (staging / "old").exists() and not folder.exists():
+            (staging / "old").rename(folder)
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Makes other runs of the tool wait. It locks the folder itself, so no lock file can end up in an upload."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def fingerprint(files: Mapping[str, bytes]) -> str:

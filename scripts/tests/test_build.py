@@ -1,9 +1,13 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from kernels import get_local_kernel
+
+from hub_kernels.build import build as build_kernel
+from hub_kernels.project import Project
 
 
 def build(tool):
@@ -42,6 +46,12 @@ def test_a_damaged_build_is_repaired(tool, toy, name):
     file.write_text("[]")
     assert build(tool)[0] == "toy-op: built"
     assert file.read_bytes() == whole
+
+
+def test_concurrent_builds_build_once(toy):
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(build_kernel, [Project.open(toy)] * 8, ["cpu"] * 8))
+    assert sum(result.rebuilt for result in results) == 1
 
 
 def test_a_new_version_reaches_the_metadata(tool, toy, edit):

@@ -92,6 +92,13 @@ def check_states(
     return outputs, lses
 
 
+def check_plain(named: Sequence[tuple[str, Tensor | None]]) -> None:
+    """For eager calls. A subclass that intercepts operators, such as DTensor, has no memory of its own to launch on."""
+    for name, tensor in named:
+        if tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}")
+
+
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _cpu
-from ._checks import MAX_TOKENS, check_attention
+from ._checks import MAX_TOKENS, Options, check_attention, check_plain
 
 MAX_SIGNATURES = 4096
 
@@ -30,13 +30,13 @@ def attend(
             q.shape, batch, kv_heads, head_dim,
             q.dtype, k.dtype, v.dtype,
             q.device, k.device, v.device,
-            q.layout, k.layout, v.layout,
-            lengths is None or (lengths.shape, lengths.dtype, lengths.device, lengths.layout),
-            sinks is None or (sinks.shape, sinks.dtype, sinks.device, sinks.layout),
+            type(q), type(k), type(v),
+            lengths is None or (lengths.shape, lengths.dtype, lengths.device, type(lengths)),
+            sinks is None or (sinks.shape, sinks.dtype, sinks.device, type(sinks)),
             scalars, *map(type, scalars),  # True == 1 == 1.0, but only one of them is a window
         )  # fmt: skip
         call = _calls.get(signature)
-        doubtful = (
+        if call is not None and not (
             v.shape != kv_shape
             or keys > MAX_TOKENS
             or q.requires_grad
@@ -44,23 +44,30 @@ def attend(
             or v.requires_grad
             or (sinks is not None and sinks.requires_grad)
             or forward_ad._current_level >= 0
-        )
+        ):
+            return call(q, k, v, lengths, sinks, keys)
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        try:
-            check_attention(q, k, v, lengths, sinks, *scalars)
-        except (TypeError, ValueError) as explained:
-            raise explained from None
+        _check(q, k, v, lengths, sinks, scalars)  # names the argument, if one is to blame
         raise
-    if call is None or doubtful:
-        options = check_attention(q, k, v, lengths, sinks, *scalars)
-        if call is None:
-            if len(_calls) >= MAX_SIGNATURES:
-                _calls.clear()
-            call = _calls[signature] = backend(q).prepare(q, k, options)
+
+    options = _check(q, k, v, lengths, sinks, scalars)
+    if call is None:
+        if len(_calls) >= MAX_SIGNATURES:
+            _calls.clear()
+        call = _calls[signature] = backend(q).prepare(q, k, options)
     return call(q, k, v, lengths, sinks, keys)
 
 
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, scalars: tuple[Any, ...]
+) -> Options:
+    options = check_attention(q, k, v, lengths, sinks, *scalars)
+    check_plain([("q", q), ("k", k), ("v", v), ("kv_lengths", lengths), ("sink_logits", sinks)])
+    return options
+
+
 def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    check_plain([*(("outputs", output) for output in outputs), *(("lses", lse) for lse in lses)])
     return backend(outputs[0]).merge(outputs, lses)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -68,12 +69,12 @@ class Attention:
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
         self.last: tuple[object, Strides, Route] | None = None  # Most calls lie in memory like the one before.
 
-    def __call__(
+    def run(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, keys: int
     ) -> tuple[Tensor, Tensor | None]:
         if self.index != current_device():
             with torch.cuda.device(self.index):
-                return self(q, k, v, lengths, sinks, keys)
+                return self.run(q, k, v, lengths, sinks, keys)
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
         if not self.rows:
             return out, lse
@@ -94,28 +95,38 @@ class Attention:
             else:  # Another thread may launch on this stream between our two kernels.
                 partials = allocate((floats,), (1,), torch.float32)
         if variant.tma:
+            torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
             k_boxes, v_boxes = _boxes(k, strides[4:8], variant, out), _boxes(v, strides[8:], variant, out)
         lengths_stride = 0 if lengths is None else lengths.stride(0)
         sinks_stride = 0 if sinks is None else sinks.stride(0)
-        attention(
-            planned.items * splits,
-            stream,
-            (q, k, v, out, lse, lengths, sinks, partials, counters),
-            (k_boxes, v_boxes, *strides, lengths_stride, sinks_stride, keys, splits, *planned.scalars),
-        )
+        at = attention.pointer
+        arguments = (
+            at(q), at(k), at(v), at(out),
+            None if lse is None else at(lse),
+            None if lengths is None else at(lengths),
+            None if sinks is None else at(sinks),
+            None if partials is None else at(partials),
+            None if counters is None else at(counters),
+            k_boxes, v_boxes, *strides, lengths_stride, sinks_stride, keys, splits, *planned.scalars,
+        )  # fmt: skip
+        attention.launch(planned.items * splits, stream, arguments)
         if merge is not None:
-            tensors = out, lse, sinks, partials
-            scalars = sinks_stride, self.shape[1], self.shape[2], self.rows, splits, planned.scalars[-1]
+            pointers = [None if tensor is None else merge.pointer(tensor) for tensor in (out, lse, sinks, partials)]
+            arguments = *pointers, sinks_stride, self.shape[1], self.shape[2], self.rows, splits, planned.scalars[-1]
             if splits > 1:
-                merge(ceil_div(self.rows, variant.merge_rows), stream, tensors, scalars)
+                merge.launch(ceil_div(self.rows, variant.merge_rows), stream, arguments)
             else:
-                merge.compile(tensors, scalars)  # now, not in the middle of a generation
+                merge.compile(arguments)  # now, not in the middle of a generation
         return out, lse
 
     def _route(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, tf32: bool
     ) -> tuple[Strides, Route]:
-        (q_strides, q_layout), (k_strides, k_layout), (v_strides, v_layout) = _layout(q), _layout(k), _layout(v)
+        (q_strides, q_layout), (k_strides, k_layout), (v_strides, v_layout) = (
+            _layout(q, 3),
+            _layout(k, 2),
+            _layout(v, 2),
+        )
         key = (q_layout, k_layout, v_layout), tf32
         route = self.routes.get(key)
         if route is None:
@@ -143,13 +154,15 @@ class Attention:
         return Route(planned, *_launchers(planned.variant, self.device, dtypes, layouts))
 
 
-prepare = Attention
+def prepare(q: Tensor, k: Tensor, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return Attention(q, k, options).run
 
 
-def _layout(tensor: Tensor) -> tuple[Strides, Layout]:
-    b, h, t, d = tensor.stride()
-    if (b | h | t) & 7 or not (b and h and t):  # Any stride is valid for a dim of size 1, so choose an aligned one.
-        b, h, t = (8 if size == 1 else stride for size, stride in zip(tensor.shape, (b, h, t)))
+def _layout(tensor: Tensor, fixed_dims: int) -> tuple[Strides, Layout]:
+    """Any stride is valid for a dim of size 1, so it gets an aligned one, if the signature fixes that dim's size."""
+    b, h, t, d = strides = tensor.stride()
+    if (b | h | t) & 7 or not (b and h and t):
+        b, h, t, d = (8 if dim < fixed_dims and tensor.shape[dim] == 1 else strides[dim] for dim in range(4))
     if tensor.data_ptr() & 15:
         layout = Layout.UNALIGNED
     elif (b | h | t) & 7 or d != 1:

@@ -5,7 +5,7 @@ it once. That relies on Triton's internals, so a probe tries the route before it
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ from ._device.numerics import INTERPRETED
 
 
 class Launcher:
-    """One compilation of a kernel whose parameters are pointers, then scalars, then one constexpr.
+    """One compilation of a kernel whose last parameter is its only constexpr.
 
     The caller keeps one launcher for each combination of device, dtypes and 16-byte alignment of the pointers, and the
     kernel must not specialise on its integers.
@@ -28,26 +28,25 @@ class Launcher:
         self._kernel, self._constant = kernel, constant
         self._options = {**options, "enable_fp_fusion": True}  # Triton's default is due to change.
         self._direct: tuple[Callable[..., None], tuple[object, ...], bool] | None = None
+        # Makes a pointer argument. The direct route takes an address; given a tensor, it would ask the driver about it.
+        self.pointer: Callable[[Tensor], object] = lambda tensor: tensor
 
-    def compile(self, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
+    def compile(self, arguments: tuple[object, ...]) -> None:
         """Compile and load the kernel for arguments like these, without launching it."""
         if self._direct is None and not INTERPRETED:
-            compiled = self._kernel.warmup(*tensors, *scalars, self._constant, grid=(1,), **self._options)
+            compiled = self._kernel.warmup(*arguments, self._constant, grid=(1,), **self._options)
             compiled[1, 1, 1]  # Asking for a runner loads the binary.
             self._adopt(compiled)
 
-    def __call__(self, blocks: int, stream: int, tensors: Sequence[Tensor | None], scalars: Sequence[object]) -> None:
-        if self._direct is not None:
-            launch, fixed, packed = self._direct
-            # Given a tensor instead of an address, Triton would ask the driver about it.
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            if packed:
-                launch(blocks, 1, 1, stream, *fixed, (*addresses, *scalars, self._constant))
-            else:
-                launch(blocks, 1, 1, stream, *fixed, *addresses, *scalars, self._constant)
+    def launch(self, blocks: int, stream: int, arguments: tuple[object, ...]) -> None:
+        if self._direct is None:
+            self._adopt(self._kernel[(blocks,)](*arguments, self._constant, **self._options))
             return
-        compiled = self._kernel[(blocks,)](*tensors, *scalars, self._constant, **self._options)
-        self._adopt(compiled)
+        launch, fixed, packed = self._direct
+        if packed:
+            launch(blocks, 1, 1, stream, *fixed, (*arguments, self._constant))
+        else:
+            launch(blocks, 1, 1, stream, *fixed, *arguments, self._constant)
 
     def _adopt(self, compiled: Any) -> None:
         # The probe reads its result back, which a stream that is being captured cannot do.
@@ -65,6 +64,7 @@ class Launcher:
             self._direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
         else:
             self._direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
+        self.pointer = Tensor.data_ptr
 
 
 @triton.jit(do_not_specialize=["wide", "small"])
@@ -80,7 +80,7 @@ def direct_route_works() -> bool:
         out = torch.zeros(2, dtype=torch.int64, device="cuda")
         launcher = Launcher(_probe, 4)
         launcher.go_direct(_probe[(1,)](out, None, 0, 0, 0.0, 4))
-        launcher(2, torch.cuda.current_stream().cuda_stream, (out, None), (2**40, 1, 2.5))
+        launcher.launch(2, torch.cuda.current_stream().cuda_stream, (launcher.pointer(out), None, 2**40, 1, 2.5))
         if (got := out.tolist()) == [2**40 + 10, 2**40 + 11]:
             return True
         reason = f"the probe returned {got}"

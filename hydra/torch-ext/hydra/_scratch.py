@@ -9,12 +9,11 @@ every call. Nothing tells us when a graph dies, so the reserve is never refilled
 from __future__ import annotations
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-STREAM_FLOATS, STREAM_COUNTERS = 2**20, 2**12
+STREAM_FLOATS, STREAM_COUNTERS = 2**18, 2**12
 RESERVE_COUNTERS = 2**20
 
 _lock = threading.Lock()
@@ -41,18 +40,26 @@ def _reserved(device: torch.device, count: int) -> Tensor:
 
 def _keep(device: torch.device, stream: int) -> tuple[Tensor, Tensor]:
     current = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    errors: list[Exception] = []
 
-    def allocate() -> tuple[Tensor, Tensor]:
-        with torch.cuda.stream(current):
-            if current is not None and device not in _reserves:
-                _reserves[device] = torch.zeros(RESERVE_COUNTERS, dtype=torch.int32, device=device)
-                current.synchronize()  # Graphs will use it on other streams.
-            return (
-                torch.empty(STREAM_FLOATS, dtype=torch.float32, device=device),
-                torch.zeros(STREAM_COUNTERS, dtype=torch.int32, device=device),
-            )
+    def allocate() -> None:
+        try:
+            if current is not None:
+                torch.cuda.set_stream(current)  # never restored, which would open a context on GPU 0
+                if device not in _reserves:
+                    _reserves[device] = torch.zeros(RESERVE_COUNTERS, dtype=torch.int32, device=device)
+                    current.synchronize()  # Graphs will use it on other streams.
+            partials = torch.empty(STREAM_FLOATS, dtype=torch.float32, device=device)
+            _by_stream[device, stream] = partials, torch.zeros(STREAM_COUNTERS, dtype=torch.int32, device=device)
+        except Exception as error:
+            errors.append(error)
 
     # On a fresh thread, because the caller's may be allocating from a private pool, as `torch.compile` does while it
     # warms up for CUDA graphs, and such a pool reuses memory that it does not know to be alive.
-    with _lock, ThreadPoolExecutor(1) as thread:
-        return _by_stream.setdefault((device, stream), thread.submit(allocate).result())
+    with _lock:
+        thread = threading.Thread(target=allocate)
+        thread.start()
+        thread.join()
+    if errors:
+        raise errors[0]
+    return _by_stream[device, stream]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ._problem import Gpu, Problem, ceil_div, power_of_two
+from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
 
 # Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
 MAX_DECODE_ROWS = 64
@@ -53,13 +53,16 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
     splits, load = units // problem.sequences, problem.sequences / units
     if problem.full_fp32:
         return _in_waves(tiles(WIDE, 4), problem, units)
+    small = problem.rows <= 16 and problem.row_bytes <= 256
+    if small and 0.58 < load < 0.8:  # too few blocks for narrow tiles, and too uneven for wide ones
+        return Schedule(tiles(SMALL, 4), 3, 256)
     if splits:  # at most one block per multiprocessor
-        fills_bus = splits > 1 and problem.sequences * splits * NARROW_BYTES_PER_SECOND > gpu.bandwidth
-        single = tiles(NARROW if fills_bus else WIDE, 4)
+        fills_bus = problem.sequences * splits * NARROW_BYTES_PER_SECOND > gpu.bandwidth
+        single = tiles(NARROW if fills_bus and load < 0.95 else WIDE, 4)
         return Schedule(single, splits, single.keys)
-    if problem.rows <= 16 and problem.row_bytes <= 256 and load <= 4:  # Smaller blocks all run at once, with no tail.
-        if load <= 2.6:
-            return Schedule(tiles(SMALL, 4), 2 if load <= 1.6 else 1, 256)
+    if small and load <= 2.6:  # Smaller blocks all run at once, which leaves no tail.
+        return Schedule(tiles(SMALL, 4), 2 if load <= 1.6 else 1, 256)
+    if small and load <= 4:
         return Schedule(tiles(TINY, 1), 1, 256)
     return _in_waves(tiles(WIDE if problem.rows <= 32 else NARROW, 4), problem, units)
 
@@ -67,14 +70,14 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
 def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
     if problem.full_fp32:
         return Tiles(32 if problem.block_d <= 128 and problem.rows > 16 else 16, 32, 4, 2)  # Larger ones spill.
-    if problem.element_size == 4:
-        return Tiles(64, 32, 4 if problem.block_d <= 128 else 8, 2)
+    if problem.element_size == 4 or problem.kv_layout < Layout.ROWS_ALIGNED:
+        return Tiles(64, 32, 4 if problem.block_d <= 128 else 8, 2)  # Both need twice the registers.
     if problem.block_d == 256:
         return Tiles(128, 64, 8, 2)
     if problem.rows <= 128:
         return Tiles(128, 64, 8, 3)
     # The large tile leaves room for one block per multiprocessor, so nothing hides its start and end.
-    long_rows = min(problem.queries, problem.options.window or problem.queries) >= 4096
+    long_rows = min(problem.queries // 2, problem.options.window or problem.queries) >= 3072  # keys, on average
     if problem.block_d == 128 and long_rows and gpu.capability == (9, 0):
         return Tiles(128, 128, 8, 3)
     return Tiles(64, 64, 4, 3)

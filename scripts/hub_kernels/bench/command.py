@@ -81,6 +81,7 @@ def _measure(kernels: Sequence[tuple[Project, ModuleType]], suite: str, backend:
         dirty=dirty,
         suite=suite,
         backend=backend,
+        builds={project.name: module.__name__ for project, module in kernels},
         matmul_tflops=clocks.matmul_tflops(device) if device.type == "cuda" and any(r.flops for r in rows) else None,
         rows=rows,
     )

@@ -45,6 +45,8 @@ class Results:
     dirty: bool | None
     suite: str
     backend: str
+    builds: dict[str, str]
+    """The module that was loaded for each kernel. A build's is named by its id."""
     matmul_tflops: float | None
     rows: list[Row]
 
