@@ -49,4 +49,5 @@ def hydra_merge_states(
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     tl.store(out + row[:, None] * WIDTH + column, narrow(acc / total[:, None], out.dtype.element_ty), inside)
-    tl.store(lse + row, tl.where(empty, NEG_INF, base + tl.log(total)), live & (tl.program_id(1) == 0))
+    if tl.program_id(1) == 0:
+        tl.store(lse + row, tl.where(empty, NEG_INF, base + tl.log(total)), live)
