@@ -181,14 +181,18 @@ def _boxes(tensor: Tensor, strides: Strides, variant: Variant, spare: Tensor) ->
 
 @cache
 def _launchers(variant: Variant, *specialisation: object) -> tuple[Launcher, Launcher | None]:
-    early = variant.dependent_launch
-    constants = replace(variant, **{name: tl.constexpr(value) for name, value in vars(variant).items()})
-    attention = Launcher(
-        hydra_attention, constants, num_warps=variant.warps, num_stages=variant.stages, launch_pdl=early
-    )
+    """`specialisation` is the rest of what Triton compiles for, which keeps launchers apart."""
+
+    def launcher(kernel: Any, variant: Variant) -> Launcher:
+        constants = replace(variant, **{name: tl.constexpr(value) for name, value in vars(variant).items()})
+        return Launcher(
+            kernel, constants, num_warps=variant.warps, num_stages=variant.stages, launch_pdl=variant.dependent_launch
+        )
+
     if not variant.split or variant.merge_in_place:
-        return attention, None
-    return attention, Launcher(hydra_merge_splits, constants, num_warps=variant.warps, launch_pdl=early)
+        return launcher(hydra_attention, variant), None
+    # The width of the merge changes with the length of a prompt, and must not compile the attention again.
+    return launcher(hydra_attention, replace(variant, merge_splits=1)), launcher(hydra_merge_splits, variant)
 
 
 def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

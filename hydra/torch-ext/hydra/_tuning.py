@@ -111,7 +111,7 @@ def _fit(tiles: Tiles, problem: Problem, gpu: Gpu) -> Tiles:
 
 
 def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu) -> int:
-    """An upper bound. Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V than the others."""
+    """An estimate that the tests check. Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V."""
     asynchronous = gpu.capability[0] in (9, 10, 11) and tiles.rows >= 64 and not problem.full_fp32
     buffers = tiles.stages if asynchronous else tiles.stages - 1
     weights = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
