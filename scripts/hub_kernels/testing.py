@@ -20,6 +20,7 @@ def test_kernel(project: Project, arguments: Sequence[str]) -> int:
 
 def run_pytest(folder: Path, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
     workers = ["-n", "auto", "--maxprocesses", str(MAX_WORKERS), "--dist", "worksteal"]
+    workers += ["-p", "no:benchmark"]  # If installed, that plugin warns in every worker.
     command = [sys.executable, "-P", "-m", "pytest", folder.name, "--rootdir", ".", "-q", *workers, *arguments]
     variables = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
     return subprocess.run(command, cwd=folder.parent, env=variables).returncode
