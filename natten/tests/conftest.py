@@ -1,0 +1,77 @@
+"""Tests take a `device`: the CPU backend, the Triton code in the interpreter (without a GPU), or the GPU."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+NO_GPU = "no GPU"
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+pytest.register_assert_rewrite("support")
+import support  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "kernels_ci: the subset that kernel-builder's `ci-test` runs")
+    # The interpreter computes with NumPy, which remarks on infinities that the kernels discard.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:(triton|torch)")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip(NO_GPU)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
+    for kind, reason in (("GPU", NO_GPU), ("interpreter", support.why_no_interpreter())):
+        if reason and (count := sum(reason in text for text in reasons)):
+            terminalreporter.write_line(f"{count} {kind} tests skipped: {reason}")
+
+
+@pytest.fixture(scope="session")
+def kernel(tmp_path_factory):
+    return support.load_build() or support.load_copy(support.SOURCE, tmp_path_factory.mktemp("build"), "_natten_test")
+
+
+@pytest.fixture
+def interpreter(kernel, monkeypatch):
+    """Sends CPU tensors through the GPU backend and the real device code."""
+    if HAS_GPU:
+        pytest.skip("the GPU runs this code instead")
+    if reason := support.why_no_interpreter():
+        pytest.skip(reason)
+    support.speed_up_interpreter()
+    support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), shared_memory=166912)
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    return select(request)
+
+
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return select(request)
+
+
+def select(request):
+    if request.param == "interpreter":
+        request.getfixturevalue("interpreter")
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,169 @@
+"""Loading the kernel, making inputs, and judging outputs."""
+
+import importlib
+import importlib.util
+import os
+import runpy
+import shutil
+import sys
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+SOURCE = Path(__file__).parents[1] / "torch-ext" / "natten"
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def variant_under_test():
+    """The build that `hub-kernels test` or kernel-builder's shells name, if any."""
+    entries = [entry.partition("=") for entry in os.environ.get("LOCAL_KERNELS", "").split(":")]
+    paths = [os.environ.get("KERNEL_VARIANT"), *(path for repo, _, path in entries if repo.endswith("/natten"))]
+    return next((Path(path) for path in paths if path), None)
+
+
+def load_build():
+    if variant := variant_under_test():
+        from kernels import get_local_kernel
+
+        return get_local_kernel(variant, backend="cuda" if torch.version.cuda else "cpu")
+
+
+def load_copy(package, folder, name):
+    """Import a copy of the package under a generated name, with the `_ops.py` that a build would add."""
+    shutil.copytree(package, folder / name, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("_ops.py"))
+    (folder / name).chmod(0o755)
+    (folder / name / "_ops.py").write_text(f"def add_op_namespace_prefix(op):\n    return '{name}::' + op\n")
+    return import_package(folder / name, name)
+
+
+def import_package(folder, name):
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def internal(kernel, name):
+    return importlib.import_module(f"{kernel.__name__}.{name}")
+
+
+def why_no_interpreter():
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
+    if triton < (3, 7) and numpy >= (2, 4):
+        return "the interpreter of Triton 3.6 needs numpy below 2.4"
+
+
+@cache
+def speed_up_interpreter():
+    """It patches `triton.language` anew for each call of a device function, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+
+
+def pretend_gpu(kernel, patch, capability, shared_memory):
+    calls, launch = internal(kernel, "_calls"), internal(kernel, "_launch")
+    gpu = internal(kernel, "_tuning").Gpu(capability, 16, shared_memory)
+    patch(calls, "known", {})
+    patch(calls, "backend", lambda tensor: launch)
+    patch(launch, "describe", lambda device: gpu)
+    patch(launch, "current_device", lambda: -1)
+    patch(torch.cuda, "is_current_stream_capturing", lambda: False)
+    patch(launch, "current_stream", lambda index: 0)
+    patch(launch, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]).fill_(torch.nan))
+
+
+def force_tiles(kernel, monkeypatch, rows, columns, **changes):
+    """Replace the tuned tiles, so that small inputs reach every path. `changes` apply to the plan."""
+    plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
+    tiles = tuning.Tiles(rows, columns, 4, 2, changes.pop("large", False))
+    monkeypatch.setattr(plan, "schedule", lambda *_: tiles)
+
+    def planned(problem, role, gpu):
+        if tiles.large and not torch.cuda.is_available():  # The interpreter has tensor maps, but no dependent launch.
+            return replace(plan.plan.__wrapped__(problem, role, gpu._replace(capability=(9, 0))), dependent_launch=False)
+        return plan.plan.__wrapped__(problem, role, gpu)
+
+    monkeypatch.setattr(internal(kernel, "_binding"), "plan", lambda *arguments: replace(planned(*arguments), **changes))
+    monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
+
+
+reference = SimpleNamespace(
+    **runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))
+)
+
+
+def random_inputs(device, grid, batch=1, heads=2, kv_heads=None, dim=16, v_dim=None, extras=None, dtype=torch.float32):
+    """q, k and v, and then the additional keys and values if `extras` counts them."""
+    kv_heads, v_dim = kv_heads or heads, v_dim or dim
+    shapes = [(*grid, heads, dim), (*grid, kv_heads, dim), (*grid, kv_heads, v_dim)]
+    if extras is not None:
+        shapes += [(extras, kv_heads, dim), (extras, kv_heads, v_dim)]
+    return [torch.randn(batch, *shape, dtype=dtype, device=device) for shape in shapes]
+
+
+def bind(function, *window, **options):
+    """A function of what `random_inputs` returns."""
+
+    def call(q, k, v, extra_k=None, extra_v=None):
+        extras = {} if extra_k is None else {"additional_keys": extra_k, "additional_values": extra_v}
+        return function(q, k, v, *window, **extras, **options)
+
+    return call
+
+
+def with_gradients(function, inputs, cotangents=None):
+    """The results of `function`, then the gradients of its inputs for `cotangents`, or for seeded ones."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results = function(*leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    if cotangents is None:  # bf16 numbers, which are the same in every dtype
+        generator = torch.Generator().manual_seed(1)
+        cotangents = [torch.randn(x.shape, generator=generator).bfloat16().half().to(x) for x in results]
+    return [*(x.detach() for x in results), *torch.autograd.grad(results, leaves, cotangents)]
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_right(function, inputs, mask, scale=None, slack=1):
+    """Judge the output, lse and gradients of `function` by dense attention under `mask` in fp64.
+
+    Weights and results are each rounded once, by half an eps at most. So a result's RMS error must be within an eps of
+    its RMS, and every element within a few eps of the largest. A gradient is a difference of terms about 1 in size.
+    """
+    dtype = inputs[0].dtype
+    actual = with_gradients(function, inputs)
+    dense = bind(reference.masked_attention, mask, scale)
+    expected = with_gradients(dense, [x.double() for x in inputs])
+    eps = slack * {torch.float32: 4e-6, torch.float64: 1e-13}.get(dtype, torch.finfo(dtype).eps)
+    assert actual[0].is_contiguous()
+    assert actual[1].dtype == torch.promote_types(dtype, torch.float32)
+    torch.testing.assert_close(actual.pop(1).double(), expected.pop(1), rtol=1e-5, atol=2e-5)
+    for name, got, wanted in zip(["out", "dq", "dk", "dv", "extra dk", "extra dv"], actual, expected, strict=False):
+        assert (got.shape, got.dtype, got.device) == (wanted.shape, dtype, wanted.device), name
+        if got.numel():
+            error = (got - wanted).abs()
+            assert error.max() <= 2 * eps * max(wanted.abs().max(), 0.5), name
+            assert error.norm() <= eps * max(wanted.norm(), 0.05 * got.numel() ** 0.5), name
+
+
+def check(kernel, inputs, kernel_size, scale=None, slack=1, **window):
+    mask = reference.neighborhood_mask(inputs[0].shape[1:-2], kernel_size, **window)
+    function = bind(kernel.neighborhood_attention_generic, kernel_size, scale=scale, return_lse=True, **window)
+    assert_right(function, inputs, mask, scale, slack)

@@ -1,0 +1,59 @@
+"""Neighborhood attention in 1, 2 and 3 dimensions: an independent implementation of NATTEN's API."""
+
+from . import context, functional, modules
+from .context import (
+    allow_flex_compile,
+    allow_flex_compile_backprop,
+    are_deterministic_algorithms_enabled,
+    disable_flex_compile,
+    disable_flex_compile_backprop,
+    get_memory_usage_preference,
+    is_flex_compile_allowed,
+    is_flex_compile_backprop_allowed,
+    is_kv_parallelism_in_fused_na_enabled,
+    is_memory_usage_default,
+    is_memory_usage_strict,
+    is_memory_usage_unrestricted,
+    set_memory_usage_preference,
+    use_deterministic_algorithms,
+    use_kv_parallelism_in_fused_na,
+)
+from .functional import attention, merge_attentions, na1d, na2d, na3d, neighborhood_attention_generic
+from .modules import NeighborhoodAttention1D, NeighborhoodAttention2D, NeighborhoodAttention3D
+
+# The release of NATTEN whose API this is, for programs that ask for a minimum.
+__version__ = "0.21.7"
+# Programs read this to learn whether fused kernels are there.
+HAS_LIBNATTEN = True
+
+__all__ = [
+    "HAS_LIBNATTEN",
+    "NeighborhoodAttention1D",
+    "NeighborhoodAttention2D",
+    "NeighborhoodAttention3D",
+    "__version__",
+    "allow_flex_compile",
+    "allow_flex_compile_backprop",
+    "are_deterministic_algorithms_enabled",
+    "attention",
+    "context",
+    "disable_flex_compile",
+    "disable_flex_compile_backprop",
+    "functional",
+    "get_memory_usage_preference",
+    "is_flex_compile_allowed",
+    "is_flex_compile_backprop_allowed",
+    "is_kv_parallelism_in_fused_na_enabled",
+    "is_memory_usage_default",
+    "is_memory_usage_strict",
+    "is_memory_usage_unrestricted",
+    "merge_attentions",
+    "modules",
+    "na1d",
+    "na2d",
+    "na3d",
+    "neighborhood_attention_generic",
+    "set_memory_usage_preference",
+    "use_deterministic_algorithms",
+    "use_kv_parallelism_in_fused_na",
+]

@@ -1,0 +1,153 @@
+"""Binding a kernel to tensors that lie in memory in one way: its plan, its compilation and its constant arguments."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import is_dataclass, replace
+from functools import cache
+from typing import Any, Optional
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ._device.backward import natten_key_gradients, natten_query_gradients
+from ._device.forward import natten_forward
+from ._device.numerics import INTERPRETED
+from ._launcher import Launcher, Parameter, Type
+from ._plan import SUMMARY, Variant, plan
+from ._problem import Spec, ceil_div
+from ._tuning import Gpu, Problem, Role
+
+Tensors = tuple[Optional[Tensor], ...]
+
+KERNELS = {
+    Role.FORWARD: natten_forward,
+    Role.QUERIES: natten_query_gradients,
+    Role.KEYS: natten_key_gradients,
+    Role.EXTRA_KEYS: natten_key_gradients,
+}
+# The parameters that have no head dim.
+SCALARS = {"lse", "grad_lse"}
+TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32"}
+INT32_LIMIT = 2**31
+
+
+class Binding:
+    """`tensors` are the kernel's pointer parameters in order, which end with the offsets of packed sequences."""
+
+    def __init__(self, role: Role, spec: Spec, gpu: Gpu, tensors: Tensors, splits: int = 1) -> None:
+        kernel = KERNELS[role]
+        names, offsets = kernel.arg_names[: len(tensors) - 2], tensors[-1]
+        given = {name: x for name, x in zip(names, tensors) if x is not None}
+        q, k, v = given["q"], given["k"], given["v"]
+        strides = {name: _strides(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
+        tiled = [name for name in given if name not in (*SCALARS, "summary")]
+        streamed = ("k", "v") if role in (Role.FORWARD, Role.QUERIES) else ("q", "grad_out", "summary")
+        alignment = min(_alignment(given[name], q.element_size()) for name in tiled)
+        problem = Problem(
+            axes=spec.axes,
+            dims=(k.shape[-1], v.shape[-1]),
+            group=q.shape[-2] // k.shape[-2],
+            element_size=q.element_size(),
+            tf32=uses_tf32(q),
+            alignment=alignment,
+            mappable=alignment == 8 and all(_mappable(given[name]) for name in streamed),
+            packed=offsets is not None,
+            negative_scale=spec.scale < 0,
+        )
+        variant = plan(problem, role, gpu)
+        if any(_reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
+            variant = replace(variant, far=True)
+
+        rows, columns = (k, q) if variant.transposed else (q, k)
+        sequences = 0 if offsets is None else len(offsets) - 1
+        axes = tuple(
+            (own, other, axis.window, axis.dilation, ceil_div(ceil_div(own, axis.dilation), side) + sequences)
+            for own, other, axis, side in zip(rows.shape[1:-2], columns.shape[1:-2], spec.axes, variant.rows.sides)
+        )
+        heads, extras = rows.shape[-2], given["extra_k"].shape[1] if "extra_k" in given else 0
+        self.blocks = len(q) * heads * math.prod(dilation * tiles for *_, dilation, tiles in axes) * variant.parts * splits
+        if self.blocks >= INT32_LIMIT:
+            raise ValueError(f"query of shape {list(q.shape)} needs more blocks than a GPU can launch")
+        self.rest = *(strides.get(name) for name in names), axes, heads, splits, sequences, extras, spec.scale
+        self.maps = [
+            (names.index(name), *_tensor_map(given[name]), [1, *variant.columns.sides, dim.tile])
+            for name, dim in zip(streamed, (variant.qk, variant.v, variant.summary))
+            if variant.tma
+        ]
+
+        divisors = {name: alignment if name in tiled else 1 for name in given} | {"summary": SUMMARY}
+        absent = (None,) * (len(streamed) - len(self.maps))
+        integer = Type("i32")
+        parameters = (
+            *(_pointer(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
+            *(Type(f"tensordesc<{TYPE_NAMES[given[names[index]].dtype]}{box}>") for index, *_, box in self.maps),
+            *absent,
+            *(_stride_types(strides[name], divisors[name]) if name in given else None for name in names),
+            ((integer,) * 5,) * len(axes), integer, integer, integer, integer, Type("fp32"),
+        )  # fmt: skip
+        self.launcher = _launcher(kernel, parameters, variant, q.device)
+        self.rest = *absent, *self.rest
+
+    def launch(self, stream: int, tensors: Tensors) -> None:
+        rest = self.rest
+        if self.maps:
+            torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
+            rest = *(TensorDescriptor(tensors[index], *layout) for index, *layout in self.maps), *rest
+        if self.blocks:
+            self.launcher.launch(self.blocks, stream, tensors, rest)
+
+
+def uses_tf32(q: Tensor) -> bool:
+    return q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _strides(x: Tensor) -> tuple[int, ...]:
+    """The stride of a dim of size 1 is arbitrary, and must not spoil the alignment."""
+    return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride()))
+
+
+def _alignment(x: Tensor, element_size: int) -> int:
+    *outer, inner = _strides(x)
+    return math.gcd(16 // element_size, x.data_ptr() // x.element_size(), x.shape[-1], *outer) if inner == 1 else 1
+
+
+def _mappable(x: Tensor) -> bool:
+    shape, strides = _tensor_map(x)
+    return x.numel() > 0 and max(shape) < INT32_LIMIT and all(strides)
+
+
+def _tensor_map(x: Tensor) -> tuple[list[int], list[int]]:
+    """Shape and strides of `[batch, *grid, lane]`, where a lane runs through all the heads of a token."""
+    lane = (x.shape[-2] - 1) * x.stride(-2) + x.shape[-1]
+    return [*x.shape[:-2], lane], [*(stride if size > 1 else 8 for size, stride in zip(x.shape[:-2], x.stride())), 1]
+
+
+def _reach(x: Tensor, strides: tuple[int, ...]) -> int:
+    """A bound on the offsets within one head of one batch row."""
+    *grid, _, dim = strides[1:]
+    return sum(length * stride for length, stride in zip(x.shape[1:], grid)) + x.shape[-1] * dim
+
+
+def _pointer(x: Tensor | None, alignment: int) -> Parameter:
+    return None if x is None else Type(f"*{TYPE_NAMES[x.dtype]}", min(alignment * x.element_size(), 16))
+
+
+def _stride_types(strides: tuple[int, ...], alignment: int) -> Parameter:
+    return *(Type("i64", alignment) for _ in strides[1:]), Type("i64")
+
+
+@cache
+def _launcher(kernel: Any, parameters: tuple[Parameter, ...], variant: Variant, device: torch.device) -> Launcher:
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
+    return Launcher(kernel, parameters, _constants(variant), launch_pdl=variant.dependent_launch, **options)
+
+
+def _constants(value: Any) -> Any:
+    """The compiler takes a field for a constant only if it is wrapped."""
+    if is_dataclass(value) and not INTERPRETED:
+        fields = {name: tl.constexpr(_constants(field)) for name, field in vars(value).items()}
+        return type(value)(**fields)  # type: ignore[operator]
+    return value

@@ -1,0 +1,132 @@
+"""The CPU backend: dense attention between a box of queries and the box of keys that they see, one box at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._problem import Axis, Inputs, Outcome, Spec
+
+# Queries along each axis of a box, by the number of axes.
+SIDES = {1: 128, 2: 12, 3: 5}
+
+
+class Stretch(NamedTuple):
+    """One axis of a box."""
+
+    queries: slice
+    keys: slice
+    hidden: Tensor  # queries by keys
+
+
+class Box:
+    """Queries are `[B, Hkv, group, queries, D]` and keys `[B, Hkv, 1, keys, D]`, the additional ones last."""
+
+    def __init__(self, inputs: Inputs, scale: float, stretches: tuple[Stretch, ...]) -> None:
+        self.queries = (slice(None), *(stretch.queries for stretch in stretches))
+        self.keys = (slice(None), *(stretch.keys for stretch in stretches))
+        self.kv_heads, self.dtype = inputs.k.shape[-2], working_dtype(inputs.q)
+        self.q = self.read(inputs.q[self.queries])
+        self.k, self.v = self.read(inputs.k[self.keys]), self.read(inputs.v[self.keys])
+        self.near = self.k.shape[3]
+        if inputs.extra_k is not None and inputs.extra_v is not None:
+            self.k = torch.cat([self.k, self.read(inputs.extra_k)], 3)
+            self.v = torch.cat([self.v, self.read(inputs.extra_v)], 3)
+        hidden = stretches[0].hidden
+        for stretch in stretches[1:]:
+            hidden = (hidden[:, None, :, None] | stretch.hidden[:, None, :]).flatten(2).flatten(0, 1)
+        self.scores = self.q @ self.k.mT * scale
+        self.scores[..., : self.near].masked_fill_(hidden, -math.inf)
+
+    def read(self, x: Tensor) -> Tensor:
+        return x.flatten(1, -3).unflatten(2, (self.kv_heads, -1)).movedim(1, 3).to(self.dtype)
+
+
+def add(target: Tensor, x: Tensor) -> None:
+    """The inverse of `Box.read`."""
+    target += x.movedim(3, 1).reshape(target.shape)
+
+
+def working_dtype(q: Tensor) -> torch.dtype:
+    return torch.promote_types(q.dtype, torch.float32)
+
+
+def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
+    if not inputs.q.numel():
+        return
+    q_grid, k_grid, side = inputs.q.shape[1:-2], inputs.k.shape[1:-2], SIDES[len(spec.axes)]
+    if inputs.q_offsets is not None and inputs.k_offsets is not None:
+        groups = [list(zip(_sequences(inputs.q_offsets, q_grid[0]), _sequences(inputs.k_offsets, k_grid[0])))]
+    else:
+        groups = [
+            [(range(first, queries, axis.dilation), range(first, keys, axis.dilation)) for first in range(axis.dilation)]
+            for axis, queries, keys in zip(spec.axes, q_grid, k_grid)
+        ]
+    outer, *inner = (_stretches(axis, pairs, side) for axis, pairs in zip(spec.axes, groups))
+    rest = list(product(*inner))
+    for stretch in outer:  # lazily: the masks of full attention would be quadratic together
+        for others in rest:
+            yield Box(inputs, spec.scale, (stretch, *others))
+
+
+def _sequences(offsets: Tensor, tokens: int) -> list[range]:
+    bounds = offsets.clamp(0, tokens).tolist()
+    return [range(start, stop) for start, stop in zip(bounds, bounds[1:])]
+
+
+def _stretches(axis: Axis, groups: list[tuple[range, range]], side: int) -> Iterator[Stretch]:
+    for queries, keys in groups:
+        for first in range(0, len(queries) if keys else 0, side):
+            own = queries[first : first + side]
+            seen = [axis.keys(first + place, len(keys)) for place in range(len(own))]
+            start, stop = torch.tensor([(each.start, each.stop) for each in seen], device="cpu").T[:, :, None]
+            joint = keys[seen[0].start : seen[-1].stop]
+            place = torch.arange(seen[0].start, seen[-1].stop, device="cpu")
+            own_slice, joint_slice = (slice(each.start, each.stop, each.step) for each in (own, joint))
+            yield Stretch(own_slice, joint_slice, (place < start) | (place >= stop))
+
+
+def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    q = inputs.q
+    out, lse = q.new_zeros(*q.shape[:-1], inputs.v.shape[-1]), q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q))
+    for box in boxes(inputs, spec):
+        add(out[box.queries], box.scores.softmax(-1) @ box.v)
+        add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))
+    return out, lse
+
+
+def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    grads = [x.new_zeros(x.shape, dtype=working_dtype(x)) for x in inputs[:5] if x is not None]
+    for box in boxes(inputs, spec):
+        weights, grad_out = box.scores.softmax(-1), box.read(outcome.grad_out[box.queries])
+        grad_weights = grad_out @ box.v.mT
+        delta = (weights * grad_weights).sum(-1, keepdim=True)
+        if outcome.grad_lse is not None:
+            delta -= box.read(outcome.grad_lse[box.queries][..., None])
+        grad_scores = weights * (grad_weights - delta) * spec.scale
+        add(grads[0][box.queries], grad_scores @ box.k)
+        for index, each in ((1, grad_scores.mT @ box.q), (2, weights.mT @ grad_out)):
+            total = each.sum(2, keepdim=True)
+            add(grads[index][box.keys], total[:, :, :, : box.near])
+            if inputs.extra_k is not None:
+                add(grads[index + 2], total[:, :, :, box.near :])
+    return [grad.to(inputs.q.dtype) for grad in grads]
+
+
+def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return lambda tensors: _without_autocast(forward, spec, Inputs(*tensors))
+
+
+def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:
+    return partial(_without_autocast, backward, spec)
+
+
+def _without_autocast(function: Callable[..., Any], *arguments: object) -> Any:
+    with torch.autocast("cpu", enabled=False):
+        return function(*arguments)

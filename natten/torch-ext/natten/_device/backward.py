@@ -1,0 +1,137 @@
+"""The backward kernels. Each gradient is summed by the one block that owns it, so results repeat bit for bit.
+
+With weights `p = exp(score - lse)`, a score's gradient is `p * (grad_out . value - delta)`, where a query's `delta` is
+`grad_out . out - grad_lse`. The kernel for the queries runs first, and leaves each query's `delta` and its lse in base
+2 for the other.
+"""
+
+import triton
+import triton.language as tl
+
+from .geometry import Lattice, divide, find_block, sweep_box, sweep_length, whole_span
+from .memory import View, follow_previous_kernel, load, load_scalars, store, view
+from .numerics import LOG2E, dot
+from .products import hold, products, visible_products
+
+
+@triton.jit
+def natten_query_gradients(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, grad_lse: tl.tensor,
+    grad_q: tl.tensor, summary: tl.tensor,
+    q_offsets: tl.tensor, k_offsets: tl.tensor,
+    k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, extra_k_strides: tl.tuple, extra_v_strides: tl.tuple,
+    out_strides: tl.tuple, lse_strides: tl.tuple, grad_out_strides: tl.tuple, grad_lse_strides: tl.tuple,
+    grad_q_strides: tl.tuple, summary_strides: tl.tuple,
+    axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
+    V: tl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_kernel(V)
+    block = find_block(axes, heads, splits, sequences, q_offsets, k_offsets, V)
+    batch, head, kv_head, box, part = block.batch, block.head, block.head // V.group, block.box, block.part
+    queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
+    grads = hold(view(grad_out, grad_out_strides, batch, head, block.rows), block, V.v, V)
+
+    row_lse2 = load_scalars(view(lse, lse_strides, batch, head, block.rows), box, V.rows, V) * LOG2E
+    row_delta = tl.zeros((V.rows.size,), tl.float32)
+    outputs = view(out, out_strides, batch, head, block.rows)
+    for each in tl.static_range(V.v.parts):
+        grad = grads.tile if each == 0 else load(grads.source, None, box, each, V.rows, V.v, V)
+        row_delta += tl.sum(grad.to(tl.float32) * load(outputs, None, box, each, V.rows, V.v, V).to(tl.float32), 1)
+    if grad_lse is not None:
+        row_delta -= load_scalars(view(grad_lse, grad_lse_strides, batch, head, block.rows), box, V.rows, V)
+    record = tl.where(tl.arange(0, V.summary.tile)[None, :] == 0, row_lse2[:, None], row_delta[:, None])
+    store(view(summary, summary_strides, batch, head, block.rows), box, part, record, V.summary, V)
+
+    rows = queries, grads, row_lse2, row_delta
+    keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
+    acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
+    acc = gather(acc, rows, keys, values, k_boxes, v_boxes, block.spans, part, scale, V.columns, V)
+    if extra_k is not None:
+        flat, spans = Lattice((0,), (1,)), (whole_span(extras, V),)
+        extra_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
+        extra_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
+        acc = gather(acc, rows, extra_keys, extra_values, None, None, spans, part, scale, V.extras, V)
+    store(view(grad_q, grad_q_strides, batch, head, block.rows), box, part, acc * scale, V.qk, V)
+
+
+@triton.jit
+def gather(
+    acc: tl.tensor,
+    rows: tl.tuple,
+    keys: View,
+    values: View,
+    k_boxes: tl.tensor_descriptor,
+    v_boxes: tl.tensor_descriptor,
+    spans: tl.tuple,
+    part: tl.tensor,
+    scale: tl.tensor,
+    SHAPE: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    queries, grads, lse2, delta = rows
+    for step in range(sweep_length(spans, SHAPE)):
+        box = sweep_box(spans, step, SHAPE)
+        zeros = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
+        if V.early == 2:
+            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
+        scores, k_tile = visible_products(queries, keys, k_boxes, spans, box, part, SHAPE, V)
+        if V.early == 1:
+            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
+        weights = tl.exp2(scores * (tl.abs(scale) * LOG2E) - lse2[:, None])
+        if not V.early:
+            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
+        acc = dot(weights * (grad_weights - delta[:, None]), k_tile, acc, V)
+    return acc
+
+
+@triton.jit
+def natten_key_gradients(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, grad_out: tl.tensor, summary: tl.tensor,
+    grad_k: tl.tensor, grad_v: tl.tensor,
+    q_offsets: tl.tensor, k_offsets: tl.tensor,
+    q_boxes: tl.tensor_descriptor, grad_out_boxes: tl.tensor_descriptor, summary_boxes: tl.tensor_descriptor,
+    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    grad_out_strides: tl.tuple, summary_strides: tl.tuple,
+    grad_k_strides: tl.tuple, grad_v_strides: tl.tuple,
+    axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
+    V: tl.constexpr,
+) -> None:  # fmt: skip
+    """With splits, each writes its sums to a batch row of its own, `batch * splits + split`."""
+    follow_previous_kernel(V)
+    block = find_block(axes, heads, splits, sequences, k_offsets, q_offsets, V)
+    batch, kv_head, part, spans = block.batch, block.head, block.part, block.spans
+    keys = hold(view(k, k_strides, batch, kv_head, block.rows), block, V.qk, V)
+    values = hold(view(v, v_strides, batch, kv_head, block.rows), block, V.v, V)
+
+    k_acc, v_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32), tl.zeros((V.rows.size, V.v.tile), tl.float32)
+    stride = splits if V.split else 1
+    for step in range(block.split, sweep_length(spans, V.columns) * V.group, stride):
+        box_step, member = divide(tl.cast(step, tl.int32), V.group)
+        box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
+        queries = view(q, q_strides, batch, head, block.columns)
+        grads = view(grad_out, grad_out_strides, batch, head, block.columns)
+        records = view(summary, summary_strides, batch, head, block.columns)
+        record = load(records, summary_boxes, box, 0, V.columns, V.summary, V)
+        if V.summary.tile == 4:
+            column_lse2 = record.reshape(V.columns.size, 2, 2).split()[0].split()[0]
+            column_delta = record.reshape(V.columns.size, 2, 2).split()[1].split()[0]
+        else:
+            column_lse2, column_delta = record.split()
+
+        zeros = tl.zeros((V.rows.size, V.columns.size), tl.float32)
+        if V.early == 2:
+            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
+        scores, q_tile = visible_products(keys, queries, q_boxes, spans, box, part, V.columns, V)
+        if V.early == 1:
+            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
+        weights = tl.exp2(scores * (tl.abs(scale) * LOG2E) - column_lse2[None, :])
+        if not V.early:
+            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
+        v_acc = dot(weights, grad_tile, v_acc, V)
+        k_acc = dot(weights * (grad_weights - column_delta[None, :]), q_tile, k_acc, V)
+
+    slot = batch * stride + block.split
+    store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
+    store(view(grad_v, grad_v_strides, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)

@@ -1,0 +1,105 @@
+"""Reading and writing boxes of tokens where they lie."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .geometry import Box, Lattice, coordinate
+from .numerics import narrow
+
+
+class View(NamedTuple):
+    """One head of one batch row of a tensor, on one lattice."""
+
+    base: tl.tensor
+    steps: tl.tuple
+    dim_step: tl.tensor
+    batch: tl.tensor
+    head_offset: tl.tensor
+
+
+@triton.jit
+def follow_previous_kernel(V: tl.constexpr) -> None:
+    """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
+    if V.dependent_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def view(tensor: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, lattice: Lattice) -> View:
+    """`strides` are those of `[batch, *grid, head, dim]`."""
+    head_offset = head.to(tl.int64) * strides[len(strides) - 2]
+    offset, steps = batch.to(tl.int64) * strides[0] + head_offset, ()
+    for AXIS in tl.static_range(len(strides) - 3):
+        offset += tl.cast(lattice.offsets[AXIS], tl.int64) * strides[1 + AXIS]
+        steps += (tl.cast(lattice.dilations[AXIS], tl.int64) * strides[1 + AXIS],)
+    return View(tensor + offset, steps, strides[len(strides) - 1], batch, head_offset.to(tl.int32))
+
+
+@triton.jit
+def locate(source: View, box: Box, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """Each token's offset, and whether it exists."""
+    INDEX: tl.constexpr = tl.int64 if V.far else tl.int32
+    corner, offset, inside = tl.cast(0, INDEX), tl.zeros((SHAPE.size,), INDEX), tl.full((SHAPE.size,), True, tl.int1)
+    for AXIS in tl.static_range(len(source.steps)):
+        corner += box.origin[AXIS] * source.steps[AXIS].to(INDEX)
+        offset += coordinate(SHAPE, AXIS) * source.steps[AXIS].to(INDEX)
+        inside &= coordinate(SHAPE, AXIS) < box.limit[AXIS] - box.origin[AXIS]
+    return corner, offset, inside
+
+
+@triton.jit
+def locate_tile(
+    source: View, box: Box, first: tl.tensor, SHAPE: tl.constexpr, DIM: tl.constexpr, V: tl.constexpr
+) -> tl.tuple:
+    corner, offset, inside = locate(source, box, SHAPE, V)
+    dim = first + tl.arange(0, DIM.tile)
+    if DIM.dense:
+        offset = offset[:, None] + dim[None, :]
+    else:
+        offset = offset[:, None] + (dim * tl.cast(source.dim_step, offset.dtype))[None, :]
+    return source.base + (corner + offset), inside[:, None] & (dim < DIM.size)[None, :]
+
+
+@triton.jit
+def load(
+    source: View,
+    boxes: tl.tensor_descriptor,
+    box: Box,
+    part: tl.tensor,
+    SHAPE: tl.constexpr,
+    DIM: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """A tile of tokens by dims, with zeros beyond the tensor. `part` matters only if the head dim has several."""
+    first = 0
+    if DIM.parts > 1:
+        first = part * DIM.tile
+    if boxes is not None:
+        return boxes.load((source.batch,) + box.origin + (source.head_offset + first,)).reshape(SHAPE.size, DIM.tile)
+    else:
+        pointers, inside = locate_tile(source, box, first, SHAPE, DIM, V)
+        return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store(target: View, box: Box, part: tl.tensor, tile: tl.tensor, DIM: tl.constexpr, V: tl.constexpr) -> None:
+    pointers, inside = locate_tile(target, box, part * DIM.tile, V.rows, DIM, V)
+    tl.store(pointers, narrow(tile, target.base.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_scalars(source: View, box: Box, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    corner, offset, inside = locate(source, box, SHAPE, V)
+    return tl.load(source.base + (corner + offset), inside, 0.0)
+
+
+@triton.jit
+def store_scalars(target: View, box: Box, part: tl.tensor, values: tl.tensor, V: tl.constexpr) -> None:
+    """Every part computes the same values, and the first stores them."""
+    corner, offset, inside = locate(target, box, V.rows, V)
+    if part == 0:
+        tl.store(target.base + (corner + offset), values, inside)

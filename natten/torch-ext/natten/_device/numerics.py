@@ -1,0 +1,29 @@
+"""Matrix products and rounding, alike on a GPU and in Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+NEG_INF = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b`, with `a` rounded to `b`'s dtype."""
+    if a.dtype != b.dtype:
+        a = narrow(a, b.dtype)
+    if INTERPRETED:  # The interpreter multiplies bf16 bit patterns as if they were integers.
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    else:
+        return tl.dot(a, b, acc, input_precision=V.precision)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest `DTYPE`."""
+    if INTERPRETED and DTYPE == tl.bfloat16:  # The interpreter truncates.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = tl.where(x == x, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
+    return x.to(DTYPE)

@@ -1,0 +1,139 @@
+"""The GPU backend: allocate the results, and launch. A prepared call serves inputs that lie in memory alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._binding import Binding, Tensors, uses_tf32
+from ._device.merge import natten_merge
+from ._plan import SUMMARY
+from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis, power_of_two
+from ._tuning import Gpu, Role
+
+# The public equivalents each add a microsecond or more to a call.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+allocate = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+# A split of the additional keys' gradients is worth a block if it has this many queries.
+QUERIES_PER_SPLIT = 256
+MERGE_ELEMENTS = 2048  # for each block
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        raise NotImplementedError(
+            f"query is on a {properties.name}, but natten needs an NVIDIA GPU of compute capability 8.0 or newer"
+        )
+    capability = properties.major, properties.minor
+    return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The arguments of `allocate` for a contiguous tensor."""
+    return tuple(shape), torch.empty(shape, device="meta").stride(), dtype
+
+
+class Call:
+    def __init__(self, spec: Spec, inputs: Inputs) -> None:
+        self.spec, self.index, self.gpu = spec, inputs.q.get_device(), describe(inputs.q.device)
+        self.bindings: dict[tuple[int, bool], Binding] = {}
+
+    def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
+        key = role, uses_tf32(tensors[0])
+        binding = self.bindings.get(key)
+        if binding is None:
+            binding = self.bindings[key] = Binding(role, spec, self.gpu, tensors, splits)
+        binding.launch(current_stream(self.index), tensors)
+
+
+class Forward(Call):
+    def __init__(self, spec: Spec, inputs: Inputs, want_lse: bool) -> None:
+        super().__init__(spec, inputs)
+        rows = inputs.q.shape[:-1]
+        self.out = dense((*rows, inputs.v.shape[-1]), inputs.q.dtype)
+        self.lse = dense(rows, torch.float32) if want_lse else None
+
+    def run(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
+        if self.index != current_device():
+            with torch.cuda.device(self.index):
+                return self.run(inputs)
+        q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
+        out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
+        if q_offsets is not None:  # No block owns the padding after the last sequence.
+            out.zero_()
+            if lse is not None:
+                lse.fill_(-math.inf)
+        self.launch(Role.FORWARD, self.spec, (q, k, v, extra_k, extra_v, out, lse, q_offsets, k_offsets))
+        return out, lse
+
+
+class Backward(Call):
+    def __init__(self, spec: Spec, inputs: Inputs) -> None:
+        super().__init__(spec, inputs)
+        self.grads = [dense(x.shape, x.dtype) for x in inputs[:3]]
+        # Heads first in memory, so that a box of queries is a few short runs.
+        batch, *grid, heads, _ = inputs.q.shape
+        _, (batch_stride, head_stride, *grid_strides), _ = dense((batch, heads, *grid, SUMMARY), torch.float32)
+        self.summary = (batch, *grid, heads, SUMMARY), (batch_stride, *grid_strides[:-1], head_stride, 1), torch.float32
+
+    def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+        if self.index != current_device():
+            with torch.cuda.device(self.index):
+                return self.run(inputs, outcome)
+        q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
+        grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
+        if q_offsets is not None:
+            torch._foreach_zero_(grads)
+        summary = allocate(*self.summary)
+        offsets, shared = (q_offsets, k_offsets), (outcome.grad_out, summary)
+        self.launch(Role.QUERIES, self.spec, (q, k, v, extra_k, extra_v, *outcome, grad_q, summary, *offsets))
+        self.launch(Role.KEYS, self.spec, (q, k, v, *shared, grad_k, grad_v, *offsets))
+        if extra_k is not None and extra_v is not None:
+            grads += self._extra_gradients(q, extra_k, extra_v, shared)
+        return grads
+
+    def _extra_gradients(self, q: Tensor, k: Tensor, v: Tensor, shared: Tensors) -> list[Tensor]:
+        """Every query sees these few keys, so blocks share out the queries, and their sums are added afterwards."""
+        batch, *grid, _, _ = q.shape
+        extras, heads = k.shape[1:3]
+        blocks = max(batch * heads * ceil_div(extras, 64), 1)
+        splits = max(min(4 * self.gpu.multiprocessors // blocks, math.prod(grid) // max(QUERIES_PER_SPLIT, 4 * extras)), 1)
+        line = (*(1 for _ in grid[1:]), extras)
+        sums = [allocate(*dense((batch * splits, *line, *x.shape[2:]), torch.float32)) for x in (k, v)]
+        spec = Spec((full_axis(),) * len(grid), self.spec.scale)
+        tensors = q, k.unflatten(1, line), v.unflatten(1, line), *shared, *sums, None, None
+        self.launch(Role.EXTRA_KEYS, spec, tensors, splits)
+        return [total.view(batch, splits, *x.shape[1:]).sum(1).to(x.dtype) for total, x in zip(sums, (k, v))]
+
+
+def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return Forward(spec, inputs, want_lse).run
+
+
+def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:
+    return Backward(spec, inputs).run
+
+
+def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    *shape, dim = outputs[0].shape
+    out, lse = outputs[0].new_empty(*shape, dim), outputs[0].new_empty(shape, dtype=torch.float32)
+    tile = min(power_of_two(dim), MERGE_ELEMENTS)
+    rows = MERGE_ELEMENTS // tile
+    with torch.cuda.device_of(out):
+        natten_merge[ceil_div(lse.numel(), rows), max(ceil_div(dim, tile), 1)](
+            tuple(outputs), tuple(x.contiguous() for x in lses), out, lse, lse.numel(), dim, rows, tile
+        )
+    return out, lse

@@ -1,0 +1,85 @@
+"""Opaque operators for `torch.compile` and other tracers. Eager calls bypass them, as they cost tens of microseconds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _autograd, _calls
+from ._cpu import working_dtype
+from ._ops import add_op_namespace_prefix
+from ._problem import Axis, Inputs, Outcome, Spec
+
+
+def attend(inputs: Inputs, spec: Spec) -> tuple[Tensor, Tensor]:
+    return forward(*inputs, _flatten(spec), spec.scale)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("forward"), mutates_args=())
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extra_k: Tensor | None,
+    extra_v: Tensor | None,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    axes: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    return _calls.forward(_unflatten(axes, scale), Inputs(q, k, v, extra_k, extra_v, q_offsets, k_offsets))
+
+
+@torch.library.custom_op(add_op_namespace_prefix("backward"), mutates_args=())
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extra_k: Tensor | None,
+    extra_v: Tensor | None,
+    q_offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    axes: list[int],
+    scale: float,
+) -> list[Tensor]:
+    inputs = Inputs(q, k, v, extra_k, extra_v, q_offsets, k_offsets)
+    return _calls.backward(_unflatten(axes, scale), inputs, Outcome(out, lse, grad_out, grad_lse))
+
+
+@forward.register_fake
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1], dtype=working_dtype(q))
+
+
+@backward.register_fake
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _autograd.save(ctx, _unflatten(*inputs[-2:]), inputs[:-2], output)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+        return backward(*inputs, *outcome, _flatten(spec), spec.scale)
+
+    return *_autograd.differentiate(ctx, grad_out, grad_lse, gradients), None, None
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(_autograd.refuse_second_order)
+
+
+def _flatten(spec: Spec) -> list[int]:
+    return [x for axis in spec.axes for x in (axis.window, axis.stride, axis.dilation, int(axis.causal))]
+
+
+def _unflatten(axes: list[int], scale: float) -> Spec:
+    return Spec(tuple(Axis(axes[i], axes[i + 1], axes[i + 2], bool(axes[i + 3])) for i in range(0, len(axes), 4)), scale)

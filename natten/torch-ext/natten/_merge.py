@@ -1,0 +1,72 @@
+"""Merging attention over disjoint sets of keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _calls, _cpu
+from ._checks import check_dense, check_supported
+from ._dispatch import plain, recorded
+
+# The fused kernel is unrolled over the branches.
+MAX_FUSED_BRANCHES = 16
+
+
+def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    _check(outputs, lses)
+    if _fusable(outputs, lses):
+        return _calls.backend(outputs[0]).merge(outputs, lses)
+    dtype = _cpu.working_dtype(outputs[0])
+    stacked = torch.stack([lse.to(dtype) for lse in lses])
+    empty = stacked == -math.inf
+    nothing = empty.all(0)
+    stacked = stacked.masked_fill(nothing, 0)  # or the softmax and its gradient would be NaN
+    weights = stacked.softmax(0)[..., None]
+    out = outputs[0].masked_fill(empty[0, ..., None], 0) * weights[0]
+    for index in range(1, len(outputs)):
+        out = out.addcmul(outputs[index].masked_fill(empty[index, ..., None], 0), weights[index])
+    return out.to(outputs[0].dtype).contiguous(), stacked.logsumexp(0).masked_fill(nothing, -math.inf)
+
+
+def _fusable(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
+    """Derivatives of any order and mode come from torch's operators, which a compiler fuses by itself."""
+    if recorded() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
+    return (
+        len(outputs) <= MAX_FUSED_BRANCHES
+        and all(plain(x) and not (x.requires_grad and torch.is_grad_enabled()) for x in (*outputs, *lses))
+        and _calls.backend(outputs[0]) is not _cpu
+    )
+
+
+def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    for name, tensors in (("outputs", outputs), ("lse_tensors", lses)):
+        if not isinstance(tensors, (list, tuple)):
+            raise TypeError(f"{name} must be a list or tuple of tensors, got {type(tensors).__name__}")
+    if len(outputs) < 2:
+        raise ValueError(f"outputs must hold at least two tensors, got {len(outputs)}")
+    if len(lses) != len(outputs):
+        raise ValueError(f"lse_tensors must hold one tensor for each of the {len(outputs)} outputs, got {len(lses)}")
+    first = outputs[0]
+    check_dense("outputs[0]", first)
+    check_supported("outputs[0]", first)
+    if first.ndim != 4:
+        raise ValueError(f"outputs[0] must have shape [batch, tokens, heads, head_dim], got {list(first.shape)}")
+    for kind, tensors, shape in (("outputs", outputs, first.shape), ("lse_tensors", lses, first.shape[:3])):
+        for index, x in enumerate(tensors):
+            name = f"{kind}[{index}]"
+            check_dense(name, x)
+            if x.shape != shape:
+                raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
+            if x.device != first.device:
+                raise ValueError(f"{name} must be on {first.device} like outputs[0], got {x.device}")
+            check_supported(name, x)
+            if kind == "outputs" and x.dtype != first.dtype:
+                raise ValueError(f"{name} must be {first.dtype} like outputs[0], got {x.dtype}")
+            if kind == "outputs" and not x.is_contiguous():
+                raise ValueError(f"{name} must be contiguous, got strides {list(x.stride())}")

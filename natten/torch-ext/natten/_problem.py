@@ -1,0 +1,66 @@
+"""A call after its checks, in the form that both backends take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Positions are int32 on the device, where a position plus a window must not overflow. As a window, it means all keys.
+MAX_LENGTH = 2**29
+
+
+class Axis(NamedTuple):
+    """The window along one axis. Positions count within a dilation group."""
+
+    window: int
+    stride: int
+    dilation: int
+    causal: bool
+
+    @property
+    def lag(self) -> int:
+        """How far before the first query of its stride group a window starts, away from the borders."""
+        return self.window - self.stride if self.causal else self.window // 2 - self.stride // 2
+
+    def keys(self, query: int, keys: int) -> range:
+        """Those of `keys` that `query` sees."""
+        start = max(min(query // self.stride * self.stride - self.lag, keys - self.window), 0)
+        return range(start, min(query + 1 if self.causal else start + self.window, keys))
+
+
+def full_axis(causal: bool = False) -> Axis:
+    return Axis(MAX_LENGTH, 1, 1, causal)
+
+
+class Spec(NamedTuple):
+    axes: tuple[Axis, ...]
+    scale: float
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    extra_k: Tensor | None = None
+    extra_v: Tensor | None = None
+    q_offsets: Tensor | None = None  # of packed sequences: int32, dense
+    k_offsets: Tensor | None = None
+
+
+class Outcome(NamedTuple):
+    """What the backward pass needs beside the inputs."""
+
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest that is at least `n`."""
+    return 1 << (n - 1).bit_length()
