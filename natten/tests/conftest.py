@@ -53,7 +53,7 @@ def interpreter(kernel, monkeypatch):
     if reason := support.why_no_interpreter():
         pytest.skip(reason)
     support.speed_up_interpreter()
-    support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), shared_memory=166912)
+    support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0))
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -75,3 +75,9 @@ def select(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    yield
+    torch.cuda.empty_cache()

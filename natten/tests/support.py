@@ -75,9 +75,9 @@ def speed_up_interpreter():
     interpreter._patch_lang = patch_once
 
 
-def pretend_gpu(kernel, patch, capability, shared_memory):
+def pretend_gpu(kernel, patch, capability):
     calls, launch = internal(kernel, "_calls"), internal(kernel, "_launch")
-    gpu = internal(kernel, "_tuning").Gpu(capability, 16, shared_memory)
+    gpu = internal(kernel, "_tuning").Gpu(capability, 16)
     patch(calls, "known", {})
     patch(calls, "backend", lambda tensor: launch)
     patch(launch, "describe", lambda device: gpu)
@@ -87,18 +87,19 @@ def pretend_gpu(kernel, patch, capability, shared_memory):
     patch(launch, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]).fill_(torch.nan))
 
 
-def force_tiles(kernel, monkeypatch, rows, columns, **changes):
+def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **changes):
     """Replace the tuned tiles, so that small inputs reach every path. `changes` apply to the plan."""
     plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
-    tiles = tuning.Tiles(rows, columns, 4, 2, changes.pop("large", False))
-    monkeypatch.setattr(plan, "schedule", lambda *_: tiles)
+    tma = tma and (not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0))
 
     def planned(problem, role, gpu):
-        if tiles.large and not torch.cuda.is_available():  # The interpreter has tensor maps, but no dependent launch.
-            return replace(plan.plan.__wrapped__(problem, role, gpu._replace(capability=(9, 0))), dependent_launch=False)
-        return plan.plan.__wrapped__(problem, role, gpu)
+        variant = plan.plan.__wrapped__(problem, role, gpu)
+        if masks and variant.columns.masks != "never":
+            variant = replace(variant, columns=replace(variant.columns, masks=masks))
+        return replace(variant, tma=tma and problem.mappable and not problem.dilated, **changes)
 
-    monkeypatch.setattr(internal(kernel, "_binding"), "plan", lambda *arguments: replace(planned(*arguments), **changes))
+    monkeypatch.setattr(plan, "schedule", lambda *_: tuning.Tiles(rows, columns, 4, 2))
+    monkeypatch.setattr(internal(kernel, "_binding"), "plan", planned)
     monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
 
 

@@ -29,13 +29,15 @@ def test_random_geometries(kernel, device, monkeypatch, request, rank, shard):
     if shard:  # Many small boxes, instead of the tuned few.
         monkeypatch.setattr(kernel._cpu, "SIDES", {1: 5, 2: 3, 3: 2})
         if on_triton:
-            force_tiles(kernel, monkeypatch, 16, 32, large=True)
+            force_tiles(kernel, monkeypatch, 16, 32, tma=True, masks="edges", heads_first=False)
 
     @settings(max_examples=8 if on_triton else 60)
     @given(geometries(rank), st.sampled_from([None, None, 3]))
     def run(geometry, extras):
         grid, window = geometry
-        inputs = random_inputs(device, grid, heads=1, extras=extras, dtype=torch.float16 if on_triton else torch.float64)
+        inputs = random_inputs(
+            device, grid, heads=1, extras=extras, dtype=torch.float16 if on_triton else torch.float64
+        )
         check(kernel, inputs, **window)
 
     run()
@@ -62,13 +64,15 @@ def test_grouped_heads(kernel, device, heads, kv_heads):
 
 @pytest.mark.parametrize("extras", [0, 1, 70])
 def test_additional_keys_whose_gradients_are_split(kernel, device, extras):
-    check(kernel, random_inputs(device, (600,), batch=2, heads=1, extras=extras, dtype=torch.float16), 3, is_causal=True)
+    check(
+        kernel, random_inputs(device, (600,), batch=2, heads=1, extras=extras, dtype=torch.float16), 3, is_causal=True
+    )
 
 
-@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("masks", ["always", "edges"])
 @pytest.mark.parametrize("scale", [-0.4, 0, 1e-30])
-def test_scales(kernel, triton_device, monkeypatch, scale, large):
-    force_tiles(kernel, monkeypatch, 64, 32, large=large)
+def test_scales(kernel, triton_device, monkeypatch, scale, masks):
+    force_tiles(kernel, monkeypatch, 64, 32, masks=masks)
     check(kernel, random_inputs(triton_device, (9, 9), heads=1, dtype=torch.float16), 5, scale=scale)
 
 
@@ -83,7 +87,7 @@ def test_scales(kernel, triton_device, monkeypatch, scale, large):
     ids=str,
 )
 def test_boxes_that_need_no_mask(kernel, triton_device, monkeypatch, grid, window):
-    force_tiles(kernel, monkeypatch, 64, 32, large=True)
+    force_tiles(kernel, monkeypatch, 64, 32, tma=True, masks="edges")
     check(kernel, random_inputs(triton_device, grid, heads=2, kv_heads=1, extras=33, dtype=torch.bfloat16), **window)
 
 
@@ -92,13 +96,17 @@ def test_64_bit_offsets(kernel, triton_device, monkeypatch):
     check(kernel, random_inputs(triton_device, (9, 9), extras=2, dtype=torch.bfloat16), 3)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 200), (torch.float16, 3 * 2**14), (torch.bfloat16, 3 * 2**48)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 200), (torch.float16, 3 * 2**14), (torch.bfloat16, 3 * 2**48)]
+)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_scores(kernel, device, dtype, size, sign):
     """Equal scores give the mean of the window, however far they are from 0."""
     q, k, v = random_inputs(device, (9, 9), heads=1, dim=128, dtype=dtype)
     out = kernel.na2d(q.fill_(size), k.fill_(sign * size), v, 3)
-    expected, _ = reference.masked_attention(*(x.double() for x in (q * 0, k * 0, v)), reference.neighborhood_mask((9, 9), 3))
+    expected, _ = reference.masked_attention(
+        *(x.double() for x in (q * 0, k * 0, v)), reference.neighborhood_mask((9, 9), 3)
+    )
     torch.testing.assert_close(out, expected.to(dtype))
 
 
@@ -130,7 +138,16 @@ def test_gradcheck_on_the_cpu(kernel):
     ids=str,
 )
 def test_the_tuned_tiles(kernel, grid, dim, window):
-    check(kernel, random_inputs("cuda", grid, batch=2, heads=2, dim=dim, dtype=torch.bfloat16), **window)
+    check(kernel, random_inputs("cuda", grid, dim=dim, dtype=torch.bfloat16), **window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("v_dim", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("dim", [16, 32, 64, 128, 256])
+def test_every_pair_of_dim_tiles(kernel, dim, v_dim):
+    """Under each schedule: whether ptxas miscompiles a product can depend on its exact shape."""
+    for window in (3, 7, 21, 47):
+        check(kernel, random_inputs("cuda", (48, 50), dim=dim, v_dim=v_dim, dtype=torch.float16), window)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any, Optional
 
@@ -16,7 +16,7 @@ from ._device.backward import natten_key_gradients, natten_query_gradients
 from ._device.forward import natten_forward
 from ._device.numerics import INTERPRETED
 from ._launcher import Launcher, Parameter, Type
-from ._plan import SUMMARY, Variant, plan
+from ._plan import SUMMARY, Dim, Shape, Variant, plan
 from ._problem import Spec, ceil_div
 from ._tuning import Gpu, Problem, Role
 
@@ -68,7 +68,9 @@ class Binding:
             for own, other, axis, side in zip(rows.shape[1:-2], columns.shape[1:-2], spec.axes, variant.rows.sides)
         )
         heads, extras = rows.shape[-2], given["extra_k"].shape[1] if "extra_k" in given else 0
-        self.blocks = len(q) * heads * math.prod(dilation * tiles for *_, dilation, tiles in axes) * variant.parts * splits
+        self.blocks = (
+            len(q) * heads * math.prod(dilation * tiles for *_, dilation, tiles in axes) * variant.parts * splits
+        )
         if self.blocks >= INT32_LIMIT:
             raise ValueError(f"query of shape {list(q.shape)} needs more blocks than a GPU can launch")
         self.rest = *(strides.get(name) for name in names), axes, heads, splits, sequences, extras, spec.scale
@@ -147,7 +149,6 @@ def _launcher(kernel: Any, parameters: tuple[Parameter, ...], variant: Variant, 
 
 def _constants(value: Any) -> Any:
     """The compiler takes a field for a constant only if it is wrapped."""
-    if is_dataclass(value) and not INTERPRETED:
-        fields = {name: tl.constexpr(_constants(field)) for name, field in vars(value).items()}
-        return type(value)(**fields)  # type: ignore[operator]
-    return value
+    if INTERPRETED or not isinstance(value, (Variant, Shape, Dim)):
+        return value
+    return replace(value, **{name: tl.constexpr(_constants(field)) for name, field in vars(value).items()})

@@ -148,7 +148,7 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
-    sizes = []
+    sizes: list[Any] = []
     for index, size in enumerate(_per_axis(name, value, rank)):
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt, Integral)):
             raise ValueError(f"{name} must be an int or {rank} of them, but axis {index} has {size!r}")
@@ -163,7 +163,7 @@ def _scale(scale: Any, q: Tensor) -> float:
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
     if not scale:
         return float(q.shape[-1]) ** -0.5
-    if not MIN_SCALE < abs(scale) < MAX_SCALE:
+    if not MIN_SCALE < abs(float(scale)) < MAX_SCALE:
         raise ValueError(f"scale must be within the range of float32, got {scale}")
     return float(scale)
 

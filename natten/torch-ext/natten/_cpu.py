@@ -65,7 +65,10 @@ def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
         groups = [list(zip(_sequences(inputs.q_offsets, q_grid[0]), _sequences(inputs.k_offsets, k_grid[0])))]
     else:
         groups = [
-            [(range(first, queries, axis.dilation), range(first, keys, axis.dilation)) for first in range(axis.dilation)]
+            [
+                (range(first, queries, axis.dilation), range(first, keys, axis.dilation))
+                for first in range(axis.dilation)
+            ]
             for axis, queries, keys in zip(spec.axes, q_grid, k_grid)
         ]
     outer, *inner = (_stretches(axis, pairs, side) for axis, pairs in zip(spec.axes, groups))
@@ -94,7 +97,10 @@ def _stretches(axis: Axis, groups: list[tuple[range, range]], side: int) -> Iter
 
 def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q = inputs.q
-    out, lse = q.new_zeros(*q.shape[:-1], inputs.v.shape[-1]), q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q))
+    out, lse = (
+        q.new_zeros(*q.shape[:-1], inputs.v.shape[-1]),
+        q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q)),
+    )
     for box in boxes(inputs, spec):
         add(out[box.queries], box.scores.softmax(-1) @ box.v)
         add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))

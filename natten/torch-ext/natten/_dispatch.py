@@ -39,7 +39,7 @@ def attend(
                 if x is not None and x.requires_grad:
                     train = want_lse = True
         typed = [x if x is None or type(x) is int else _with_types(x) for x in settings]
-        signature = check, bool(want_lse), *typed, *_calls.placement(tensors)
+        signature: object = check, bool(want_lse), *typed, *_calls.placement(tensors)
         found = _calls.known.get(signature)
     except (AttributeError, TypeError, RuntimeError):
         signature = found = None  # The check names the argument, if one is to blame.

@@ -37,8 +37,7 @@ def describe(device: torch.device) -> Gpu:
         raise NotImplementedError(
             f"query is on a {properties.name}, but natten needs an NVIDIA GPU of compute capability 8.0 or newer"
         )
-    capability = properties.major, properties.minor
-    return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Gpu((properties.major, properties.minor), properties.multi_processor_count)
 
 
 def dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
@@ -110,7 +109,9 @@ class Backward(Call):
         batch, *grid, _, _ = q.shape
         extras, heads = k.shape[1:3]
         blocks = max(batch * heads * ceil_div(extras, 64), 1)
-        splits = max(min(4 * self.gpu.multiprocessors // blocks, math.prod(grid) // max(QUERIES_PER_SPLIT, 4 * extras)), 1)
+        splits = max(
+            min(4 * self.gpu.multiprocessors // blocks, math.prod(grid) // max(QUERIES_PER_SPLIT, 4 * extras)), 1
+        )
         line = (*(1 for _ in grid[1:]), extras)
         sums = [allocate(*dense((batch * splits, *line, *x.shape[2:]), torch.float32)) for x in (k, v)]
         spec = Spec((full_axis(),) * len(grid), self.spec.scale)

@@ -1,4 +1,4 @@
-"""Opaque operators for `torch.compile` and other tracers. Eager calls bypass them, as they cost tens of microseconds."""
+"""Opaque operators for `torch.compile` and other tracers. Eager calls bypass them, and save tens of microseconds."""
 
 from __future__ import annotations
 
@@ -82,4 +82,6 @@ def _flatten(spec: Spec) -> list[int]:
 
 
 def _unflatten(axes: list[int], scale: float) -> Spec:
-    return Spec(tuple(Axis(axes[i], axes[i + 1], axes[i + 2], bool(axes[i + 3])) for i in range(0, len(axes), 4)), scale)
+    return Spec(
+        tuple(Axis(axes[i], axes[i + 1], axes[i + 2], bool(axes[i + 3])) for i in range(0, len(axes), 4)), scale
+    )

@@ -5,13 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 from ._problem import ceil_div
-from ._tiling import best_sides
-from ._tuning import Gpu, Problem, Role, dim_tile, precision, schedule
+from ._tiling import best_tiling
+from ._tuning import Gpu, Problem, Role, dim_tiles, precision, schedule
 
 # Floats in what the queries' backward kernel leaves for the keys'. Two are used; a tensor map needs 16 bytes.
 SUMMARY = 4
+
+# A mask behind a branch costs twice as much as one that is always there.
+MOSTLY_UNCUT = 0.5
+
+Masks = Literal["always", "edges", "never"]
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,11 @@ class Shape:
     sides: tuple[int, ...]
     pitches: tuple[int, ...]
     size: int
+    masks: Masks  # which boxes of a sweep get one
 
     @staticmethod
-    def of(sides: tuple[int, ...]) -> Shape:
-        return Shape(sides, tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides))), math.prod(sides))
+    def of(sides: tuple[int, ...], masks: Masks = "always") -> Shape:
+        return Shape(sides, tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides))), math.prod(sides), masks)
 
 
 @dataclass(frozen=True)
@@ -61,54 +68,42 @@ class Variant:
     precision: str
     negative_scale: bool
     heads_first: bool  # neighbouring blocks take different heads, not different boxes
-    skip_masks: bool  # a branch spares the mask where every row meets every column
     tma: bool
     dependent_launch: bool
     split: bool  # several blocks share a sweep
     far: bool = False  # offsets within one head of one batch row need 64 bits
-    exact: bool = True
-    early: int = 1
-    init: bool = False
 
 
 @lru_cache(maxsize=1024)
 def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
     tiles = schedule(problem, role, gpu)
-    transposed = role in (Role.KEYS, Role.EXTRA_KEYS)
-    rows, columns = best_sides(problem.axes, tiles.rows, tiles.columns, transposed)
-    if role is Role.EXTRA_KEYS:
-        rows = (*(1 for _ in rows[1:]), tiles.rows)
-    qk, v = (Dim(size, tile, ceil_div(size, tile), problem.alignment > 1) for size in problem.dims for tile in [dim_tile(size, problem, role)])
-    hopper = gpu.capability == (9, 0)
-    dilated = any(axis.dilation > 1 for axis in problem.axes)
+    tiling = best_tiling(problem.axes, tiles.rows, tiles.columns, role.transposed)
+    rows = (*(1 for _ in problem.axes[1:]), tiles.rows) if role is Role.EXTRA_KEYS else tiling.rows
+    masks: Masks = "never" if tiling.exact else "edges" if tiling.uncut >= MOSTLY_UNCUT else "always"
+    dense, hopper = problem.alignment > 1, gpu.capability == (9, 0)
+    qk, v = (Dim(size, tile, ceil_div(size, tile), dense) for size, tile in zip(problem.dims, dim_tiles(problem, role)))
     return Variant(
         rank=len(problem.axes),
         strides=tuple(axis.stride for axis in problem.axes),
         causal=tuple(axis.causal for axis in problem.axes),
-        dilated=dilated,
+        dilated=problem.dilated,
         packed=problem.packed,
-        transposed=transposed,
+        transposed=role.transposed,
         group=problem.group,
         qk=qk,
         v=v,
         summary=Dim(SUMMARY, SUMMARY, 1, True),
         parts={Role.FORWARD: v.parts, Role.QUERIES: qk.parts}.get(role, max(qk.parts, v.parts)),
         rows=Shape.of(rows),
-        columns=Shape.of(columns),
+        columns=Shape.of(tiling.columns, masks),
         extras=Shape.of((min(tiles.columns, 64),)),
         warps=tiles.warps,
         stages=tiles.stages,
         registers=tiles.registers,
         precision=precision(problem),
         negative_scale=problem.negative_scale,
-        heads_first=not tiles.large,
-        skip_masks=tiles.large,
-        # A tensor map has five dims at most, so heads share one with their dims, and padding would be the next head.
-        tma=hopper
-        and tiles.large
-        and problem.mappable
-        and not (dilated or problem.packed or qk.size % qk.tile or v.size % v.tile),
+        heads_first=not problem.large,  # A small window streams memory in order; a large one keeps a head in the L2.
+        tma=tiles.tma,
         dependent_launch=hopper,
-        init=not tiles.large,
         split=role is Role.EXTRA_KEYS,
     )

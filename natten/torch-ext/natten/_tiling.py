@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
-from ._problem import Axis, ceil_div
+from ._problem import MAX_LENGTH, Axis, ceil_div
 
 Sides = tuple[int, ...]
-# Beyond this, a window's width makes no difference to the choice.
-WIDE = 4096
 
 
-def best_sides(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool) -> tuple[Sides, Sides]:
+class Tiling(NamedTuple):
+    rows: Sides
+    columns: Sides
+    visited: float  # columns in a sweep, on average
+    uncut: float  # the share of them in boxes that need no mask
+    exact: bool  # on any grid, every row meets every column of its sweep
+
+
+class Sweep(NamedTuple):
+    boxes: float
+    uncut: float
+
+
+@lru_cache(maxsize=1024)
+def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool) -> Tiling:
     def cost(choice: tuple[Sides, Sides]) -> tuple[float, ...]:
-        spans = [_spans(axis, side, transposed) for axis, side in zip(axes, choice[0])]
-        steps = math.prod(sum(ceil_div(x, side) for x in each) / len(each) for each, side in zip(spans, choice[1]))
-        volume = math.prod(sum(each) / len(each) for each in spans)
+        own, other = choice
+        steps = math.prod(_sweep(*along, transposed).boxes for along in zip(axes, own, other))
+        volume = math.prod(_sweep(axis, side, 1, transposed).boxes for axis, side in zip(axes, own))
         # A thread holds two columns of every eight, so its masks are cheapest if the last side is 8.
-        return steps, volume, abs(math.log2(choice[1][-1]) - 3), max(choice[1]), -choice[0][-1], -choice[1][-1]
+        return steps, volume, abs(math.log2(other[-1]) - 3), max(other), -own[-1], -other[-1]
 
-    return min(product(_factorings(rows, len(axes)), _factorings(columns, len(axes))), key=cost)
+    own, other = min(product(_factorings(rows, len(axes)), _factorings(columns, len(axes))), key=cost)
+    exact = not transposed and all(
+        axis.stride % row_side == 0 and axis.window % column_side == 0 and axis.window < MAX_LENGTH and not axis.causal
+        for axis, row_side, column_side in zip(axes, own, other)
+    )
+    boxes, uncut = map(math.prod, zip(*(_sweep(*along, transposed) for along in zip(axes, own, other))))
+    return Tiling(own, other, boxes * columns, uncut / boxes, exact)
 
 
 def _factorings(size: int, rank: int) -> list[Sides]:
@@ -28,11 +48,22 @@ def _factorings(size: int, rank: int) -> list[Sides]:
     return [sides for sides in product(powers, repeat=rank) if math.prod(sides) == size]
 
 
-def _spans(axis: Axis, side: int, transposed: bool) -> list[int]:
-    """How many columns boxes of `side` rows meet, away from the borders, for their placements against the stride."""
-    axis = axis._replace(window=min(axis.window, max(WIDE, axis.stride)))
-    window, stride = axis.window, axis.stride
-    firsts = range(0, min(math.lcm(side, stride), 32 * side), side)
-    if transposed:
-        return [((x + side - 1 + axis.lag) // stride - (x + axis.lag - window) // stride) * stride for x in firsts]
-    return [window + ((x + side - 1) // stride - x // stride) * stride for x in firsts]
+@lru_cache(maxsize=1024)
+def _sweep(axis: Axis, rows: int, columns: int, transposed: bool) -> Sweep:
+    """Along one axis and away from its borders: the mean over the placements of the rows against the stride."""
+    window, stride, lag = axis.window, axis.stride, axis.lag
+    if window == MAX_LENGTH:  # The real length is unknown, and may be short: prefer square boxes.
+        return Sweep((window + rows) / columns, window / columns)
+
+    def partners(row: int) -> tuple[int, int]:
+        if transposed:
+            return ((row + lag - window) // stride + 1) * stride, ((row + lag) // stride + 1) * stride
+        return row // stride * stride - lag, row // stride * stride - lag + window
+
+    boxes = uncut = 0
+    firsts = range(0, min(math.lcm(rows, stride), 32 * rows), rows)
+    for first in firsts:
+        (start, shared_stop), (shared_start, stop) = partners(first), partners(first + rows - 1)
+        boxes += ceil_div(stop - start, columns)
+        uncut += max((shared_stop - start) // columns - ceil_div(shared_start - start, columns), 0)
+    return Sweep(boxes / len(firsts), uncut / len(firsts))

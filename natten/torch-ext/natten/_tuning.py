@@ -1,4 +1,4 @@
-"""Tile sizes. The rules come from sweeps on H100s; other GPUs get them shrunk to fit."""
+"""Tile sizes. The rules come from sweeps on H100s; other GPUs get those that fit in 99 KB of shared memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ._problem import Axis, power_of_two
+from ._tiling import best_tiling
+
+# From this many keys on, a forward call lasts long enough to pay for encoding tensor maps on the host.
+LARGE_WINDOW = 2048
 
 
 class Role(IntEnum):
@@ -17,11 +21,14 @@ class Role(IntEnum):
     KEYS = 2
     EXTRA_KEYS = 3
 
+    @property
+    def transposed(self) -> bool:
+        return self >= Role.KEYS
+
 
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
-    shared_memory: int  # bytes that one block may use
 
 
 class Problem(NamedTuple):
@@ -30,10 +37,18 @@ class Problem(NamedTuple):
     group: int
     element_size: int
     tf32: bool
-    alignment: int
+    alignment: int  # elements that divide every address, stride and head dim
     mappable: bool  # tensor maps can describe the inputs
     packed: bool
     negative_scale: bool
+
+    @property
+    def large(self) -> bool:
+        return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW
+
+    @property
+    def dilated(self) -> bool:
+        return any(axis.dilation > 1 for axis in self.axes)
 
 
 class Tiles(NamedTuple):
@@ -41,8 +56,8 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
-    large: bool = False  # Most of a sweep needs no mask, and its columns outweigh its rows.
-    registers: int | None = None
+    tma: bool = False
+    registers: int | None = None  # a limit for each thread, so that more blocks share a multiprocessor
 
 
 def precision(problem: Problem) -> str:
@@ -52,14 +67,46 @@ def precision(problem: Problem) -> str:
     return "tf32" if problem.tf32 else "bf16x6"
 
 
-def dim_tile(size: int, problem: Problem, role: Role) -> int:
-    widest = 256 if role is Role.FORWARD and problem.element_size == 2 and size <= 256 else 128
-    return min(max(power_of_two(size), 16), widest)
+def dim_tiles(problem: Problem, role: Role) -> list[int]:
+    widest = 256 if role is Role.FORWARD and problem.element_size == 2 and max(problem.dims) <= 256 else 128
+    return [min(max(power_of_two(size), 16), widest) for size in problem.dims]
 
 
 def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
+    """Blocks are small, so that several share a multiprocessor and one's softmax hides behind another's products."""
+    tiles = dim_tiles(problem, role)
+    width = max(tiles)
     if problem.element_size == 4:
-        return Tiles(32, 32, 4, 2)
-    if math.prod(axis.window for axis in problem.axes) >= 2048:
-        return Tiles(128, 128 if role is Role.FORWARD else 64, 8, 3, True)
-    return Tiles(64, 64, 4, 2)
+        # From 64 rows on, the three parts would be register operands of Hopper's asynchronous products, whose registers
+        # ptxas before 13.3 may reuse too early.
+        return Tiles(32, 32, 4, 2) if width == 128 else Tiles(32, 16, 2, 2)
+    if problem.alignment == 1:  # Loads go through registers.
+        return Tiles(64, 32, 4, 2)
+    if max(problem.dims) > width:
+        return Tiles(64, 64, 4, 2)
+
+    hopper = gpu.capability == (9, 0)
+    # A tensor map has five dims at most, so heads share one with their dims, and padding would be the next head.
+    tma = hopper and problem.mappable and tuple(tiles) == problem.dims and not (problem.dilated or problem.packed)
+    usual, narrow = (best_tiling(problem.axes, 64, columns, role.transposed) for columns in (64, 32))
+    wasteful = narrow.visited <= 0.8 * usual.visited or usual.visited <= 128
+    short = wasteful or usual.visited <= 400
+    # Four blocks fit a multiprocessor with 128 registers, which only simple addressing can spare.
+    lean = 128 if hopper and width == 64 and problem.alignment == 8 and len(problem.axes) < 3 else None
+
+    if role is Role.FORWARD:
+        tma = tma and problem.large
+        if width == 256:
+            return Tiles(128, 64, 8, 2, tma) if tma else Tiles(64, 32, 4, 2)
+        if tma and width == 128 and best_tiling(problem.axes, 128, 64, False).exact:
+            return Tiles(128, 64, 8, 2, tma, 128)  # Taller boxes waste nothing here, and halve the reads.
+        if tma:
+            return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
+        return Tiles(64, 32, 4, 3) if wasteful or (short and width == 128) else Tiles(64, 64, 4, 3, False, lean)
+    if role is Role.QUERIES:
+        if wasteful or (short and width < (64 if tma else 128)):
+            return Tiles(64, 32, 4, 3)
+        return Tiles(64, 64, 4, 2, tma, None if tma else lean)
+    if width == 128:
+        return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)
+    return Tiles(64, 32, 4, 3) if short else Tiles(64, 64, 4, 3, tma and problem.large)

@@ -65,7 +65,7 @@ class Meter:
         for name, peer in workload.peers.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    samplers[name] = sampler(peer, judge)
+                    samplers[name] = sampler(peer, (lambda output: None) if name in workload.unjudged else judge)
             except Exception as error:  # A peer that cannot run here, or is wrong, is no fault of the kernel's.
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         times = clocks.medians(samplers, clocks.DEVICE_ROUNDS if row.clock == "device" else clocks.CALL_ROUNDS)

@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal
@@ -40,6 +40,8 @@ class Workload:
     """Only moves the bytes."""
     flops: int | None = None
     """Useful operations, for a workload that is bound by them."""
+    unjudged: Collection[str] = ()
+    """Names of peers that solve another problem, which users would fall back on."""
 
 
 def declared_workloads(project: Project, kernel: ModuleType, device: torch.device, suite: str) -> list[Workload]:

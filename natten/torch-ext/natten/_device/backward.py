@@ -1,8 +1,8 @@
 """The backward kernels. Each gradient is summed by the one block that owns it, so results repeat bit for bit.
 
 With weights `p = exp(score - lse)`, a score's gradient is `p * (grad_out . value - delta)`, where a query's `delta` is
-`grad_out . out - grad_lse`. The kernel for the queries runs first, and leaves each query's `delta` and its lse in base
-2 for the other.
+`grad_out . out - grad_lse`. The kernel for the queries runs first, and leaves the other a summary of each query: its
+lse in base 2, and its `delta`.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .geometry import Lattice, divide, find_block, sweep_box, sweep_length, whole_span
 from .memory import View, follow_previous_kernel, load, load_scalars, store, view
-from .numerics import LOG2E, dot
+from .numerics import LOG2E, NEG_INF, dot
 from .products import hold, products, visible_products
 
 
@@ -33,7 +33,8 @@ def natten_query_gradients(
     queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
     grads = hold(view(grad_out, grad_out_strides, batch, head, block.rows), block, V.v, V)
 
-    row_lse2 = load_scalars(view(lse, lse_strides, batch, head, block.rows), box, V.rows, V) * LOG2E
+    row_lse = load_scalars(view(lse, lse_strides, batch, head, block.rows), box, V.rows, V)
+    row_lse2 = tl.where(row_lse == NEG_INF, 0.0, row_lse * LOG2E)
     row_delta = tl.zeros((V.rows.size,), tl.float32)
     outputs = view(out, out_strides, batch, head, block.rows)
     for each in tl.static_range(V.v.parts):
@@ -73,15 +74,9 @@ def gather(
     queries, grads, lse2, delta = rows
     for step in range(sweep_length(spans, SHAPE)):
         box = sweep_box(spans, step, SHAPE)
-        zeros = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
-        if V.early == 2:
-            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
         scores, k_tile = visible_products(queries, keys, k_boxes, spans, box, part, SHAPE, V)
-        if V.early == 1:
-            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
+        grad_weights, _ = products(grads, values, v_boxes, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
         weights = tl.exp2(scores * (tl.abs(scale) * LOG2E) - lse2[:, None])
-        if not V.early:
-            grad_weights, _ = products(grads, values, v_boxes, box, part, zeros, SHAPE, V.v, V)
         acc = dot(weights * (grad_weights - delta[:, None]), k_tile, acc, V)
     return acc
 
@@ -107,30 +102,22 @@ def natten_key_gradients(
 
     k_acc, v_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32), tl.zeros((V.rows.size, V.v.tile), tl.float32)
     stride = splits if V.split else 1
-    for step in range(block.split, sweep_length(spans, V.columns) * V.group, stride):
-        box_step, member = divide(tl.cast(step, tl.int32), V.group)
+    # The host makes no more splits than there are steps.
+    for turn in range(tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, stride), 1)):
+        box_step, member = divide(block.split + turn * stride, V.group)
         box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
         queries = view(q, q_strides, batch, head, block.columns)
         grads = view(grad_out, grad_out_strides, batch, head, block.columns)
         records = view(summary, summary_strides, batch, head, block.columns)
-        record = load(records, summary_boxes, box, 0, V.columns, V.summary, V)
-        if V.summary.tile == 4:
-            column_lse2 = record.reshape(V.columns.size, 2, 2).split()[0].split()[0]
-            column_delta = record.reshape(V.columns.size, 2, 2).split()[1].split()[0]
-        else:
-            column_lse2, column_delta = record.split()
+        even, odd = load(records, summary_boxes, box, 0, V.columns, V.summary, V).reshape(V.columns.size, 2, 2).split()
+        lse2, delta = even.split()[0], odd.split()[0]
 
-        zeros = tl.zeros((V.rows.size, V.columns.size), tl.float32)
-        if V.early == 2:
-            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
         scores, q_tile = visible_products(keys, queries, q_boxes, spans, box, part, V.columns, V)
-        if V.early == 1:
-            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
-        weights = tl.exp2(scores * (tl.abs(scale) * LOG2E) - column_lse2[None, :])
-        if not V.early:
-            grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
+        weights = tl.exp2(scores * (tl.abs(scale) * LOG2E) - lse2[None, :])
+        zeros = tl.zeros_like(scores)
+        grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
         v_acc = dot(weights, grad_tile, v_acc, V)
-        k_acc = dot(weights * (grad_weights - column_delta[None, :]), q_tile, k_acc, V)
+        k_acc = dot(weights * (grad_weights - delta[None, :]), q_tile, k_acc, V)
 
     slot = batch * stride + block.split
     store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)

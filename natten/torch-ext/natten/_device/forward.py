@@ -69,11 +69,8 @@ def absorb(
         new_top = tl.maximum(top, tl.max(scores, 1))
         base = tl.where(new_top == NEG_INF, 0.0, new_top)
         decay = tl.exp2((top - base) * unit)
-        if V.exact:
-            weights = tl.exp2((scores - base[:, None]) * unit)
-        else:
-            weights = tl.exp2(scores * unit - (base * unit)[:, None])
-        total = total * decay + tl.sum(weights, 1)
+        # Subtracting before scaling keeps the largest weight exactly 1, however large the scores.
+        weights = tl.exp2((scores - base[:, None]) * unit)
         acc = dot(weights, load(values, v_boxes, box, part, SHAPE, V.v, V), acc * decay[:, None], V)
-        top = new_top
+        top, total = new_top, total * decay + tl.sum(weights, 1)
     return acc, top, total

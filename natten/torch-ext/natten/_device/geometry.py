@@ -165,16 +165,17 @@ def sequence_extent(offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) 
 @triton.jit
 def boxes_along(interval: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
     start, stop = interval
-    return divide(stop - start + SIDE - 1, SIDE)[0]
+    return divide(tl.maximum(stop - start, 1) + SIDE - 1, SIDE)[0]
 
 
 @triton.jit
 def sweep_length(spans: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    """At least 1, and visibly so: ptxas makes the tensor cores wait at every instruction of a loop that may not run."""
     steps = 1
     for AXIS in tl.static_range(len(spans)):
         _, joint, _ = spans[AXIS]
         steps *= boxes_along(joint, SHAPE.sides[AXIS])
-    return steps
+    return tl.maximum(steps, 1)
 
 
 @triton.jit

@@ -60,12 +60,10 @@ def visible_products(
     """Of queries and keys, times the sign of the scale, and -inf where they do not meet."""
     HIDDEN: tl.constexpr = float("inf") if V.negative_scale else float("-inf")
     result = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
-    if V.init:  # Starting the sums from the mask is cheaper than applying it to them.
+    if SHAPE.masks == "always":  # Starting the sums from the mask is cheaper than applying it to them.
         result = hide(result, HIDDEN, spans, box, SHAPE)
     result, columns = products(rows, source, boxes, box, part, result, SHAPE, V.qk, V)
-    if V.skip_masks:
+    if SHAPE.masks == "edges":
         if is_cut(spans, box, SHAPE):
             result = hide(result, HIDDEN, spans, box, SHAPE)
-    elif not V.init:
-        result = hide(result, HIDDEN, spans, box, SHAPE)
     return -result if V.negative_scale else result, columns

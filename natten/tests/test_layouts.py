@@ -1,0 +1,114 @@
+"""Views, empty tensors and huge ones."""
+
+import pytest
+import torch
+from support import assert_same_bits, bind, check, random_inputs, with_gradients
+
+
+def embedded(x):
+    """The same values, with NaN on every side."""
+    padding = [8, 8] + [1, 1] * (x.ndim - 1)
+    return torch.nn.functional.pad(x, padding, value=torch.nan)[(*[slice(1, -1)] * (x.ndim - 1), slice(8, -8))]
+
+
+VIEWS = {
+    "packed": lambda x: torch.stack([x * torch.nan, x, x * torch.nan], -3).select(-3, 1),
+    "heads first": lambda x: x.movedim(-2, 1).contiguous().movedim(1, -2),
+    "axes swapped": lambda x: x.transpose(1, -3).contiguous().transpose(1, -3),
+    "channels first": lambda x: x.movedim((-2, -1), (1, 2)).contiguous().movedim((1, 2), (-2, -1)),
+    "shifted": lambda x: torch.cat([x.new_full((1,), torch.nan), x.flatten()])[1:].view(x.shape),
+    "embedded": embedded,
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_equal_copies(kernel, device, name):
+    inputs = random_inputs(device, (5, 9), extras=2, dtype=torch.float16)
+    function = bind(kernel.na2d, 3, return_lse=True)
+    cotangents = [torch.randn_like(x) for x in function(*inputs)]
+    expected = with_gradients(function, inputs, cotangents)
+    actual = with_gradients(function, [VIEWS[name](x) for x in inputs], [VIEWS[name](x) for x in cotangents])
+    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)  # The tiles may differ.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_under_a_large_window(kernel, name):
+    inputs = random_inputs("cuda", (12, 20, 21), batch=2, dim=64, dtype=torch.bfloat16)
+    check(kernel, [VIEWS[name](x) for x in inputs], (9, 16, 15))
+
+
+def test_partial_tiles_amid_nan(kernel, device):
+    inputs = random_inputs(device, (5, 7, 9), heads=1, dtype=torch.float16)
+    check(kernel, [embedded(x) for x in inputs], (2, 3, 4), is_causal=(True, False, False))
+
+
+def test_broadcast_inputs(kernel, device):
+    q, k, v, extra_k, extra_v = random_inputs(device, (6, 6), batch=2, extras=2, dtype=torch.float16)
+    check(kernel, [q, k[:1].expand_as(k), v[..., :1, :].expand_as(v), extra_k[:1].expand_as(extra_k), extra_v], 3)
+
+
+@pytest.mark.parametrize("kept", [(), (16,)])
+def test_gradients_with_strides_of_zero(kernel, device, kept):
+    inputs = random_inputs(device, (6, 6), dtype=torch.float16)
+    function = bind(kernel.na2d, 3, return_lse=True)
+    out, lse = function(*inputs)
+    cotangents = [out.new_ones(kept).expand_as(out), lse.new_ones(()).expand_as(lse)]
+    dense = [x.contiguous() for x in cotangents]
+    torch.testing.assert_close(with_gradients(function, inputs, cotangents), with_gradients(function, inputs, dense))
+
+
+def test_saved_tensors_may_come_back_in_another_layout(kernel, device):
+    inputs, function = random_inputs(device, (6, 6)), bind(kernel.na2d, 3)
+    expected = with_gradients(function, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(VIEWS["heads first"], lambda x: x):
+        torch.testing.assert_close(with_gradients(function, inputs), expected)
+
+
+def test_an_empty_batch(kernel, device):
+    inputs = random_inputs(device, (4, 5), batch=0, v_dim=8, extras=3)
+    results = with_gradients(bind(kernel.na2d, 3, return_lse=True), inputs)
+    assert [x.shape for x in results] == [(0, 4, 5, 2, 8), (0, 4, 5, 2), *(x.shape for x in inputs)]
+    out, lse = kernel.merge_attentions([results[0].flatten(1, 2)] * 2, [results[1].flatten(1, 2)] * 2)
+    assert (out.shape, lse.shape) == ((0, 20, 2, 8), (0, 20, 2))
+
+
+@pytest.mark.gpu
+def test_more_programs_than_a_grid_axis_holds(kernel):
+    inputs = random_inputs("cuda", (8,), batch=70_000, extras=1, dtype=torch.float16)
+    function, cotangent = bind(kernel.na1d, 3, dilation=2), torch.randn_like(inputs[0])
+    halves = [
+        with_gradients(function, [x[half] for x in inputs], [cotangent[half]])
+        for half in (slice(35_000), slice(35_000, None))
+    ]
+    assert_same_bits(with_gradients(function, inputs, [cotangent]), [torch.cat(x) for x in zip(*halves, strict=True)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "grid", "window"), [(1, (105_000,), 9), (1, (105_000,), 2048), (3, (230, 230), 5)])
+def test_offsets_past_2_to_the_31(kernel, batch, grid, window):
+    """Two of the 56 heads of a packed projection."""
+    packed = torch.empty(batch, *grid, 3, 56, 128, device="cuda", dtype=torch.bfloat16)
+    inputs = [x.normal_() for x in packed[..., -2:, :].unbind(-3)]
+    assert packed.numel() > 2**31
+    function, cotangents = bind(kernel.na1d, window), [torch.randn_like(inputs[0])]
+    compact = [x.contiguous() for x in inputs]
+    assert_same_bits(with_gradients(function, inputs, cotangents), with_gradients(function, compact, cotangents))
+
+
+@pytest.mark.gpu
+def test_results_past_2_to_the_31(kernel):
+    tail = random_inputs("cuda", (64,), heads=128, kv_heads=1, dim=128, dtype=torch.bfloat16)
+    inputs = [x.new_zeros(1, 2**17 + 64, *x.shape[2:]) for x in tail]
+    for whole, end in zip(inputs, tail, strict=True):
+        whole[:, -64:] = end
+    function = bind(kernel.na1d, 8, stride=8)
+    actual = [x[:, -64:] for x in with_gradients(function, inputs, inputs[:1])]
+    assert_same_bits(actual, with_gradients(function, tail, tail[:1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu(kernel):
+    check(kernel, random_inputs("cuda:1", (9, 9), extras=2), 3)
+    assert torch.cuda.current_device() == 0
