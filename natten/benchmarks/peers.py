@@ -53,7 +53,9 @@ def _block_mask(sees: Callable[..., Tensor], tokens: int, device: torch.device) 
         seen = pad(sees(None, None, queries[:, None], index), (0, padding, 0, -len(queries) % BLOCK))
         rows.append(seen.view(-1, BLOCK, (tokens + padding) // BLOCK, BLOCK).sum((1, 3), dtype=torch.int32))
     pairs = torch.cat(rows)[None, None]
-    lists: list[Any] = []
-    for chosen in ((pairs > 0) & (pairs < BLOCK**2), pairs == BLOCK**2):
-        lists += [chosen.sum(-1, dtype=torch.int32), chosen.int().argsort(dim=-1, descending=True, stable=True).int()]
-    return BlockMask.from_kv_blocks(*lists, mask_mod=sees, seq_lengths=(tokens, tokens))
+
+    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        return chosen.sum(-1, dtype=torch.int32), chosen.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    cut, whole = listed((pairs > 0) & (pairs < BLOCK**2)), listed(pairs == BLOCK**2)
+    return BlockMask.from_kv_blocks(*cut, *whole, mask_mod=sees, seq_lengths=(tokens, tokens))
