@@ -52,6 +52,7 @@ def interpreter(kernel, monkeypatch):
         pytest.skip("the GPU runs this code instead")
     if reason := support.why_no_interpreter():
         pytest.skip(reason)
+    support.speed_up_interpreter()
     support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), multiprocessors=16, shared_memory=166912)
 
 

@@ -6,8 +6,10 @@ import os
 import runpy
 import shutil
 import sys
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -54,6 +56,22 @@ def why_no_interpreter():
     triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
     if triton < (3, 7) and numpy >= (2, 4):
         return "the interpreter of Triton 3.6 needs numpy below 2.4"
+
+
+@cache
+def speed_up_interpreter():
+    """It patches `triton.language` anew for each call of a device function, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
 
 
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):

@@ -40,6 +40,8 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     clocks: tuple[Clock, ...] = ("device",)
     quick: bool = False
+    spread: float = 1.0  # the standard deviation of the scores
+    tasks: tuple[bool, ...] = (False, True)  # whether to train
 
     @property
     def geometry(self) -> list[Sizes]:
@@ -57,6 +59,8 @@ GPU_CASES = [
     Case("na-dilated", 8, (128, 128), 4, 64, 7, dilation=4),
     Case("na-volume", 1, (16, 64, 64), 8, 64, (3, 5, 5)),
     Case("na-fp32", 1, (64, 64), 8, 64, 13, dtype=torch.float32),
+    Case("na-fp16", 1, (64, 64), 8, 64, 21, dtype=torch.float16, tasks=(False,)),
+    Case("na-huge-scores", 1, (64, 64), 8, 64, 21, spread=40.0, tasks=(False,)),
     Case("na-sequence", 1, (32768,), 1, 128, 2048, quick=True),
     Case("na-image", 1, (256, 256), 24, 128, 80, clocks=("call",)),
     Case("na-image-strided", 1, (256, 256), 24, 128, 80, 16, clocks=("call",)),
@@ -77,7 +81,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
             if on_gpu and suite == "full":
                 window, stride, dilation = case.geometry
                 peers["FlexAttention"] = flex(case.grid, window, stride, dilation, device)
-            for train in (False, True):
+            for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
 
 
@@ -92,9 +96,8 @@ def workload(
         return attend(q, k, v, window, stride, dilation)
 
     def inputs(count: int) -> list[Inputs]:
-        return [
-            tuple(torch.randn(shape, device=device, dtype=case.dtype) for _ in range(3 + train)) for _ in range(count)
-        ]
+        random = partial(torch.randn, shape, device=device, dtype=case.dtype)
+        return [(random() * case.spread, *(random() for _ in range(2 + train))) for _ in range(count)]
 
     def task(attention: Attention) -> Callable[..., Any]:
         return partial(_train, attention) if train else attention
@@ -103,7 +106,7 @@ def workload(
     return Workload(
         name=case.name + "-train" * train,
         shape=f"B={case.batch} grid={sizes[0]} H={case.heads} D={case.head_dim} window={sizes[1]} stride={sizes[2]} "
-        f"dilation={sizes[3]} {DTYPE_NAMES[case.dtype]}",
+        f"dilation={sizes[3]} spread={case.spread:g} {DTYPE_NAMES[case.dtype]}",
         inputs=inputs,
         run=task(run),
         judge=partial(_judge, case),

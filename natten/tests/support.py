@@ -132,27 +132,35 @@ def with_gradients(function, inputs, cotangents=None):
     leaves = [x.detach().requires_grad_() for x in inputs]
     results = function(*leaves)
     results = results if isinstance(results, tuple) else (results,)
-    if cotangents is None:  # bf16 numbers, which are the same in every dtype
-        generator = torch.Generator().manual_seed(1)
-        cotangents = [torch.randn(x.shape, generator=generator).bfloat16().half().to(x) for x in results]
-    return [*(x.detach() for x in results), *torch.autograd.grad(results, leaves, cotangents)]
+    grads = torch.autograd.grad(results, leaves, cotangents or seeded_like(results))
+    return [*(x.detach() for x in results), *grads]
+
+
+def seeded_like(tensors):
+    """Numbers that are the same in every dtype."""
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(x.shape, generator=generator).bfloat16().half().to(x) for x in tensors]
 
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def assert_right(function, inputs, mask, scale=None, slack=1):
+def assert_right(function, inputs, mask, scale=None):
     """Judge the output, lse and gradients of `function` by dense attention under `mask` in fp64.
 
     Weights and results are each rounded once, by half an eps at most. So a result's RMS error must be within an eps of
     its RMS, and every element within a few eps of the largest. A gradient is a difference of terms about 1 in size.
+    The backward pass reads the rounded output, which is the same as shifting the lse's gradient: so does the reference.
     """
     dtype = inputs[0].dtype
     actual = with_gradients(function, inputs)
     dense = bind(reference.masked_attention, mask, scale)
-    expected = with_gradients(dense, [x.double() for x in inputs])
-    eps = slack * {torch.float32: 4e-6, torch.float64: 1e-13}.get(dtype, torch.finfo(dtype).eps)
+    exact = [x.double() for x in inputs]
+    grad_out, grad_lse = (x.double() for x in seeded_like(actual[:2]))
+    grad_lse -= (grad_out * (actual[0] - dense(*exact)[0])).sum(-1)
+    expected = with_gradients(dense, exact, [grad_out, grad_lse])
+    eps = {torch.float32: 4e-6, torch.float64: 1e-13}.get(dtype, torch.finfo(dtype).eps)
     assert actual[0].is_contiguous()
     assert actual[1].dtype == torch.promote_types(dtype, torch.float32)
     torch.testing.assert_close(actual.pop(1).double(), expected.pop(1), rtol=1e-5, atol=2e-5)
@@ -164,7 +172,7 @@ def assert_right(function, inputs, mask, scale=None, slack=1):
             assert error.norm() <= eps * max(wanted.norm(), 0.05 * got.numel() ** 0.5), name
 
 
-def check(kernel, inputs, kernel_size, scale=None, slack=1, **window):
+def check(kernel, inputs, kernel_size, scale=None, **window):
     mask = reference.neighborhood_mask(inputs[0].shape[1:-2], kernel_size, **window)
     function = bind(kernel.neighborhood_attention_generic, kernel_size, scale=scale, return_lse=True, **window)
-    assert_right(function, inputs, mask, scale, slack)
+    assert_right(function, inputs, mask, scale)

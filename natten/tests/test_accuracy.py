@@ -32,12 +32,11 @@ def test_random_geometries(kernel, device, monkeypatch, request, rank, shard):
             force_tiles(kernel, monkeypatch, 16, 32, tma=True, masks="edges", heads_first=False)
 
     @settings(max_examples=8 if on_triton else 60)
-    @given(geometries(rank), st.sampled_from([None, None, 3]))
-    def run(geometry, extras):
+    @given(geometries(rank), st.sampled_from([None, None, 3]), st.sampled_from(DTYPES[:2]))
+    def run(geometry, extras, half):
+        torch.manual_seed(0)
         grid, window = geometry
-        inputs = random_inputs(
-            device, grid, heads=1, extras=extras, dtype=torch.float16 if on_triton else torch.float64
-        )
+        inputs = random_inputs(device, grid, heads=1, extras=extras, dtype=half if on_triton else torch.float64)
         check(kernel, inputs, **window)
 
     run()
@@ -110,6 +109,27 @@ def test_huge_scores(kernel, device, dtype, size, sign):
     torch.testing.assert_close(out, expected.to(dtype))
 
 
+@pytest.mark.parametrize("offset", [-200, -90, -44, -38, 78, 86, 200])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e20])
+def test_scores_around_the_range_of_a_plain_exp(kernel, triton_device, offset, size):
+    """One query's scores are shifted by `offset`, which leaves its softmax alone; the values have that `size`."""
+    q, k, v, extra_k, extra_v = random_inputs(triton_device, (70,), heads=1, extras=2, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0], extra_k[..., 0] = 0, 4, 4
+    q[0, 37, 0, 0] = offset
+    inputs = q, k, v * size, extra_k, extra_v * size
+    out, lse = bind(kernel.na1d, 9, return_lse=True)(*inputs)
+    dense = bind(reference.masked_attention, reference.neighborhood_mask([70], 9))
+    expected, expected_lse = dense(*(x.double() for x in inputs))
+    assert ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max() <= torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(lse, expected_lse.float())
+
+
+@pytest.mark.parametrize("spread", [4, 40])
+def test_sharp_attention(kernel, device, spread):
+    q, k, v = random_inputs(device, (9, 9), heads=1, dtype=torch.bfloat16)
+    check(kernel, [q, k, v], 5, scale=spread / 4)
+
+
 def test_gradcheck_on_the_cpu(kernel):
     inputs = random_inputs("cpu", (3, 5), heads=2, kv_heads=1, dim=2, v_dim=3, extras=2, dtype=torch.float64)
     function = bind(kernel.na2d, 2, stride=(2, 1), dilation=(1, 2), is_causal=(False, True), return_lse=True)
@@ -138,7 +158,12 @@ def test_gradcheck_on_the_cpu(kernel):
     ids=str,
 )
 def test_the_tuned_tiles(kernel, grid, dim, window):
-    check(kernel, random_inputs("cuda", grid, dim=dim, dtype=torch.bfloat16), **window)
+    inputs = random_inputs("cuda", grid, dim=dim, dtype=torch.bfloat16)
+    check(kernel, inputs, **window)
+    inputs[0].view(-1, dim)[::301] *= 50  # Some blocks start again with the online softmax.
+    out = bind(kernel.na1d, **window)(*inputs)
+    expected, _ = reference.masked_attention(*(x.double() for x in inputs), reference.neighborhood_mask(grid, **window))
+    assert ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max() <= torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.gpu
@@ -147,7 +172,12 @@ def test_the_tuned_tiles(kernel, grid, dim, window):
 def test_every_pair_of_dim_tiles(kernel, dim, v_dim):
     """Under each schedule: whether ptxas miscompiles a product can depend on its exact shape."""
     for window in (3, 7, 21, 47):
-        check(kernel, random_inputs("cuda", (48, 50), dim=dim, v_dim=v_dim, dtype=torch.float16), window)
+        q, k, v = random_inputs("cuda", (48, 50), dim=dim, v_dim=v_dim, dtype=torch.bfloat16)
+        check(kernel, [q, k, v], window)
+        halves = q.half(), k.half(), v.half()  # whose forward kernel differs
+        torch.testing.assert_close(
+            kernel.na2d(*halves, window).bfloat16(), kernel.na2d(q, k, v, window), rtol=0.02, atol=0.02
+        )
 
 
 @pytest.mark.gpu

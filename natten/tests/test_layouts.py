@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same_bits, bind, check, random_inputs, with_gradients
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def embedded(x):
@@ -63,6 +64,23 @@ def test_saved_tensors_may_come_back_in_another_layout(kernel, device):
     expected = with_gradients(function, inputs)
     with torch.autograd.graph.saved_tensors_hooks(VIEWS["heads first"], lambda x: x):
         torch.testing.assert_close(with_gradients(function, inputs), expected)
+
+
+def test_a_call_is_not_mistaken_for_the_one_before(kernel, device):
+    """All have the same settings, and differ from the first in one thing."""
+    q, k, v = random_inputs(device, (6, 6), dtype=torch.float16)
+    expected = kernel.na2d(q, k, v, 3)
+    for name, view in VIEWS.items():
+        torch.testing.assert_close(kernel.na2d(q, view(k), v, 3), expected, rtol=2e-3, atol=2e-3, msg=name)
+    assert_same_bits(kernel.na2d(q, k, torch._neg_view(-v), 3), expected)
+    assert_same_bits(kernel.na2d(q, k, v[..., :8], 3), expected[..., :8])
+    assert kernel.na2d(q.float(), k.float(), v.float(), 3).dtype == torch.float32
+    assert kernel.na2d(q, k, v.clone().requires_grad_(), 3).requires_grad
+    assert len(kernel.na2d(q, k, v, 3, return_lse=True)) == 2
+    with torch.autocast(device, torch.bfloat16):
+        assert kernel.na2d(q, k, v, 3).dtype == torch.bfloat16
+    traced = make_fx(lambda *x: kernel.na2d(*x, 3))(q, k, v)
+    assert_same_bits(traced(q, k, -v), -expected)
 
 
 def test_an_empty_batch(kernel, device):

@@ -54,6 +54,17 @@ def test_hydras_bench_script_prints_its_line(checkout):
     assert re.fullmatch(r"hydra_decode B=1 H=32 Hkv=8 Tkv=99 D=128 window=8 iters=100 ms_per_iter=\d+\.\d{4}\n", line)
 
 
+def test_nattens_bench_script_prints_its_table(checkout):
+    flags = "--size", "13", "--heads", "1", "--head-dim", "8", "--dtype", "float16"
+    table = run(sys.executable, "benchmarks/bench_na2d.py", *flags, cwd=checkout / "natten").splitlines()
+    assert table[:2] == [
+        "device=cpu dtype=float16 layout=13x13 heads=1 head_dim=8",
+        f"{'kernel':>24} {'ms':>10}    vs SDPA",
+    ]
+    rows = [re.fullmatch(r" +(.*?) +\d+\.\d{3} +\d+\.\d\dx", line)[1] for line in table[2:]]
+    assert rows == ["sdpa (full self-attn)", "na2d k=7x7", "na2d k=13x13"]
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
     alone = shutil.move(checkout / kernel, tmp_path / kernel)

@@ -30,14 +30,20 @@ KERNELS = {
 }
 # The parameters that have no head dim.
 SCALARS = {"lse", "grad_lse"}
-TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32"}
+TYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 INT32_LIMIT = 2**31
 
 
 class Binding:
     """`tensors` are the kernel's pointer parameters in order, which end with the offsets of packed sequences."""
 
-    def __init__(self, role: Role, spec: Spec, gpu: Gpu, tensors: Tensors, splits: int = 1) -> None:
+    def __init__(self, role: Role, spec: Spec, gpu: Gpu, tensors: Tensors, tf32: bool, splits: int) -> None:
         kernel = KERNELS[role]
         names, offsets = kernel.arg_names[: len(tensors) - 2], tensors[-1]
         given = {name: x for name, x in zip(names, tensors) if x is not None}
@@ -51,7 +57,8 @@ class Binding:
             dims=(k.shape[-1], v.shape[-1]),
             group=q.shape[-2] // k.shape[-2],
             element_size=q.element_size(),
-            tf32=uses_tf32(q),
+            bf16=q.dtype is torch.bfloat16,
+            tf32=tf32,
             alignment=alignment,
             mappable=alignment == 8 and all(_mappable(given[name]) for name in streamed),
             packed=offsets is not None,
@@ -93,17 +100,9 @@ class Binding:
         self.launcher = _launcher(kernel, parameters, variant, q.device)
         self.rest = *absent, *self.rest
 
-    def launch(self, stream: int, tensors: Tensors) -> None:
-        rest = self.rest
-        if self.maps:
-            torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-            rest = *(TensorDescriptor(tensors[index], *layout) for index, *layout in self.maps), *rest
-        if self.blocks:
-            self.launcher.launch(self.blocks, stream, tensors, rest)
-
-
-def uses_tf32(q: Tensor) -> bool:
-    return q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    def with_tensor_maps(self, tensors: Tensors) -> tuple[object, ...]:
+        torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
+        return *(TensorDescriptor(tensors[index], *layout) for index, *layout in self.maps), *self.rest
 
 
 def _strides(x: Tensor) -> tuple[int, ...]:

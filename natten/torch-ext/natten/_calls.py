@@ -31,7 +31,7 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
 
 
 def placement(tensors: tuple[Tensor | None, ...]) -> list[object]:
-    return [x if x is None else (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors]
+    return [x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors]
 
 
 def remember(signature: object, call: Any) -> Any:

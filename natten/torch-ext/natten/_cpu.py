@@ -112,7 +112,7 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
     for box in boxes(inputs, spec):
         weights, grad_out = box.scores.softmax(-1), box.read(outcome.grad_out[box.queries])
         grad_weights = grad_out @ box.v.mT
-        delta = (weights * grad_weights).sum(-1, keepdim=True)
+        delta = (grad_out * box.read(outcome.out[box.queries])).sum(-1, keepdim=True)
         if outcome.grad_lse is not None:
             delta -= box.read(outcome.grad_lse[box.queries][..., None])
         grad_scores = weights * (grad_weights - delta) * spec.scale

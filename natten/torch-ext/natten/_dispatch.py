@@ -1,10 +1,12 @@
 """From a public call to a backend.
 
 Checking and planning take longer than a small window spends on the GPU, so an eager call does both once per signature.
+Even building a signature is slow, so inference on aligned q, k and v alone first tries the guards of recent calls.
 """
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +18,12 @@ from . import _calls
 from ._autograd import Attend, refuse_tangents
 from ._problem import Inputs, Spec
 
+MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
+
 _autocasting = torch._C._is_any_autocast_enabled
-_transforming = torch._C._are_functorch_transforms_active
+_compiling = torch.compiler.is_compiling
+# Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
+_Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 def attend(
@@ -26,32 +32,44 @@ def attend(
     """`tensors` are the fields of `Inputs`, and `check` takes those and the settings. An unwanted lse may be None."""
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
-    if recorded():
+    if _compiling():
         return _through_operator(check, tensors, settings)
-    if _transforming():
-        raise NotImplementedError("natten does not support torch.func transforms: use torch.autograd, and a batch dim")
     if _autocasting():
         tensors = tuple(map(_autocast, tensors))
+    q, k, v, extra_k, extra_v, q_offsets, _ = tensors
+    # Not the settings themselves: lists have no hash, and True == 1 == 1.0, but only one of them is a stride.
     try:
-        train = False
-        if torch.is_grad_enabled():
-            for x in tensors:
-                if x is not None and x.requires_grad:
-                    train = want_lse = True
-        typed = [x if x is None or type(x) is int else _with_types(x) for x in settings]
-        signature: object = check, bool(want_lse), *typed, *_calls.placement(tensors)
-        found = _calls.known.get(signature)
-    except (AttributeError, TypeError, RuntimeError):
-        signature = found = None  # The check names the argument, if one is to blame.
+        request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
+    except ValueError:  # a `torch.Size`, say
+        request = check, repr(settings), not want_lse
+    if extra_k is None and extra_v is None and q_offsets is None:
+        for matches, run in _calls.known.get(request, ()):
+            if matches(q, k, v) and not (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
+                return run(tensors)
+    return _attend_in_general(request, Inputs(*tensors), settings, want_lse)
+
+
+def _attend_in_general(
+    request: tuple[Any, ...], inputs: Inputs, settings: tuple[Any, ...], want_lse: bool
+) -> tuple[Tensor, Any]:
+    check, given = request[0], [x for x in inputs if x is not None]
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("natten does not support torch.func transforms: use torch.autograd, and a batch dim")
+    if recorded() or not all(map(plain, given)):
+        return _through_operator(check, inputs, settings)
+    tracked = any(x.requires_grad for x in given)
+    train = tracked and torch.is_grad_enabled()
+    signature = request, train, *_calls.placement(inputs)
+    found = _calls.known.get(signature)
     if found is None:
-        inputs = Inputs(*tensors)
         spec = check(inputs, *settings)
-        if not all(x is None or plain(x) for x in inputs):
-            return _through_operator(check, tensors, settings)
-        found = spec, _calls.backend(inputs.q).prepare_forward(spec, inputs, want_lse)
-        if signature is not None:
-            _calls.remember(signature, found)
-    return Attend.apply(*found, *tensors) if train else found[1](tensors)
+        run = _calls.backend(inputs.q).prepare_forward(spec, inputs, want_lse or train)
+        found = _calls.remember(signature, (spec, run))
+    distinct = len(given) == 3 == len(set(map(id, given)))  # A guard never matches one tensor twice.
+    if _Guard and distinct and not tracked and not any(x.data_ptr() & 15 for x in given):
+        guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _calls.remember(request, ((guard.check, found[1]), *_calls.known.get(request, ())[: MAX_GUARDS - 1]))
+    return Attend.apply(*found, *inputs) if train else found[1](inputs)
 
 
 def recorded() -> bool:
@@ -59,17 +77,14 @@ def recorded() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
-def plain(x: Tensor) -> bool:
-    """Whether it has memory of its own to launch on, unlike a meta tensor or a subclass that intercepts operators."""
-    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and not x.is_meta
-
-
-def _with_types(setting: Any) -> tuple[object, ...]:
-    """True == 1 == 1.0, but only one of them is a stride."""
-    kind = type(setting)
-    if kind is bool:
-        return kind, setting
-    return (*setting, *map(type, setting)) if isinstance(setting, (tuple, list)) else (kind, setting)
+def plain(x: Any) -> bool:
+    """Whether it is a dense tensor whose own memory holds its values, unlike a meta tensor or some subclasses."""
+    return (
+        isinstance(x, Tensor)
+        and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and x.layout is torch.strided
+        and not (x.is_meta or x.is_nested or x.is_neg())
+    )
 
 
 def _autocast(x: Any) -> Any:
@@ -83,7 +98,8 @@ def _autocast(x: Any) -> Any:
 def _through_operator(
     check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
-    from . import _library
-
     inputs = Inputs(*[_autocast(x) for x in tensors])
-    return _library.attend(inputs, check(inputs, *settings))
+    spec = check(inputs, *settings)
+    from . import _library  # needs a build
+
+    return _library.attend(inputs, spec)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._binding import Binding, Tensors, uses_tf32
+from ._binding import Binding, Tensors
 from ._device.merge import natten_merge
 from ._plan import SUMMARY
 from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis, power_of_two
@@ -28,6 +28,7 @@ allocate = getattr(
 # A split of the additional keys' gradients is worth a block if it has this many queries.
 QUERIES_PER_SPLIT = 256
 MERGE_ELEMENTS = 2048  # for each block
+FORWARD = Role.FORWARD  # An enum's attributes are slow to read.
 
 
 @cache
@@ -48,14 +49,17 @@ def dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], 
 class Call:
     def __init__(self, spec: Spec, inputs: Inputs) -> None:
         self.spec, self.index, self.gpu = spec, inputs.q.get_device(), describe(inputs.q.device)
-        self.bindings: dict[tuple[int, bool], Binding] = {}
+        self.fp32 = inputs.q.dtype is torch.float32
+        self.bindings: dict[tuple[Role, bool], Binding] = {}
 
     def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
-        key = role, uses_tf32(tensors[0])
-        binding = self.bindings.get(key)
+        tf32 = self.fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        binding = self.bindings.get((role, tf32))
         if binding is None:
-            binding = self.bindings[key] = Binding(role, spec, self.gpu, tensors, splits)
-        binding.launch(current_stream(self.index), tensors)
+            binding = self.bindings[role, tf32] = Binding(role, spec, self.gpu, tensors, tf32, splits)
+        if binding.blocks:
+            rest = binding.with_tensor_maps(tensors) if binding.maps else binding.rest
+            binding.launcher.launch(binding.blocks, current_stream(self.index), tensors, rest)
 
 
 class Forward(Call):
@@ -75,7 +79,7 @@ class Forward(Call):
             out.zero_()
             if lse is not None:
                 lse.fill_(-math.inf)
-        self.launch(Role.FORWARD, self.spec, (q, k, v, extra_k, extra_v, out, lse, q_offsets, k_offsets))
+        self.launch(FORWARD, self.spec, (q, k, v, extra_k, extra_v, out, lse, q_offsets, k_offsets))
         return out, lse
 
 

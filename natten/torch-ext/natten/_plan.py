@@ -67,6 +67,7 @@ class Variant:
     registers: int | None
     precision: str
     negative_scale: bool
+    optimistic: bool  # the forward pass first tries a softmax without a running maximum
     heads_first: bool  # neighbouring blocks take different heads, not different boxes
     tma: bool
     dependent_launch: bool
@@ -102,6 +103,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         registers=tiles.registers,
         precision=precision(problem),
         negative_scale=problem.negative_scale,
+        optimistic=role is Role.FORWARD and problem.bf16 and dense and qk.parts == 1,
         heads_first=not problem.large,  # A small window streams memory in order; a large one keeps a head in the L2.
         tma=tiles.tma,
         dependent_launch=hopper,

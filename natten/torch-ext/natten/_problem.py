@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     v: Tensor
     extra_k: Tensor | None = None
     extra_v: Tensor | None = None
-    q_offsets: Tensor | None = None  # of packed sequences: int32, dense
+    q_offsets: Tensor | None = None  # of packed sequences: int32 or int64, dense
     k_offsets: Tensor | None = None
 
 

@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     dims: tuple[int, int]  # of keys and of values
     group: int
     element_size: int
+    bf16: bool
     tf32: bool
     alignment: int  # elements that divide every address, stride and head dim
     mappable: bool  # tensor maps can describe the inputs
@@ -102,7 +103,7 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
             return Tiles(128, 64, 8, 2, tma, 128)  # Taller boxes waste nothing here, and halve the reads.
         if tma:
             return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
-        return Tiles(64, 32, 4, 3) if wasteful or (short and width == 128) else Tiles(64, 64, 4, 3, False, lean)
+        return Tiles(64, 32, 4, 3) if wasteful or (short and width != 64) else Tiles(64, 64, 4, 3, False, lean)
     if role is Role.QUERIES:
         if wasteful or (short and width < (64 if tma else 128)):
             return Tiles(64, 32, 4, 3)

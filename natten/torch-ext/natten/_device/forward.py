@@ -1,12 +1,19 @@
-"""The forward kernel: an online softmax over the sweep, then over the additional keys."""
+"""The forward kernel: a softmax over the sweep, then over the additional keys.
+
+The usual online softmax subtracts each row's largest score so far, and rescales its sums whenever that changes. Weights
+in bf16 have fp32's range, so for most scores they need none of that. A block therefore first tries the plain
+`exp(score)`, and starts again with the online softmax only if a sum came near the ends of that range.
+"""
 
 import triton
 import triton.language as tl
 
-from .geometry import Lattice, find_block, sweep_box, sweep_length, whole_span
+from .geometry import Block, Lattice, find_block, sweep_box, sweep_length, whole_span
 from .memory import View, follow_previous_kernel, load, store, store_scalars, view
 from .numerics import LN2, LOG2E, NEG_INF, dot
 from .products import Rows, hold, visible_products
+
+SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
 
 
 @triton.jit
@@ -28,23 +35,45 @@ def natten_forward(
     if not V.packed:
         follow_previous_kernel(V)
     queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
-
     unit = tl.abs(scale) * LOG2E
-    top = tl.full((V.rows.size,), NEG_INF, tl.float32)
-    state = tl.zeros((V.rows.size, V.v.tile), tl.float32), top, tl.zeros((V.rows.size,), tl.float32)
-    state = absorb(state, queries, keys, values, k_boxes, v_boxes, block.spans, block.part, unit, V.columns, V)
-    if extra_k is not None:
-        flat, spans = Lattice((0,), (1,)), (whole_span(extras, V),)
-        extra_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
-        extra_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
-        state = absorb(state, queries, extra_keys, extra_values, None, None, spans, block.part, unit, V.extras, V)
+
+    state, pending = empty_state(0.0, V), True
+    for ONLINE in tl.static_range(0 if V.optimistic else 1, 2):
+        if pending:
+            state = empty_state(NEG_INF if ONLINE else 0.0, V)
+            state = absorb(
+                state, queries, keys, values, k_boxes, v_boxes, block.spans, block, unit, V.columns, ONLINE, V
+            )
+            if extra_k is not None:
+                flat, spans = Lattice((0,), (1,)), (whole_span(extras, V),)
+                far_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
+                far_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
+                state = absorb(
+                    state, queries, far_keys, far_values, None, None, spans, block, unit, V.extras, ONLINE, V
+                )
+            if not ONLINE:
+                pending = out_of_range(state)
 
     acc, top, total = state
     total = tl.where(total == 0, 1.0, total)  # A query without keys gets zeros, and an lse of -inf.
     store(view(out, out_strides, batch, head, block.rows), block.box, block.part, acc * (1 / total)[:, None], V.v, V)
     if lse is not None:
-        result = (top * unit + tl.log2(total)) * LN2
-        store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, result, V)
+        logarithm = (top * unit + tl.log2(total)) * LN2
+        store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, logarithm, V)
+
+
+@triton.jit
+def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """Each row's weighted sum of values, the score that has weight 1, and its sum of weights."""
+    total = tl.zeros((V.rows.size,), tl.float32)
+    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total
+
+
+@triton.jit
+def out_of_range(state: tl.tuple) -> tl.tensor:
+    acc, _, total = state
+    safe = (total > SMALLEST_SUM) & (tl.sum(tl.abs(acc), 1) + total < LARGEST_SUM)
+    return tl.min(safe.to(tl.int32)) == 0
 
 
 @triton.jit
@@ -56,21 +85,24 @@ def absorb(
     k_boxes: tl.tensor_descriptor,
     v_boxes: tl.tensor_descriptor,
     spans: tl.tuple,
-    part: tl.tensor,
+    block: Block,
     unit: tl.tensor,
     SHAPE: tl.constexpr,
+    ONLINE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """The state is each row's weighted sum of values, largest score, and sum of weights."""
     acc, top, total = state
-    for step in range(sweep_length(spans, SHAPE)):
+    # The second try is rare, and a pipeline for it would cost every block registers.
+    for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
         box = sweep_box(spans, step, SHAPE)
         scores, _ = visible_products(queries, keys, k_boxes, spans, box, 0, SHAPE, V)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        base = tl.where(new_top == NEG_INF, 0.0, new_top)
-        decay = tl.exp2((top - base) * unit)
-        # Subtracting before scaling keeps the largest weight exactly 1, however large the scores.
-        weights = tl.exp2((scores - base[:, None]) * unit)
-        acc = dot(weights, load(values, v_boxes, box, part, SHAPE, V.v, V), acc * decay[:, None], V)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        if ONLINE:
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            base = tl.where(new_top == NEG_INF, 0.0, new_top)
+            decay = tl.exp2((top - base) * unit)
+            acc, top, total = acc * decay[:, None], new_top, total * decay
+            scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
+        weights = tl.exp2(scores * unit)
+        total += tl.sum(weights, 1)
+        acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
     return acc, top, total

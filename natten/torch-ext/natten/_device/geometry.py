@@ -159,7 +159,8 @@ def find_sequence(
 def sequence_extent(offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tl.tuple:
     """First token and length, clamped so that no offsets can lead outside the tensor."""
     start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), tokens)
-    return start, tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens) - start
+    stop = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens)
+    return start.to(tl.int32), (stop - start).to(tl.int32)
 
 
 @triton.jit
