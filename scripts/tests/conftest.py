@@ -43,9 +43,10 @@ def judge(x):
 
 def workloads(kernel, device, suite):
     peers = {"multiply": lambda x: x * 2, "mistaken": lambda x: x * 3, "broken": lambda x: x.missing}
+    peers["other"] = lambda x: x * 4
     for name in ["[bold]small $\\\\x$", "large"][: 2 if suite == "full" else 1]:
         inputs = lambda count: [(torch.randn(2**18, device=device),) for _ in range(count)]
-        yield Workload(name, "2^18", inputs, kernel.double, judge, bytes=2**21, clocks=["call"], peers=peers)
+        yield Workload(name, "2^18", inputs, kernel.double, judge, 2**21, ["call"], peers, unjudged=["other"])
 """
 
 

@@ -27,7 +27,7 @@ def test_a_run_is_printed_saved_and_drawn(tool, toy):
     assert saved["versions"]["torch"] == torch.__version__
     assert saved["card"] in result.out
     assert [row["workload"] for row in saved["rows"]] == ["[bold]small $\\x$", "large"]
-    assert list(saved["rows"][0]["peers_us"]) == ["multiply"]
+    assert list(saved["rows"][0]["peers_us"]) == ["multiply", "other"]
     assert list(saved["rows"][0]["skipped_peers"]) == ["mistaken", "broken"]
     assert read_results(Path("out.json")).to_json() == Path("out.json").read_text()
 
