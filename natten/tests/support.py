@@ -61,7 +61,7 @@ def why_no_interpreter():
 
 @cache
 def speed_up_interpreter():
-    """It patches `triton.language` anew for each call of a device function, which takes most of its time."""
+    """It spends most of its time patching `triton.language` for each nested call, and on unused overflow checks."""
     from triton.runtime import interpreter
 
     patch, patched = interpreter._patch_lang, set()
@@ -73,6 +73,8 @@ def speed_up_interpreter():
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def pretend_gpu(kernel, patch, capability):

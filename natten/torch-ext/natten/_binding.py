@@ -41,68 +41,72 @@ INT32_LIMIT = 2**31
 
 
 class Binding:
-    """`tensors` are the kernel's pointer parameters in order, which end with the offsets of packed sequences."""
+    """`tensors` are the kernel's pointer parameters in order, which end with the offsets of packed sequences.
+
+    Every kernel goes on with the tensor maps of what it sweeps over, the strides of each tensor, and the same scalars.
+    """
 
     def __init__(self, role: Role, spec: Spec, gpu: Gpu, tensors: Tensors, tf32: bool, splits: int) -> None:
         kernel = KERNELS[role]
         names, offsets = kernel.arg_names[: len(tensors) - 2], tensors[-1]
         given = {name: x for name, x in zip(names, tensors) if x is not None}
-        q, k, v = given["q"], given["k"], given["v"]
         strides = {name: _strides(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
-        tiled = [name for name in given if name not in (*SCALARS, "summary")]
-        streamed = ("k", "v") if role in (Role.FORWARD, Role.QUERIES) else ("q", "grad_out", "summary")
-        alignment = min(_alignment(given[name], q.element_size()) for name in tiled)
-        problem = Problem(
-            axes=spec.axes,
-            dims=(k.shape[-1], v.shape[-1]),
-            group=q.shape[-2] // k.shape[-2],
-            element_size=q.element_size(),
-            bf16=q.dtype is torch.bfloat16,
-            tf32=tf32,
-            alignment=alignment,
-            mappable=alignment == 8 and all(_mappable(given[name]) for name in streamed),
-            packed=offsets is not None,
-            negative_scale=spec.scale < 0,
-        )
+        streamed = ("q", "grad_out", "summary") if role.transposed else ("k", "v")
+        problem = _describe(spec, given, streamed, tf32, offsets is not None)
         variant = plan(problem, role, gpu)
         if any(_reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
             variant = replace(variant, far=True)
 
-        rows, columns = (k, q) if variant.transposed else (q, k)
+        rows, columns = (given["k"], given["q"]) if role.transposed else (given["q"], given["k"])
         sequences = 0 if offsets is None else len(offsets) - 1
         axes = tuple(
             (own, other, axis.window, axis.dilation, ceil_div(ceil_div(own, axis.dilation), side) + sequences)
             for own, other, axis, side in zip(rows.shape[1:-2], columns.shape[1:-2], spec.axes, variant.rows.sides)
         )
         heads, extras = rows.shape[-2], given["extra_k"].shape[1] if "extra_k" in given else 0
-        self.blocks = (
-            len(q) * heads * math.prod(dilation * tiles for *_, dilation, tiles in axes) * variant.parts * splits
-        )
+        boxes = math.prod(dilation * tiles for *_, dilation, tiles in axes)
+        self.blocks = len(rows) * heads * boxes * variant.parts * splits
         if self.blocks >= INT32_LIMIT:
-            raise ValueError(f"query of shape {list(q.shape)} needs more blocks than a GPU can launch")
-        self.rest = *(strides.get(name) for name in names), axes, heads, splits, sequences, extras, spec.scale
+            raise ValueError(f"query of shape {list(given['q'].shape)} needs more blocks than a GPU can launch")
         self.maps = [
             (names.index(name), *_tensor_map(given[name]), [1, *variant.columns.sides, dim.tile])
             for name, dim in zip(streamed, (variant.qk, variant.v, variant.summary))
             if variant.tma
         ]
+        no_maps = () if variant.tma else (None,) * len(streamed)
+        self.rest = *no_maps, *map(strides.get, names), axes, heads, splits, sequences, extras, spec.scale
 
-        divisors = {name: alignment if name in tiled else 1 for name in given} | {"summary": SUMMARY}
-        absent = (None,) * (len(streamed) - len(self.maps))
+        divisors = dict.fromkeys(given, problem.alignment) | dict.fromkeys(SCALARS, 1) | {"summary": SUMMARY}
         integer = Type("i32")
         parameters = (
             *(_pointer(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
             *(Type(f"tensordesc<{TYPE_NAMES[given[names[index]].dtype]}{box}>") for index, *_, box in self.maps),
-            *absent,
+            *no_maps,
             *(_stride_types(strides[name], divisors[name]) if name in given else None for name in names),
             ((integer,) * 5,) * len(axes), integer, integer, integer, integer, Type("fp32"),
         )  # fmt: skip
-        self.launcher = _launcher(kernel, parameters, variant, q.device)
-        self.rest = *absent, *self.rest
+        self.launcher = _launcher(kernel, parameters, variant, rows.device)
 
     def with_tensor_maps(self, tensors: Tensors) -> tuple[object, ...]:
         torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
         return *(TensorDescriptor(tensors[index], *layout) for index, *layout in self.maps), *self.rest
+
+
+def _describe(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
+    q, k, v = given["q"], given["k"], given["v"]
+    alignment = min(_alignment(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
+    return Problem(
+        axes=spec.axes,
+        dims=(k.shape[-1], v.shape[-1]),
+        group=q.shape[-2] // k.shape[-2],
+        element_size=q.element_size(),
+        bf16=q.dtype is torch.bfloat16,
+        tf32=tf32,
+        alignment=alignment,
+        mappable=alignment == 8 and all(_mappable(given[name]) for name in streamed),
+        packed=packed,
+        negative_scale=spec.scale < 0,
+    )
 
 
 def _strides(x: Tensor) -> tuple[int, ...]:

@@ -89,7 +89,8 @@ def _compile(
 
     signature = dict(zip(kernel.arg_names, (*declare(parameters, ()), "constexpr")))
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, options={**options, "enable_fp_fusion": True})  # Its default is due to change.
+    # Fusion's default is due to change, and offsets may wrap around where a mask hides them.
+    return triton.compile(source, options={**options, "enable_fp_fusion": True, "sanitize_overflow": False})
 
 
 @triton.jit
