@@ -130,6 +130,16 @@ def test_sharp_attention(kernel, device, spread):
     check(kernel, [q, k, v], 5, scale=spread / 4)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_saturated_attention_returns_its_value_and_no_gradient(kernel, device, dtype):
+    """Each query's own score is about 40, and far above the others."""
+    q, _, v = random_inputs(device, (70,), heads=1, dim=64, dtype=dtype)
+    q = torch.nn.functional.normalize(q, dim=-1) * 18
+    out, grad_q, grad_k, _ = with_gradients(bind(kernel.na1d, 7), [q, q, v])
+    torch.testing.assert_close(out, v, rtol=0, atol=1e-12)  # The other keys show only where `v` is 0.
+    assert max(grad_q.abs().max(), grad_k.abs().max()) < 1e-4
+
+
 def test_gradcheck_on_the_cpu(kernel):
     inputs = random_inputs("cpu", (3, 5), heads=2, kv_heads=1, dim=2, v_dim=3, extras=2, dtype=torch.float64)
     function = bind(kernel.na2d, 2, stride=(2, 1), dilation=(1, 2), is_causal=(False, True), return_lse=True)

@@ -59,6 +59,17 @@ def test_gradients_with_strides_of_zero(kernel, device, kept):
     torch.testing.assert_close(with_gradients(function, inputs, cotangents), with_gradients(function, inputs, dense))
 
 
+@pytest.mark.parametrize(
+    "lazy", [torch._neg_view, lambda x: torch._efficientzerotensor(x.shape, device=x.device)], ids=["negated", "zero"]
+)
+def test_gradients_whose_memory_does_not_hold_their_values(kernel, device, lazy):
+    """`sgn` and `conj` make such tensors."""
+    inputs, function = random_inputs(device, (6, 6)), bind(kernel.na2d, 3, return_lse=True)
+    cotangents = [lazy(torch.randn_like(x)) for x in function(*inputs)]
+    dense = [torch.zeros(x.shape, device=device).add_(x) for x in cotangents]
+    torch.testing.assert_close(with_gradients(function, inputs, cotangents), with_gradients(function, inputs, dense))
+
+
 def test_saved_tensors_may_come_back_in_another_layout(kernel, device):
     inputs, function = random_inputs(device, (6, 6)), bind(kernel.na2d, 3)
     expected = with_gradients(function, inputs)

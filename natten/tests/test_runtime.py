@@ -137,7 +137,7 @@ def test_work_follows_the_window(kernel, interpreter, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
     dot, calls = InterpreterBuilder.create_dot, []
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *args: calls.append(args[1].data.size) or dot(*args))
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda *args: calls.append(args[2].data.size) or dot(*args))
     kernel.na2d(*random_inputs("cpu", (24, 32), heads=1, dtype=torch.float16), 7)
     keys_per_box = sum(calls) / (2 * 16) / (24 * 32 // 64)  # two products of 16 dims
     assert 7 * 7 < keys_per_box <= 16 * 16  # 8x8 queries see 14x14 keys.

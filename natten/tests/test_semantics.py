@@ -1,5 +1,7 @@
 """Cases whose right values are known without a reference."""
 
+from collections import UserList
+
 import pytest
 import torch
 from support import assert_same_bits, random_inputs, reference, with_gradients
@@ -88,7 +90,7 @@ def test_spellings_that_change_nothing(kernel):
     results = [
         kernel.na2d(*inputs, [3, 3], None, None, None, 0),
         kernel.na2d(*inputs, torch.Size([3, 3]), (1, 1), [1, 1], (False, False), 0.25),
-        kernel.na1d(*inputs, 3),
+        kernel.na1d(*inputs, UserList([3, 3])),
         kernel.na3d(query=inputs[0], key=inputs[1], value=inputs[2], kernel_size=3),
         *(
             kernel.na2d(*inputs, 3, backend=f"{name}-fna", **tuning)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, bind, load_copy, random_inputs, with_gradients
@@ -41,7 +42,7 @@ def test_fullgraph_equals_eager(kernel, device, dynamic):
 
 
 def test_new_grids_settle_on_one_dynamic_graph(kernel):
-    counter, module = CompileCounter(), kernel.NeighborhoodAttention2D(8, 2, 3)
+    counter, module = CompileCounter(), kernel.NeighborhoodAttention2D(8, 2, 3, qk_scale=np.sqrt(0.3))
     compiled = torch.compile(module, fullgraph=True, backend=counter)
     with torch.autocast("cpu"):
         for side in range(4, 12):
@@ -74,6 +75,16 @@ def test_tracers_record_the_call(kernel, device, trace):
     module = kernel.NeighborhoodAttention1D(16, 1, 3).to(device)
     traced_on, x = torch.randn(2, 1, 9, 16, device=device)
     assert_same_bits(trace(module, traced_on)(x), module(x))
+
+
+def test_the_backward_of_an_eager_call_can_be_traced(kernel, device):
+    q, k, v = random_inputs(device, (9,))
+    out = kernel.na1d(q.requires_grad_(), k, v, 3)
+
+    def backward(grad):
+        return torch.autograd.grad(out, q, grad, retain_graph=True)
+
+    assert_same_bits(make_fx(backward)(-v)(v), backward(v))
 
 
 def test_meta_tensors_give_shapes(kernel):

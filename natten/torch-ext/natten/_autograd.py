@@ -40,6 +40,10 @@ class _Gradients(torch.autograd.Function):
 
 
 def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> Any:
+    if _calls.recorded() or not all(x is None or _calls.plain(x) for x in (outcome.grad_out, outcome.grad_lse)):
+        from . import _library
+
+        return _library.gradients(spec, inputs, outcome)
     if torch.is_grad_enabled():
         return _Gradients.apply(spec, *inputs, *outcome)
     return _calls.backward(spec, inputs, outcome)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _cpu
@@ -28,6 +29,22 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
     signature = "backward", spec, *placement(inputs + outcome)
     run = known.get(signature) or remember(signature, backend(inputs.q).prepare_backward(spec, inputs))
     return run(inputs, outcome)
+
+
+def recorded() -> bool:
+    """Whether something is watching torch's operators, and would miss a kernel that is launched outside one."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def plain(x: Any) -> bool:
+    """Whether it is a dense tensor whose own memory holds its values, unlike a meta tensor or some subclasses."""
+    return (
+        isinstance(x, Tensor)
+        and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and x.layout is torch.strided
+        and torch._C._has_storage(x)
+        and not (x.is_meta or x.is_nested or x.is_neg() or x._is_zerotensor())
+    )
 
 
 def placement(tensors: tuple[Tensor | None, ...]) -> list[object]:

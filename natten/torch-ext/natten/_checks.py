@@ -140,7 +140,7 @@ def _same(what: str, name: str, value: object, other_name: str, other: object) -
 
 
 def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
-    if not isinstance(value, (tuple, list)):
+    if isinstance(value, (str, bytes)) or not isinstance(value, Sequence):
         return (value,) * rank
     if len(value) != rank:
         raise ValueError(f"{name} must have one entry for each of the {rank} grid axes, got {len(value)}: {value!r}")

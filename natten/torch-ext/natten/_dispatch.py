@@ -7,7 +7,7 @@ Even building a signature is slow, so inference on aligned q, k and v alone firs
 from __future__ import annotations
 
 import marshal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from . import _calls
 from ._autograd import Attend, refuse_tangents
+from ._calls import plain, recorded
 from ._problem import Inputs, Spec
 
 MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
@@ -41,7 +42,7 @@ def attend(
     try:
         request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
     except ValueError:  # a `torch.Size`, say
-        request = check, repr(settings), not want_lse
+        request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
     if extra_k is None and extra_v is None and q_offsets is None:
         for matches, run in _calls.known.get(request, ()):
             if matches(q, k, v) and not (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
@@ -70,21 +71,6 @@ def _attend_in_general(
         guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         _calls.remember(request, ((guard.check, found[1]), *_calls.known.get(request, ())[: MAX_GUARDS - 1]))
     return Attend.apply(*found, *inputs) if train else found[1](inputs)
-
-
-def recorded() -> bool:
-    """Whether something is watching torch's operators, and would miss a kernel that is launched outside one."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
-def plain(x: Any) -> bool:
-    """Whether it is a dense tensor whose own memory holds its values, unlike a meta tensor or some subclasses."""
-    return (
-        isinstance(x, Tensor)
-        and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and x.layout is torch.strided
-        and not (x.is_meta or x.is_nested or x.is_neg())
-    )
 
 
 def _autocast(x: Any) -> Any:

@@ -17,6 +17,10 @@ def attend(inputs: Inputs, spec: Spec) -> tuple[Tensor, Tensor]:
     return forward(*inputs, _flatten(spec), spec.scale)
 
 
+def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    return backward(*inputs, *outcome, _flatten(spec), spec.scale)
+
+
 @torch.library.custom_op(add_op_namespace_prefix("forward"), mutates_args=())
 def forward(
     q: Tensor,
@@ -67,9 +71,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
-        return backward(*inputs, *outcome, _flatten(spec), spec.scale)
-
     return *_autograd.differentiate(ctx, grad_out, grad_lse, gradients), None, None
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _calls, _cpu
+from ._calls import plain, recorded
 from ._checks import check_dense, check_supported
-from ._dispatch import plain, recorded
 
 # The fused kernel is unrolled over the branches.
 MAX_FUSED_BRANCHES = 16

@@ -32,7 +32,7 @@ class _NeighborhoodAttention(nn.Module):
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ValueError(f"num_heads must be a positive divisor of embed_dim, got {num_heads} and {embed_dim}")
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
-        self.scale = qk_scale or self.head_dim**-0.5
+        self.scale = float(qk_scale or self.head_dim**-0.5)
         self.qkv = nn.Linear(embed_dim, 3 * embed_dim, bias=qkv_bias)
         self.proj = nn.Linear(embed_dim, embed_dim)
         self.proj_drop = nn.Dropout(proj_drop)

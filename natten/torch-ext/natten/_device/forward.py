@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .geometry import Block, Lattice, find_block, sweep_box, sweep_length, whole_span
 from .memory import View, follow_previous_kernel, load, store, store_scalars, view
-from .numerics import LN2, LOG2E, NEG_INF, dot
+from .numerics import LN2, LOG2E, NEG_INF, dot, narrow
 from .products import Rows, hold, visible_products
 
 SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
@@ -54,9 +54,9 @@ def natten_forward(
             if not ONLINE:
                 pending = out_of_range(state)
 
-    acc, top, total = state
-    total = tl.where(total == 0, 1.0, total)  # A query without keys gets zeros, and an lse of -inf.
-    store(view(out, out_strides, batch, head, block.rows), block.box, block.part, acc * (1 / total)[:, None], V.v, V)
+    acc, top, total, applied = state
+    result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
+    store(view(out, out_strides, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
         logarithm = (top * unit + tl.log2(total)) * LN2
         store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, logarithm, V)
@@ -64,15 +64,15 @@ def natten_forward(
 
 @triton.jit
 def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """Each row's weighted sum of values, the score that has weight 1, and its sum of weights."""
+    """Each row's weighted sum of values, the score that has weight 1, and its sum of weights: exact, and as applied."""
     total = tl.zeros((V.rows.size,), tl.float32)
-    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total
+    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total, total
 
 
 @triton.jit
 def out_of_range(state: tl.tuple) -> tl.tensor:
-    acc, _, total = state
-    safe = (total > SMALLEST_SUM) & (tl.sum(tl.abs(acc), 1) + total < LARGEST_SUM)
+    acc, _, _, applied = state
+    safe = (applied > SMALLEST_SUM) & (tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM)
     return tl.min(safe.to(tl.int32)) == 0
 
 
@@ -91,7 +91,7 @@ def absorb(
     ONLINE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    acc, top, total = state
+    acc, top, total, applied = state
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
         box = sweep_box(spans, step, SHAPE)
@@ -104,5 +104,10 @@ def absorb(
             scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
         weights = tl.exp2(scores * unit)
         total += tl.sum(weights, 1)
+        if not ONLINE:
+            # A dominant weight is not 1 here, so it gets rounded. Unless that cancels, a sharp row misses its value by
+            # an ulp, and its gradients, which are nearly 0, drown in the difference.
+            weights = narrow(weights, tl.bfloat16)
+            applied += tl.sum(weights.to(tl.float32), 1)
         acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
-    return acc, top, total
+    return acc, top, total, total if ONLINE else applied
