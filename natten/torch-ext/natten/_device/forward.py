@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .geometry import Block, Lattice, find_block, sweep_box, sweep_length, whole_span
 from .memory import View, follow_previous_kernel, load, store, store_scalars, view
-from .numerics import LN2, LOG2E, NEG_INF, dot, narrow
+from .numerics import LN2, LOG2E, NEG_INF, dot
 from .products import Rows, hold, visible_products
 
 SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
@@ -105,9 +105,10 @@ def absorb(
         weights = tl.exp2(scores * unit)
         total += tl.sum(weights, 1)
         if not ONLINE:
-            # A dominant weight is not 1 here, so it gets rounded. Unless that cancels, a sharp row misses its value by
-            # an ulp, and its gradients, which are nearly 0, drown in the difference.
-            weights = narrow(weights, tl.bfloat16)
-            applied += tl.sum(weights.to(tl.float32), 1)
+            # A dominant weight is not 1 here, so bf16 changes it. Unless that cancels, a sharp row misses its value by
+            # an ulp, and its gradients, which are nearly 0, drown in the difference. Truncating is the cheap way to
+            # know the applied weights, and its bias cancels too.
+            weights = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            applied += tl.sum(weights, 1)
         acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
     return acc, top, total, total if ONLINE else applied
