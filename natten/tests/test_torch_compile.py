@@ -67,7 +67,10 @@ def test_two_revisions_compile_in_one_process(kernel, tmp_path):
     [
         lambda module, x: make_fx(module)(x),
         lambda module, x: torch.export.export(module, (x,)).module(),
-        torch.jit.trace,
+        pytest.param(
+            lambda module, x: torch.jit.trace(module, x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
+        ),
     ],
     ids=["make_fx", "export", "jit"],
 )

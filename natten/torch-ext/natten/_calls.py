@@ -15,6 +15,8 @@ MAX_SIGNATURES = 4096
 
 known: dict[object, Any] = {}
 
+_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
+
 
 def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
     signature = "forward", spec, *placement(inputs)
@@ -33,7 +35,7 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
 
 def recorded() -> bool:
     """Whether something is watching torch's operators, and would miss a kernel that is launched outside one."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or _jit_tracing()
 
 
 def plain(x: Any) -> bool:
