@@ -35,7 +35,7 @@ def flex(grid: Sizes, window: Sizes, stride: Sizes, dilation: Sizes, device: tor
             start = torch.minimum(own // gap // step * step + step // 2 - size // 2, members - size).clamp(min=0)
             seen = (other // gap >= start) & (other // gap < start + size) & seen
             if gap > 1:
-                seen &= own % gap == other % gap
+                seen = seen & (own % gap == other % gap)  # Inductor cannot lower `&=` here.
         return seen
 
     # Every workload is a new shape, and past this limit Dynamo would give up.

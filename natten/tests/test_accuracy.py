@@ -53,7 +53,8 @@ def test_everything_at_once(kernel, device, dtype):
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_head_dims(kernel, device, dim, v_dim, dtype):
-    check(kernel, random_inputs(device, (5, 6), heads=1, dim=dim, v_dim=v_dim, extras=2, dtype=dtype), 3)
+    """With enough additional keys that their gradients have a meaningful RMS at head dim 1."""
+    check(kernel, random_inputs(device, (5, 6), heads=1, dim=dim, v_dim=v_dim, extras=20, dtype=dtype), 3)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (5, 1)])

@@ -144,3 +144,12 @@ def test_the_device_clock_uses_cold_sets_and_judges_the_replay():
     assert row.us > 0 and row.floor_us > 0
     wrong_in_graphs = replace(workload, run=lambda x: x + 2 + torch.cuda.is_current_stream_capturing())
     assert Meter("k", torch.device("cuda")).measure(wrong_in_graphs)[0].wrong == "not 3"
+
+
+def test_a_compiled_peer_finds_the_globals_of_its_module(toy, tool, edit):
+    (toy / "benchmarks/peers.py").write_text("FACTOR = 2\ndef scale(x):\n    return x * FACTOR\n")
+    compiled = 'torch.compile(__import__("peers").scale, backend="eager", fullgraph=True)'
+    edit(toy / "benchmarks/workloads.py", "lambda x: x * 2", compiled)
+    assert tool("bench", "--json", "out.json").status == 0
+    assert "multiply" in read_results(Path("out.json")).rows[0].peers_us
+    assert "peers" not in sys.modules

@@ -54,6 +54,9 @@ def declared_workloads(project: Project, kernel: ModuleType, device: torch.devic
         return list(runpy.run_path(str(folder / "workloads.py"))["workloads"](kernel, device, suite))
     finally:
         sys.path.remove(str(folder))
-        for sibling in folder.glob("*.py"):  # The next kernel's may have the same names.
+        # The next kernel's siblings may have the same names, and `torch.compile` finds a module again by its name.
+        for sibling in folder.glob("*.py"):
             if getattr(sys.modules.get(sibling.stem), "__file__", None) == str(sibling):
-                del sys.modules[sibling.stem]
+                module = sys.modules.pop(sibling.stem)
+                module.__name__ = f"{sibling.stem}_{id(module)}"
+                sys.modules[module.__name__] = module
