@@ -118,6 +118,16 @@ def test_the_call_clock_counts_microseconds_per_call(monkeypatch):
     assert clocks.call_sampler(calls.append, (None,), torch.device("cpu"))() == pytest.approx(250)
 
 
+@pytest.mark.parametrize(("seconds", "calls_per_sample"), [(0.001, 20), (0.1, 3), (0.3, 1)])
+def test_a_sample_of_slower_calls_has_fewer(monkeypatch, seconds, calls_per_sample):
+    calls = []
+    monkeypatch.setattr(time, "perf_counter", lambda: len(calls) * seconds * 1.01)
+    sample = clocks.call_sampler(calls.append, (None,), torch.device("cpu"))
+    calls.clear()
+    assert sample() == pytest.approx(seconds * 1.01e6)
+    assert len(calls) == calls_per_sample
+
+
 def test_contenders_take_turns_and_outliers_do_not_count():
     ticks = iter([1, 10, 900, 20, 3, 30])
     assert clocks.medians({"a": ticks.__next__, "b": ticks.__next__}, 3) == {"a": 3, "b": 20}

@@ -13,6 +13,7 @@ from .workload import Inputs
 DEVICE_ROUNDS, CALL_ROUNDS = 7, 5
 # How long one sample lasts: long enough to drown the cost of starting and stopping it.
 DEVICE_SAMPLE_US, CALL_SAMPLE_US = 4_000, 20_000
+SLOW_CALL_US = 200_000  # A call this long is a sample by itself.
 MIN_CALLS_PER_GRAPH = 8
 L2_MULTIPLE = 4
 
@@ -53,7 +54,8 @@ def device_sampler(function: Callable[..., Any], sets: Sequence[Inputs]) -> tupl
 def call_sampler(function: Callable[..., Any], inputs: Inputs, device: torch.device) -> Sampler:
     """An eager loop over one set of inputs."""
     time_calls(function, inputs, device, 1)
-    calls = max(math.ceil(CALL_SAMPLE_US / time_calls(function, inputs, device, 3)), 3)
+    slow = time_calls(function, inputs, device, 1) > SLOW_CALL_US
+    calls = 1 if slow else max(math.ceil(CALL_SAMPLE_US / time_calls(function, inputs, device, 3)), 3)
     return lambda: time_calls(function, inputs, device, calls)
 
 
