@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .build import build, default_backend
+from .build import COMPILED_FROM, build, default_backend
 from .errors import ToolError
 from .project import Project
 
 EDITION = 5
+PYTHON_ABI, MANYLINUX = "3.9", "manylinux_2_28"
 REQUIRED = ("flake.nix", "flake.lock", "CARD.md", "README.md", "example.py", "tests", "benchmarks")
 OP_DECORATORS = {
     "custom_op",
@@ -70,6 +71,9 @@ def check_layout(project: Project) -> Iterator[str]:
         yield f"{package / project.module} must not exist"
     if (project.package / "_ops.py").exists():
         yield f"{package / '_ops.py'} must not exist: kernel-builder generates it"
+    tables = [project.config.get("torch"), *project.config.get("kernel", {}).values()]
+    if any(Path(str(name)).name == "registration.h" for table in tables if table for name in table.get("src", [])):
+        yield "build.toml must not list registration.h: kernel-builder generates it"
     for path in sorted(project.package.glob("*")):
         if path.stem in sys.stdlib_module_names | {"torch", "triton", "kernels", "numpy"}:
             yield f"{package / path.name} would hide the module {path.stem} when the variant is on sys.path"
@@ -104,19 +108,39 @@ def check_op_names(project: Project) -> Iterator[str]:
 
 
 def check_abi(project: Project) -> Iterator[str]:
-    """A noarch kernel has no ABI to break, provided that it ships no library."""
-    for name in project.package_files():
-        if Path(name).suffix in BINARY_SUFFIXES:
-            yield f"{name}: a noarch kernel must not ship a library"
+    if project.noarch:  # It has no ABI to break, provided that it ships no library.
+        for name in project.package_files():
+            if Path(name).suffix in BINARY_SUFFIXES:
+                yield f"{name}: a noarch kernel must not ship a library"
+        return
+    for variant in _builds(project):
+        if isinstance(variant, ToolError):
+            yield str(variant)
+    for library in sorted(project.path.glob("build/[!.]*/*.so")):
+        yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
+
+
+def _abi_findings(library: Path) -> Iterator[str]:
+    """A development build links this machine's C library, so only a release is held to manylinux."""
+    from kernel_abi_check import IncompatibleAbi3Symbol, ObjectFile
+
+    try:
+        released = COMPILED_FROM not in json.loads((library.parent / "metadata.json").read_bytes())
+        binary = ObjectFile(library)
+        for symbol in binary.check_python_abi(PYTHON_ABI):
+            since = f" before {symbol.version_added}" if isinstance(symbol, IncompatibleAbi3Symbol) else ""
+            yield f"{symbol.name} is not in Python's stable ABI{since}"
+        for use in binary.check_manylinux(MANYLINUX) if released and sys.platform == "linux" else ():
+            yield f"{use.name} needs {use.dep} {use.version}, which is too new for {MANYLINUX}"
+    except (OSError, ValueError, TypeError) as error:
+        yield f"cannot check {library.name}: {error}"
 
 
 def check_load(project: Project) -> Iterator[str]:
     """In a fresh process that sees no GPU, like the builder's."""
-    for backend in sorted({"cpu", default_backend(project)} & set(project.backends)):
-        try:
-            variant = build(project, backend).variant
-        except ToolError as error:
-            yield str(error)
+    for backend, variant in zip(_backends(project), _builds(project), strict=True):
+        if isinstance(variant, ToolError):
+            yield str(variant)
             continue
         command = [sys.executable, "-P", "-c", LOAD, str(variant), backend]
         result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
@@ -132,6 +156,18 @@ CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
     "ABI": check_abi,
     "load": check_load,
 }
+
+
+def _backends(project: Project) -> list[str]:
+    return sorted({"cpu", default_backend(project)} & set(project.backends))
+
+
+def _builds(project: Project) -> Iterator[Path | ToolError]:
+    for backend in _backends(project):
+        try:
+            yield build(project, backend).variant
+        except ToolError as error:
+            yield error
 
 
 def _parse(

@@ -11,6 +11,15 @@ from .errors import ToolError
 from .project import Project
 
 
+def load_from(project: Project, backend: str, artifact: Path | None) -> ModuleType:
+    """What the flags --backend and --artifact select."""
+    if backend == "installed":
+        return load_artifact(project, artifact) if artifact else load_installed(project)
+    if artifact:
+        raise ToolError("--artifact needs --backend installed")
+    return load_source(project)
+
+
 def load_source(project: Project) -> ModuleType:
     """Build the kernel if it is stale, and load that build."""
     return load_artifact(project, build(project).variant)

@@ -102,6 +102,10 @@ def root() -> Path:
     return _unpack_bundled()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hub-kernels"
+
+
 def read_tree(folder: Path) -> dict[str, bytes]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.parent.name != "__pycache__")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
@@ -149,7 +153,7 @@ def _kernel_folders() -> list[Path]:
 def _unpack_bundled() -> Path:
     """An installed tool builds its kernels in the user's cache, since site-packages may be read-only."""
     files = read_tree(PACKAGE / "bundled")
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hub-kernels" / fingerprint(files)
+    folder = cache_folder() / fingerprint(files)
     if files and not folder.exists():
         write_tree(folder, files)
     return folder

@@ -29,28 +29,20 @@ def bench(
     compare: Path | None,
 ) -> bool:
     """Returns whether every result was right."""
-    if artifact and backend != "installed":
-        raise ToolError("--artifact needs --backend installed")
-    if artifact and len(projects) != 1:
+    if artifact and backend == "installed" and len(projects) != 1:
         raise ToolError("--artifact holds one kernel: name it")
     if plot and plot.suffix[1:].lower() not in report.PLOT_FORMATS:
         raise ToolError(f"--plot {plot} must end in one of .{', .'.join(report.PLOT_FORMATS)}")
     _check_destinations({"--json": json, "--plot": plot}, compare)
     old = read_results(compare) if compare else None
 
-    results = _measure([(project, _load(project, backend, artifact)) for project in projects], suite, backend)
+    results = _measure([(project, load.load_from(project, backend, artifact)) for project in projects], suite, backend)
     if json:
         _write(json, results.to_json().encode())
     report.print_table(results, old)
     if plot:
         _write(plot, report.plot(results, plot.suffix[1:].lower()))
     return not any(row.wrong for row in results.rows)
-
-
-def _load(project: Project, backend: str, artifact: Path | None) -> ModuleType:
-    if backend == "source":
-        return load.load_source(project)
-    return load.load_artifact(project, artifact) if artifact else load.load_installed(project)
 
 
 def _measure(kernels: Sequence[tuple[Project, ModuleType]], suite: str, backend: str) -> Results:

@@ -62,10 +62,11 @@ class Meter:
         samplers, skipped = {OURS: sampler(workload.run, judge)}, {}
         if workload.floor is not None and row.clock == "device":
             samplers[FLOOR] = sampler(workload.floor, lambda output: None)
+        peer_judge = workload.peer_judge(*sets[0]) if workload.peer_judge else judge
         for name, peer in workload.peers.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    samplers[name] = sampler(peer, (lambda output: None) if name in workload.unjudged else judge)
+                    samplers[name] = sampler(peer, (lambda output: None) if name in workload.unjudged else peer_judge)
             except Exception as error:  # A peer that cannot run here, or is wrong, is no fault of the kernel's.
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         times = clocks.medians(samplers, clocks.DEVICE_ROUNDS if row.clock == "device" else clocks.CALL_ROUNDS)

@@ -42,6 +42,8 @@ class Workload:
     """Useful operations, for a workload that is bound by them."""
     unjudged: Collection[str] = ()
     """Names of peers that solve another problem, which users would fall back on."""
+    peer_judge: Callable[..., Callable[[Any], float]] | None = None
+    """In place of `judge`, where the kernel promises more than its peers do."""
 
 
 def declared_workloads(project: Project, kernel: ModuleType, device: torch.device, suite: str) -> list[Workload]:

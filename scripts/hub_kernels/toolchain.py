@@ -1,0 +1,131 @@
+"""The compilers, and the GPU architectures to compile for."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+
+from .errors import ToolError
+from .project import cache_folder, exclusive
+
+# kernel-builder's, for a section that declares none.
+DEFAULT_CAPABILITIES = ("7.5", "8.0", "8.6", "8.7", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1+PTX")
+FIRST_CUDA = {(10, 0): (12, 8), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+CAPABILITY = re.compile(r"(\d+)\.(\d)([af]?)(\+PTX)?")
+
+
+def numbers(text: str) -> tuple[int, int]:
+    """The major and the minor part of a version or a capability."""
+    match = re.match(r"(\d+)\.(\d+)", text) if isinstance(text, str) else None
+    if match is None:
+        raise ToolError(f"{text!r} is not a version like '12.8'")
+    return int(match[1]), int(match[2])
+
+
+def torch_cuda() -> tuple[int, int]:
+    import torch
+
+    if not torch.version.cuda:
+        raise ToolError("--backend cuda: a compiled kernel needs a CUDA build of torch")
+    return numbers(torch.version.cuda)
+
+
+def capabilities(declared: Sequence[str] | None) -> list[str]:
+    """TORCH_CUDA_ARCH_LIST if it is set, or what this machine's GPUs need, or without a GPU all that are declared."""
+    import torch
+
+    chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
+    for capability in chosen or declared or ():
+        if not isinstance(capability, str) or not CAPABILITY.fullmatch(capability):
+            origin = "TORCH_CUDA_ARCH_LIST" if chosen else "cuda-capabilities"
+            raise ToolError(f"{origin}: {capability!r} is not like 8.0, 9.0a or 12.0+PTX")
+    if chosen:
+        return chosen
+    known = [c for c in declared or DEFAULT_CAPABILITIES if FIRST_CUDA.get(numbers(c), (0, 0)) <= torch_cuda()]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    best = {_best_for(torch.cuda.get_device_capability(gpu), known) for gpu in gpus}
+    return known if not best or None in best else [c for c in known if c in best]
+
+
+def _best_for(gpu: tuple[int, int], known: Sequence[str]) -> str | None:
+    fitting = [c for c in known if numbers(c) == gpu or ("a" not in c and (gpu[0], 0) <= numbers(c) <= gpu)]
+    return max(fitting, key=numbers, default=None)
+
+
+def gencode_flags(capability: str) -> list[str]:
+    name = capability.removesuffix("+PTX").replace(".", "")
+    targets = ["sm", "compute"] if capability.endswith("+PTX") else ["sm"]
+    return [f"-gencode=arch=compute_{name},code={target}_{name}" for target in targets]
+
+
+def find_cxx() -> str:
+    from torch.utils.cpp_extension import get_cxx_compiler
+
+    if found := shutil.which(get_cxx_compiler()):
+        return str(Path(found).absolute())
+    raise ToolError(f"the C++ compiler {get_cxx_compiler()!r} is not on the PATH: install g++, or set CXX")
+
+
+@cache
+def describe(compiler: str) -> str:
+    return subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+
+
+def find_cuda() -> Path:
+    """A toolkit of torch's major CUDA version: the machine's, or else one from PyPI."""
+    major, minor = torch_cuda()
+    on_path = shutil.which("nvcc")
+    homes = [
+        os.environ.get("CUDA_HOME"),
+        on_path and Path(on_path).resolve().parents[1],
+        "/usr/local/cuda",
+        Path(sysconfig.get_path("purelib"), "nvidia", f"cu{major}"),
+    ]
+    for home in (Path(home).absolute() for home in homes if home):
+        if (home / "bin/nvcc").is_file() and f"release {major}." in describe(str(home / "bin/nvcc")):
+            return home
+    if major < 13:
+        raise ToolError(
+            f"found no nvcc {major}, and PyPI has none before 13: set CUDA_HOME, or use a CPU build of torch"
+        )
+    try:
+        release = version("cuda-toolkit")  # torch pins it
+    except PackageNotFoundError:
+        release = f"{major}.{minor}.*"
+    return _download(release) / "nvidia" / f"cu{major}"
+
+
+def _download(release: str) -> Path:
+    folder = cache_folder() / f"cuda-{release.removesuffix('.*')}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Through the extras, which hold all parts to one release.
+    requirement = f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={release}"
+    with exclusive(folder.parent):
+        if folder.exists():
+            return folder
+        if shutil.which("uv"):
+            installer = ["uv", "pip", "install", "--python", sys.executable]
+        elif find_spec("pip"):
+            installer = [sys.executable, "-m", "pip", "install"]
+        else:
+            raise ToolError(f"found no nvcc, and no pip or uv to get it: set CUDA_HOME, or install {requirement}")
+        print(f"Found no nvcc. Installing one from PyPI into {folder}: 300 MB, once.", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder.parent) as staging:
+            target = Path(staging, "toolkit")
+            result = subprocess.run(
+                [*installer, "--quiet", "--target", target, requirement], capture_output=True, text=True
+            )
+            if result.returncode:
+                raise ToolError(
+                    f"cannot install {requirement}; set CUDA_HOME to a CUDA toolkit instead\n{result.stderr}"
+                )
+            target.rename(folder)
+    return folder
