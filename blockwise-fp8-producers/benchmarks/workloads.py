@@ -1,0 +1,148 @@
+"""The producers' workloads, peers and floor, for `hub-kernels bench`."""
+
+import runpy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import peers
+import torch
+from torch import Tensor
+
+from hub_kernels.bench import Inputs, Workload, WrongResult
+from hub_kernels.bench.workload import Clock
+
+# From the source, so that the build under test does not judge itself.
+PACKAGE = Path(__file__).parents[1] / "torch-ext" / "blockwise_fp8_producers"
+reference = SimpleNamespace(**runpy.run_path(str(PACKAGE / "_reference.py")))
+
+MAX_SHARE_OF_CODES, MAX_SCALE_ERROR = 0.005, 1e-5
+
+# By a workload's name: the function, and how many of its tensors have rows and how many are vectors.
+KINDS = {
+    "quantize": ("quantize", 1, 0),
+    "layer_norm": ("layer_norm", 1, 2),
+    "rms_norm": ("rms_norm", 1, 1),
+    "gelu_bias": ("gelu_tanh_bias", 1, 1),
+    "residual_rms": ("residual_add_rms_norm", 2, 1),
+    "silu_mul": ("silu_mul", 2, 0),
+}
+SINGLE_INPUT = [kind for kind, (_, inputs, _) in KINDS.items() if inputs == 1]
+LAYOUTS = {"row": "", "column": "-column", "packed_ue8m0": "-packed"}
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    rows: int
+    dim: int
+    layout: str = "row"
+    clocks: tuple[Clock, ...] = ("device",)
+    served: bool = False
+    """As in a model: each call follows a kernel that writes its first input, which is timed too."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.rows}x{self.dim}{LAYOUTS[self.layout]}{'-served' * self.served}"
+
+
+def gpu_cases(suite: str) -> Iterator[Case]:
+    for kind in KINDS:
+        more = [(1, 4096), (277, 9216), (1024, 1152)] if suite == "full" and kind in SINGLE_INPUT else []
+        for rows, dim in sorted([(51, 4096), (16384, 7168), *more]):
+            clocks: tuple[Clock, ...] = ("device", "call") if rows == 51 else ("device",)
+            for layout in LAYOUTS if suite == "full" else ["row"]:
+                yield Case(kind, rows, dim, layout, clocks)
+        if suite == "full":
+            yield Case(kind, 51, 4096, served=True)
+
+
+def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:
+    on_gpu = device.type == "cuda"
+    small = [Case(kind, 51, 1152) for kind in KINDS]
+    small += [replace(small[2], layout=layout) for layout in LAYOUTS if layout != "row" and suite == "full"]
+    for case in gpu_cases(suite) if on_gpu else small:
+        yield workload(case, kernel, device, compiled_peer=on_gpu and suite == "full")
+
+
+def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer: bool = False) -> Workload:
+    """A set of inputs is the op's tensors, its buffers by name, and the floor's source and target."""
+    (op, inputs, vectors), layout = KINDS[case.kind], case.layout
+    produce = getattr(kernel, f"{op}_fp8_block128_bf16")
+    has_sum, groups = case.kind == "residual_rms", case.dim // 128
+    row_bytes = (2 * inputs + 1 + 2 * has_sum) * case.dim + (groups if layout == "packed_ue8m0" else 4 * groups)
+    moved = case.rows * row_bytes + 2 * vectors * case.dim
+
+    def make_set() -> Inputs:
+        shapes = [(case.rows, case.dim)] * inputs + [(case.dim,)] * vectors
+        tensors = tuple(torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes)
+        results = produce(*tensors, scale_layout=layout)
+        buffers = dict(zip(("scale", "output", "residual_out"), reversed(results), strict=False))
+        source = torch.empty(moved // 8, device=device, dtype=torch.int32).random_()
+        return tensors, buffers, (source, torch.empty_like(source))
+
+    def run(tensors: Inputs, buffers: dict[str, Tensor], _: Inputs) -> Any:
+        if has_sum:
+            return produce(*tensors, **buffers, scale_layout=layout)
+        return produce(*tensors, output=buffers["output"], scale=buffers["scale"], scale_layout=layout)
+
+    def floor(tensors: Inputs, buffers: dict[str, Tensor], words: Inputs) -> None:
+        torch.add(words[0], 1, out=words[1])
+
+    def in_context(function: Callable[..., Any]) -> Callable[..., Any]:
+        return (lambda tensors, *rest: function((tensors[0] * 1, *tensors[1:]), *rest)) if case.served else function
+
+    def as_peer(peer: peers.Producer) -> Callable[..., Any]:
+        return in_context(lambda tensors, buffers, words: peer(*tensors))
+
+    rivals = {"eager": as_peer(peers.eager(op, layout))}
+    if compiled_peer:
+        rivals["torch.compile"] = as_peer(peers.compiled(op, layout))
+    return Workload(
+        name=case.name,
+        shape=f"{case.rows}x{case.dim} bf16 {layout}",
+        inputs=lambda count: [make_set() for _ in range(count)],
+        run=in_context(run),
+        judge=partial(_judge, op, layout, op == "quantize"),
+        peer_judge=partial(_judge, op, layout, False),
+        bytes=moved,
+        clocks=case.clocks,
+        peers=rivals,
+        floor=in_context(floor),
+    )
+
+
+def _judge(
+    op: str, layout: str, exact: bool, tensors: Inputs, buffers: dict[str, Tensor], _: Inputs
+) -> Callable[[Any], float]:
+    """The error is the share of codes that differ from the reference's."""
+    packed = layout == "packed_ue8m0"
+    wanted_codes, wanted_scales = reference.quantize(reference.values(op, *tensors), packed)
+
+    def error(results: Any) -> float:
+        *total, codes, scales = results
+        if total and not torch.equal(total[0], tensors[0] + tensors[1]):
+            raise WrongResult("the residual is not the sum")
+        # A peak within rounding of 448 times a power of two may get either scale, unless the op is exact.
+        if packed:
+            words = (
+                reference.pack_ue8m0(wanted_scales).view(torch.uint8),
+                scales.flatten().clone().view(torch.uint8).view(len(scales), -1),
+            )
+            off = (words[0] != words[1])[:, : wanted_scales.shape[1]]
+        else:
+            off = ~((scales - wanted_scales).abs() <= (0 if exact else MAX_SCALE_ERROR) * wanted_scales)
+        if off.float().mean() > (MAX_SCALE_ERROR if packed and not exact else 0):
+            raise WrongResult(f"{off.sum().item()} scales are wrong")
+        steps = reference.steps_apart(codes, wanted_codes).unflatten(-1, (-1, 128)).masked_fill_(off[..., None], 0)
+        share, worst = steps.count_nonzero().item() / steps.numel(), steps.max().item()
+        if worst > 1 or share > (0 if exact else MAX_SHARE_OF_CODES):
+            raise WrongResult(f"{share:.2%} of the codes differ, by up to {worst} steps")
+        for buffer in buffers.values():
+            buffer.fill_(0)  # so that a later run cannot pass on what this one wrote
+        return share
+
+    return error

@@ -1,0 +1,65 @@
+// Where a thread works, and how its team talks.
+#pragma once
+
+#include "../formulas.h"
+#include "plan.h"
+
+namespace fp8 {
+
+// Threads past the end read the last row or group again and store nothing. So loads need no mask, and every thread
+// reaches every shuffle and barrier.
+struct Place {
+  uint32_t lane, row, row_in_block, row_to_read, first_group, step, last_group;
+  uint32_t end_group;  // 0 in an idle thread
+
+  __device__ __forceinline__ Place(const Problem& p, const Plan& plan) {
+    const uint32_t team_in_block = threadIdx.x / kTeam, team = blockIdx.x * plan.teams_per_block + team_in_block;
+    lane = threadIdx.x % kTeam;
+    step = plan.teams_per_row.value;
+    row = plan.teams_per_row.into(team);
+    row_in_block = plan.teams_per_row.into(team_in_block);
+    row_to_read = min(row, p.rows - 1);
+    first_group = team - row * step;
+    last_group = p.groups - 1;
+    end_group = team_in_block < plan.teams_per_block && row < p.padded_rows ? p.groups : 0;
+  }
+
+  __device__ __forceinline__ uint32_t group(int slot) const { return first_group + slot * step; }
+  __device__ __forceinline__ bool owns(int slot) const { return group(slot) < end_group; }
+  __device__ __forceinline__ uint32_t group_to_read(int slot) const {
+    return slot ? min(group(slot), last_group) : first_group;
+  }
+  __device__ __forceinline__ uint32_t column(int slot) const { return group_to_read(slot) * kGroup + lane * kRun; }
+};
+
+__device__ __forceinline__ float from_lane(float value, int distance) {
+  return __shfl_xor_sync(0xffffffff, value, distance);
+}
+
+template <int kDistance = 1, class Combine>
+__device__ __forceinline__ float across_team(float value, Combine combine) {
+  if constexpr (kDistance == kTeam) {
+    return value;
+  } else {
+    return across_team<2 * kDistance>(combine(value, from_lane(value, kDistance)), combine);
+  }
+}
+
+// Adds up each of N values across the team, and returns the sum of value `lane % N`. The order of additions is that of
+// `across_team`, with fewer shuffles: at each step, two lanes split the values between them.
+template <int kDistance = 1, int N>
+__device__ __forceinline__ float team_sums(const float (&values)[N], uint32_t lane) {
+  if constexpr (N == 1) {
+    return across_team<kDistance>(values[0], [](float a, float b) { return a + b; });
+  } else {
+    const bool odd = lane & kDistance;
+    float kept[N / 2];
+    FP8_EACH(i, N / 2) {
+      const float a = values[2 * i], b = values[2 * i + 1];
+      kept[i] = (odd ? b : a) + from_lane(odd ? a : b, kDistance);
+    }
+    return team_sums<2 * kDistance>(kept, lane);
+  }
+}
+
+}  // namespace fp8

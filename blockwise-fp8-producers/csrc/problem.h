@@ -1,0 +1,79 @@
+// One checked call, as plain data. It is all that the backends see, so they include nothing of torch.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FP8_INLINE __host__ __device__ __forceinline__
+#else
+#define FP8_INLINE inline
+#endif
+
+namespace fp8 {
+
+constexpr int kGroup = 128;          // elements that share a scale
+constexpr int kMaxNormGroups = 512;  // a norm keeps its row in one block's registers
+constexpr int kAlignment = 16;       // bytes, of every row and vector
+constexpr int64_t kMaxGroups = (int64_t{1} << 31) - 1024;  // in a call, so that they are counted in 32 bits
+
+enum class Op { kQuantize, kGelu, kSiluMul, kLayerNorm, kRmsNorm, kResidualRmsNorm };
+
+constexpr bool is_norm(Op op) { return op >= Op::kLayerNorm; }
+constexpr bool has_second_input(Op op) { return op == Op::kSiluMul || op == Op::kResidualRmsNorm; }
+constexpr bool has_bias(Op op) { return op == Op::kGelu || op == Op::kLayerNorm; }
+
+// Rows that are `stride` bytes apart, and `skip` bytes more after every `run` of them.
+struct Rows {
+  char* data;
+  int64_t stride, skip;
+  uint32_t run;
+
+  FP8_INLINE char* at(uint32_t row) const {
+    char* address = data + row * stride;
+    return skip ? address + row / run * skip : address;
+  }
+};
+
+// A weight or a bias: in fp32, in the input's type, or null.
+struct Vector {
+  const char* data;
+  bool fp32;
+};
+
+struct Scales {
+  char* data;
+  int64_t row_stride, column_stride;  // bytes
+  bool packed;                        // a column is an int32 with the exponents of four groups
+};
+
+struct Problem {
+  Op op;
+  bool fp16, power_of_two, round_intermediate;
+  uint32_t rows, groups;
+  uint32_t padded_rows;  // of codes and scales; the padding repeats the last row
+  float eps, weight_offset, limit;  // an infinite limit is none
+  Rows first, second;               // the inputs
+  Vector weight, bias;
+  Rows codes, sum;
+  Scales scales;
+};
+
+// Calls `function` with `op` as a compile-time constant.
+template <class Function>
+auto with_constant(Op op, Function function) {
+  switch (op) {
+    case Op::kQuantize: return function(std::integral_constant<Op, Op::kQuantize>{});
+    case Op::kGelu: return function(std::integral_constant<Op, Op::kGelu>{});
+    case Op::kSiluMul: return function(std::integral_constant<Op, Op::kSiluMul>{});
+    case Op::kLayerNorm: return function(std::integral_constant<Op, Op::kLayerNorm>{});
+    case Op::kRmsNorm: return function(std::integral_constant<Op, Op::kRmsNorm>{});
+    default: return function(std::integral_constant<Op, Op::kResidualRmsNorm>{});
+  }
+}
+
+void run_on_cpu(const Problem& problem);
+// `device` must be the current one.
+void run_on_cuda(const Problem& problem, int device, void* stream);
+
+}  // namespace fp8

@@ -1,0 +1,90 @@
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import get_local_kernel
+from support import LAYOUTS, OPS, assert_same, buffers_like, make_tensors, producer
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+def compile_for(device, function, **options):
+    """Inductor's CPU backend takes many seconds to start, and adds nothing to what the GPU run shows."""
+    return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("with_buffers", [False, True])
+def test_compiled_equals_eager(kernel, device, layout, with_buffers):
+    def everything(tensors, buffers):
+        return [producer(kernel, op)(*tensors[op], scale_layout=layout, power_of_two=True, **buffers[op]) for op in OPS]
+
+    tensors = {op: make_tensors(op, (3, 3, 640), device) for op in OPS}
+    wanted = everything(tensors, {op: {} for op in OPS})
+    buffers = {op: buffers_like(results) if with_buffers else {} for op, results in zip(OPS, wanted, strict=True)}
+    for op, results, eager in zip(OPS, compile_for(device, everything)(tensors, buffers), wanted, strict=True):
+        assert_same(results, eager)
+        assert_same(buffers[op].values(), eager if with_buffers else [])
+        assert [result.stride() for result in results] == [result.stride() for result in eager]
+
+
+def test_a_block_with_any_row_count(kernel, device):
+    weight = kernel.quantize_weight_fp8_block128(torch.randn(256, 384).to(device))
+    gain, bias = (torch.nn.Parameter(torch.randn(size).bfloat16().to(device)) for size in (384, 256))
+
+    def block(residual, x):
+        _, codes, scales = kernel.residual_add_rms_norm_fp8_block128_bf16(
+            residual, x, gain, residual_out=residual, scale_layout="column"
+        )
+        return kernel.silu_mul_merged_fp8_block128_bf16(kernel.fp8_linear(codes, scales, *weight, bias), limit=7.0)
+
+    compiled = compile_for(device, block, dynamic=True)
+    for rows in (5, 8, 3, 1):
+        residual, x, _ = make_tensors("residual_add_rms_norm", (rows, 384), device)
+        copy = residual.clone()
+        assert_same([*compiled(residual, x), residual], [*block(copy, x), copy])
+
+
+@pytest.mark.parametrize("flags", [0, 1, 2])
+@pytest.mark.parametrize("leading", [(), (1,), (5,), (2, 1, 3), (0,)])
+def test_the_fakes_describe_the_real_results(kernel, device, flags, leading):
+    ops = importlib.import_module(f"{kernel.__name__}._ops").ops
+    residual, x, weight = make_tensors("residual_add_rms_norm", (*leading, 768), device)
+    for op, arguments in (
+        (ops.residual_add_rms_norm, (residual, x, weight, 1e-6, 0.0)),
+        (ops.silu_mul_merged, (x, None)),
+    ):
+        real = op(*arguments, flags)
+        fake = op(*(a.to("meta") if isinstance(a, torch.Tensor) else a for a in arguments), flags)
+        described = [[(t.shape, t.dtype, t.numel() and t.stride()) for t in results] for results in (real, fake)]
+        assert described[0] == described[1]
+
+
+def test_two_revisions_in_one_process(kernel, device, tmp_path):
+    """The second is a copy of the build with another name written into its library."""
+    variant = shutil.copytree(Path(kernel.__file__).parent, tmp_path / "other", copy_function=shutil.copyfile)
+    variant.chmod(0o755)
+    metadata = json.loads((variant / "metadata.json").read_text())
+    name, (library,) = metadata["id"], variant.glob("*.so")
+    renamed = name[: -len(device)] + device.upper()
+    library.write_bytes(library.read_bytes().replace(b"\0" + name.encode() + b"\0", b"\0" + renamed.encode() + b"\0"))
+    (variant / "_ops.py").write_text(
+        f"import torch\ntorch.ops.load_library({str(library)!r})\nops = torch.ops.{renamed}\n"
+        f"def add_op_namespace_prefix(name): return '{renamed}::' + name\n"
+    )
+    (variant / "metadata.json").write_text(json.dumps({**metadata, "id": renamed, "digest": None}))
+    other = get_local_kernel(variant)
+
+    def both(x):
+        return kernel.gelu_tanh_fp8_block128_bf16(x), other.gelu_tanh_fp8_block128_bf16(x)
+
+    (x,) = make_tensors("gelu_tanh", (3, 256), device)
+    assert other is not kernel
+    for results in compile_for(device, both)(x):
+        assert_same(results, kernel.gelu_tanh_fp8_block128_bf16(x))

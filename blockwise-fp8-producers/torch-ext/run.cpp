@@ -1,0 +1,125 @@
+// From a checked call to a backend: new buffers, copies of what cannot be walked in place, and the launch.
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "call.h"
+
+namespace fp8 {
+namespace {
+
+// A new tensor with the leading dims of `like`, and room for `padded_rows`.
+Tensor allocate(const Argument& like, int64_t width, ScalarType dtype, int64_t padded_rows, bool column_major = false) {
+  const int64_t axes = like.axes, flat[] = {padded_rows * width}, unit[] = {1};
+  std::vector<int64_t> geometry(2 * axes);
+  int64_t *sizes = geometry.data(), *strides = sizes + axes, step = column_major ? 1 : width;
+  sizes[axes - 1] = width;
+  strides[axes - 1] = column_major ? padded_rows : 1;
+  for (int64_t axis = axes - 2; axis >= 0; step *= std::max<int64_t>(sizes[axis--], 1)) {
+    sizes[axis] = like.sizes[axis];
+    strides[axis] = step;
+  }
+  const bool padded = padded_rows != like.rows();
+  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(padded ? 1 : axes, padded ? flat : sizes, padded ? unit : strides, code, like.device_type,
+                               like.device_index, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("cannot allocate " + std::to_string(flat[0]) + " elements: probably out of memory");
+  }
+  const Tensor storage(handle);
+  if (!padded) return storage;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(handle, axes, sizes, strides, 0, &handle));
+  return Tensor(handle);
+}
+
+Argument compact_like(const Argument& a) { return {a.name, allocate(a, a.width(), a.dtype, a.rows()), true}; }
+
+// Replaces an input that the backends cannot walk by a copy.
+Rows readable(Argument& input) {
+  if (!input) return {};
+  if (const std::optional<Rows> rows = input.as_aligned_rows()) return *rows;
+  Argument copy = compact_like(input);
+  torch::stable::copy_(*copy.tensor, *input.tensor);
+  input = std::move(copy);
+  return *input.as_aligned_rows();
+}
+
+// A buffer, or a stand-in for one that the backends cannot walk.
+class Writable {
+ public:
+  explicit Writable(Argument& buffer) : buffer_(buffer) {
+    if (buffer && !(rows_ = buffer.as_aligned_rows())) rows_ = (stand_in_ = compact_like(buffer)).as_aligned_rows();
+  }
+  Rows rows() const { return rows_.value_or(Rows{}); }
+  void finish() {
+    if (stand_in_) torch::stable::copy_(*buffer_.tensor, *stand_in_.tensor);
+  }
+
+ private:
+  Argument& buffer_;
+  Argument stand_in_;
+  std::optional<Rows> rows_;
+};
+
+// An unfused model clamps in the input's type.
+float effective_limit(const Call& call) {
+  if (!call.limit || *call.limit > std::numeric_limits<float>::max()) return INFINITY;
+  const float limit = *call.limit;
+  if (!(call.flags & kRoundIntermediate)) return limit;
+  return call.first.dtype == ScalarType::Half ? float(torch::headeronly::Half(limit)) : float(torch::headeronly::BFloat16(limit));
+}
+
+void launch(const Problem& problem, [[maybe_unused]] const Argument& input) {
+#ifdef CUDA_KERNEL
+  if (input.tensor->is_cuda()) {
+    const torch::stable::accelerator::DeviceGuard guard(input.device_index);
+    void* stream;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(input.device_index, &stream));
+    return run_on_cuda(problem, input.device_index, stream);
+  }
+#endif
+  run_on_cpu(problem);
+}
+
+}  // namespace
+
+void run(Call& call) {
+  // Only memory of our own is padded. What lies between a given buffer's elements may be somebody's.
+  const int64_t rows = call.rows(), padded_rows = call.column_major() && !call.output ? (rows + 3) / 4 * 4 : rows;
+  if (!call.output) {
+    const Argument& like = call.first;
+    call.output = {"output", allocate(like, call.width(), ScalarType::Float8_e4m3fn, padded_rows), true};
+    call.scale = {"scale", allocate(like, call.scale_columns(), call.scale_dtype(), padded_rows, call.column_major()), true};
+    if (call.op == Op::kResidualRmsNorm) call.residual_out = compact_like(like);
+  }
+  if (rows == 0) return;
+
+  Problem p{};
+  p.op = call.op;
+  p.fp16 = call.first.dtype == ScalarType::Half;
+  p.power_of_two = call.flags & (kPowerOfTwo | kPacked);
+  p.round_intermediate = call.flags & kRoundIntermediate;
+  p.rows = rows, p.padded_rows = padded_rows, p.groups = call.groups();
+  p.eps = call.eps, p.weight_offset = call.weight_offset, p.limit = effective_limit(call);
+  p.first = readable(call.first);
+  p.second = call.merged ? p.first : readable(call.second);
+  if (call.merged) p.second.data += call.width() * call.first.itemsize;
+  p.weight = {readable(call.weight).data, call.weight.dtype == ScalarType::Float};
+  p.bias = {readable(call.bias).data, call.bias.dtype == ScalarType::Float};
+  Writable codes(call.output), sum(call.residual_out);
+  p.codes = codes.rows(), p.sum = sum.rows();
+  const Argument& scale = call.scale;
+  p.scales = {scale.data, scale.as_rows()->stride, scale.step(scale.axes - 1), bool(call.flags & kPacked)};
+  if (rows == 1) p.codes.stride = call.width(), p.scales.row_stride = scale.itemsize;  // where its padding goes
+
+  launch(p, call.first);
+  codes.finish();
+  sum.finish();
+}
+
+}  // namespace fp8
