@@ -95,7 +95,8 @@ FP8_INLINE void store_scale(const Problem& p, uint32_t row, uint32_t group, floa
   // Consumers take 1 to 254. A group with an inf or a NaN shows it in its codes.
   word[group % 4] = scale < INFINITY ? bits_as<uint32_t>(scale) >> 23 : 254;
   if (group == p.groups - 1) {
-    FP8_EACH(byte, 4) if (byte > int(group % 4)) word[byte] = 0;
+    FP8_EACH(byte, 4)
+      if (byte > int(group % 4)) word[byte] = 0;
   }
 }
 

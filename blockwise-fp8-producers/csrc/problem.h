@@ -12,9 +12,9 @@
 
 namespace fp8 {
 
-constexpr int kGroup = 128;          // elements that share a scale
-constexpr int kMaxNormGroups = 512;  // a norm keeps its row in one block's registers
-constexpr int kAlignment = 16;       // bytes, of every row and vector
+constexpr int kGroup = 128;                                // elements that share a scale
+constexpr int kMaxNormGroups = 512;                        // a norm keeps its row in one block's registers
+constexpr int kAlignment = 16;                             // bytes, of every row and vector
 constexpr int64_t kMaxGroups = (int64_t{1} << 31) - 1024;  // in a call, so that they are counted in 32 bits
 
 enum class Op { kQuantize, kGelu, kSiluMul, kLayerNorm, kRmsNorm, kResidualRmsNorm };
@@ -51,7 +51,7 @@ struct Problem {
   Op op;
   bool fp16, power_of_two, round_intermediate;
   uint32_t rows, groups;
-  uint32_t padded_rows;  // of codes and scales; the padding repeats the last row
+  uint32_t padded_rows;             // of codes and scales; the padding gets codes of 0 and scales of 1
   float eps, weight_offset, limit;  // an infinite limit is none
   Rows first, second;               // the inputs
   Vector weight, bias;

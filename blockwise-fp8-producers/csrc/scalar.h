@@ -103,7 +103,8 @@ FP8_INLINE uint32_t to_e4m3(float x) {
   const float magnitude = smaller(fabsf(x), kMaxCode);
   uint32_t binade = bits_as<uint32_t>(magnitude) & kExponentBits;
   binade = binade < kMinNormal ? kMinNormal : binade;
-  // The last bit of this float is worth one e4m3 step, so adding it rounds, and leaves the count of steps in its mantissa.
+  // The last bit of this float is worth one e4m3 step, so adding it rounds, and leaves the count of steps in its
+  // mantissa.
   const uint32_t rounder = binade + (20 << 23);
   const uint32_t steps = bits_as<uint32_t>(magnitude + bits_as<float>(rounder)) - rounder;
   const uint32_t code = steps + ((binade - kMinNormal) >> 20);

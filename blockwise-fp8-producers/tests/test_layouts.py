@@ -63,12 +63,13 @@ def test_no_rows(kernel, device, op, layout, leading):
 @pytest.mark.parametrize("op", ["quantize", "layer_norm", "residual_add_rms_norm"])
 @pytest.mark.parametrize(("layout", "columns"), [("column", 6), ("packed_ue8m0", 2)])
 @pytest.mark.parametrize(("rows", "padded"), [(1, 4), (3, 4), (4, 4), (5, 8)])
-def test_column_major_scales_are_padded_with_the_last_row(kernel, device, op, layout, columns, rows, padded):
+def test_column_major_scales_are_padded_with_valid_rows(kernel, device, op, layout, columns, rows, padded):
     *_, codes, scales = producer(kernel, op)(*make_tensors(op, (rows, 768), device), scale_layout=layout)
     assert (scales.shape, scales.stride()) == ((rows, columns), (1, padded))
-    for result in (codes, scales):
-        whole = result.as_strided((padded, result.shape[1]), result.stride())
-        assert_same([whole[rows:]], [result[-1:].expand(padded - rows, -1)])
+    codes, scales = (result.as_strided((padded, result.shape[1]), result.stride())[rows:] for result in (codes, scales))
+    ones = [1.0] * 6 if layout == "column" else [0x7F7F7F7F, 0x7F7F]
+    assert bits(codes).count_nonzero() == 0
+    assert scales.tolist() == [ones] * (padded - rows)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -97,6 +97,34 @@ def test_with_buffers_nothing_is_allocated(kernel, op, layout):
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
 
 
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_with_buffers_the_dispatcher_is_skipped(kernel, device, monkeypatch, op, layout):
+    tensors = [
+        torch.nn.Parameter(x[1:] if x.dim() == 2 else x)
+        for x in make_tensors(op, (4, 640), device, torch.float16, torch.float32)
+    ]
+    options = {"limit": 1} if op.startswith("silu") else {"eps": 0.5, "weight_offset": -1} if "norm" in op else {}
+    wanted = producer(kernel, op)(*tensors, scale_layout=layout, **options)
+    monkeypatch.delattr(torch._ops.OpOverload, "__call__")
+    assert_same(producer(kernel, op)(*tensors, scale_layout=layout, **options, **buffers_like(wanted)), wanted)
+
+
+def test_a_subclass_sees_the_operator(kernel):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    (x,) = make_tensors("quantize", (2, 128), "cpu")
+    wanted = kernel.quantize_fp8_block128_bf16(x)
+    assert_same(kernel.quantize_fp8_block128_bf16(x.as_subclass(Watched), **buffers_like(wanted)), wanted)
+    assert any("quantize_into" in name for name in seen)
+
+
 def test_results_need_no_gradient(kernel, device):
     tensors = [x.requires_grad_() for x in make_tensors("residual_add_rms_norm", (2, 256), device)]
     results = kernel.residual_add_rms_norm_fp8_block128_bf16(*tensors)

@@ -7,6 +7,15 @@ import pytest
 import torch
 from kernels import get_local_kernel
 from support import LAYOUTS, OPS, assert_same, buffers_like, make_tensors, producer
+from torch.fx.experimental.proxy_tensor import make_fx
+
+RENAMED_OPS = """
+import importlib.util, sys, torch
+spec = importlib.util.spec_from_file_location("{name}", {library!r})
+sys.modules[__package__ + ".{renamed}"] = importlib.util.module_from_spec(spec)
+ops = torch.ops.{renamed}
+add_op_namespace_prefix = "{renamed}::".__add__
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -74,10 +83,7 @@ def test_two_revisions_in_one_process(kernel, device, tmp_path):
     name, (library,) = metadata["id"], variant.glob("*.so")
     renamed = name[: -len(device)] + device.upper()
     library.write_bytes(library.read_bytes().replace(b"\0" + name.encode() + b"\0", b"\0" + renamed.encode() + b"\0"))
-    (variant / "_ops.py").write_text(
-        f"import torch\ntorch.ops.load_library({str(library)!r})\nops = torch.ops.{renamed}\n"
-        f"def add_op_namespace_prefix(name): return '{renamed}::' + name\n"
-    )
+    (variant / "_ops.py").write_text(RENAMED_OPS.format(name=name, renamed=renamed, library=str(library)))
     (variant / "metadata.json").write_text(json.dumps({**metadata, "id": renamed, "digest": None}))
     other = get_local_kernel(variant)
 
@@ -88,3 +94,16 @@ def test_two_revisions_in_one_process(kernel, device, tmp_path):
     assert other is not kernel
     for results in compile_for(device, both)(x):
         assert_same(results, kernel.gelu_tanh_fp8_block128_bf16(x))
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "export"])
+def test_other_tracers_see_a_call_with_buffers(kernel, device, tracer):
+    class Quantise(torch.nn.Module):
+        def forward(self, x, output, scale):
+            return kernel.quantize_fp8_block128_bf16(x, output=output, scale=scale)
+
+    x, other = make_tensors("silu_mul", (3, 256), device)
+    wanted = kernel.quantize_fp8_block128_bf16(other)
+    example = x, *buffers_like(wanted).values()
+    traced = make_fx(Quantise())(*example) if tracer == "make_fx" else torch.export.export(Quantise(), example).module()
+    assert_same(traced(other, *buffers_like(wanted).values()), wanted)

@@ -13,26 +13,27 @@ namespace fp8 {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-// A tensor, or its absence, under the name that the user knows it by. Each question to torch is asked once.
+constexpr int32_t kCpu = -1;  // in place of a GPU's index
+
+// A tensor, or its absence, under the name that the user knows it by.
 struct Argument : View {
-  const char* name = "";
-  std::optional<Tensor> tensor;
+  const char* name = nullptr;
   ScalarType dtype = ScalarType::Undefined;
-  int32_t device_type = 0, device_index = 0;
+  int32_t device = kCpu;
+  std::optional<Tensor> tensor;  // absent in a direct call
 
   Argument() : View{} {}
-  Argument(const char* name, std::optional<Tensor> given, bool written = false)
-      : View{}, name(name), tensor(std::move(given)) {
-    if (!tensor) return;
-    const auto shape = tensor->sizes();
-    axes = shape.size(), sizes = shape.data(), strides = tensor->strides().data();
-    dtype = tensor->scalar_type(), itemsize = tensor->element_size();
-    data = static_cast<char*>(written ? tensor->mutable_data_ptr() : const_cast<void*>(tensor->const_data_ptr()));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor->get(), &device_type));
-    device_index = tensor->get_device_index();
+  Argument(const char* name, View view, ScalarType dtype, int32_t device)
+      : View(view), name(name), dtype(dtype), device(device) {}
+  Argument(const char* name, Tensor t, bool written) : Argument(name, {}, t.scalar_type(), kCpu) {
+    const auto shape = t.sizes();
+    axes = shape.size(), sizes = shape.data(), strides = t.strides().data(), itemsize = t.element_size();
+    data = static_cast<char*>(written ? t.mutable_data_ptr() : const_cast<void*>(t.const_data_ptr()));
+    if (t.is_cuda()) device = t.get_device_index();
+    tensor = std::move(t);
   }
 
-  explicit operator bool() const { return tensor.has_value(); }
+  explicit operator bool() const { return name != nullptr; }
 };
 
 // The bits of `flags`, which _layouts.py defines too. They are one argument because each one costs host time.
@@ -45,7 +46,7 @@ struct Call {
   Argument first, second, weight, bias;
   double eps = 0, weight_offset = 0;
   std::optional<double> limit;
-  Argument output, scale, residual_out;  // all that the op writes, or none
+  Argument output, scale, residual_out;  // the first two come together
 
   int64_t rows() const { return first.rows(); }
   int64_t width() const { return merged ? first.width() / 2 : first.width(); }
@@ -57,7 +58,9 @@ struct Call {
 
 // Throws, naming the argument, unless the call can run.
 void check(const Call& call);
-// Runs a checked call. If it has no buffers, it is given new ones.
+// Whether a tensor of a checked call lies so that the backends cannot walk it.
+bool needs_copies(const Call& call);
+// Runs a checked call, after giving it the buffers that it lacks.
 void run(Call& call);
 
 }  // namespace fp8

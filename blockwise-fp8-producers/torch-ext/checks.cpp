@@ -40,9 +40,7 @@ std::string type_name(ScalarType dtype) {
   }
 }
 
-std::string device_name(const Argument& a) {
-  return a.tensor->is_cuda() ? "cuda:" + to_string(a.device_index) : a.tensor->is_cpu() ? "cpu" : "another kind of device";
-}
+std::string device_name(const Argument& a) { return a.device == kCpu ? "cpu" : "cuda:" + to_string(a.device); }
 
 void check_dtype(const Argument& a, ScalarType wanted, ScalarType other) {
   if (a.dtype == wanted || a.dtype == other) return;
@@ -62,10 +60,12 @@ void check_inputs(const Call& call) {
   check_dtype(first, ScalarType::BFloat16, ScalarType::Half);
   const int multiple = call.merged ? 2 * kGroup : kGroup;
   if (first.axes == 0 || first.width() == 0 || first.width() % multiple != 0) {
-    refuse(first.name, "must have a last dim that is a positive multiple of " + to_string(multiple) + ", got " + shape(first));
+    refuse(first.name,
+           "must have a last dim that is a positive multiple of " + to_string(multiple) + ", got " + shape(first));
   }
   if (is_norm(call.op) && call.groups() > kMaxNormGroups) {
-    refuse(first.name, "must be at most " + to_string(kMaxNormGroups * kGroup) + " wide in a norm, got " + shape(first));
+    refuse(first.name,
+           "must be at most " + to_string(kMaxNormGroups * kGroup) + " wide in a norm, got " + shape(first));
   }
   if (call.width() > std::numeric_limits<int32_t>::max() || (call.rows() + 3) * call.groups() > kMaxGroups) {
     refuse(first.name, "must have under 2^38 elements, and under 2^31 in a row, got " + shape(first));
@@ -73,7 +73,8 @@ void check_inputs(const Call& call) {
   if (call.second) {
     check_dtype(call.second, first.dtype, first.dtype);
     if (!same_shape(first, call.second)) {
-      refuse(call.second.name, std::string("must have the shape of ") + first.name + ", " + shape(first) + ", got " + shape(call.second));
+      refuse(call.second.name,
+             std::string("must have the shape of ") + first.name + ", " + shape(first) + ", got " + shape(call.second));
     }
   }
   for (const Argument* vector : {&call.weight, &call.bias}) {
@@ -112,17 +113,20 @@ void check_scale_strides(const Call& call) {
                                         : scale.width() == 1 || scale.strides[scale.axes - 1] == 1;
   if (!fits || !rows || rows->skip) {
     refuse(scale.name, std::string("must be ") + (call.column_major() ? "column" : "row") +
-                           "-major for this scale_layout, with evenly spaced rows; got strides " + list(scale.strides, scale.axes));
+                           "-major for this scale_layout, with evenly spaced rows; got strides " +
+                           list(scale.strides, scale.axes));
   }
 }
 
 void check_overlaps(const Call& call) {
-  const Argument* all[] = {&call.residual_out, &call.output, &call.scale, &call.first, &call.second, &call.weight, &call.bias};
+  const Argument* all[] = {&call.residual_out, &call.output, &call.scale, &call.first,
+                           &call.second,       &call.weight, &call.bias};
   const bool in_place = call.residual_out && same_elements(call.residual_out, call.first);
   for (int i = 0; i < 3; ++i) {
     const Argument& buffer = *all[i];
     if (!buffer) continue;
-    if (buffer.may_repeat()) refuse(buffer.name, "overlaps itself: its strides are " + list(buffer.strides, buffer.axes));
+    if (buffer.may_repeat())
+      refuse(buffer.name, "overlaps itself: its strides are " + list(buffer.strides, buffer.axes));
     for (size_t j = i + 1; j < std::size(all); ++j) {
       const Argument& other = *all[j];
       if (!other || !may_overlap(buffer, other)) continue;
@@ -138,21 +142,21 @@ void check_overlaps(const Call& call) {
 void check(const Call& call) {
   const Argument& first = call.first;
   for (const Argument* a : {&call.second, &call.weight, &call.bias, &call.output, &call.scale, &call.residual_out}) {
-    if (*a && (a->device_type != first.device_type || a->device_index != first.device_index)) {
+    if (*a && a->device != first.device) {
       refuse(a->name, "is on " + device_name(*a) + ", but " + first.name + " is on " + device_name(first));
     }
   }
 #ifndef CUDA_KERNEL
-  if (!first.tensor->is_cpu()) refuse(first.name, "is on " + device_name(first) + ", but this is the CPU build of the kernel");
+  if (first.device != kCpu)
+    refuse(first.name, "is on " + device_name(first) + ", but this is the CPU build of the kernel");
 #endif
   check_inputs(call);
   check_options(call);
-  if (!call.output) return;
-  check_buffer(call, call.output, ScalarType::Float8_e4m3fn, call.width());
-  check_buffer(call, call.scale, call.scale_dtype(), call.scale_columns());
+  if (call.output) check_buffer(call, call.output, ScalarType::Float8_e4m3fn, call.width());
+  if (call.scale) check_buffer(call, call.scale, call.scale_dtype(), call.scale_columns());
   if (call.residual_out) check_buffer(call, call.residual_out, first.dtype, call.width());
   if (call.rows() == 0) return;
-  check_scale_strides(call);
+  if (call.scale) check_scale_strides(call);
   check_overlaps(call);
 }
 

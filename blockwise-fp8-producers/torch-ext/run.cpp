@@ -26,9 +26,10 @@ Tensor allocate(const Argument& like, int64_t width, ScalarType dtype, int64_t p
   }
   const bool padded = padded_rows != like.rows();
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  const int32_t device_type = like.device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(padded ? 1 : axes, padded ? flat : sizes, padded ? unit : strides, code, like.device_type,
-                               like.device_index, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(padded ? 1 : axes, padded ? flat : sizes, padded ? unit : strides, code, device_type,
+                               like.device, &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("cannot allocate " + std::to_string(flat[0]) + " elements: probably out of memory");
   }
   const Tensor storage(handle);
@@ -71,16 +72,17 @@ float effective_limit(const Call& call) {
   if (!call.limit || *call.limit > std::numeric_limits<float>::max()) return INFINITY;
   const float limit = *call.limit;
   if (!(call.flags & kRoundIntermediate)) return limit;
-  return call.first.dtype == ScalarType::Half ? float(torch::headeronly::Half(limit)) : float(torch::headeronly::BFloat16(limit));
+  return call.first.dtype == ScalarType::Half ? float(torch::headeronly::Half(limit))
+                                              : float(torch::headeronly::BFloat16(limit));
 }
 
-void launch(const Problem& problem, [[maybe_unused]] const Argument& input) {
+void launch(const Problem& problem, [[maybe_unused]] int32_t device) {
 #ifdef CUDA_KERNEL
-  if (input.tensor->is_cuda()) {
-    const torch::stable::accelerator::DeviceGuard guard(input.device_index);
+  if (device != kCpu) {
+    const torch::stable::accelerator::DeviceGuard guard(device);
     void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(input.device_index, &stream));
-    return run_on_cuda(problem, input.device_index, stream);
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+    return run_on_cuda(problem, device, stream);
   }
 #endif
   run_on_cpu(problem);
@@ -88,15 +90,23 @@ void launch(const Problem& problem, [[maybe_unused]] const Argument& input) {
 
 }  // namespace
 
+bool needs_copies(const Call& call) {
+  for (const Argument* a : {&call.first, &call.second, &call.weight, &call.bias, &call.output, &call.residual_out}) {
+    if (*a && !a->as_aligned_rows()) return true;
+  }
+  return false;
+}
+
 void run(Call& call) {
   // Only memory of our own is padded. What lies between a given buffer's elements may be somebody's.
   const int64_t rows = call.rows(), padded_rows = call.column_major() && !call.output ? (rows + 3) / 4 * 4 : rows;
   if (!call.output) {
     const Argument& like = call.first;
     call.output = {"output", allocate(like, call.width(), ScalarType::Float8_e4m3fn, padded_rows), true};
-    call.scale = {"scale", allocate(like, call.scale_columns(), call.scale_dtype(), padded_rows, call.column_major()), true};
-    if (call.op == Op::kResidualRmsNorm) call.residual_out = compact_like(like);
+    call.scale = {"scale", allocate(like, call.scale_columns(), call.scale_dtype(), padded_rows, call.column_major()),
+                  true};
   }
+  if (call.op == Op::kResidualRmsNorm && !call.residual_out) call.residual_out = compact_like(call.first);
   if (rows == 0) return;
 
   Problem p{};
@@ -117,7 +127,7 @@ void run(Call& call) {
   p.scales = {scale.data, scale.as_rows()->stride, scale.step(scale.axes - 1), bool(call.flags & kPacked)};
   if (rows == 1) p.codes.stride = call.width(), p.scales.row_stride = scale.itemsize;  // where its padding goes
 
-  launch(p, call.first);
+  launch(p, call.first.device);
   codes.finish();
   sum.finish();
 }

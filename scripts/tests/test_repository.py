@@ -65,9 +65,21 @@ def test_nattens_bench_script_prints_its_table(checkout):
     assert rows == ["sdpa (full self-attn)", "na2d k=7x7", "na2d k=13x13"]
 
 
+def test_the_fp8_bench_script_prints_its_csv(checkout, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Inductor would compile for minutes
+    script = "benchmarks/bench_producers.py", "--warmup", "0", "--iters", "1"
+    header, *lines = run(sys.executable, *script, cwd=checkout / "blockwise-fp8-producers").splitlines()
+    assert header == "kind,shape,artifact_us,eager_us,compile_us,eager_speedup,compile_speedup"
+    rows = [re.fullmatch(r"(\w+),(\d+x\d+)(,\d+\.\d{3}){3}(,\d+\.\d\dx){2}", line).group(1, 2) for line in lines]
+    assert rows[:4] == [(kind, "51x4096") for kind in ("quantize", "layer_norm", "rms_norm", "gelu_bias")]
+    assert len(rows) == 12
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
     alone = shutil.move(checkout / kernel, tmp_path / kernel)
+    if "[torch-noarch]" not in (alone / "build.toml").read_text():  # in place of Nix
+        run(checkout / "scripts/run", "build", alone, cwd=tmp_path)
     assert " passed" in run(sys.executable, "-m", "pytest", "-m", "kernels_ci", "-k", "cpu", cwd=alone)
 
 

@@ -19,7 +19,9 @@ struct Format {
   static void store(char* row, uint32_t group, const Group& x) {
     FP8_EACH(i, kGroup) reinterpret_cast<Element*>(row)[size_t{group} * kGroup + i] = Element(x[i]);
   }
-  static void round(Group& x) { FP8_EACH(i, kGroup) x[i] = Element(x[i]); }
+  static void round(Group& x) {
+    FP8_EACH(i, kGroup) x[i] = Element(x[i]);
+  }
 };
 
 // The mean of `term(x)` over a row, summed in fp64.
@@ -58,22 +60,20 @@ void produce_row(const Problem& p, uint32_t row) {
     standardizer.factor = inverse_deviation(variance, p.eps);
   }
 
-  const uint32_t end = row + 1 == p.rows ? p.padded_rows : row + 1;
   for (uint32_t group = 0; group < p.groups; ++group) {
     const auto second = [&](Group& out) { Half::load(p.second.at(row), group, out); };
     const auto reader = [group](Vector v) {
       return [=](Group& out) { (v.fp32 ? Format<float>::load : Half::load)(v.data, group, out); };
     };
     Half::load(source, group, x);
-    if (op == Op::kLayerNorm) FP8_EACH(i, kGroup) x[i] -= mean;
+    if (op == Op::kLayerNorm)
+      FP8_EACH(i, kGroup) x[i] -= mean;
     transform<op, Half>(p, standardizer, x, second, reader(p.weight), reader(p.bias));
     const float scale = scale_for(peak(x), p.power_of_two);
     const Divisor divisor(scale);
-    for (uint32_t target = row; target < end; ++target) {
-      char* codes = p.codes.at(target) + size_t{group} * kGroup;
-      FP8_EACH(i, kGroup) codes[i] = to_e4m3(divisor.into(x[i]));
-      store_scale(p, target, group, scale);
-    }
+    char* codes = p.codes.at(row) + size_t{group} * kGroup;
+    FP8_EACH(i, kGroup) codes[i] = to_e4m3(divisor.into(x[i]));
+    store_scale(p, row, group, scale);
   }
 }
 
@@ -87,6 +87,10 @@ void run_on_cpu(const Problem& p) {
   torch::stable::parallel_for(0, p.rows, kGroupsPerTask / p.groups + 1, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) produce(p, row);
   });
+  for (uint32_t row = p.rows; row < p.padded_rows; ++row) {
+    memset(p.codes.at(row), 0, size_t{p.groups} * kGroup);
+    for (uint32_t group = 0; group < p.groups; ++group) store_scale(p, row, group, 1.f);
+  }
 }
 
 }  // namespace fp8

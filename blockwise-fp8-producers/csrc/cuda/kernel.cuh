@@ -18,10 +18,11 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 // Safe before that wait: all writes go through the L2, so it never holds a stale copy.
 template <int kSlots>
 __device__ __forceinline__ void prefetch_groups(const Place& at, const char* row, uint32_t element_size) {
-  if (at.lane < 4) FP8_EACH(slot, kSlots) {
-    const uint32_t column = at.group_to_read(slot) * kGroup + at.lane * (kGroup / 4);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + size_t{column} * element_size));
-  }
+  if (at.lane < 4)
+    FP8_EACH(slot, kSlots) {
+      const uint32_t column = at.group_to_read(slot) * kGroup + at.lane * (kGroup / 4);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + size_t{column} * element_size));
+    }
 }
 
 // The same problem, with what `is_plain` found spelled out for the compiler.
@@ -33,6 +34,14 @@ __device__ __forceinline__ Problem assuming_plain(Problem p) {
   if constexpr (is_norm(op)) __builtin_assume(p.weight.data != nullptr);
   if constexpr (op == Op::kLayerNorm) __builtin_assume(p.bias.data != nullptr);
   return p;
+}
+
+__device__ __forceinline__ void fill_padding(const Problem& p, const Place& at, char* codes) {
+#pragma unroll 1
+  for (uint32_t group = at.first_group; group < p.groups; group += at.step) {
+    *reinterpret_cast<uint4*>(codes + group * kGroup + at.lane * kPiece) = {};
+    if (at.lane == 0) store_scale(p, at.row, group, 1.f);
+  }
 }
 
 template <Op op, class Half, int kSlots, Variant kVariant>
@@ -53,6 +62,7 @@ __global__ __maxnreg__(registers(kVariant)) void produce(const Problem problem, 
     if (biased) prefetch_groups<kSlots>(at, p.bias.data, p.bias.fp32 ? 4 : 2);
   }
   wait_for_earlier_kernels();
+  if (at.pads) fill_padding(p, at, codes);
 
   // Where registers allow, the vectors are loaded a step before their use.
   constexpr bool kEarly = kSlots == 1 || (kPlain && kSlots == 2);
@@ -73,7 +83,7 @@ __global__ __maxnreg__(registers(kVariant)) void produce(const Problem problem, 
   if constexpr (op == Op::kResidualRmsNorm) {
     char* sum = p.sum.at(at.row_to_read);
     FP8_EACH(slot, kSlots) {
-      if (at.owns(slot) && at.row < p.rows) store_piece(sum, at.column(slot), pieces[slot]);
+      if (at.owns(slot)) store_piece(sum, at.column(slot), pieces[slot]);
     }
   }
   RowStatistics statistics{};
@@ -90,7 +100,8 @@ __global__ __maxnreg__(registers(kVariant)) void produce(const Problem problem, 
     const auto read_second = [&](Values& out) { Half::unpack(seconds[slot].pairs, out); };
     Values x;
     Half::unpack(pieces[slot].pairs, x);
-    if (op == Op::kLayerNorm && statistics.centre != 0.f) FP8_EACH(i, kPiece) x[i] -= statistics.centre;
+    if (op == Op::kLayerNorm && statistics.centre != 0.f)
+      FP8_EACH(i, kPiece) x[i] -= statistics.centre;
     transform<op, Half>(p, statistics.standardizer, x, read_second, reader(weight, p.weight), reader(bias, p.bias));
     if (slot + 1 < kSlots) load_ahead(slot + 1);
 

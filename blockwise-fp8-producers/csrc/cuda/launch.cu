@@ -45,7 +45,8 @@ void run_on_cuda(const Problem& p, int device, void* stream) {
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{plan.blocks, plan.threads, 0, static_cast<cudaStream_t>(stream), &early_start, gpu.waits};
+  const cudaLaunchConfig_t config{plan.blocks,  plan.threads, 0, static_cast<cudaStream_t>(stream),
+                                  &early_start, gpu.waits};
   check(cudaLaunchKernelEx(&config, (p.fp16 ? fp16_kernel : bf16_kernel)(p.op, plan), p, plan));
 }
 

@@ -122,7 +122,8 @@ __device__ __forceinline__ uint32_t four_codes(const float* x) {
       "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
       "mov.b32 %0, {low, high}; }"
-      : "=r"(word) : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
   return word;
 #else
   return to_e4m3(x[0]) | to_e4m3(x[1]) << 8 | to_e4m3(x[2]) << 16 | to_e4m3(x[3]) << 24;
@@ -131,7 +132,8 @@ __device__ __forceinline__ uint32_t four_codes(const float* x) {
 
 __device__ __forceinline__ void store_codes(char* row, size_t column, const Values& x) {
   FP8_EACH(run, 2) {
-    *reinterpret_cast<uint2*>(row + column + kRunGap * run) = {four_codes(x + kRun * run), four_codes(x + kRun * run + 4)};
+    *reinterpret_cast<uint2*>(row + column + kRunGap * run) = {four_codes(x + kRun * run),
+                                                               four_codes(x + kRun * run + 4)};
   }
 }
 

@@ -6,11 +6,12 @@
 
 namespace fp8 {
 
-// Threads past the end read the last row or group again and store nothing. So loads need no mask, and every thread
-// reaches every shuffle and barrier.
+// Threads past the end read the last row or group again and drop their results. So loads need no mask, and every
+// thread reaches every shuffle and barrier.
 struct Place {
   uint32_t lane, row, row_in_block, row_to_read, first_group, step, last_group;
-  uint32_t end_group;  // 0 in an idle thread
+  uint32_t end_group;  // 0 in a thread without a real row
+  bool pads;
 
   __device__ __forceinline__ Place(const Problem& p, const Plan& plan) {
     const uint32_t team_in_block = threadIdx.x / kTeam, team = blockIdx.x * plan.teams_per_block + team_in_block;
@@ -21,7 +22,9 @@ struct Place {
     row_to_read = min(row, p.rows - 1);
     first_group = team - row * step;
     last_group = p.groups - 1;
-    end_group = team_in_block < plan.teams_per_block && row < p.padded_rows ? p.groups : 0;
+    const bool employed = team_in_block < plan.teams_per_block;
+    end_group = employed && row < p.rows ? p.groups : 0;
+    pads = employed && row >= p.rows && row < p.padded_rows;
   }
 
   __device__ __forceinline__ uint32_t group(int slot) const { return first_group + slot * step; }

@@ -23,7 +23,9 @@ struct IntegerDivisor {
     while ((uint64_t{1} << shift) < value) ++shift;
     multiplier = (((uint64_t{1} << shift) - value) << 32) / value + 1;
   }
-  FP8_INLINE constexpr uint32_t into(uint32_t n) const { return (uint32_t(uint64_t{n} * multiplier >> 32) + n) >> shift; }
+  FP8_INLINE constexpr uint32_t into(uint32_t n) const {
+    return (uint32_t(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
 };
 
 // Which build of the kernel runs.
@@ -86,7 +88,8 @@ constexpr Plan choose_plan(Op op, bool plain, uint32_t rows, uint32_t groups, ui
     per_block = norm_teams_per_block(ceil_div(groups, slots));
   }
   const uint32_t per_row = ceil_div(groups, slots), blocks = ceil_div(rows * per_row, per_block);
-  return {variant, slots, IntegerDivisor(per_row), per_block, threads_for(per_block), blocks, load <= kPrefetchedGroups};
+  return {
+      variant, slots, IntegerDivisor(per_row), per_block, threads_for(per_block), blocks, load <= kPrefetchedGroups};
 }
 
 }  // namespace fp8

@@ -56,9 +56,8 @@ __device__ __forceinline__ RowStatistics row_statistics(const Problem& p, const 
   __shared__ GroupSums shared[op == Op::kLayerNorm ? 2 : 1];
   const auto mean_square = [&](float centre) {
     float means[1];
-    row_means<Half, kKeepPacked>(p, at, pieces, shared, means, [centre](float* sums, float x) {
-      sums[0] = fmaf(x - centre, x - centre, sums[0]);
-    });
+    row_means<Half, kKeepPacked>(p, at, pieces, shared, means,
+                                 [centre](float* sums, float x) { sums[0] = fmaf(x - centre, x - centre, sums[0]); });
     return means[0];
   };
   if constexpr (op != Op::kLayerNorm) {

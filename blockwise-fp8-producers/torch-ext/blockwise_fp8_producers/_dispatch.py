@@ -1,48 +1,61 @@
-"""The way from a public function to its C++ operator, and what torch needs to trace that."""
+"""The way from a public function to its C++ code, and what torch needs to trace that."""
 
 from __future__ import annotations
 
+from importlib import import_module
 from numbers import Real
 from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import _layouts
 from ._layouts import LAYOUT_FLAGS, POWER_OF_TWO, ROUND_INTERMEDIATE
 from ._ops import add_op_namespace_prefix, ops
 
-_library = torch.library.Library(add_op_namespace_prefix("").rstrip(":"), "IMPL")
+_namespace = add_op_namespace_prefix("").rstrip(":")
+_library = torch.library.Library(_namespace, "IMPL")
+_direct = import_module(f".{_namespace}", __package__)  # direct.cpp
+_direct.enable(getattr(Tensor, "__dlpack_c_exchange_api__", None), Tensor, torch.nn.Parameter)
+_try_into = _direct.try_into
 
 
 def make_producer(name: str) -> Callable[..., Any]:
-    """Registers what the C++ side leaves out for `name` and `name_into`, and returns a function that calls them."""
-    fresh, into = getattr(ops, name).default, getattr(ops, f"{name}_into").default
-    # `_op` is what calling an operator calls. It saves a Python frame, but Dynamo cannot trace it.
-    eager_fresh, eager_into = getattr(fresh, "_op", fresh), getattr(into, "_op", into)
-    has_residual, parts = name.startswith("residual"), 2 if name.endswith("merged") else 1
+    """A function that takes a producer's leading arguments as a tuple, then its options, and picks the operator."""
+    index, has_sum, parts = _direct.index_of(name), name.startswith("residual"), 2 if name.endswith("merged") else 1
 
     def complete(first: Tensor, flags: int, output: Any = None, scale: Any = None, residual_out: Any = None) -> Any:
         """The buffers in `into`'s order, with new ones for those that are None."""
         width = first.shape[-1] // parts if first.dim() else 0
         output = _layouts.new_codes(first, width, flags) if output is None else output
         scale = _layouts.new_scales(first, width, flags) if scale is None else scale
-        if not has_residual:
+        if not has_sum:
             return output, scale
         return output, scale, first.new_empty(first.shape) if residual_out is None else residual_out
 
-    def fake_into(*arguments: Any) -> None:
-        _check_devices(into, arguments)
+    def fake_results(first: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        output, scale, *total = complete(first, rest[-1])
+        return (*total, output, scale)
 
-    def fake_fresh(*arguments: Any) -> tuple[Tensor, ...]:
-        _check_devices(fresh, arguments)
-        output, scale, *residual_out = complete(arguments[0], arguments[-1])
-        return (*residual_out, output, scale)
+    fresh, into = _operator(name, fake_results), _operator(f"{name}_into", lambda *arguments: None)
+    sum_into: Any = has_sum and _operator(f"{name}_sum_into", lambda *arguments: fake_results(*arguments[:-1])[1:])
 
-    for op_name, fake in ((name, fake_fresh), (f"{name}_into", fake_into)):
-        torch.library.register_fake(add_op_namespace_prefix(op_name), fake, lib=_library)
-        _library.impl(op_name, torch.library.fallthrough_kernel, "Autograd")  # results never require a gradient
+    def by_operator(arguments: tuple[Any, ...], flags: int, output: Any, scale: Any, residual_out: Any) -> Any:
+        try:
+            if arguments[0] is None:  # torch would pass it on as an undefined tensor
+                raise AttributeError
+            if output is not None or scale is not None:
+                output, scale, *total = complete(arguments[0], flags, output, scale, residual_out)
+                into(*arguments, flags, output, scale, *total)
+                return (*total, output, scale)
+            if residual_out is None:
+                return fresh(*arguments, flags)
+            return (residual_out, *sum_into(*arguments, flags, residual_out))
+        except (RuntimeError, AttributeError) as error:
+            _explain(into, (*arguments, flags, output, scale, residual_out), error)
 
     def produce(
         arguments: tuple[Any, ...],
@@ -59,24 +72,36 @@ def make_producer(name: str) -> Callable[..., Any]:
         if power_of_two is not False or round_intermediate is not False:
             flags |= POWER_OF_TWO * _boolean("power_of_two", power_of_two)
             flags |= ROUND_INTERMEDIATE * _boolean("round_intermediate", round_intermediate)
-        if arguments[0] is None:  # torch would pass it on as an undefined tensor
-            _explain(into, arguments, TypeError())
-        traced = is_dynamo_compiling()
-        try:
-            if output is None and scale is None and residual_out is None:
-                return (fresh if traced else eager_fresh)(*arguments, flags)
-            if output is not None and scale is not None and not has_residual:
-                (into if traced else eager_into)(*arguments, flags, output, scale)
-                return output, scale
-            output, scale, *total = complete(arguments[0], flags, output, scale, residual_out)
-            (into if traced else eager_into)(*arguments, flags, output, scale, *total)
-            if residual_out is not None and not traced:
-                torch.autograd.graph.increment_version(residual_out)  # autograd may have saved what it held
-            return (*total, output, scale)
-        except (RuntimeError, AttributeError) as error:
-            _explain(into, (*arguments, flags, output, scale, residual_out), error)
+        if is_dynamo_compiling():
+            return by_operator(arguments, flags, output, scale, residual_out)
+
+        complete_already = output is not None and scale is not None and has_sum == (residual_out is not None)
+        if (
+            complete_already
+            and not (_len_torch_dispatch_stack() or _is_tracing())  # these must see an operator
+            and _try_into(index, *arguments, flags, output, scale, residual_out)
+        ):
+            results = (residual_out, output, scale) if has_sum else (output, scale)
+        else:
+            results = by_operator(arguments, flags, output, scale, residual_out)
+        if residual_out is not None:
+            increment_version(residual_out)  # autograd may have saved what it held
+        return results
 
     return produce
+
+
+def _operator(name: str, results: Callable[..., Any]) -> Any:
+    """Registers what the C++ side leaves out. `results` describes the operator's results without running it."""
+    operator = getattr(ops, name).default
+
+    def fake(*arguments: Any) -> Any:
+        _check_devices(operator, arguments)
+        return results(*arguments)
+
+    torch.library.register_fake(add_op_namespace_prefix(name), fake, lib=_library)
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results never require a gradient
+    return operator
 
 
 def _boolean(name: str, value: object) -> bool:

@@ -1,0 +1,232 @@
+"""Compiled kernels, on a toy whose library includes so little of torch that it compiles in a moment."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import get_local_kernel
+
+from hub_kernels import toolchain
+from hub_kernels.check import CHECKS
+from hub_kernels.errors import ToolError
+from hub_kernels.project import Project
+from hub_kernels.recipe import Recipe
+
+SECTIONS = """
+[torch]
+src = ["torch-ext/binding.cpp"]
+stable-abi = "2.11"
+
+[kernel.cpu]
+backend = "cpu"
+depends = ["torch"]
+src = ["csrc/factor.cpp", "csrc/include/factor.h"]
+include = ["csrc/include"]
+cxx-flags = ["-DTEXT=\\"$(a b)\\""]
+
+[kernel.cuda]
+backend = "cuda"
+depends = ["torch"]
+src = ["csrc/factor.cu"]
+cuda-capabilities = ["8.0", "8.9", "9.0a", "12.0+PTX"]
+"""
+SOURCES = {
+    "torch-ext/binding.cpp": """
+#include "registration.h"
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#define QUOTED(x) #x
+#define NAME(x) QUOTED(x)
+static_assert(TORCH_TARGET_VERSION == 0x020b000000000000 && Py_LIMITED_API == 0x03090000);
+int factor();
+static void boxed(uint64_t* stack, uint64_t, uint64_t) { stack[0] *= factor(); }
+static const int registered = [] {
+  TorchLibraryHandle library;
+  aoti_torch_library_init_def(NAME(TORCH_EXTENSION_NAME), "", 0, &library);
+  aoti_torch_library_def(library, "times(int x) -> int");
+  return aoti_torch_library_impl(library, "times", boxed);
+}();
+REGISTER_EXTENSION(TORCH_EXTENSION_NAME)
+""",
+    "csrc/factor.cpp": '#include "factor.h"\nint factor() { return FACTOR * CPU_KERNEL * (sizeof TEXT == 7); }\n',
+    "csrc/include/factor.h": "#define FACTOR 2\n",
+    "csrc/factor.cu": "__global__ void nothing() {}\nint factor() { return 5 * CUDA_KERNEL * USE_CUDA; }\n",
+    "torch-ext/toy_op/__init__.py": 'from ._ops import ops\n__all__ = ["times"]\ntimes = ops.times\n',
+}
+needs_cuda_torch = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def compiled(toy, edit, tmp_path, monkeypatch):
+    edit(toy / "build.toml", "[torch-noarch]", SECTIONS)
+    for name, text in SOURCES.items():
+        (toy / name).parent.mkdir(parents=True, exist_ok=True)
+        (toy / name).write_text(text)
+    monkeypatch.setattr("hub_kernels.native.cache_folder", lambda: tmp_path / "a cache")
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def build(tool, backend="cpu"):
+    """The variant, and the files that were compiled for it."""
+    result = tool("build", "--backend", backend)
+    assert result.status == 0, result.err
+    units = sorted(line.rpartition("/")[2] for line in result.err.splitlines() if line.startswith("Compiling"))
+    return Path(result.out.splitlines()[-1]), units
+
+
+def as_release(variant):
+    metadata = json.loads((variant / "metadata.json").read_text())
+    del metadata["compiled-from"]
+    (variant / "metadata.json").write_text(json.dumps(metadata))
+
+
+def test_only_what_changed_is_compiled_and_both_builds_load(tool, toy, edit):
+    variant, units = build(tool)
+    assert variant.name.startswith("torch-stable-abi211-cpu-")
+    assert units == ["binding.cpp", "factor.cpp"]
+    old = get_local_kernel(toy, backend="cpu")
+    assert tool("build", "--backend", "cpu").out.startswith("toy-op: up to date")
+    edit(toy / "csrc/include/factor.h", "2", "3")
+    assert build(tool)[1] == ["binding.cpp", "factor.cpp"]  # the binding, for its new namespace
+    assert (old.times(7), get_local_kernel(toy, backend="cpu").times(7)) == (14, 21)
+    edit(toy / "torch-ext/toy_op/__init__.py", "times =", "times  =")
+    assert build(tool)[1] == ["binding.cpp"]
+    (library,) = variant.glob("*.so")
+    library.unlink()
+    assert build(tool)[1] == []
+    assert library.exists()
+
+
+def test_a_failed_build_leaves_the_last_one(tool, toy, edit):
+    variant, _ = build(tool)
+    before = (variant / "metadata.json").read_bytes()
+    edit(toy / "build.toml", ', "csrc/include/factor.h"', "")
+    result = tool("build", "--backend", "cpu")
+    assert result.status == 1
+    assert "cannot compile csrc/factor.cpp" in result.err and "lists in `src`" in result.err
+    assert (variant / "metadata.json").read_bytes() == before
+
+
+def test_a_release_is_kept_until_a_source_is_edited(tool, toy):
+    as_release(build(tool)[0])
+    assert tool("build", "--backend", "cpu").out.startswith("toy-op: up to date")
+    os.utime(toy / "csrc/factor.cpp", (time.time() + 5,) * 2)
+    assert tool("build", "--backend", "cpu").out.startswith("toy-op: built")
+
+
+def test_unused_objects_leave_the_cache(tool, tmp_path):
+    old = tmp_path / "a cache/objects/old.o"
+    old.parent.mkdir(parents=True)
+    old.touch()
+    os.utime(old, (0, 0))
+    build(tool)
+    assert len(list(old.parent.iterdir())) == 2 and not old.exists()
+
+
+@needs_cuda_torch
+def test_cuda_is_compiled_for_every_declared_architecture(tool, toy, monkeypatch):
+    variant, units = build(tool, "cuda")
+    assert units == ["binding.cpp", "factor.cu"]
+    assert get_local_kernel(variant, check_arch=False).times(1) == 5
+    assert json.loads((variant / "metadata.json").read_text())["backend"]["archs"] == ["8.0", "8.9", "9.0a", "12.0+PTX"]
+    library = next(variant.glob("*.so")).read_bytes()
+    assert all(f"-arch sm_{name} ".encode() in library for name in ("80", "89", "90a", "120"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.9")
+    assert build(tool, "cuda")[1] == []
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
+    assert build(tool, "cuda")[1] == ["binding.cpp", "factor.cu"]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "gpus", "wanted"),
+    [
+        ("13.0", [(8, 6)], ["8.0"]),
+        ("13.0", [(9, 0), (8, 9)], ["8.9", "9.0a"]),
+        ("13.0", [(12, 1)], ["12.0+PTX"]),
+        ("13.0", [(7, 5)], ["8.0", "8.9", "9.0a", "12.0+PTX"]),
+        ("12.6", [], ["8.0", "8.9", "9.0a"]),
+    ],
+)
+def test_architectures_follow_the_machine(toy, monkeypatch, cuda, gpus, wanted):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
+    assert Recipe.of(Project.open(toy), "cuda").capabilities == wanted
+
+
+def test_without_the_stable_abi_the_variant_names_torch(toy, edit):
+    edit(toy / "build.toml", 'stable-abi = "2.11"', 'stable-abi = { cuda = "2.11" }')
+    major, minor, *_ = torch.__version__.split(".")
+    assert Recipe.of(Project.open(toy), "cpu").variant.startswith(f"torch{major}{minor}-")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("csrc/factor.cpp", "csrc/typo.cpp", "`src` lists csrc/typo.cpp, which is not a file"),
+        ("csrc/factor.cpp", "../toy-op/csrc/factor.cpp", "which is not a file in"),
+        ("csrc/factor.cpp", "csrc/factor.cu", "is CUDA code, in a section of the cpu backend"),
+        ('["csrc/include"]', '"csrc/include"', "`include` in [kernel.cpu] must be a list of strings"),
+        ('backend = "cpu"', 'backend = "xpu"', "no [kernel.*] section for cpu"),
+        ('"2.11"', '"9.1"', "needs torch 9.1 or later"),
+        ('"2.11"', "2.11", "is not a version"),
+    ],
+)
+def test_a_bad_config_builds_nothing(tool, toy, edit, old, new, message):
+    edit(toy / "build.toml", old, new)
+    result = tool("build", "--backend", "cpu")
+    assert result.status == 1
+    assert message in result.err
+    assert not (toy / "build").exists()
+
+
+def test_a_missing_compiler(tool, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "'no-such-compiler' is not on the PATH" in tool("build", "--backend", "cpu").err
+
+
+def test_nvcc_is_installed_once_and_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    statuses, commands = [1, 0], []
+
+    def install(command, **options):
+        commands.append(command)
+        command[command.index("--target") + 1].mkdir()
+        return subprocess.CompletedProcess(command, statuses.pop(0), "", "no network")
+
+    monkeypatch.setattr(subprocess, "run", install)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    with pytest.raises(ToolError, match="set CUDA_HOME"):
+        toolchain._download("13.0.2")
+    assert toolchain._download("13.0.2") == toolchain._download("13.0.2") == tmp_path / "hub-kernels/cuda-13.0.2"
+    assert [command[-1] for command in commands] == ["cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.2"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="manylinux")
+def test_the_abi_check(tool, toy, edit):
+    pytest.importorskip("kernel_abi_check")
+    edit(toy / "build.toml", '"cpu", "cuda"', '"cpu"')
+    assert list(CHECKS["ABI"](Project.open(toy))) == []
+    declarations = 'extern "C" { int PyGen_New(), PyType_GetName(), pthread_clockjoin_np(); }\n'
+    edit(
+        toy / "csrc/factor.cpp",
+        "int factor() {",
+        declarations + "int factor() { PyGen_New(); PyType_GetName(); pthread_clockjoin_np();",
+    )
+    assert sorted(finding.partition(": ")[2] for finding in CHECKS["ABI"](Project.open(toy))) == [
+        "PyGen_New is not in Python's stable ABI",
+        "PyType_GetName is not in Python's stable ABI before 3.11",
+    ]
+    as_release(build(tool)[0])
+    assert "pthread_clockjoin_np needs GLIBC" in "\n".join(CHECKS["ABI"](Project.open(toy)))
+
+
+def test_a_listed_registration_header_is_found(toy, edit):
+    edit(toy / "build.toml", '"torch-ext/binding.cpp"', '"torch-ext/binding.cpp", "torch-ext/registration.h"')
+    assert "must not list registration.h" in "\n".join(CHECKS["layout"](Project.open(toy)))
