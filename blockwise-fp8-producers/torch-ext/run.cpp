@@ -79,7 +79,8 @@ float effective_limit(const Call& call) {
 void launch(const Problem& problem, [[maybe_unused]] int32_t device) {
 #ifdef CUDA_KERNEL
   if (device != kCpu) {
-    const torch::stable::accelerator::DeviceGuard guard(device);
+    std::optional<torch::stable::accelerator::DeviceGuard> guard;
+    if (device != torch::stable::accelerator::getCurrentDeviceIndex()) guard.emplace(device);
     void* stream;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
     return run_on_cuda(problem, device, stream);

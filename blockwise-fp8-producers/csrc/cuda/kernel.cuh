@@ -86,37 +86,37 @@ __global__ __maxnreg__(registers(kVariant)) void produce(const Problem problem, 
       if (at.owns(slot)) store_piece(sum, at.column(slot), pieces[slot]);
     }
   }
-  RowStatistics statistics{};
+
   constexpr bool kKeepPacked = kSlots == kMaxSlots || kVariant == Variant::kLean;
-  if constexpr (is_norm(op)) statistics = row_statistics<op, Half, kKeepPacked>(p, at, pieces);
-
-  float my_scale = 0.f;
-  FP8_EACH(slot, kSlots) {
-    const auto reader = [&](const VectorPiece& loaded, const Vector& vector) {
-      return [&](Values& out) {
-        kEarly ? loaded.unpack<Half>(vector, out) : load_vector<Half>(vector, at.column(slot), out);
+  with_statistics<op, Half, kKeepPacked>(p, at, pieces, [&](Standardizer standardizer, auto centre) {
+    float my_scale = 0.f;
+    FP8_EACH(slot, kSlots) {
+      const auto reader = [&](const VectorPiece& loaded, const Vector& vector) {
+        return [&](Values& out) {
+          kEarly ? loaded.unpack<Half>(vector, out) : load_vector<Half>(vector, at.column(slot), out);
+        };
       };
-    };
-    const auto read_second = [&](Values& out) { Half::unpack(seconds[slot].pairs, out); };
-    Values x;
-    Half::unpack(pieces[slot].pairs, x);
-    if (op == Op::kLayerNorm && statistics.centre != 0.f)
-      FP8_EACH(i, kPiece) x[i] -= statistics.centre;
-    transform<op, Half>(p, statistics.standardizer, x, read_second, reader(weight, p.weight), reader(bias, p.bias));
-    if (slot + 1 < kSlots) load_ahead(slot + 1);
+      const auto read_second = [&](Values& out) { Half::unpack(seconds[slot].pairs, out); };
+      Values x;
+      Half::unpack(pieces[slot].pairs, x);
+      FP8_EACH(i, kPiece) x[i] = centre(x[i]);
+      transform<op, Half>(p, standardizer, x, read_second, reader(weight, p.weight), reader(bias, p.bias));
+      if (slot + 1 < kSlots) load_ahead(slot + 1);
 
-    const float scale = scale_for(across_team(peak(x), [](float a, float b) { return larger(a, b); }), p.power_of_two);
-    const Divisor divisor(scale);
-    // Values of 16 bits often land on a tie, which only a true division gets right. A norm's are inexact anyway.
-    if (!is_norm(op) || p.round_intermediate) {
-      FP8_EACH(i, kPiece) x[i] = divisor.into(x[i]);
-    } else {
-      FP8_EACH(i, kPiece) x[i] = divisor.roughly_into(x[i]);
+      const float scale =
+          scale_for(across_team(peak(x), [](float a, float b) { return larger(a, b); }), p.power_of_two);
+      const Divisor divisor(scale);
+      // Values of 16 bits often land on a tie, which only a true division gets right. A norm's are inexact anyway.
+      if (!is_norm(op) || p.round_intermediate) {
+        FP8_EACH(i, kPiece) x[i] = divisor.into(x[i]);
+      } else {
+        FP8_EACH(i, kPiece) x[i] = divisor.roughly_into(x[i]);
+      }
+      if (at.owns(slot)) store_codes(codes, at.column(slot), x);
+      if (at.lane == slot) my_scale = scale;
     }
-    if (at.owns(slot)) store_codes(codes, at.column(slot), x);
-    if (at.lane == slot) my_scale = scale;
-  }
-  if (at.lane < kSlots && at.owns(at.lane)) store_scale(p, at.row, at.group(at.lane), my_scale);
+    if (at.lane < kSlots && at.owns(at.lane)) store_scale(p, at.row, at.group(at.lane), my_scale);
+  });
 }
 
 template <Op op, class Half, int kSlots>

@@ -31,7 +31,7 @@ struct IntegerDivisor {
 // Which build of the kernel runs.
 enum class Variant {
   kGeneral,  // tests the options as it goes
-  kPlain,    // has none: up to 7% faster on large inputs, and 0.2 us on small ones
+  kPlain,    // has none, which saves a norm 5 to 12% on large inputs and 0.2 us on small ones
   kLean,     // a plain norm with 2 slots and fewer registers, so that more rows are in flight
 };
 

@@ -44,15 +44,11 @@ __device__ __forceinline__ void row_means(const Problem& p, const Place& at, con
   }
 }
 
-struct RowStatistics {
-  float centre;  // to subtract first, unless it is 0
-  Standardizer standardizer;
-};
-
-// `kKeepPacked` spends instructions on unpacking the row twice, to hold it in half the registers.
-template <Op op, class Half, bool kKeepPacked, int kSlots>
-__device__ __forceinline__ RowStatistics row_statistics(const Problem& p, const Place& at,
-                                                        const Piece (&pieces)[kSlots]) {
+// Calls `finish(standardizer, centre)`, where `centre(x)` comes before the standardizer. `kKeepPacked` spends
+// instructions on unpacking the row twice, to hold it in half the registers.
+template <Op op, class Half, bool kKeepPacked, int kSlots, class Finish>
+__device__ __forceinline__ void with_statistics(const Problem& p, const Place& at, const Piece (&pieces)[kSlots],
+                                                Finish finish) {
   __shared__ GroupSums shared[op == Op::kLayerNorm ? 2 : 1];
   const auto mean_square = [&](float centre) {
     float means[1];
@@ -60,24 +56,28 @@ __device__ __forceinline__ RowStatistics row_statistics(const Problem& p, const 
                                  [centre](float* sums, float x) { sums[0] = fmaf(x - centre, x - centre, sums[0]); });
     return means[0];
   };
-  if constexpr (op != Op::kLayerNorm) {
-    return {0.f, {inverse_deviation(mean_square(0.f), p.eps), 0.f}};
-  } else {
+  Standardizer standardizer{};
+  if constexpr (op == Op::kLayerNorm) {
     float moments[2];
     row_means<Half, kKeepPacked>(p, at, pieces, shared, moments, [](float* sums, float x) {
       sums[0] += x;
       sums[1] = fmaf(x, x, sums[1]);
     });
-    // E[x^2] - mean^2 loses at most a bit while the mean is within one deviation of 0. Other rows take a second pass.
     const float mean = moments[0], variance = fmaf(-mean, mean, moments[1]);
+    standardizer.factor = inverse_deviation(variance, p.eps);
+    standardizer.shift = -mean * standardizer.factor;
+    // E[x^2] - mean^2 loses at most a bit while the mean is within one deviation of 0. A block with any other row takes
+    // a second pass, and ends in a copy of the code, so that the usual one has no branch and no spills.
     const bool off_centre = !(mean * mean <= variance && variance < INFINITY);
-    if (__syncthreads_or(off_centre)) {
-      const float centred = mean_square(mean);
-      if (off_centre) return {mean, {inverse_deviation(centred, p.eps), 0.f}};
+    if (__builtin_expect(__syncthreads_or(off_centre), false)) {
+      const float centre = off_centre ? mean : 0.f, centred = mean_square(centre);
+      if (off_centre) standardizer = {inverse_deviation(centred, p.eps), 0.f};
+      return finish(standardizer, [centre](float x) { return x - centre; });
     }
-    const float factor = inverse_deviation(variance, p.eps);
-    return {0.f, {factor, -mean * factor}};
+  } else if constexpr (is_norm(op)) {
+    standardizer.factor = inverse_deviation(mean_square(0.f), p.eps);
   }
+  finish(standardizer, [](float x) { return x; });
 }
 
 }  // namespace fp8
