@@ -1,6 +1,8 @@
 """The calls that compute-sanitizer watches: each kernel, at shapes that leave threads idle."""
 
 import sys
+from functools import partial
+from itertools import product
 
 import torch
 from loading import load_kernel
@@ -20,4 +22,13 @@ if __name__ == "__main__":
                 for result in results:
                     result.untyped_storage().cpu()  # padding included, so initcheck sees any byte that was not written
                 calls += 1
+    for (rows, width), layout in product(SHAPES, LAYOUTS):
+        # Views with two strides, an in-place residual, and then buffers with no room to spare.
+        residual, x = (torch.randn(3, rows + 1, width).bfloat16().cuda()[:, 1:] for _ in range(2))
+        run = partial(
+            producer(kernel, "residual_add_rms_norm"), residual, x, None, residual_out=residual, scale_layout=layout
+        )
+        _, codes, scales = run()
+        run(output=torch.empty_like(codes), scale=scales.new_empty_strided(scales.shape, scales.stride()))
+        calls += 2
     print(f"{calls} calls")

@@ -16,6 +16,13 @@ def as_codes(x):
     return x.view(E4M3)[:, :256]
 
 
+def freed(x):
+    """As FSDP leaves a parameter between uses."""
+    x = x.clone()
+    x.untyped_storage().resize_(0)
+    return x
+
+
 @pytest.fixture
 def call(kernel, device):
     """The arguments of a good call with every buffer."""
@@ -44,6 +51,9 @@ def call(kernel, device):
         ("weight", lambda c: c["weight"].half(), "must be bfloat16 or float32, got float16"),
         ("weight", lambda c: c["weight"][:128], "must have shape [256], got [128]"),
         ("weight", lambda c: c["weight"][0], "must have shape [256], got []"),
+        ("weight", lambda c: freed(c["weight"]), "has no storage"),
+        ("input", lambda c: freed(c["input"]), "has no storage"),
+        ("residual_out", lambda c: c["residual_out"].detach().requires_grad_(), "requires a gradient"),
         ("eps", lambda c: -1e-6, "must be finite and not negative, got -1e-06"),
         ("eps", lambda c: math.nan, "must be finite"),
         ("weight_offset", lambda c: math.inf, "must be finite"),
@@ -116,6 +126,13 @@ def test_options_that_contradict_each_other(kernel, call):
         kernel.quantize_fp8_block128_bf16(
             call["input"], output=call["output"], scale=call["output"].view(torch.float32)[:, :2]
         )
+
+
+@pytest.mark.gpu
+def test_out_of_memory_is_torchs_own_error(kernel):
+    x = torch.ones(1, 256, dtype=torch.bfloat16, device="cuda").expand(2**30 - 1024, -1)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        kernel.quantize_fp8_block128_bf16(x)
 
 
 @pytest.mark.parametrize("limit", [0, -1, math.nan])

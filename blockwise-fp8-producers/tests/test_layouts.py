@@ -72,6 +72,13 @@ def test_column_major_scales_are_padded_with_valid_rows(kernel, device, op, layo
     assert scales.tolist() == [ones] * (padded - rows)
 
 
+def test_new_scales_beside_a_given_output_are_padded_too(kernel, device):
+    (x,) = make_tensors("quantize", (5, 256), device)
+    output = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    _, scales = kernel.quantize_fp8_block128_bf16(x, output=output, scale_layout="column")
+    assert scales.as_strided((8, 2), (1, 8))[5:].tolist() == [[1, 1]] * 3
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_leading_dims_flatten_to_the_same_layout(kernel, device, layout):
     (x,) = make_tensors("quantize", (3, 5, 640), device)

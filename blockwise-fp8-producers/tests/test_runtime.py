@@ -107,7 +107,8 @@ def test_with_buffers_the_dispatcher_is_skipped(kernel, device, monkeypatch, op,
     options = {"limit": 1} if op.startswith("silu") else {"eps": 0.5, "weight_offset": -1} if "norm" in op else {}
     wanted = producer(kernel, op)(*tensors, scale_layout=layout, **options)
     monkeypatch.delattr(torch._ops.OpOverload, "__call__")
-    assert_same(producer(kernel, op)(*tensors, scale_layout=layout, **options, **buffers_like(wanted)), wanted)
+    with torch.device(device):
+        assert_same(producer(kernel, op)(*tensors, scale_layout=layout, **options, **buffers_like(wanted)), wanted)
 
 
 def test_a_subclass_sees_the_operator(kernel):

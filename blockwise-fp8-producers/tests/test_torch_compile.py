@@ -96,7 +96,7 @@ def test_two_revisions_in_one_process(kernel, device, tmp_path):
         assert_same(results, kernel.gelu_tanh_fp8_block128_bf16(x))
 
 
-@pytest.mark.parametrize("tracer", ["make_fx", "export"])
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "export"])
 def test_other_tracers_see_a_call_with_buffers(kernel, device, tracer):
     class Quantise(torch.nn.Module):
         def forward(self, x, output, scale):
@@ -105,5 +105,28 @@ def test_other_tracers_see_a_call_with_buffers(kernel, device, tracer):
     x, other = make_tensors("silu_mul", (3, 256), device)
     wanted = kernel.quantize_fp8_block128_bf16(other)
     example = x, *buffers_like(wanted).values()
-    traced = make_fx(Quantise())(*example) if tracer == "make_fx" else torch.export.export(Quantise(), example).module()
+    if tracer == "export":
+        traced = torch.export.export(Quantise(), example).module()
+    else:
+        traced = make_fx(Quantise(), pre_dispatch=tracer == "pre_dispatch")(*example)
     assert_same(traced(other, *buffers_like(wanted).values()), wanted)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_export_with_a_dynamic_row_count(kernel, device, layout):
+    weight = kernel.quantize_weight_fp8_block128(torch.randn(128, 640).to(device))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return [kernel.fp8_linear(*kernel.rms_norm_fp8_block128_bf16(x, None, scale_layout=layout), *weight)]
+
+    (x,) = make_tensors("quantize", (13, 640), device)
+    rows = {0: torch.export.Dim("rows", min=2, max=4096)}
+    exported = torch.export.export(Layer(), (x[:6].clone(),), dynamic_shapes=(rows,)).module()
+    assert_same(exported(x), Layer()(x))
+
+
+def test_a_layer_on_the_meta_device(kernel):
+    x, weight = torch.empty(2, 3, 256, dtype=torch.bfloat16, device="meta"), torch.empty(384, 256, device="meta")
+    result = kernel.fp8_linear(*kernel.quantize_fp8_block128_bf16(x), *kernel.quantize_weight_fp8_block128(weight))
+    assert (result.shape, result.dtype, result.is_meta) == ((2, 3, 384), torch.bfloat16, True)

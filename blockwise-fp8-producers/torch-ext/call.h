@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -48,6 +49,10 @@ struct Call {
   std::optional<double> limit;
   Argument output, scale, residual_out;  // the first two come together
 
+  // The three buffers, then the inputs.
+  std::array<const Argument*, 7> tensors() const {
+    return {&residual_out, &output, &scale, &first, &second, &weight, &bias};
+  }
   int64_t rows() const { return first.rows(); }
   int64_t width() const { return merged ? first.width() / 2 : first.width(); }
   int64_t groups() const { return width() / kGroup; }

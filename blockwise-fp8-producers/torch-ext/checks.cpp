@@ -15,7 +15,8 @@ namespace {
 using std::to_string;
 
 [[noreturn]] void refuse(const char* name, const std::string& complaint) {
-  throw std::invalid_argument(name + (" " + complaint));
+  // _dispatch.py makes a ValueError of whatever starts with an argument's name.
+  throw std::runtime_error(name + (" " + complaint));
 }
 
 std::string list(const int64_t* values, int64_t count) {
@@ -119,15 +120,14 @@ void check_scale_strides(const Call& call) {
 }
 
 void check_overlaps(const Call& call) {
-  const Argument* all[] = {&call.residual_out, &call.output, &call.scale, &call.first,
-                           &call.second,       &call.weight, &call.bias};
+  const auto all = call.tensors();
   const bool in_place = call.residual_out && same_elements(call.residual_out, call.first);
   for (int i = 0; i < 3; ++i) {
     const Argument& buffer = *all[i];
     if (!buffer) continue;
     if (buffer.may_repeat())
       refuse(buffer.name, "overlaps itself: its strides are " + list(buffer.strides, buffer.axes));
-    for (size_t j = i + 1; j < std::size(all); ++j) {
+    for (size_t j = i + 1; j < all.size(); ++j) {
       const Argument& other = *all[j];
       if (!other || !may_overlap(buffer, other)) continue;
       const bool is_input = &other == &call.first || &other == &call.second;
@@ -141,7 +141,7 @@ void check_overlaps(const Call& call) {
 
 void check(const Call& call) {
   const Argument& first = call.first;
-  for (const Argument* a : {&call.second, &call.weight, &call.bias, &call.output, &call.scale, &call.residual_out}) {
+  for (const Argument* a : call.tensors()) {
     if (*a && a->device != first.device) {
       refuse(a->name, "is on " + device_name(*a) + ", but " + first.name + " is on " + device_name(first));
     }
@@ -156,6 +156,9 @@ void check(const Call& call) {
   if (call.scale) check_buffer(call, call.scale, call.scale_dtype(), call.scale_columns());
   if (call.residual_out) check_buffer(call, call.residual_out, first.dtype, call.width());
   if (call.rows() == 0) return;
+  for (const Argument* a : call.tensors()) {
+    if (*a && !a->data) refuse(a->name, "has no storage");
+  }
   if (call.scale) check_scale_strides(call);
   check_overlaps(call);
 }

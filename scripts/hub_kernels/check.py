@@ -71,8 +71,7 @@ def check_layout(project: Project) -> Iterator[str]:
         yield f"{package / project.module} must not exist"
     if (project.package / "_ops.py").exists():
         yield f"{package / '_ops.py'} must not exist: kernel-builder generates it"
-    tables = [project.config.get("torch"), *project.config.get("kernel", {}).values()]
-    if any(Path(str(name)).name == "registration.h" for table in tables if table for name in table.get("src", [])):
+    if re.search(r"['/]registration\.h'", repr(project.config)):
         yield "build.toml must not list registration.h: kernel-builder generates it"
     for path in sorted(project.package.glob("*")):
         if path.stem in sys.stdlib_module_names | {"torch", "triton", "kernels", "numpy"}:
@@ -113,9 +112,8 @@ def check_abi(project: Project) -> Iterator[str]:
             if Path(name).suffix in BINARY_SUFFIXES:
                 yield f"{name}: a noarch kernel must not ship a library"
         return
-    for variant in _builds(project):
-        if isinstance(variant, ToolError):
-            yield str(variant)
+    if any(isinstance(variant, ToolError) for variant in _builds(project)):
+        yield "cannot be checked without a build: see `load`"
     for library in sorted(project.path.glob("build/[!.]*/*.so")):
         yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
 

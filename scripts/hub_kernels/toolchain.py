@@ -39,7 +39,7 @@ def torch_cuda() -> tuple[int, int]:
 
 
 def capabilities(declared: Sequence[str] | None) -> list[str]:
-    """TORCH_CUDA_ARCH_LIST if it is set, or what this machine's GPUs need, or without a GPU all that are declared."""
+    """What TORCH_CUDA_ARCH_LIST asks for, or what this machine's GPUs need, or without a GPU all that are declared."""
     import torch
 
     chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
@@ -48,11 +48,22 @@ def capabilities(declared: Sequence[str] | None) -> list[str]:
             origin = "TORCH_CUDA_ARCH_LIST" if chosen else "cuda-capabilities"
             raise ToolError(f"{origin}: {capability!r} is not like 8.0, 9.0a or 12.0+PTX")
     if chosen:
-        return chosen
+        served = [c for c in (_as_declared(c, declared) if declared else c for c in chosen) if c]
+        if not served:
+            raise ToolError(f"TORCH_CUDA_ARCH_LIST has nothing that a kernel for {', '.join(declared or ())} can serve")
+        return list(dict.fromkeys(served))
     known = [c for c in declared or DEFAULT_CAPABILITIES if FIRST_CUDA.get(numbers(c), (0, 0)) <= torch_cuda()]
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     best = {_best_for(torch.cuda.get_device_capability(gpu), known) for gpu in gpus}
     return known if not best or None in best else [c for c in known if c in best]
+
+
+def _as_declared(chosen: str, declared: Sequence[str]) -> str | None:
+    """Code for 9.0a needs just that. Other code compiles for its own capability and all later ones."""
+    portable = [numbers(c) for c in declared if "a" not in c and "f" not in c]
+    if portable and numbers(chosen) >= min(portable):
+        return chosen
+    return next((c for c in declared if numbers(c) == numbers(chosen)), None)
 
 
 def _best_for(gpu: tuple[int, int], known: Sequence[str]) -> str | None:

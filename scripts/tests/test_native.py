@@ -116,7 +116,7 @@ def test_a_release_is_kept_until_a_source_is_edited(tool, toy):
     as_release(build(tool)[0])
     assert tool("build", "--backend", "cpu").out.startswith("toy-op: up to date")
     os.utime(toy / "csrc/factor.cpp", (time.time() + 5,) * 2)
-    assert tool("build", "--backend", "cpu").out.startswith("toy-op: built")
+    assert "Replacing the Nix build" in tool("build", "--backend", "cpu").err
 
 
 def test_unused_objects_leave_the_cache(tool, tmp_path):
@@ -160,6 +160,18 @@ def test_architectures_follow_the_machine(toy, monkeypatch, cuda, gpus, wanted):
     assert Recipe.of(Project.open(toy), "cuda").capabilities == wanted
 
 
+@needs_cuda_torch
+def test_an_arch_list_is_held_to_what_the_code_serves(toy, edit, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.6;9.0")
+    assert Recipe.of(Project.open(toy), "cuda").capabilities == ["8.6", "9.0"]
+    edit(toy / "build.toml", '"8.0", "8.9", "9.0a", "12.0+PTX"', '"9.0a"')
+    assert Recipe.of(Project.open(toy), "cuda").capabilities == ["9.0a"]
+    for value, message in (("7.5", "has nothing that a kernel for 9.0a"), ("Hopper", "'Hopper' is not like")):
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", value)
+        with pytest.raises(ToolError, match=f"^TORCH_CUDA_ARCH_LIST:? {message}"):
+            Recipe.of(Project.open(toy), "cuda")
+
+
 def test_without_the_stable_abi_the_variant_names_torch(toy, edit):
     edit(toy / "build.toml", 'stable-abi = "2.11"', 'stable-abi = { cuda = "2.11" }')
     major, minor, *_ = torch.__version__.split(".")
@@ -186,7 +198,8 @@ def test_a_bad_config_builds_nothing(tool, toy, edit, old, new, message):
     assert not (toy / "build").exists()
 
 
-def test_a_missing_compiler(tool, monkeypatch):
+def test_another_compiler_makes_a_build_stale(tool, monkeypatch):
+    build(tool)
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "'no-such-compiler' is not on the PATH" in tool("build", "--backend", "cpu").err
 

@@ -8,9 +8,10 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import _get_current_function_mode_stack
 
 from . import _layouts
 from ._layouts import LAYOUT_FLAGS, POWER_OF_TWO, ROUND_INTERMEDIATE
@@ -27,17 +28,17 @@ def make_producer(name: str) -> Callable[..., Any]:
     """A function that takes a producer's leading arguments as a tuple, then its options, and picks the operator."""
     index, has_sum, parts = _direct.index_of(name), name.startswith("residual"), 2 if name.endswith("merged") else 1
 
-    def complete(first: Tensor, flags: int, output: Any = None, scale: Any = None, residual_out: Any = None) -> Any:
+    def complete(first: Tensor, flags: int, output: Any, scale: Any, residual_out: Any, padded: bool) -> Any:
         """The buffers in `into`'s order, with new ones for those that are None."""
         width = first.shape[-1] // parts if first.dim() else 0
-        output = _layouts.new_codes(first, width, flags) if output is None else output
-        scale = _layouts.new_scales(first, width, flags) if scale is None else scale
+        output = _layouts.new_codes(first, width) if output is None else output
+        scale = _layouts.new_scales(first, width, flags, padded) if scale is None else scale
         if not has_sum:
             return output, scale
         return output, scale, first.new_empty(first.shape) if residual_out is None else residual_out
 
     def fake_results(first: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        output, scale, *total = complete(first, rest[-1])
+        output, scale, *total = complete(first, rest[-1], None, None, None, padded=False)
         return (*total, output, scale)
 
     fresh, into = _operator(name, fake_results), _operator(f"{name}_into", lambda *arguments: None)
@@ -48,7 +49,7 @@ def make_producer(name: str) -> Callable[..., Any]:
             if arguments[0] is None:  # torch would pass it on as an undefined tensor
                 raise AttributeError
             if output is not None or scale is not None:
-                output, scale, *total = complete(arguments[0], flags, output, scale, residual_out)
+                output, scale, *total = complete(arguments[0], flags, output, scale, residual_out, padded=True)
                 into(*arguments, flags, output, scale, *total)
                 return (*total, output, scale)
             if residual_out is None:
@@ -72,13 +73,16 @@ def make_producer(name: str) -> Callable[..., Any]:
         if power_of_two is not False or round_intermediate is not False:
             flags |= POWER_OF_TWO * _boolean("power_of_two", power_of_two)
             flags |= ROUND_INTERMEDIATE * _boolean("round_intermediate", round_intermediate)
+        if isinstance(residual_out, Tensor) and residual_out.requires_grad and torch.is_grad_enabled():
+            raise ValueError("residual_out requires a gradient, which this op does not have: use torch.no_grad()")
         if is_dynamo_compiling():
             return by_operator(arguments, flags, output, scale, residual_out)
 
+        # Tracers and modes must see an operator.
         complete_already = output is not None and scale is not None and has_sum == (residual_out is not None)
         if (
             complete_already
-            and not (_len_torch_dispatch_stack() or _is_tracing())  # these must see an operator
+            and not (_len_torch_dispatch_stack() or _is_tracing() or (_len_torch_function_stack() and _function_mode()))
             and _try_into(index, *arguments, flags, output, scale, residual_out)
         ):
             results = (residual_out, output, scale) if has_sum else (output, scale)
@@ -104,6 +108,11 @@ def _operator(name: str, results: Callable[..., Any]) -> Any:
     return operator
 
 
+def _function_mode() -> bool:
+    """A default device is such a mode too, but has no interest in this call."""
+    return any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack())
+
+
 def _boolean(name: str, value: object) -> bool:
     if value not in (False, True):
         raise TypeError(f"{name} must be a bool, got {value!r}")
@@ -119,7 +128,7 @@ def _check_devices(op: Any, values: tuple[Any, ...]) -> None:
 
 
 def _explain(op: Any, values: tuple[Any, ...], error: Exception) -> NoReturn:
-    """Raises `error`, or a clearer one if an argument has the wrong type. Only a failed call pays for these checks."""
+    """Raises `error`, or a clearer one. Only a failed call pays for these checks."""
     for argument, value in zip(op._schema.arguments, values):
         wanted, noun = (Tensor, "a tensor") if "Tensor" in str(argument.type) else (Real, "a number")
         optional = argument.alias_info is not None or "Optional" in str(argument.type)
@@ -127,4 +136,9 @@ def _explain(op: Any, values: tuple[Any, ...], error: Exception) -> NoReturn:
             raise TypeError(f"{argument.name} must be {noun}, got {type(value).__name__}") from None
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
             raise ValueError(f"{argument.name} must be a dense tensor") from None
+    # The stable ABI has no exception types, so checks.cpp's and run.cpp's errors are known by their first words.
+    if str(error).partition(" ")[0] in {argument.name for argument in op._schema.arguments}:
+        raise ValueError(str(error)) from None
+    if str(error).startswith("CUDA out of memory") and not isinstance(error, torch.OutOfMemoryError):
+        raise torch.OutOfMemoryError(str(error)) from None
     raise error

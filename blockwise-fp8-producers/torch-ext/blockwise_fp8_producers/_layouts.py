@@ -20,22 +20,20 @@ def up4(count: int) -> int:
     return (count + 3) // 4 * 4
 
 
-def new_codes(like: Tensor, width: int, flags: int) -> Tensor:
-    """`fp8_linear` needs whole fours of rows, so the column-major layouts leave room for them."""
-    leading, rows = like.shape[:-1], math.prod(like.shape[:-1])
-    room = up4(rows) if flags & (COLUMN | PACKED) else rows
-    return like.new_empty(room, width, dtype=torch.float8_e4m3fn)[:rows].view(*leading, width)
+def new_codes(like: Tensor, width: int) -> Tensor:
+    return like.new_empty(*like.shape[:-1], width, dtype=torch.float8_e4m3fn)
 
 
-def new_scales(like: Tensor, width: int, flags: int) -> Tensor:
-    leading, rows, groups = like.shape[:-1], math.prod(like.shape[:-1]), width // GROUP
+def new_scales(like: Tensor, width: int, flags: int, padded: bool) -> Tensor:
+    """A fake needs no padding, and a view of padded storage would put guards on a dynamic row count."""
+    leading, room, groups = like.shape[:-1], up4(math.prod(like.shape[:-1])), width // GROUP
     if not flags & (COLUMN | PACKED):
         return like.new_empty(*leading, groups, dtype=torch.float32)
     columns, dtype, one = (up4(groups) // 4, torch.int32, 0x7F7F7F7F) if flags & PACKED else (groups, torch.float32, 1)
-    storage = like.new_empty(columns, up4(rows), dtype=dtype)
-    storage[:, rows:] = one
-    strides = [math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
-    return storage.as_strided((*leading, columns), (*strides, up4(rows)))
+    shape, strides = (*leading, columns), (*[math.prod(leading[axis + 1 :]) for axis in range(len(leading))], room)
+    if padded:
+        return like.new_full((columns, room), one, dtype=dtype).as_strided(shape, strides)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def unpack_ue8m0(packed: Tensor, groups: int) -> Tensor:

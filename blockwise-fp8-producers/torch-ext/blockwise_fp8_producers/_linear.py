@@ -53,7 +53,7 @@ def fp8_linear(
     check_linear(codes, scales, weight_codes, weight_scales, bias, out_dtype)
     tensors = codes, scales, weight_codes, weight_scales, bias
     constants: list[Any] = [x.detach() if x is not None and x.requires_grad else x for x in tensors]
-    run: Callable[..., Tensor] = _traced_linear if torch.compiler.is_compiling() else _linear
+    run: Callable[..., Tensor] = _traced_linear if torch.compiler.is_compiling() or codes.is_meta else _linear
     return run(*constants, out_dtype)
 
 
