@@ -31,7 +31,8 @@ def _quantize(values: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     if layout == "packed_ue8m0":
         exponents = (scales.view(torch.int32) + 0x7FFFFF) >> 23
         scales = (exponents << 23).view(torch.float32)
-    codes = (groups / scales[..., None]).clamp(-448, 448).flatten(-2).to(torch.float8_e4m3fn)
+    # Cast before flattening, or Inductor does not fuse this with the maximum.
+    codes = (groups / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(-2)
     if layout == "packed_ue8m0":
         fours = functional.pad(exponents, (0, -exponents.shape[1] % 4)).unflatten(-1, (-1, 4))
         scales = fours[..., 0] | fours[..., 1] << 8 | fours[..., 2] << 16 | fours[..., 3] << 24
