@@ -19,7 +19,6 @@ VALUES: dict[str, Callable[..., Tensor]] = {
     "quantize": lambda x: x.float(),
     "layer_norm": lambda x, w, b: functional.layer_norm(x.float(), x.shape[-1:], w.float(), b.float(), EPS),
     "rms_norm": _rms_norm,
-    "gelu_tanh": lambda x: functional.gelu(x.float(), approximate="tanh"),
     "gelu_tanh_bias": lambda x, bias: functional.gelu(x.float() + bias.float(), approximate="tanh"),
     "silu_mul": lambda gate, up: functional.silu(gate.float()) * up.float(),
 }

@@ -13,7 +13,7 @@ from .native import compile_library, settings
 from .project import Project, exclusive, fingerprint, read_tree, write_tree
 from .recipe import Recipe
 
-# A key of metadata.json that only development builds have: the hash of each file that went into the library.
+# Keys of metadata.json that only development builds have: hashes of the library's files, and of its other settings.
 COMPILED_FROM = "compiled-from"
 COMPILED_WITH = "compiled-with"
 

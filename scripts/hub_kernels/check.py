@@ -112,7 +112,7 @@ def check_abi(project: Project) -> Iterator[str]:
             if Path(name).suffix in BINARY_SUFFIXES:
                 yield f"{name}: a noarch kernel must not ship a library"
         return
-    if any(isinstance(variant, ToolError) for variant in _builds(project)):
+    if any(isinstance(variant, ToolError) for variant in _builds(project).values()):
         yield "cannot be checked without a build: see `load`"
     for library in sorted(project.path.glob("build/[!.]*/*.so")):
         yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
@@ -136,7 +136,7 @@ def _abi_findings(library: Path) -> Iterator[str]:
 
 def check_load(project: Project) -> Iterator[str]:
     """In a fresh process that sees no GPU, like the builder's."""
-    for backend, variant in zip(_backends(project), _builds(project), strict=True):
+    for backend, variant in _builds(project).items():
         if isinstance(variant, ToolError):
             yield str(variant)
             continue
@@ -156,16 +156,15 @@ CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
 }
 
 
-def _backends(project: Project) -> list[str]:
-    return sorted({"cpu", default_backend(project)} & set(project.backends))
-
-
-def _builds(project: Project) -> Iterator[Path | ToolError]:
-    for backend in _backends(project):
+def _builds(project: Project) -> dict[str, Path | ToolError]:
+    """For each backend that this machine can load, its variant or why there is none."""
+    builds: dict[str, Path | ToolError] = {}
+    for backend in sorted({"cpu", default_backend(project)} & set(project.backends)):
         try:
-            yield build(project, backend).variant
+            builds[backend] = build(project, backend).variant
         except ToolError as error:
-            yield error
+            builds[backend] = error
+    return builds
 
 
 def _parse(
