@@ -11,6 +11,7 @@ from . import project, testing
 from .build import build as build_kernel
 from .check import CHECKS
 from .errors import ToolError
+from .library import build_library, declared_namespace
 
 app = typer.Typer(
     help="Build, check, test and benchmark Hub kernels.",
@@ -86,11 +87,15 @@ def build(
     kernels: Kernels = None,
     backend: Annotated[Device | None, typer.Option(help="By default, the one that torch was built for.")] = None,
 ) -> None:
-    """Build into KERNEL/build/VARIANT, without Nix. The last line is that path."""
+    """Build into KERNEL/build/VARIANT, without Nix. The last line is that path, or its bare library's if it has one."""
+    chosen = backend.value if backend else None
     for kernel in project.find(kernels or ()):
-        result = build_kernel(kernel, backend.value if backend else None)
+        namespace = declared_namespace(kernel)
+        result = build_kernel(kernel, chosen)
         typer.echo(f"{kernel.name}: {'built' if result.rebuilt else 'up to date'}")
         typer.echo(result.variant)
+        if namespace:
+            typer.echo(build_library(kernel, namespace, chosen))
 
 
 @app.command()

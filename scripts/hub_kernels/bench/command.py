@@ -1,6 +1,5 @@
 """The `bench` command: check the arguments, load, measure, report."""
 
-import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from .. import load
 from ..errors import ToolError
 from ..project import Project
-from . import clocks, machine, report
+from . import clocks, files, machine, report
 from .measure import Meter
 from .results import Results, read_results
 from .workload import declared_workloads
@@ -31,17 +30,17 @@ def bench(
     """Returns whether every result was right."""
     if artifact and backend == "installed" and len(projects) != 1:
         raise ToolError("--artifact holds one kernel: name it")
-    if plot and plot.suffix[1:].lower() not in report.PLOT_FORMATS:
-        raise ToolError(f"--plot {plot} must end in one of .{', .'.join(report.PLOT_FORMATS)}")
+    if plot:
+        files.check_plot(plot)
     _check_destinations({"--json": json, "--plot": plot}, compare)
     old = read_results(compare) if compare else None
 
     results = _measure([(project, load.load_from(project, backend, artifact)) for project in projects], suite, backend)
     if json:
-        _write(json, results.to_json().encode())
+        files.write(json, results.to_json().encode())
     report.print_table(results, old)
     if plot:
-        _write(plot, report.plot(results, plot.suffix[1:].lower()))
+        files.write(plot, report.plot(results, plot.suffix[1:].lower()))
     return not any(row.wrong for row in results.rows)
 
 
@@ -87,19 +86,5 @@ def _check_destinations(destinations: dict[str, Path | None], compare: Path | No
         target = path.resolve()
         if target in taken:
             raise ToolError(f"{flag} {path} would overwrite the file given to {taken[target]}")
-        if target.exists() and not target.is_file():
-            raise ToolError(f"{flag} {path} is not a regular file")
-        if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-            raise ToolError(f"{flag} {path}: {target.parent} is not a writable directory")
+        files.check_destination(flag, path)
         taken[target] = flag
-
-
-def _write(path: Path, data: bytes) -> None:
-    """An earlier file stays whole until the new one is."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,8 +8,6 @@ from rich.table import Table
 
 from .results import Results, Row
 
-PLOT_FORMATS = ("png", "svg", "pdf")
-
 
 def print_table(results: Results, old: Results | None = None) -> None:
     before = {row.key: row.us for row in old.rows} if old else {}

@@ -1,0 +1,12 @@
+"""Makes the tool and the lab's own folders importable from a checkout."""
+
+import sys
+from pathlib import Path
+
+import kernels
+
+LAB = Path(__file__).resolve().parents[1]
+sys.path += [str(LAB), str(LAB.parent / "scripts")]
+kernels.__path__.append(
+    str(LAB / "kernels")
+)  # The Hub's loader has taken the name, so `kernels.triton` goes inside it.

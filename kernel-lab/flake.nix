@@ -1,0 +1,16 @@
+{
+  description = "kernel-lab: three ops in PyTorch, Triton and CUDA C++, side by side";
+
+  inputs.kernel-builder.url = "github:huggingface/kernels/8ac69fc542a4306eade0759ef7c45b4f2ae57df0";
+
+  outputs =
+    { self, kernel-builder }:
+    kernel-builder.lib.genKernelFlakeOutputs {
+      inherit self;
+      path = ./.;
+      pythonCheckInputs = ps: [
+        ps.hypothesis
+        ps.numpy
+      ];
+    };
+}

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch: what it means, and the speed to beat."""

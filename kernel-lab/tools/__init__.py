@@ -1,0 +1,1 @@
+"""For working in the lab. Unlike the ops, these need the repository around them."""

@@ -1,0 +1,47 @@
+"""Operators that compute nothing, for timing what a call costs on the host.
+
+The functions check their arguments, which takes time too. To leave that out, time the operators in `ops`.
+"""
+
+from __future__ import annotations
+
+from enum import IntFlag
+
+from torch import Tensor
+
+from ._ops import ops
+
+__all__ = ["Part", "empty_call", "guard_loop", "ops"]
+
+
+class Part(IntFlag):
+    """What a CUDA operator does around its kernel."""
+
+    GUARD = 1
+    STREAM = 2
+    ALLOCATE = 4
+    LAUNCH = 8
+
+
+def guard_loop(tensor: Tensor, inner_loops: int) -> None:
+    """Enters and leaves a `c10::DeviceGuard` for the tensor's device `inner_loops` times, and launches nothing."""
+    _check(tensor, "inner_loops", inner_loops)
+    ops.guard_loop.default(tensor, inner_loops)
+
+
+def empty_call(tensor: Tensor, parts: int) -> Tensor | None:
+    """Does only the chosen parts of a call. With `ALLOCATE`, it returns an uninitialised tensor like its input.
+
+    `STREAM` needs a CUDA tensor. `LAUNCH` starts an empty kernel, and needs `GUARD` and `STREAM`.
+    """
+    _check(tensor, "parts", parts)
+    return ops.empty_call.default(tensor, int(parts))
+
+
+def _check(tensor: Tensor, name: str, number: int) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor must be a tensor, got {type(tensor).__name__}")
+    if not isinstance(number, int) or isinstance(number, bool):
+        raise TypeError(f"{name} must be an int, got {type(number).__name__}")
+    if not 0 <= number < 2**63:
+        raise ValueError(f"{name} must not be negative, and must fit in 64 bits, got {number}")
