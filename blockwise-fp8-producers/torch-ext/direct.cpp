@@ -50,16 +50,24 @@ void require(bool condition) {
   if (!condition) throw std::invalid_argument("declined");
 }
 
+// Reads `(index, leading, *others)` as `(*leading, *others)`, which Python would take longer to make.
 struct TupleReader {
-  PyObject* tuple;
-  Py_ssize_t position;
+  PyObject *tuple, *leading = PyTuple_GetItem(tuple, 1);
+  Py_ssize_t count = leading ? PyTuple_Size(leading) : -1, position = 0;
 
-  PyObject* take() {
-    PyObject* item = PyTuple_GetItem(tuple, position++);
+  PyObject* peek() const {
+    require(count >= 0);
+    PyObject* item =
+        position < count ? PyTuple_GetItem(leading, position) : PyTuple_GetItem(tuple, 2 + position - count);
     require(item);
     return item;
   }
-  bool skip_none() { return PyTuple_GetItem(tuple, position) == Py_None && ++position; }
+  PyObject* take() {
+    PyObject* item = peek();
+    ++position;
+    return item;
+  }
+  bool skip_none() { return peek() == Py_None && ++position; }
 
   Argument input(const char* name) {
     PyObject* item = take();
@@ -92,9 +100,8 @@ struct WithoutGil {
 
 PyObject* try_into(PyObject*, PyObject* arguments) {
   try {
-    TupleReader reader{arguments, 0};
-    const Producer& producer = kProducers.at(reader.integer());
-    Call call = read_call(producer, Given::kAll, reader);
+    const Producer& producer = kProducers.at(PyLong_AsSize_t(PyTuple_GetItem(arguments, 0)));
+    Call call = read_call(producer, Given::kAll, TupleReader{arguments});
     check(call);
     require(!needs_copies(call));
     const WithoutGil unlocked;
@@ -131,7 +138,7 @@ PyObject* index_of(PyObject*, PyObject* arguments) {
 PyMethodDef methods[] = {
     {"enable", enable, METH_VARARGS, "enable(exchange_api, Tensor, Parameter): whether calls may now be taken."},
     {"index_of", index_of, METH_VARARGS, "index_of(name): a producer's number."},
-    {"try_into", try_into, METH_VARARGS, "try_into(index, *arguments of name_into): whether it ran the call."},
+    {"try_into", try_into, METH_VARARGS, "try_into(index, leading, flags, *buffers): whether it ran the call."},
     {},
 };
 

@@ -92,8 +92,11 @@ def test_gradients_are_refused(kernel, good, name):
     good[name].requires_grad_()
     with pytest.raises(NotImplementedError, match=rf"^{name} requires grad"):
         kernel.hydra(**good)
-    with torch.no_grad():
-        assert_same_bits(kernel.hydra(**good), expected)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_same_bits(kernel.hydra(**good), expected)
+    with pytest.raises(NotImplementedError, match=rf"^{name} requires grad"):
+        kernel.hydra(**good)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_right, assert_same_bits, check, random_qkv
+from support import assert_right, assert_same_bits, check, internal, random_qkv
 
 
 def shifted(x):
@@ -36,6 +36,23 @@ def test_a_view_that_grows_from_one_key(kernel, device, view):
     k, v = VIEWS[view](k), VIEWS[view](v)
     for keys in (1, 2, 20):
         check(kernel, q, k[:, :, :keys], v[:, :, :keys])
+
+
+def test_a_growing_cache_needs_no_new_signature(kernel, device, monkeypatch):
+    q, k, v = random_qkv(device, keys=40)
+    options = {"kv_lengths": torch.tensor([30], device=device), "sliding_window": 19}
+    cases = [(k[:, :, :n].clone(), v[:, :, :n]) for n in (1, 17, 17, 40)]
+    wanted = [kernel.hydra(q, *case, **options) for case in cases]
+    monkeypatch.setattr(internal(kernel, "_dispatch"), "_by_signature", None)
+    for case, expected in zip(cases, wanted, strict=True):
+        assert_same_bits(kernel.hydra(q, *case, **options), expected)
+
+
+def test_negated_views_and_one_tensor_twice(kernel, device):
+    q, k, v = random_qkv(device, keys=40)
+    for _ in range(2):
+        assert_same_bits(kernel.hydra(q, k, -v), kernel.hydra(q, k, torch._neg_view(v)))
+        assert_same_bits(kernel.hydra(q, k, k.clone()), kernel.hydra(q, k, k))
 
 
 def test_strided_lengths_and_sinks(kernel, device):

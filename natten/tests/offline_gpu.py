@@ -10,8 +10,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -89,6 +91,12 @@ def compile_all(kernel, driver):
     return found
 
 
+def repeat_addresses(kernel):
+    """Results lie at the same address every time, which is another one for each dtype."""
+    memory = cache(lambda dtype: torch.empty(2**22, dtype=dtype))
+    internal(kernel, "_launch").allocate = lambda shape, strides, dtype: memory(dtype).as_strided(shape, strides)
+
+
 def launch_routes(kernel, driver):
     """For each launch, what the C launcher gets from Triton's route and from ours."""
 
@@ -99,8 +107,8 @@ def launch_routes(kernel, driver):
             return "None"
         return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
 
-    memory, runs = torch.empty(2**22), []  # the same addresses both times
-    internal(kernel, "_launch").allocate = lambda shape, strides, dtype: memory.view(dtype).as_strided(shape, strides)
+    runs = []
+    repeat_addresses(kernel)
     inputs = random_inputs("cpu", (48, 48), dim=128, dtype=torch.bfloat16)
     for _ in range(2):
         with_gradients(bind(kernel.na2d, 48), inputs, inputs[:1])
@@ -108,6 +116,22 @@ def launch_routes(kernel, driver):
         driver.launches.clear()
         triton.compiler.CompiledKernel.__getitem__ = None  # which only Triton's route needs
     return runs
+
+
+def shortcuts(kernel, driver):
+    """What the C launcher gets from a call that plans, and from the same call once only addresses are left to pass."""
+    pairs, launch = [], internal(kernel, "_launch")
+    inputs = random_inputs("cpu", (9, 9), dim=64, dtype=torch.bfloat16)[:3]
+    repeat_addresses(kernel)
+    for return_lse in (False, True):
+        kernel.na2d(*inputs, 7, return_lse=return_lse)
+        internal(kernel, "_calls").known.clear()
+        driver.launches.clear()
+        kernel.na2d(*inputs, 7, return_lse=return_lse)
+        with mock.patch.object(launch.Forward, "__call__", None):
+            kernel.na2d(*inputs, 7, return_lse=return_lse)
+        pairs.append([repr(arguments) for arguments in driver.launches])
+    return pairs
 
 
 def resize(kernel, driver):

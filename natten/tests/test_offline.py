@@ -35,7 +35,8 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
 
 
 def test_launches_compile_once_and_pass_what_triton_would(kernel):
-    loaded, (ordinary, direct) = offline(kernel, 90, "resize", "launch_routes")
+    loaded, pairs, (ordinary, direct) = offline(kernel, 90, "resize", "shortcuts", "launch_routes")
     assert loaded == [3, 0]
+    assert [planned == short for planned, short in pairs] == [True, True]
     assert len(direct) == 3
     assert direct == ordinary[-3:]

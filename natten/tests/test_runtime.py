@@ -1,6 +1,7 @@
 """Graphs, streams, threads, repeatability and memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,20 @@ def test_graph_replay_follows_sequence_lengths(kernel):
         lengths.copy_(torch.tensor(now))
         graph.replay()
         assert_same_bits(results, run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", WINDOWS)
+def test_repeated_inference_follows_its_inputs_and_stream(kernel, window):
+    for _ in range(3):
+        inputs = random_inputs("cuda", (60, 70), heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16)[:3]
+        run = partial(kernel.na2d, *inputs, window, return_lse=True)
+        wanted = kernel.na2d(*(x.clone().requires_grad_() for x in inputs), window, return_lse=True)
+        assert_same_bits(run(), wanted)
+        graph, replayed = capture(run)
+        graph.replay()
+        assert_same_bits(replayed, wanted)
+        assert torch.equal(kernel.na2d(*inputs, window), wanted[0])
 
 
 @pytest.mark.gpu

@@ -73,7 +73,7 @@ def make_producer(name: str) -> Callable[..., Any]:
         if power_of_two is not False or round_intermediate is not False:
             flags |= POWER_OF_TWO * _boolean("power_of_two", power_of_two)
             flags |= ROUND_INTERMEDIATE * _boolean("round_intermediate", round_intermediate)
-        if isinstance(residual_out, Tensor) and residual_out.requires_grad and torch.is_grad_enabled():
+        if has_sum and getattr(residual_out, "requires_grad", False) and torch.is_grad_enabled():
             raise ValueError("residual_out requires a gradient, which this op does not have: use torch.no_grad()")
         if is_dynamo_compiling():
             return by_operator(arguments, flags, output, scale, residual_out)
@@ -83,7 +83,7 @@ def make_producer(name: str) -> Callable[..., Any]:
         if (
             complete_already
             and not (_len_torch_dispatch_stack() or _is_tracing() or (_len_torch_function_stack() and _function_mode()))
-            and _try_into(index, *arguments, flags, output, scale, residual_out)
+            and _try_into(index, arguments, flags, output, scale, residual_out)
         ):
             results = (residual_out, output, scale) if has_sum else (output, scale)
         else:

@@ -17,7 +17,7 @@ from ._checks import Options
 from ._device.attention import hydra_attention
 from ._device.splits import hydra_merge_splits
 from ._device.states import hydra_merge_states
-from ._launcher import Launcher
+from ._launcher import ADDRESS, Launcher
 from ._plan import Plan, Variant, plan
 from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
 
@@ -67,7 +67,8 @@ class Attention:
         self.out = self.shape, (heads * queries * head_dim, queries * head_dim, head_dim, 1), q.dtype
         self.lse = (self.shape[:3], (heads * queries, queries, 1), torch.float32) if options.return_lse else None
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
-        self.last: tuple[object, Strides, Route] | None = None  # Most calls lie in memory like the one before.
+        # Most calls lie in memory like the one before, and a model's layers all have as many keys.
+        self.last: tuple[Any, ...] = (None,)
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, keys: int
@@ -80,13 +81,29 @@ class Attention:
             return out, lse
 
         tf32 = self.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        placement = q.stride(), k.stride(), v.stride(), q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15, tf32
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        lengths_stride = 0 if lengths is None else lengths.stride(0)
+        sinks_stride = 0 if sinks is None else sinks.stride(0)
+        placement = (
+            q.stride(),
+            k.stride(),
+            v.stride(),
+            q_at & 15,
+            k_at & 15,
+            v_at & 15,
+            lengths_stride,
+            sinks_stride,
+            tf32,
+        )
         last = self.last
-        if last is None or last[0] != placement:
-            last = self.last = placement, *self._route(q, k, v, lengths, sinks, tf32)
-        _, strides, (planned, attention, merge) = last
+        if last[0] != placement or last[1] != keys:
+            strides, route = last[2] if last[0] == placement else self._route(q, k, v, lengths, sinks, tf32)
+            splits = route.plan.splits(keys)
+            numbers = *strides, lengths_stride, sinks_stride, keys, splits, *route.plan.scalars
+            last = self.last = placement, keys, (strides, route), splits, numbers
+        _, _, (_, (planned, attention, merge)), splits, numbers = last
 
-        variant, splits, stream = planned.variant, planned.splits(keys), current_stream(self.index)
+        variant, stream = planned.variant, current_stream(self.index)
         partials = counters = k_boxes = v_boxes = None
         if variant.split:
             floats = planned.split_floats * splits if splits > 1 else 1
@@ -96,23 +113,22 @@ class Attention:
                 partials = allocate((floats,), (1,), torch.float32)
         if variant.tma:
             torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-            k_boxes, v_boxes = _boxes(k, strides[4:8], variant, out), _boxes(v, strides[8:], variant, out)
-        lengths_stride = 0 if lengths is None else lengths.stride(0)
-        sinks_stride = 0 if sinks is None else sinks.stride(0)
+            k_boxes, v_boxes = _boxes(k, numbers[4:8], variant, out), _boxes(v, numbers[8:12], variant, out)
         at = attention.pointer
-        arguments = (
-            at(q), at(k), at(v), at(out),
+        direct = at is ADDRESS
+        pointers = (
+            q_at if direct else q, k_at if direct else k, v_at if direct else v, at(out),
             None if lse is None else at(lse),
             None if lengths is None else at(lengths),
             None if sinks is None else at(sinks),
             None if partials is None else at(partials),
             None if counters is None else at(counters),
-            k_boxes, v_boxes, *strides, lengths_stride, sinks_stride, keys, splits, *planned.scalars,
+            k_boxes, v_boxes,
         )  # fmt: skip
-        attention.launch(planned.items * splits, stream, arguments)
+        attention.launch(planned.items * splits, stream, pointers + numbers)
         if merge is not None:
-            pointers = [None if tensor is None else merge.pointer(tensor) for tensor in (out, lse, sinks, partials)]
-            arguments = *pointers, sinks_stride, self.shape[1], self.shape[2], self.rows, splits, planned.scalars[-1]
+            merged = [None if tensor is None else merge.pointer(tensor) for tensor in (out, lse, sinks, partials)]
+            arguments = *merged, sinks_stride, *self.shape[1:3], self.rows, splits, planned.scalars[-1]
             if splits > 1:
                 merge.launch(ceil_div(self.rows, variant.merge_rows), stream, arguments)
             else:

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from ._device.numerics import INTERPRETED
 
+ADDRESS = Tensor.data_ptr
+
 
 class Launcher:
     """One compilation of a kernel whose last parameter is its only constexpr.
@@ -46,7 +48,7 @@ class Launcher:
         if packed:
             launch(blocks, 1, 1, stream, *fixed, (*arguments, self._constant))
         else:
-            launch(blocks, 1, 1, stream, *fixed, *arguments, self._constant)
+            launch(*((blocks, 1, 1, stream) + fixed + arguments + (self._constant,)))  # noqa: RUF005  faster than stars
 
     def _adopt(self, compiled: Any) -> None:
         # The probe reads its result back, which a stream that is being captured cannot do.
@@ -64,7 +66,7 @@ class Launcher:
             self._direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
         else:
             self._direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
-        self.pointer = Tensor.data_ptr
+        self.pointer = ADDRESS
 
 
 @triton.jit(do_not_specialize=["wide", "small"])

@@ -44,9 +44,11 @@ def attend(
     except ValueError:  # a `torch.Size`, say
         request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
     if extra_k is None and extra_v is None and q_offsets is None:
-        for matches, run in _calls.known.get(request, ()):
-            if matches(q, k, v) and not (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
-                return run(tensors)
+        for matches, run, shortcut in _calls.known.get(request, ()):
+            if matches(q, k, v):
+                q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+                if not (q_at | k_at | v_at) & 15:
+                    return shortcut(q_at, k_at, v_at) if shortcut else run(tensors)
     return _attend_in_general(request, Inputs(*tensors), settings, want_lse)
 
 
@@ -66,11 +68,16 @@ def _attend_in_general(
         spec = check(inputs, *settings)
         run = _calls.backend(inputs.q).prepare_forward(spec, inputs, want_lse or train)
         found = _calls.remember(signature, (spec, run))
+    if train:
+        return Attend.apply(*found, *inputs)
+    run = found[1]
+    results = run(inputs)
     distinct = len(given) == 3 == len(set(map(id, given)))  # A guard never matches one tensor twice.
     if _Guard and distinct and not tracked and not any(x.data_ptr() & 15 for x in given):
         guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        _calls.remember(request, ((guard.check, found[1]), *_calls.known.get(request, ())[: MAX_GUARDS - 1]))
-    return Attend.apply(*found, *inputs) if train else found[1](inputs)
+        entry = guard.check, run, run.shortcut() if hasattr(run, "shortcut") else None
+        _calls.remember(request, (entry, *_calls.known.get(request, ())[: MAX_GUARDS - 1]))
+    return results
 
 
 def _autocast(x: Any) -> Any:

@@ -69,10 +69,30 @@ class Forward(Call):
         self.out = dense((*rows, inputs.v.shape[-1]), inputs.q.dtype)
         self.lse = dense(rows, torch.float32) if want_lse else None
 
-    def run(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
+    def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
+        """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
+        binding = self.bindings.get((FORWARD, False))
+        if self.fp32 or binding is None or binding.maps or not (binding.blocks and binding.launcher.direct):
+            return None
+        index, out_layout, lse_layout = self.index, self.out, self.lse
+        launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, *binding.rest)
+
+        def run(q: int, k: int, v: int) -> tuple[Tensor, Tensor | None]:
+            if index != current_device():
+                with torch.cuda.device(index):
+                    return run(q, k, v)
+            out = allocate(*out_layout)
+            lse = allocate(*lse_layout) if lse_layout else None
+            pointers = q, k, v, None, None, out.data_ptr(), None if lse is None else lse.data_ptr()
+            launch(blocks, current_stream(index), pointers + rest)
+            return out, lse
+
+        return run
+
+    def __call__(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
         if self.index != current_device():
             with torch.cuda.device(self.index):
-                return self.run(inputs)
+                return self(inputs)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
         if q_offsets is not None:  # No block owns the padding after the last sequence.
@@ -125,7 +145,7 @@ class Backward(Call):
 
 
 def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    return Forward(spec, inputs, want_lse).run
+    return Forward(spec, inputs, want_lse)
 
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:

@@ -8,7 +8,6 @@ internals, so a probe tries it before its first use.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -38,17 +37,12 @@ class Launcher:
         self, kernel: triton.JITFunction, parameters: tuple[Parameter, ...], constant: object, **options: Any
     ) -> None:
         self._kernel, self._constant = kernel, constant
-        self._direct: tuple[Callable[..., None], tuple[object, ...], bool] | None = None
+        self.direct: Any = None  # the C launcher, its fixed arguments, and whether it takes the others as a tuple
         self._compiled = None if INTERPRETED else _compile(kernel, parameters, constant, options)
 
     def launch(self, blocks: int, stream: int, tensors: tuple[Tensor | None, ...], rest: tuple[object, ...]) -> None:
-        if self._direct is not None:
-            launch, fixed, packed = self._direct
-            addresses = [x if x is None else x.data_ptr() for x in tensors]  # Given a tensor, it would ask the driver.
-            if packed:
-                launch(blocks, 1, 1, stream, *fixed, (*addresses, *rest, self._constant))
-            else:
-                launch(blocks, 1, 1, stream, *fixed, *addresses, *rest, self._constant)
+        if self.direct is not None:
+            self.launch_at(blocks, stream, tuple([x if x is None else x.data_ptr() for x in tensors]) + rest)
         elif self._compiled is None:
             self._kernel[(blocks,)](*tensors, *rest, self._constant)
         else:
@@ -56,6 +50,14 @@ class Launcher:
             # The probe reads its result back, which a stream that is being captured cannot do.
             if not torch.cuda.is_current_stream_capturing() and self._kernel is not _probe and direct_route_works():
                 self.go_direct()
+
+    def launch_at(self, blocks: int, stream: int, arguments: tuple[object, ...]) -> None:
+        """Only once `direct` is set. It takes addresses, since given a tensor Triton would ask the driver about it."""
+        launch, fixed, packed = self.direct
+        if packed:
+            launch(blocks, 1, 1, stream, *fixed, (*arguments, self._constant))
+        else:
+            launch(*((blocks, 1, 1, stream) + fixed + arguments + (self._constant,)))  # noqa: RUF005  faster than stars
 
     def go_direct(self) -> None:
         """From now on, call the C launcher as Triton's Python wrapper would, without launch hooks."""
@@ -66,9 +68,9 @@ class Launcher:
         head = compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl
         if hasattr(wrapper, "kernel_signature"):  # Since Triton 3.7, the kernel's arguments are one tuple.
             types = wrapper.arg_annotations, wrapper.kernel_signature
-            self._direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
+            self.direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
         else:
-            self._direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
+            self.direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
 
 
 def _compile(
