@@ -66,7 +66,7 @@ def compile_library(recipe: Recipe, namespace: str) -> bytes:
             if target.exists():
                 target.touch()
             else:
-                print(f"Compiling {source}", file=sys.stderr, flush=True)
+                sys.stderr.write(f"Compiling {source}\n")  # in one piece, since other threads write too
                 define = f"-DTORCH_EXTENSION_NAME={namespace}"
                 _run([*command, define, "-c", f"./{source}", "-o", f"./{source}.o"], folder, f"compile {source}")
                 (folder / f"{source}.o").replace(target)

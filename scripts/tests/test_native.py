@@ -243,3 +243,28 @@ def test_the_abi_check(tool, toy, edit):
 def test_a_listed_registration_header_is_found(toy, edit):
     edit(toy / "build.toml", '"torch-ext/binding.cpp"', '"torch-ext/binding.cpp", "torch-ext/registration.h"')
     assert "must not list registration.h" in "\n".join(CHECKS["layout"](Project.open(toy)))
+
+
+def test_a_declared_library_is_the_last_line_and_follows_its_sources(tool, toy, edit):
+    def library():
+        result = tool("build", "--backend", "cpu")
+        *_, variant, last = result.out.splitlines()
+        assert Path(variant).parent == toy / "build" and not list(Path(variant).parent.rglob("toy_fixed*"))
+        return Path(last)
+
+    (toy / "library.toml").write_text('namespace = "toy_fixed"')
+    first = library().stat()
+    assert library().stat().st_ino == first.st_ino
+    library().write_bytes(b"cut short")
+    assert library().stat().st_size == first.st_size
+    edit(toy / "csrc/include/factor.h", "2", "7")
+    torch.ops.load_library(library())
+    assert torch.ops.toy_fixed.times(3) == 21
+
+
+@pytest.mark.parametrize("text", ["", "namespace = 3", 'namespace = "a b"', 'namespace = "../a"', "namespace"])
+def test_a_bad_namespace_builds_nothing(tool, toy, text):
+    (toy / "library.toml").write_text(text)
+    result = tool("build")
+    assert result.status == 1 and "library.toml" in result.err
+    assert not (toy / "build").exists() and not (toy / "lib").exists()
