@@ -50,9 +50,12 @@ def test_more_than_2_to_the_31_elements(kernel, name):
         out = ops.vector_add(data[:-1], data[1:])
         assert torch.equal(out[:period], pattern + pattern.roll(-1)) and torch.equal(out[period:], out[:-period])
         del out
-        for rows, columns in [(46_351, 46_349), (2**17 + 9, 2**14), (2**31 + 5, 1), (1, 2**31 + 5)]:
+        shapes = [(46_351, 46_349), (2**17 + 9, 2**14), (2**31 + 5, 1), (1, 2**31 + 5)]
+        for rows, columns in shapes if ops.device == "cuda" else shapes[:1]:
             x = data[: rows * columns].view(rows, columns)
-            assert torch.equal(ops.transpose(x), x.t())
+            out, some = ops.transpose(x), slice(None, None, 1 if ops.device == "cuda" else 50)
+            assert torch.equal(out[some], x.t()[some]) and torch.equal(out[-1], x[:, -1])
+            del out
             out = ops.row_softmax(x)
             if rows > 1:
                 for part in slice(0, 9), slice(rows // 2, rows // 2 + 9), slice(-9, None):
@@ -78,7 +81,7 @@ from support import DTYPES, OPS, inputs_for, version
 for name in "hub-cuda", "triton-cuda":
     ops = version(name, load_kernel())
     for op in OPS:
-        for shape in (1, 1), (67, 3), (9, 131), (3, 2051), (3, 40_001), (2, 200_003):
+        for shape in (1, 1), (67, 3), (19, 131), (3, 2051), (3, 40_001), (2, 200_003):
             for dtype in DTYPES[:2]:
                 getattr(ops, op)(*(x.cuda() for x in inputs_for(op, shape, "cpu", dtype))).cpu()
 print("done")

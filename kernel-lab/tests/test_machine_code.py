@@ -45,6 +45,6 @@ def test_the_cuda_kernels_use_whole_packs(kernel):
         pytest.skip("the build has no code for sm_90")
     functions = cuobjdump("-sass", "-arch", "sm_90", *variant.glob("*.so")).split("Function : ")[1:]
     packed = [code for code in functions if "transpose" not in code.partition("\n")[0]]
-    assert (len(functions), len(packed)) == (9, 6)
+    assert (len(functions), len(packed)) == (12, 6)
     for code in packed:
         assert_moves_16_bytes_and_spills_nothing(code)

@@ -33,6 +33,13 @@ def whole_rows_kernel(
 
 
 @triton.jit
+def _absorb(top: tl.tensor, total: tl.tensor, values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The online softmax: `total` is the sum of exp(x - top) so far, and shrinks when the maximum rises."""
+    higher = tl.maximum(top, tl.max(values))
+    return higher, total * tl.exp(top - higher) + tl.sum(tl.exp(values - higher))
+
+
+@triton.jit
 def chunked_kernel(x: tl.tensor, out: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> None:
     # The row is an aligned body between two short edges, so an odd width is slow only at the edges.
     start = tl.program_id(0).to(tl.int64) * columns
@@ -42,16 +49,13 @@ def chunked_kernel(x: tl.tensor, out: tl.tensor, columns: tl.tensor, BLOCK: tl.c
     in_row = (edge >= start) & (edge < start + columns)
     edge_values = tl.load(x + edge, in_row, NEG_INF).to(tl.float32)
 
-    # The online softmax: when the maximum rises, the sum so far shrinks. It is finite, since -inf minus -inf is NaN.
-    top = tl.maximum(tl.max(edge_values), LOWEST)
-    total = tl.sum(tl.exp(edge_values - top))
+    top, total = tl.full((), LOWEST, tl.float32), 0.0  # finite, since -inf minus -inf is NaN
     chunks, offset = tl.cdiv(body_end - body, BLOCK), tl.arange(0, BLOCK)
     for chunk in range(chunks):
         index = body + chunk * BLOCK + offset
         values = tl.load(x + index, index < body_end, NEG_INF, eviction_policy="evict_last").to(tl.float32)
-        higher = tl.maximum(top, tl.max(values))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(values - higher))
-        top = higher
+        top, total = _absorb(top, total, values)
+    top, total = _absorb(top, total, edge_values)
 
     # Backwards, since the last chunks are the likeliest to be in the cache still.
     scale = 1 / total
@@ -70,12 +74,13 @@ def triton_row_softmax(x: Tensor) -> Tensor:
     out = x.new_empty(rows, columns)
     if out.numel() == 0:
         return out
-    block = min(triton.next_power_of_2(columns), MAX_BLOCK)
-    warps = min(max(block // 512, 4), 16)
     with torch.cuda.device_of(x):
         if columns <= (MIN_BLOCK if columns % ALIGN.value else MAX_BLOCK):
-            together = max(MIN_BLOCK // block, 1)
+            block = triton.next_power_of_2(columns)
+            together, warps = max(MIN_BLOCK // block, 1), min(max(block // 512, 4), 16)
             whole_rows_kernel[(triton.cdiv(rows, together),)](x, out, rows, columns, together, block, num_warps=warps)
         else:
-            chunked_kernel[(rows,)](x, out, columns, block, num_warps=warps)
+            # From 2 to 4 chunks where that fits, so that a last one which is nearly empty wastes little.
+            block = min(max(triton.next_power_of_2(columns + 1) // 4, MIN_BLOCK), MAX_BLOCK)
+            chunked_kernel[(rows,)](x, out, columns, block, num_warps=max(block // 1024, 4))
     return out

@@ -13,15 +13,17 @@ from reference.checks import check_matrix
 
 from .common import readable
 
-TILE, WARPS = 64, 8
+SIDE, WARPS = 64, 8
 
 
 @triton.jit
-def transpose_kernel(x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, TILE: tl.constexpr) -> None:
+def transpose_kernel(
+    x: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     # Neighbouring programs go down x, so that the writes are the side that stays in order.
-    tiles_down = (rows - 1) // TILE + 1
-    row = (tl.program_id(0) % tiles_down).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    column = (tl.program_id(0) // tiles_down).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    tiles_down = (rows - 1) // HEIGHT + 1
+    row = (tl.program_id(0) % tiles_down).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = (tl.program_id(0) // tiles_down).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = (row < rows) & (column < columns)
     tl.store(out + column * rows + row, tl.load(x + row * columns + column, inside), inside)
 
@@ -32,7 +34,10 @@ def triton_transpose(x: Tensor) -> Tensor:
     x = readable("x", x)
     rows, columns = x.shape
     out = x.new_empty(columns, rows)
-    tiles = triton.cdiv(rows, TILE) * triton.cdiv(columns, TILE)
+    # A thin matrix would leave most of a square tile empty.
+    short = min(triton.next_power_of_2(max(min(rows, columns), 1)), SIDE)
+    height, width = (short, SIDE**2 // short) if rows < columns else (SIDE**2 // short, short)
+    tiles = triton.cdiv(rows, height) * triton.cdiv(columns, width)
     with torch.cuda.device_of(x):
-        transpose_kernel[(tiles,)](x, out, rows, columns, TILE, num_warps=WARPS)
+        transpose_kernel[(tiles,)](x, out, rows, columns, height, width, num_warps=WARPS)
     return out
