@@ -27,7 +27,7 @@ def test_known_values(ops, dtype):
 @every_dtype
 def test_empty_odd_and_tiled_shapes(ops, op, dtype):
     thin = [(1, 67), (67, 1), (1030, 3), (3, 1030), (515, 16), (16, 515)]
-    for shape in [(0, 0), (0, 5), (5, 0), (1, 1), (3, 7), *thin, (64, 64), (65, 63), (129, 130)]:
+    for shape in [(0, 0), (0, 5), (5, 0), (1, 1), (3, 7), *thin, (64, 64), (65, 63), (129, 130), (256, 128)]:
         run_and_check(ops, op, *inputs_for(op, shape, ops.device, dtype))
 
 
