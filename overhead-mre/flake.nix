@@ -8,9 +8,6 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
-      pythonCheckInputs = ps: [
-        ps.hypothesis
-        ps.numpy
-      ];
+      pythonCheckInputs = ps: [ ps.numpy ];
     };
 }

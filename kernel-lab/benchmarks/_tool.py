@@ -7,6 +7,5 @@ import kernels
 
 LAB = Path(__file__).resolve().parents[1]
 sys.path += [str(LAB), str(LAB.parent / "scripts")]
-kernels.__path__.append(
-    str(LAB / "kernels")
-)  # The Hub's loader has taken the name, so `kernels.triton` goes inside it.
+# The Hub's loader has taken the name, so `kernels.triton` goes inside it.
+kernels.__path__.append(str(LAB / "kernels"))

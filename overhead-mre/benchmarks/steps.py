@@ -65,7 +65,7 @@ def _around_an_op(ops: Any, x: Tensor, parts: int, whole: str) -> Iterator[Step]
             return op(x, parts)
 
         @staticmethod
-        def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        def backward(ctx: Any, grad: Tensor) -> Tensor:
             return grad
 
     wrapped.register_autograd(Function.backward)

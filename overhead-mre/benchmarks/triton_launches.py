@@ -21,7 +21,7 @@ def launches(x: Tensor) -> tuple[Callable[[], object], Callable[[], object], Cal
     try:
         wrapper, metadata = compiled.run, compiled.packed_metadata
         launch, stream = wrapper.launch, torch.cuda.current_stream().cuda_stream
-        head = 1, 1, 1, stream, compiled.function, False, False
+        head: tuple[object, ...] = 1, 1, 1, stream, compiled.function, False, False
         if hasattr(wrapper, "kernel_signature"):  # since Triton 3.7
             head += metadata, *[None] * 5, wrapper.arg_annotations, wrapper.kernel_signature
             direct = lambda: launch(*head, (x.data_ptr(), out.data_ptr()))  # noqa: E731

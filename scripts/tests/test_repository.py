@@ -18,7 +18,7 @@ KERNELS = sorted(config.parent.name for config in REPO.glob("*/build.toml"))
 
 @pytest.fixture
 def checkout(tmp_path):
-    ignored = shutil.ignore_patterns("build", "__pycache__", ".*")
+    ignored = shutil.ignore_patterns("build", "lib", "__pycache__", ".*")
     for name in [*KERNELS, "scripts", "requirements"]:
         shutil.copytree(REPO / name, tmp_path / "a checkout" / name, ignore=ignored)
     shutil.copy(REPO / "pyproject.toml", tmp_path / "a checkout")
