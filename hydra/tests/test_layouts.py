@@ -48,6 +48,20 @@ def test_a_growing_cache_needs_no_new_signature(kernel, device, monkeypatch):
         assert_same_bits(kernel.hydra(q, *case, **options), expected)
 
 
+def test_many_shapes_in_turn_make_few_guards_and_a_steady_one_gets_its_own(kernel, monkeypatch):
+    dispatch, made = internal(kernel, "_dispatch"), []
+    make = dispatch._Guard
+    monkeypatch.setattr(dispatch, "_Guard", lambda *tensors, **dims: made.append(1) or make(*tensors, **dims))
+    *others, steady = (random_qkv("cpu", queries=n, keys=20, dim=8) for n in range(1, 12))
+    for qkv in 10 * others:
+        kernel.hydra(*qkv, sliding_window=23)
+    assert dispatch.MAX_GUARDS <= len(made) <= dispatch.MAX_GUARDS + 2
+    for _ in range(dispatch.MISSES_PER_GUARD):
+        expected = kernel.hydra(*steady, sliding_window=23)
+    monkeypatch.setattr(dispatch, "_by_signature", None)
+    assert_same_bits(kernel.hydra(*steady, sliding_window=23), expected)
+
+
 def test_negated_views_and_one_tensor_twice(kernel, device):
     q, k, v = random_qkv(device, keys=40)
     for _ in range(2):

@@ -1,3 +1,4 @@
+#include <cassert>
 #include <cmath>
 
 #include "step.cuh"
@@ -24,7 +25,9 @@ __device__ float reduce_block(float value, Combine combine) {
     if (threadIdx.x < half) values[threadIdx.x] = combine(values[threadIdx.x], values[threadIdx.x + half]);
   }
   __syncthreads();
-  return values[0];
+  value = values[0];
+  __syncthreads();  // Or a fast thread's next call could overwrite it first.
+  return value;
 }
 
 __device__ float block_max(float value) {
@@ -56,9 +59,13 @@ __global__ void row_in_registers(const float* x, float* out, int columns) {
   for (int n = 0, i = threadIdx.x; n < kHeld; ++n, i += kThreads) held[n] = i < columns ? x[i] : -INFINITY;
   for (float value : held) top = fmaxf(top, value);
   top = block_max(top);
-  for (float& value : held) sum += value = expf(value - top);
+  for (float& value : held) value = expf(value - top);
+  for (float value : held) sum += value;
   const float scale = 1 / block_sum(sum);
   for (int n = 0, i = threadIdx.x; n < kHeld && i < columns; ++n, i += kThreads) out[i] = held[n] * scale;
 }
 
-STEP(row_softmax_3) { row_in_registers<<<rows, kThreads, 0, stream>>>(x, out, columns); }
+STEP(row_softmax_3) {
+  assert(columns <= kHeld * kThreads);
+  row_in_registers<<<rows, kThreads, 0, stream>>>(x, out, columns);
+}

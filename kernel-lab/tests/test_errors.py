@@ -77,6 +77,11 @@ def test_the_bare_operators_check_what_keeps_memory_safe(kernel, device):
             call()
 
 
+def test_the_bare_operator_invents_no_result_from_a_meta_tensor(kernel, device):
+    with pytest.raises(ValueError, match="y is on meta"):
+        kernel.ops.vector_add(torch.ones(3, device=device), torch.ones(3, device="meta"))
+
+
 @pytest.mark.gpu
 def test_devices_must_match(kernel):
     x = torch.ones(3)

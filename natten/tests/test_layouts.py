@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_bits, bind, check, random_inputs, with_gradients
+from support import assert_same_bits, bind, check, internal, random_inputs, with_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -141,3 +141,17 @@ def test_results_past_2_to_the_31(kernel):
 def test_a_tensor_on_another_gpu(kernel):
     check(kernel, random_inputs("cuda:1", (9, 9), extras=2), 3)
     assert torch.cuda.current_device() == 0
+
+
+def test_many_shapes_in_turn_make_few_guards_and_a_steady_one_gets_its_own(kernel, monkeypatch):
+    dispatch, made = internal(kernel, "_dispatch"), []
+    make = dispatch._Guard
+    monkeypatch.setattr(dispatch, "_Guard", lambda *tensors, **dims: made.append(1) or make(*tensors, **dims))
+    *others, steady = ([torch.randn(1, n, 1, 8) for _ in range(3)] for n in range(4, 25))
+    for qkv in 5 * others:
+        kernel.na1d(*qkv, 3, scale=0.123)
+    assert dispatch.MAX_GUARDS <= len(made) <= dispatch.MAX_GUARDS + 2
+    for _ in range(dispatch.MISSES_PER_GUARD):
+        expected = kernel.na1d(*steady, 3, scale=0.123)
+    monkeypatch.setattr(dispatch, "_attend_in_general", None)
+    assert torch.equal(kernel.na1d(*steady, 3, scale=0.123), expected)

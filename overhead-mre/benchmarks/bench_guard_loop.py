@@ -1,7 +1,7 @@
 """Time guard_loop at several counts, print a CSV row for each, and fit a call's fixed cost and a guard's.
 
 The CSV's `median_per_guard_us` is a step's time over its count, so it is mostly the fixed cost. The fit, which goes to
-standard error, separates the two.
+standard error, separates the two. It takes samples of its own: more and shorter ones, at a large count too.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from hub_kernels.project import Project
 
 NAMESPACE = "fastpt_c_overhead_mre"
 COLUMNS = "section inner_loops steps warmup rounds median_step_us mean_step_us median_per_guard_us"
+FIT_COUNTS, FIT_ROUNDS = (0, 1024), 15  # On a CPU, 64 guards cost less than the noise.
 
 
 def counts(text: str) -> list[int]:
@@ -38,14 +39,14 @@ def load(library: Path | None) -> Any:
     try:
         torch.ops.load_library(library or build_library(Project.open(_tool.MRE), NAMESPACE))
         return getattr(torch.ops, NAMESPACE).guard_loop
-    except (ToolError, OSError, AttributeError) as error:
+    except AttributeError:
+        sys.exit(f"error: --lib: {library} has no {NAMESPACE}: give the last line that `build overhead-mre` prints")
+    except (ToolError, OSError) as error:
         sys.exit(f"error: {'--lib: ' if library else ''}{error}")
 
 
 def fit(rounds: Sequence[Mapping[int, float]]) -> str:
     """A least-squares line through each round, whose samples were taken together."""
-    if len(rounds[0]) < 2:
-        return "A fit needs two different counts in --inner-loops."
     lines = [statistics.linear_regression(list(times), list(times.values())) for times in rounds]
     return (
         f"fixed cost: {estimate(line.intercept for line in lines).show(3)} µs\n"
@@ -79,9 +80,11 @@ def main() -> None:
     for count in args.inner_loops:
         for _ in range(args.warmup):
             op(tensor, count)
-    samplers = {count: partial(time_calls, op, (tensor, count), device, args.steps) for count in args.inner_loops}
-    rounds = interleave(samplers, args.rounds)
 
+    def measure(counts: Sequence[int], steps: int, rounds: int) -> list[dict[int, float]]:
+        return interleave({count: partial(time_calls, op, (tensor, count), device, steps) for count in counts}, rounds)
+
+    rounds = measure(args.inner_loops, args.steps, args.rounds)
     writer = csv.writer(sys.stdout)
     writer.writerow(COLUMNS.split())
     for count in args.inner_loops:
@@ -89,7 +92,7 @@ def main() -> None:
         figures = statistics.median(times), statistics.mean(times), statistics.median(times) / count if count else 0
         writer.writerow(["guard_loop", count, args.steps, args.warmup, args.rounds, *(f"{us:.6f}" for us in figures)])
     sys.stdout.flush()
-    print(fit(rounds), file=sys.stderr)
+    print(fit(measure([*args.inner_loops, *FIT_COUNTS], max(args.steps // 10, 1), FIT_ROUNDS)), file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import statistics
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,7 +57,11 @@ def agreement(first: Sequence[Cost], second: Sequence[Cost]) -> str:
         if not (a.total.overlaps(b.total) and a.added.overlaps(b.added))
     ]
     verdict = f"The two runs' intervals overlap in {len(first) - len(apart)} of {len(first)} steps."
-    return verdict + (f" They do not in: {', '.join(apart)}. The machine may have been busy." if apart else "")
+    if apart:
+        verdict += f" Before rounding, they do not in: {', '.join(apart)}. The machine may have been busy."
+    # Wide intervals always overlap, so this says how close the runs are.
+    gaps = [abs(b.total.median / a.total.median - 1) for a, b in zip(first, second, strict=True)]
+    return f"{verdict} Their totals differ by {statistics.median(gaps):.1%} in the median, and {max(gaps):.1%} at most."
 
 
 def environment(device: torch.device) -> list[str]:

@@ -26,6 +26,23 @@ def test_the_loop_is_really_run(kernel, device):
     assert time.perf_counter_ns() - start > 2_000_000
 
 
+def test_torch_compile_keeps_every_call(kernel, device):
+    parts = sum(kernel.Part) if device == "cuda" else int(kernel.Part.ALLOCATE)
+
+    def calls(x):
+        kernel.guard_loop(x, 3)
+        kernel.empty_call(x, 0)
+        return x + 1, kernel.empty_call(x, parts)
+
+    x = torch.zeros(2, 3, device=device)
+    compiled = torch.compile(calls, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert compiled(x)[1].shape == x.shape
+    with torch.autograd.profiler.profile() as profile:
+        compiled(x)
+    names = [event.name.partition("::")[2] for event in profile.function_events]
+    assert (names.count("guard_loop"), names.count("empty_call")) == (1, 2)
+
+
 def test_bad_arguments_are_named(kernel, device):
     x = torch.empty(1, device=device)
     for function in kernel.guard_loop, kernel.ops.guard_loop:

@@ -69,7 +69,7 @@ def test_the_guard_script_prints_its_csv_and_a_fit():
     assert rows[0][7] == "0.000000" and float(rows[2][7]) == pytest.approx(float(rows[2][5]) / 1e5, abs=1e-6)
     median, low, high = map(float, re.search(r"per guard: (\S+) \[(\S+), (\S+)\] ns", result.stderr).groups())
     assert low <= median <= high and 0.2 < median / (float(rows[2][7]) * 1e3) < 5
-    assert "fixed cost: " in result.stderr and "97% confidence" in result.stderr
+    assert "fixed cost: " in result.stderr and "96% confidence" in result.stderr
 
 
 def test_the_report_has_its_steps_versions_and_plot(tmp_path):

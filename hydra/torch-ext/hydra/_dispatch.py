@@ -6,7 +6,8 @@ slow, so a call first tries the guards of recent ones. Neither holds anything th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import count
 from types import ModuleType
 from typing import Any
 
@@ -19,11 +20,14 @@ from ._checks import MAX_TOKENS, Options, check_attention, check_plain
 
 MAX_SIGNATURES = 4096
 MAX_GUARDS = 4  # for one request
+# A guard takes longer to make than several signatures, so once they are full only one miss in this many makes another.
+MISSES_PER_GUARD = 61
 
 # By signature, a prepared call. By request, which is all but the tensors, recent guards with their calls.
 _calls: dict[object, Any] = {}
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
-_Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_misses = count()
 
 
 def attend(
@@ -49,10 +53,11 @@ def attend(
                 return call(q, k, v, lengths, sinks, keys)
 
     results, call = _by_signature(q, k, v, lengths, sinks, request)
-    distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
-    if _Guard and distinct and not any(x.is_neg() for x in tensors):
-        entry = _guard(tensors), any(x.requires_grad for x in tensors), call
-        _remember(request, (entry, *guards[: MAX_GUARDS - 1]))
+    if _Guard and k is not v and (len(guards) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
+        distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
+        if distinct and not any(x.is_neg() for x in tensors):
+            entry = _guard(tensors), any(x.requires_grad for x in tensors), call
+            _remember(request, (entry, *guards[: MAX_GUARDS - 1]))
     return results
 
 
@@ -71,7 +76,10 @@ def _by_signature(
             sinks is None or (sinks.shape, sinks.dtype, sinks.device, type(sinks)),
         )  # fmt: skip
         # A negated view's memory holds the opposite of its values.
-        tensors = [x.resolve_neg() if x is not None and x.is_neg() else x for x in (q, k, v, lengths, sinks)]
+        tensors: Sequence[Tensor | None] = q, k, v, lengths, sinks
+        for x in tensors:
+            if x is not None and x.is_neg():
+                tensors = [None if each is None else each.resolve_neg() for each in tensors]
         call = _calls.get(signature)
         tracked = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
         if call and not (tracked or v.shape != kv_shape or keys > MAX_TOKENS or forward_ad._current_level >= 0):

@@ -28,9 +28,11 @@ __global__ void __launch_bounds__(kMaxBlock) row_softmax_kernel(Matrix x, T* res
   const T* row = static_cast<const T*>(x.data) + index * x.stride;
   T* out = result + index * x.columns;
 
-  // Packs start at the last aligned address before the row, so an odd width is slow only at the row's two ends.
+  // Packs start at the last aligned address before out's row, so an odd width is slow only at the row's two ends. That
+  // suits x too, unless it is a view that is aligned differently. Then all its loads go element by element.
   constexpr int kSize = Pack<T>::kSize;
-  const int first = int(threadIdx.x) * kSize - index * x.columns % kSize, step = blockDim.x * kSize;
+  const int overhang = index * x.columns % kSize;
+  const int first = int(threadIdx.x) * kSize - overhang, step = blockDim.x * kSize;
   const auto origin = [&](int chunk) { return first + int64_t(chunk) * kPacks * step; };
 
   // A thread reads back only what it stored itself, so this needs no barrier.
@@ -91,7 +93,8 @@ void row_softmax(Dtype dtype, Matrix x, void* out, void* stream) {
   with_type(dtype, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kSize = Pack<T>::kSize;
-    const int64_t packs = ceil_div(x.columns + (x.columns % kSize ? kSize - 1 : 0), kSize);
+    const int most_overhang = x.columns % kSize ? kSize - 1 : 0;
+    const int64_t packs = ceil_div(most_overhang + x.columns, kSize);
     const int room = shared_bytes_per_block() - kSummaryBytes;
     const Plan plan = choose_plan(packs, room / sizeof(uint4));
     const int bytes = plan.kept * kPacks * plan.block.x * sizeof(uint4);

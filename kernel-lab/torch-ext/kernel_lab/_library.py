@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.library import register_autograd, register_fake
 
+from ._checks import check_pair
 from ._ops import add_op_namespace_prefix, ops
 
 
 @register_fake(add_op_namespace_prefix("vector_add"))
 def _(x: Tensor, y: Tensor) -> Tensor:
+    check_pair(x, y)  # A real x comes here too if y is on the meta device.
     return x.new_empty(x.shape)
 
 

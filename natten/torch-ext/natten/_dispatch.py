@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,11 +21,14 @@ from ._calls import plain, recorded
 from ._problem import Inputs, Spec
 
 MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
+# A guard takes longer to make than a signature, so once they are full only one miss in this many makes another.
+MISSES_PER_GUARD = 61
 
 _autocasting = torch._C._is_any_autocast_enabled
 _compiling = torch.compiler.is_compiling
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_misses = count()
 
 
 def attend(
@@ -72,11 +76,14 @@ def _attend_in_general(
         return Attend.apply(*found, *inputs)
     run = found[1]
     results = run(inputs)
+    guards = _calls.known.get(request, ())
+    if len(guards) == MAX_GUARDS and next(_misses) % MISSES_PER_GUARD:
+        return results
     distinct = len(given) == 3 == len(set(map(id, given)))  # A guard never matches one tensor twice.
     if _Guard and distinct and not tracked and not any(x.data_ptr() & 15 for x in given):
         guard = _Guard(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         entry = guard.check, run, run.shortcut() if hasattr(run, "shortcut") else None
-        _calls.remember(request, (entry, *_calls.known.get(request, ())[: MAX_GUARDS - 1]))
+        _calls.remember(request, (entry, *guards[: MAX_GUARDS - 1]))
     return results
 
 

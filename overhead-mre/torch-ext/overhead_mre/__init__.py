@@ -5,22 +5,13 @@ The functions check their arguments, which takes time too. To leave that out, ti
 
 from __future__ import annotations
 
-from enum import IntFlag
-
 from torch import Tensor
 
+from . import _library  # noqa: F401  prepares the operators for torch.compile
 from ._ops import ops
+from ._parts import Part
 
 __all__ = ["Part", "empty_call", "guard_loop", "ops"]
-
-
-class Part(IntFlag):
-    """What a CUDA operator does around its kernel."""
-
-    GUARD = 1
-    STREAM = 2
-    ALLOCATE = 4
-    LAUNCH = 8
 
 
 def guard_loop(tensor: Tensor, inner_loops: int) -> None:
