@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import assert_same_bits, load_copy, random_qkv
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,21 @@ def test_fullgraph_equals_eager(kernel, device, queries, dynamic):
     backend = "inductor" if device == "cuda" else "aot_eager"  # On the CPU, Inductor needs a C++ compiler.
     compiled = torch.compile(layer(kernel), fullgraph=True, dynamic=dynamic, backend=backend)
     assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "jit"])
+def test_tracers_record_calls_that_have_run_eagerly(kernel, device, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+    run, example, arguments = layer(kernel), inputs(device), inputs(device)
+    expected = run(*arguments)
+    if tracer == "jit":
+        traced = torch.jit.trace(run, example)
+    else:
+        traced = make_fx(run, pre_dispatch=tracer == "pre_dispatch")(*example)
+    assert "attention" in str(traced.graph) and "merge_states" in str(traced.graph)
+    assert_same_bits(traced(*arguments), expected)
 
 
 def test_a_growing_cache_settles_on_one_dynamic_graph(kernel):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, bind, load_copy, random_inputs, with_gradients
+from support import assert_same_bits, bind, internal, load_copy, random_inputs, with_gradients
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -66,18 +66,25 @@ def test_two_revisions_compile_in_one_process(kernel, tmp_path):
     "trace",
     [
         lambda module, x: make_fx(module)(x),
+        lambda module, x: make_fx(module, pre_dispatch=True)(x),
         lambda module, x: torch.export.export(module, (x,)).module(),
         pytest.param(
             lambda module, x: torch.jit.trace(module, x),
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
         ),
     ],
-    ids=["make_fx", "export", "jit"],
+    ids=["make_fx", "pre_dispatch", "export", "jit"],
 )
 def test_tracers_record_the_call(kernel, device, trace):
     module = kernel.NeighborhoodAttention1D(16, 1, 3).to(device)
     traced_on, x = torch.randn(2, 1, 9, 16, device=device)
     assert_same_bits(trace(module, traced_on)(x), module(x))
+    # Inference that has already run eagerly, and has a guard.
+    internal(kernel, "_calls").known.clear()
+    expected = module.requires_grad_(False)(x)
+    traced = trace(module, traced_on)
+    assert "natten" in str(getattr(traced, "inlined_graph", traced.graph))
+    assert_same_bits(traced(x), expected)
 
 
 def test_the_backward_of_an_eager_call_can_be_traced(kernel, device):

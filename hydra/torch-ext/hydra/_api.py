@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from . import _dispatch
@@ -46,7 +45,7 @@ def hydra(
         A contiguous tensor shaped like `q`, or `(output, lse)`.
     """
     scalars = is_causal, sliding_window, sink_tokens, scale, softcap, return_lse
-    if torch.compiler.is_compiling():
+    if _dispatch.traced():
         from . import _library
 
         options = check_attention(q, k, v, kv_lengths, sink_logits, *scalars)
@@ -69,7 +68,7 @@ def merge_states(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
         `(output, lse)`, both contiguous.
     """
     outputs, lses = check_states(outputs, lses)
-    if torch.compiler.is_compiling():
+    if _dispatch.traced():
         from . import _library
 
         return _library.merge_states(outputs, lses)

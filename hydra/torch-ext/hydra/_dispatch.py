@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _len_torch_function_stack, _TorchDispatchModeKey
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from . import _cpu
 from ._checks import MAX_TOKENS, Options, check_attention, check_plain
@@ -28,6 +30,18 @@ _calls: dict[object, Any] = {}
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
 _Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _misses = count()
+_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
+
+
+def traced() -> bool:
+    """Whether a graph is being recorded, which would miss a kernel that is launched outside an operator."""
+    if is_compiling() or _jit_tracing():
+        return True
+    # `make_fx` always has a function mode too, which is far quicker to rule out.
+    return _len_torch_function_stack() > 0 and (
+        torch._C._get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    )
 
 
 def attend(

@@ -1,4 +1,4 @@
-"""Opaque operators for `torch.compile`. Eager calls bypass them, since a custom op costs more than a short decode."""
+"""Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode."""
 
 from __future__ import annotations
 

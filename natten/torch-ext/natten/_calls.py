@@ -35,7 +35,12 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
 
 def recorded() -> bool:
     """Whether something is watching torch's operators, and would miss a kernel that is launched outside one."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or _jit_tracing()
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or _jit_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
 
 
 def plain(x: Any) -> bool:

@@ -26,7 +26,9 @@ MISSES_PER_GUARD = 61
 
 _autocasting = torch._C._is_any_autocast_enabled
 _compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
+# It overlooks dispatch modes.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _misses = count()
 
@@ -47,7 +49,7 @@ def attend(
         request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
     except ValueError:  # a `torch.Size`, say
         request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
-    if extra_k is None and extra_v is None and q_offsets is None:
+    if extra_k is None and extra_v is None and q_offsets is None and not _dispatch_modes():
         for matches, run, shortcut in _calls.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
