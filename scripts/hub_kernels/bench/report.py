@@ -1,11 +1,10 @@
 """Results as a table and as a plot."""
 
-import io
-
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from .files import render
 from .results import Results, Row
 
 
@@ -96,6 +95,4 @@ def plot(results: Results, file_format: str) -> bytes:
         axes.invert_yaxis()
         axes.grid(alpha=0.3)
         figure.legend(loc="outside lower center", ncols=4)
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format=file_format, dpi=150)
-    return buffer.getvalue()
+        return render(figure, file_format)
