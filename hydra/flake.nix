@@ -10,7 +10,15 @@
       path = ./.;
       pythonCheckInputs = ps: [
         ps.hypothesis
+        ps.kernels
         ps.numpy
+        # The rest is for the monorepo's `scripts/run`, in the development shell.
+        ps.matplotlib
+        ps.packaging
+        ps.pytest-xdist
+        ps.rich
+        ps.typer
+        ps.wheel
       ];
     };
 }

@@ -8,6 +8,17 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
-      pythonCheckInputs = ps: [ ps.numpy ];
+      pythonCheckInputs = ps: [
+        ps.kernels
+        ps.numpy
+        # The rest is for the monorepo's `scripts/run`, in the development shell.
+        ps.hypothesis
+        ps.matplotlib
+        ps.packaging
+        ps.pytest-xdist
+        ps.rich
+        ps.typer
+        ps.wheel
+      ];
     };
 }

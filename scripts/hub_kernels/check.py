@@ -1,17 +1,21 @@
 """The Hub's rules for a kernel. Each check yields its findings, one line each."""
 
 import ast
+import codecs
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
-from .build import COMPILED_FROM, build, default_backend
+from .build import build, loadable_backends
 from .errors import ToolError
 from .project import Project
+from .variant import COMPILED_FROM
 
 EDITION = 5
 PYTHON_ABI, MANYLINUX = "3.9", "manylinux_2_28"
@@ -40,12 +44,16 @@ if missing := [name for name in module.__all__ if not hasattr(module, name)]:
 
 
 def check_config(project: Project) -> Iterator[str]:
-    from kernels import _rust
-
     try:
-        _rust.Build.open(project.path)
+        from kernels._rust import Build
+
+        Build.open(project.path)
+    except ImportError:
+        yield from _ask_builder("check-config", project, instead_of="kernels 0.19")
     except (ValueError, OSError) as error:
         yield f"build.toml: {error}"
+    if project.noarch and (project.path / "build.toml").read_bytes().startswith(codecs.BOM_UTF8):
+        yield "build.toml: the builder's setup.py cannot read its byte order mark, so save it as UTF-8 without one"
     if project.general.get("edition") != EDITION:
         yield f"build.toml: the pinned builder reads edition = {EDITION}"
     if "repo-id" not in project.general.get("hub", {}):
@@ -107,15 +115,32 @@ def check_op_names(project: Project) -> Iterator[str]:
 
 
 def check_abi(project: Project) -> Iterator[str]:
+    if not project.noarch and any(isinstance(variant, ToolError) for variant in _builds(project).values()):
+        yield "cannot be checked without a build: see `load`"
+    yield from library_findings(project)
+
+
+def library_findings(project: Project) -> Iterator[str]:
+    """For the builds that are there."""
     if project.noarch:  # It has no ABI to break, provided that it ships no library.
         for name in project.package_files():
             if Path(name).suffix in BINARY_SUFFIXES:
                 yield f"{name}: a noarch kernel must not ship a library"
+    elif find_spec("kernel_abi_check") is None:
+        yield from _ask_builder("check-abi", project, instead_of="kernel-abi-check")
+    else:
+        for library in sorted(project.path.glob("build/[!.]*/*.so")):
+            yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
+
+
+def _ask_builder(check: str, project: Project, instead_of: str) -> Iterator[str]:
+    """The builder's shell has the builder, but not all the Python packages that stand in for it elsewhere."""
+    if not shutil.which("kernel-builder"):
+        yield f"cannot be checked without {instead_of} or kernel-builder"
         return
-    if any(isinstance(variant, ToolError) for variant in _builds(project).values()):
-        yield "cannot be checked without a build: see `load`"
-    for library in sorted(project.path.glob("build/[!.]*/*.so")):
-        yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
+    result = subprocess.run(["kernel-builder", check, project.path], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        yield f"kernel-builder {check}: {' '.join(result.stderr.split())}"
 
 
 def _abi_findings(library: Path) -> Iterator[str]:
@@ -135,31 +160,31 @@ def _abi_findings(library: Path) -> Iterator[str]:
 
 
 def check_load(project: Project) -> Iterator[str]:
-    """In a fresh process that sees no GPU, like the builder's."""
     for backend, variant in _builds(project).items():
-        if isinstance(variant, ToolError):
-            yield str(variant)
-            continue
-        command = [sys.executable, "-P", "-c", LOAD, str(variant), backend]
-        result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
-        if result.returncode:
-            yield f"{variant.name} does not load: " + " ".join(result.stderr.strip().splitlines()[-2:])
+        yield from [str(variant)] if isinstance(variant, ToolError) else load_findings(variant, backend)
 
 
-CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
+def load_findings(variant: Path, backend: str) -> Iterator[str]:
+    """In a fresh process that sees no GPU, like the builder's."""
+    command = [sys.executable, "-P", "-c", LOAD, str(variant), backend]
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    if result.returncode:
+        yield f"{variant.name} does not load: " + " ".join(result.stderr.strip().splitlines()[-2:])
+
+
+SOURCE_CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
     "config": check_config,
     "layout": check_layout,
     "imports": check_imports,
     "op names": check_op_names,
-    "ABI": check_abi,
-    "load": check_load,
 }
+CHECKS = {**SOURCE_CHECKS, "ABI": check_abi, "load": check_load}
 
 
 def _builds(project: Project) -> dict[str, Path | ToolError]:
     """For each backend that this machine can load, its variant or why there is none."""
     builds: dict[str, Path | ToolError] = {}
-    for backend in sorted({"cpu", default_backend(project)} & set(project.backends)):
+    for backend in loadable_backends(project):
         try:
             builds[backend] = build(project, backend).variant
         except ToolError as error:

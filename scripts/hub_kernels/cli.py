@@ -14,13 +14,15 @@ from .errors import ToolError
 from .library import build_library, declared_namespace
 
 app = typer.Typer(
-    help="Build, check, test and benchmark Hub kernels.",
+    help="Build, check, test, benchmark and publish Hub kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
 Kernels = Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]...", help="Names or folders; all by default.")]
+
+Kernel = Annotated[str, typer.Argument(metavar="KERNEL", help="A name or a folder.")]
 
 
 class Device(StrEnum):
@@ -110,6 +112,56 @@ def check(kernels: Kernels = None) -> None:
             for finding in findings:
                 typer.echo(f"  {finding}")
     raise typer.Exit(int(failed))
+
+
+@app.command()
+def wheel(
+    kernel: Kernel,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put it.")] = Path("dist"),
+    backend: Annotated[Device | None, typer.Option(help="By default, the one that torch was built for.")] = None,
+    module: Annotated[str | None, typer.Option(metavar="NAME", help="What to import it as.")] = None,
+) -> None:
+    """Make an installable wheel, for programs that import the kernel by name. The last line is its path."""
+    from .wheels import build_wheel
+
+    (chosen,) = project.find([kernel])
+    result = build_wheel(chosen, out, backend.value if backend else None, module)
+    if result.warning:
+        typer.secho(f"warning: {result.warning}", fg="yellow", err=True)
+    typer.echo(result.path)
+
+
+@app.command()
+def publish(
+    kernel: Kernel,
+    repo_id: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="By default, build.toml's.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="If the repo is new, make it private.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list, with no login or network.")] = False,
+) -> None:
+    """Check a kernel and its builds, and upload them to its version's branch on the Hub."""
+    from .publish import find_token, upload
+    from .release import prepare
+
+    (chosen,) = project.find([kernel])
+    release = prepare(chosen, repo_id)
+    token = None if dry_run else find_token()
+    typer.echo(f"{'Would upload' if dry_run else 'Uploading'} to {release.repo_id}, branch {release.branch}:")
+    for path in sorted({"/".join(path.split("/")[:2]) for path in release.files}):
+        typer.echo(f"  {path}")
+    typer.echo("and the card, as README.md on main.")
+    if token:
+        typer.echo(upload(release, token, private))
+
+
+@app.command()
+def owner(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A Hub account.")] = None) -> None:
+    """Show the kernels' Hub repos, or give them all to the account NAME."""
+    from .owner import declared_repo_id, set_owner
+
+    if name is not None:
+        set_owner(project.find(), name)
+    for kernel in project.find():
+        typer.echo(declared_repo_id(kernel))
 
 
 def main() -> None:

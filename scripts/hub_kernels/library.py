@@ -5,13 +5,12 @@ compiled again, and the result stays out of `build/`, which is uploaded.
 """
 
 import re
-import tomllib
 from pathlib import Path
 
 from .build import default_backend
 from .errors import ToolError
 from .native import compile_library, settings
-from .project import Project, exclusive, fingerprint, read_tree, write_tree
+from .project import Project, exclusive, fingerprint, read_toml, read_tree, remove_staging, write_tree
 from .recipe import Recipe
 
 CONFIG = "library.toml"  # kernel-builder refuses unknown keys in build.toml
@@ -22,10 +21,7 @@ def declared_namespace(project: Project) -> str | None:
     file = project.path / CONFIG
     if not file.exists():
         return None
-    try:
-        namespace = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("namespace")
-    except (OSError, ValueError) as error:
-        raise ToolError(f"cannot read {file}: {error}") from None
+    namespace = read_toml(file).get("namespace")
     if not isinstance(namespace, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", namespace):
         raise ToolError(f"{file}: `namespace` must be a C identifier, got {namespace!r}")
     if project.noarch:
@@ -42,6 +38,7 @@ def build_library(project: Project, namespace: str, backend: str | None = None) 
         return fingerprint({name: library, "": repr((recipe, settings(recipe))).encode()}).encode()
 
     with exclusive(project.path):
+        remove_staging(folder.parent)
         found = read_tree(folder)
         if name not in found or found.get("stamp") != stamp(found[name]):
             library = compile_library(recipe, namespace)

@@ -27,10 +27,7 @@ class Project:
     @classmethod
     def open(cls, path: Path) -> "Project":
         file = path / "build.toml"
-        try:
-            config = tomllib.loads(file.read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise ToolError(f"cannot read {file}: {error} (it must be TOML, in UTF-8 without a BOM)") from None
+        config = read_toml(file)
         general = config.get("general")
         for key, kind in (("name", str), ("version", int), ("license", str), ("backends", list)):
             if not isinstance(general, dict) or not isinstance(general.get(key), kind):
@@ -70,6 +67,11 @@ class Project:
         files = read_tree(self.package)
         return {name: data for name, data in files.items() if Path(name).suffix in suffixes and name != "_ops.py"}
 
+    def compiled_sources(self) -> list[str]:
+        """The files that go into the library of any backend."""
+        sections = [self.config.get("torch", {}), *self.config.get("kernel", {}).values()]
+        return sorted({os.path.normpath(name) for section in sections for name in section.get("src", [])})
+
     def exported_names(self) -> list[str]:
         """The package's `__all__`, read without importing it."""
         for node in ast.parse((self.package / "__init__.py").read_bytes()).body:
@@ -106,6 +108,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hub-kernels"
 
 
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ToolError(f"cannot read {file}: {error} (it must be TOML, in UTF-8)") from None
+
+
 def read_tree(folder: Path) -> dict[str, bytes]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.parent.name != "__pycache__")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
@@ -125,6 +134,12 @@ def write_tree(folder: Path, files: Mapping[str, bytes]) -> None:
     finally:
         if (staging / "old").exists() and not folder.exists():
             (staging / "old").rename(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_staging(parent: Path) -> None:
+    """What a killed `write_tree` left there. The caller holds the lock that writers take."""
+    for staging in parent.glob(".staging-*"):
         shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -155,5 +170,8 @@ def _unpack_bundled() -> Path:
     files = read_tree(PACKAGE / "bundled")
     folder = cache_folder() / fingerprint(files)
     if files and not folder.exists():
-        write_tree(folder, files)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with exclusive(folder.parent):
+            if not folder.exists():  # Another run may be building in it by now.
+                write_tree(folder, files)
     return folder

@@ -33,7 +33,7 @@ class Recipe:
     files: dict[str, bytes]
 
     @classmethod
-    def of(cls, project: Project, backend: str) -> "Recipe":
+    def of(cls, project: Project, backend: str, for_any_gpu: bool = False) -> "Recipe":
         import torch
 
         general = project.config.get("torch")
@@ -46,7 +46,7 @@ class Recipe:
         if backend == "cuda":
             cuda = toolchain.torch_cuda()
             tables = {n: t for n, t in tables.items() if toolchain.numbers(t.get("cuda-minver", "0.0")) <= cuda}
-        sections = [_section(name, table, backend) for name, table in {"torch": general, **tables}.items()]
+        sections = [_section(n, t, backend, for_any_gpu) for n, t in {"torch": general, **tables}.items()]
 
         declared = general.get("stable-abi")
         declared = declared.get(backend) if isinstance(declared, dict) else declared
@@ -75,7 +75,7 @@ class Recipe:
         return f"{framework}-{backend}-{platform.machine().replace('arm64', 'aarch64')}-{system}"
 
 
-def _section(name: str, table: Mapping[str, Any], backend: str) -> Section:
+def _section(name: str, table: Mapping[str, Any], backend: str, for_any_gpu: bool) -> Section:
     def strings(key: str) -> list[str]:
         value = table.get(key, [])
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
@@ -84,7 +84,7 @@ def _section(name: str, table: Mapping[str, Any], backend: str) -> Section:
 
     sources = [os.path.normpath(source) for source in strings("src")]
     has_device_code = backend == "cuda" and any(source.endswith(".cu") for source in sources)
-    capabilities = toolchain.capabilities(strings("cuda-capabilities")) if has_device_code else []
+    capabilities = toolchain.capabilities(strings("cuda-capabilities"), for_any_gpu) if has_device_code else []
     return Section(sources, strings("include"), strings("cxx-flags"), strings("cuda-flags"), capabilities)
 
 

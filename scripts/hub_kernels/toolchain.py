@@ -38,7 +38,7 @@ def torch_cuda() -> tuple[int, int]:
     return numbers(torch.version.cuda)
 
 
-def capabilities(declared: Sequence[str] | None) -> list[str]:
+def capabilities(declared: Sequence[str] | None, for_any_gpu: bool = False) -> list[str]:
     """What TORCH_CUDA_ARCH_LIST asks for, or what this machine's GPUs need, or without a GPU all that are declared."""
     import torch
 
@@ -53,7 +53,7 @@ def capabilities(declared: Sequence[str] | None) -> list[str]:
             raise ToolError(f"TORCH_CUDA_ARCH_LIST has nothing that a kernel for {', '.join(declared or ())} can serve")
         return list(dict.fromkeys(served))
     known = [c for c in declared or DEFAULT_CAPABILITIES if FIRST_CUDA.get(numbers(c), (0, 0)) <= torch_cuda()]
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    gpus = range(torch.cuda.device_count() if not for_any_gpu and torch.cuda.is_available() else 0)
     best = {_best_for(torch.cuda.get_device_capability(gpu), known) for gpu in gpus}
     return known if not best or None in best else [c for c in known if c in best]
 
@@ -83,6 +83,13 @@ def find_cxx() -> str:
     if found := shutil.which(get_cxx_compiler()):
         return str(Path(found).absolute())
     raise ToolError(f"the C++ compiler {get_cxx_compiler()!r} is not on the PATH: install g++, or set CXX")
+
+
+def find_python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        raise ToolError(f"{folder} has no Python.h: install Python's headers, such as Debian's python3-dev")
+    return folder
 
 
 @cache

@@ -1,13 +1,16 @@
 """The tool is tested on a toy kernel, which also shows that it knows nothing about ours."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from compiled_toy import SECTIONS, SOURCES
 
 from hub_kernels import cli
+from hub_kernels.project import cache_folder
 
 REPO = Path(__file__).parents[2]
 
@@ -98,3 +101,27 @@ def edit():
         path.write_text(path.read_text().replace(old, new))
 
     return replace
+
+
+@pytest.fixture
+def compiled(toy, edit, tmp_path, monkeypatch):
+    edit(toy / "build.toml", "[torch-noarch]", SECTIONS)
+    for name, text in SOURCES.items():
+        (toy / name).parent.mkdir(parents=True, exist_ok=True)
+        (toy / name).write_text(text)
+    toolkits = list(cache_folder().glob("cuda-*"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
+    cache_folder().mkdir(parents=True)
+    for toolkit in toolkits:  # too large to download again
+        (cache_folder() / toolkit.name).symlink_to(toolkit)
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.fixture
+def git():
+    def run(folder, *arguments):
+        author = "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"
+        return subprocess.check_output(["git", *author, *arguments], cwd=folder, text=True).strip()
+
+    return run

@@ -1,5 +1,6 @@
 """Norms and activations fused with FP8 quantisation in groups of 128, and a linear layer that takes the result."""
 
+from . import layers
 from ._linear import fp8_linear, quantize_weight_fp8_block128
 from ._producers import (
     gelu_tanh_bias_fp8_block128_bf16,
@@ -17,6 +18,7 @@ __all__ = [
     "gelu_tanh_bias_fp8_block128_bf16",
     "gelu_tanh_fp8_block128_bf16",
     "layer_norm_fp8_block128_bf16",
+    "layers",
     "quantize_fp8_block128_bf16",
     "quantize_weight_fp8_block128",
     "residual_add_rms_norm_fp8_block128_bf16",

@@ -1,6 +1,6 @@
 """Neighborhood attention in 1, 2 and 3 dimensions: an independent implementation of NATTEN's API."""
 
-from . import context, functional, modules
+from . import context, functional, layers, modules
 from .context import (
     allow_flex_compile,
     allow_flex_compile_backprop,
@@ -47,6 +47,7 @@ __all__ = [
     "is_memory_usage_default",
     "is_memory_usage_strict",
     "is_memory_usage_unrestricted",
+    "layers",
     "merge_attentions",
     "modules",
     "na1d",

@@ -1,0 +1,40 @@
+"""The layer, through the loader's `kernelize`."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+from kernels import Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
+from support import dequantise
+
+pytestmark = pytest.mark.kernels_ci
+
+
+def kernelized(module, layer, device, mode):
+    repository = Mock(load=lambda: layer, spec=["load"])
+    with use_kernel_mapping({module.kernel_layer_name: {device: repository}}, inherit_mapping=False):
+        return kernelize(module, mode=mode, device=device)
+
+
+@use_kernel_forward_from_hub("Linear")
+class Linear(torch.nn.Module):
+    def __init__(self, weight, scales, bias):
+        super().__init__()
+        self.weight, self.weight_scale_inv, self.bias = map(torch.nn.Parameter, (weight, scales, bias))
+
+    def forward(self, input):
+        return None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_it_is_the_product_of_the_quantised_operands(kernel, device, dtype):
+    x, bias = torch.randn(3, 5, 384, dtype=dtype, device=device), torch.randn(256, dtype=dtype, device=device)
+    weight, scales = kernel.quantize_weight_fp8_block128(torch.randn(256, 384, device=device) / 20)
+    module = Linear(weight, scales, bias)
+    out = kernelized(module, kernel.layers.FP8Linear, device, Mode.INFERENCE | Mode.TORCH_COMPILE)(x)
+    activations = dequantise(*kernel.quantize_fp8_block128_bf16(x))
+    wanted = activations @ dequantise(weight, scales.repeat_interleave(128, 0)).T + bias
+    assert (out.shape, out.dtype) == ((3, 5, 256), dtype)
+    assert (out - wanted).norm() <= 0.006 * wanted.norm()
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), out, rtol=0, atol=0)
+    assert kernelized(module, kernel.layers.FP8Linear, device, Mode.TRAINING)(x) is None

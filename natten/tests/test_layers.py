@@ -1,0 +1,45 @@
+"""The layer, through the loader's `kernelize`."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+from kernels import Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
+from support import reference
+
+pytestmark = pytest.mark.kernels_ci
+
+
+def kernelized(module, layer, device, mode):
+    repository = Mock(load=lambda: layer, spec=["load"])
+    with use_kernel_mapping({module.kernel_layer_name: {device: repository}}, inherit_mapping=False):
+        return kernelize(module, mode=mode, device=device)
+
+
+@use_kernel_forward_from_hub("NeighborhoodAttention")
+class Dense(torch.nn.Module):
+    """With the attributes that NATTEN's modules have, and none of ours."""
+
+    def __init__(self, axes):
+        super().__init__()
+        self.na_dim, self.embed_dim, self.num_heads, self.head_dim, self.scale = axes, 24, 2, 12, 0.4
+        self.kernel_size, self.stride, self.dilation, self.is_causal = ((x,) * axes for x in (3, 2, 1, False))
+        self.qkv, self.proj, self.proj_drop = torch.nn.Linear(24, 72), torch.nn.Linear(24, 24), torch.nn.Dropout(0)
+
+    def forward(self, x):
+        q, k, v = (part.unflatten(-1, (2, 12)) for part in self.qkv(x).chunk(3, -1))
+        out, _ = reference.masked_attention(q, k, v, reference.neighborhood_mask(x.shape[1:-1], 3, 2), 0.4)
+        return self.proj(out.flatten(-2).float())
+
+
+@pytest.mark.parametrize("grid", [(12,), (5, 6), (4, 4, 5)], ids=str)
+def test_outputs_and_gradients_stay(kernel, device, grid):
+    def results():
+        out = module(x)
+        return out, torch.autograd.grad(out.square().sum(), [x, *module.parameters()])
+
+    module, x = Dense(len(grid)).to(device), torch.randn(1, *grid, 24, device=device, requires_grad=True)
+    wanted = results()
+    kernelized(module, kernel.layers.NeighborhoodAttention, device, Mode.TRAINING | Mode.TORCH_COMPILE)
+    assert module.forward.__func__ is kernel.layers.NeighborhoodAttention.forward
+    torch.testing.assert_close(results(), wanted, rtol=1e-4, atol=1e-4)

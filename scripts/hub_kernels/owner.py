@@ -1,0 +1,48 @@
+"""The Hub account that owns the kernels. kernel-builder reads it from each build.toml, and nothing else names it."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import tomlkit
+
+from .errors import ToolError
+from .project import Project
+
+# The Hub's rule for an owner and for a repository.
+NAME = r"(?!.*(--|\.\.))[A-Za-z0-9_]([\w.-]{0,94}\w)?"
+
+
+def declared_repo_id(project: Project) -> str:
+    hub = project.general.get("hub")
+    if not isinstance(hub, dict) or not isinstance(hub.get("repo-id"), str):
+        raise ToolError(f"{project.path / 'build.toml'} has no [general.hub] repo-id: run `hub-kernels owner NAME`")
+    return hub["repo-id"]
+
+
+def check_repo_id(repo_id: str, origin: str) -> str:
+    if not re.fullmatch(f"{NAME}/{NAME}", repo_id, re.ASCII) or repo_id.endswith(".git"):
+        raise ToolError(f"{origin} must be OWNER/NAME, in letters, digits and single `-`, `_` or `.`, got {repo_id!r}")
+    return repo_id
+
+
+def set_owner(projects: Sequence[Project], owner: str) -> None:
+    """Changes nothing else in the files, their comments and line ends included."""
+    if not re.fullmatch(NAME, owner, re.ASCII):
+        raise ToolError(f"NAME must be a Hub account, in letters, digits and single `-`, `_` or `.`, got {owner!r}")
+    edited = {}
+    for project in projects:
+        file = (project.path / "build.toml").resolve()
+        document: Any = tomlkit.parse(file.read_bytes().decode("utf-8-sig"))
+        hub = document["general"].setdefault("hub", {})
+        if not isinstance(hub, dict):
+            raise ToolError(f"{file}: [general.hub] must be a table")
+        hub["repo-id"] = f"{owner}/{str(hub.get('repo-id', project.name)).rpartition('/')[2]}"
+        edited[file] = tomlkit.dumps(document).encode()
+    for file, data in edited.items():
+        if data != file.read_bytes():
+            partial = file.with_name(".build.toml.new")
+            partial.write_bytes(data)
+            shutil.copymode(file, partial)
+            partial.replace(file)

@@ -1,0 +1,64 @@
+"""Uploading a release, laid out as `kernel-builder upload` does it.
+
+Every step can be repeated, and the builds arrive in one commit, so a failure never leaves half a variant on the Hub.
+"""
+
+import re
+from pathlib import PurePosixPath
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+
+from .errors import ToolError
+from .release import Release
+
+REPO_TYPE = "kernel"
+LOGIN = "run `hf auth login`, or set HF_TOKEN, with a token that may write"
+
+
+def find_token() -> str:
+    token = get_token()
+    if not token:
+        raise ToolError(f"not logged in to the Hub: {LOGIN}")
+    if not re.fullmatch(r"[!-~]+", token):  # The HTTP client would refuse it, and quote it in escaped form.
+        raise ToolError(f"the Hub token has a space or a character that is not ASCII: {LOGIN}")
+    return token
+
+
+def upload(release: Release, token: str, private: bool = False) -> str:
+    """Returns the address of the version branch."""
+    api = HfApi(token=token)
+    try:
+        _upload(api, release, private)
+    except Exception as error:  # The client's transports and storage back ends have no base class in common.
+        raise ToolError(_explain(error, release).replace(token, "<token>")) from None
+    return f"{api.endpoint}/kernels/{release.repo_id}/tree/{release.branch}"
+
+
+def _upload(api: HfApi, release: Release, private: bool) -> None:
+    repo, branch = release.repo_id, release.branch
+    api.create_repo(repo, repo_type=REPO_TYPE, private=private or None, exist_ok=True)
+    api.create_branch(repo, repo_type=REPO_TYPE, branch=branch, exist_ok=True)
+    present = api.list_repo_tree(repo, repo_type=REPO_TYPE, revision=branch, recursive=True)
+    outdated = [entry.path for entry in present if isinstance(entry, RepoFile) and _is_outdated(entry.path, release)]
+    changes = [*map(CommitOperationDelete, outdated), *(CommitOperationAdd(*file) for file in release.files.items())]
+    message = f"Upload {', '.join(release.variants)}"
+    api.create_commit(repo, changes, repo_type=REPO_TYPE, revision=branch, commit_message=message)
+    # Last, so that the card never names a version that is not there.
+    card = CommitOperationAdd("README.md", release.card.encode())
+    api.create_commit(repo, [card], repo_type=REPO_TYPE, commit_message=f"Update the card for {branch}")
+
+
+def _is_outdated(path: str, release: Release) -> bool:
+    """Variants that this release lacks stay, since users of other torch releases load them."""
+    replaced = any(path.startswith(f"build/{variant}/") for variant in release.variants)
+    return path not in release.files and (replaced or PurePosixPath("/", path).match("/benchmarks/benchmark*.py"))
+
+
+def _explain(error: Exception, release: Release) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status == 401:
+        return f"the Hub refused the login: {LOGIN}"
+    cause = " ".join(str(getattr(error, "server_message", None) or error).split()) or type(error).__name__
+    if status == 403:
+        return f"this login may not write to {release.repo_id} ({cause}); new kernel repos need the Hub's approval"
+    return f"the upload to {release.repo_id} did not finish ({cause}); it is safe to run this command again"
