@@ -6,5 +6,6 @@ under `torch.compile`.
 
 from . import layers
 from ._functions import row_softmax, transpose, vector_add
+from ._ops import ops  # noqa: F401  the operators, without the functions' checks
 
 __all__ = ["layers", "row_softmax", "transpose", "vector_add"]
