@@ -14,6 +14,14 @@ from packaging.requirements import Requirement
 
 REPO = Path(__file__).parents[2]
 KERNELS = sorted(config.parent.name for config in REPO.glob("*/build.toml"))
+RUN_EXAMPLES = r"""
+import pathlib, re, sys
+
+for page in sys.argv[1:]:
+    blocks = re.findall(r"(?s)```python\n(.*?)```", pathlib.Path(page).read_text())
+    exec(compile("".join(blocks), page, "exec"), {})
+    print(len(blocks))
+"""
 
 
 @pytest.fixture
@@ -36,7 +44,7 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=True).stdout
 
 
-def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout):
+def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, monkeypatch):
     run("git", "init", "-q", cwd=checkout)
     run("git", "add", ".", cwd=checkout)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "All", cwd=checkout)
@@ -47,6 +55,12 @@ def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout):
     assert not (checkout / ".venv").exists()
     for kernel in KERNELS:
         assert run(sys.executable, "example.py", cwd=checkout / kernel)
+
+    run("scripts/run", "build", "overhead-mre", cwd=checkout)  # for its bare library
+    monkeypatch.setenv("LOCAL_KERNELS", "my-org/kernel-lab=kernel-lab")
+    readmes = [REPO / "README.md", *(REPO / kernel / "README.md" for kernel in KERNELS)]
+    blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *readmes, REPO / "docs/publishing.md", cwd=checkout)
+    assert "0" not in blocks.split() and len(blocks.split()) == len(readmes) + 1
 
 
 def test_hydras_bench_script_prints_its_line(checkout):

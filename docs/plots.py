@@ -1,0 +1,78 @@
+"""Draws the plots of benchmarks.md from its tables, which stay the only place for the figures."""
+
+import hashlib
+import io
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
+from PIL import Image, PngImagePlugin
+
+PAGE = Path(__file__).with_name("benchmarks.md")
+
+
+class Columns(NamedTuple):
+    """Titles in the first table of a kernel's section. Of columns with the same title, the first counts."""
+
+    ours: str
+    others: tuple[str, ...]
+
+
+PLOTS = {
+    "hydra": Columns("H100 hydra", ("Floor", "cuDNN", "Best other peer")),
+    "natten": Columns("natten", ("Flex", "Full SDPA")),
+    "blockwise-fp8-producers": Columns("Row", ("Floor", "torch.compile", "Eager")),
+    "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
+}
+
+Ratios = dict[str, dict[str, float]]
+"""For each workload, every other contender's time over ours."""
+
+
+def ratios(kernel: str) -> Ratios:
+    section = PAGE.read_text(encoding="utf-8").split(f"\n## {kernel}\n")[1]
+    lines = takewhile(bool, section[section.index("\n|") + 1 :].splitlines())
+    titles, _, *rows = ([cell.strip(" `") for cell in line.split("|")] for line in lines)
+    ours, others = PLOTS[kernel]
+    found = {}
+    for row in rows:
+        cells = dict(reversed(list(zip(titles, row, strict=True))))
+        times = {title: float(cells[title].split()[0].replace(",", "")) for title in (ours, *others) if cells[title]}
+        label = cells["Workload"] + (", eager call" if cells.get("Clock") == "call" else "")
+        found[label] = {title: times[title] / times[ours] for title in others if title in times}
+    return found
+
+
+def checksum(data: Ratios) -> str:
+    """Stored in the picture, so that a test can tell whether it is current."""
+    return hashlib.sha256(repr(data).encode()).hexdigest()
+
+
+def draw(kernel: str, data: Ratios) -> Figure:
+    figure = Figure(figsize=(8, 1.3 + 0.2 * len(data)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="black", linewidth=1, label=kernel)
+    for title in PLOTS[kernel].others:
+        points = [(row[title], line) for line, row in enumerate(data.values()) if title in row]
+        axes.plot(*zip(*points, strict=True), "k|" if title == "Floor" else "o", label=title, alpha=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%gx"))
+    axes.set_yticks(range(len(data)), list(data), fontsize=8)
+    axes.set(xlabel="Time on an H100, relative to ours. Right of the line is slower.", ylim=(len(data), -1))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+def main() -> None:
+    for kernel in PLOTS:
+        data, picture, notes = ratios(kernel), io.BytesIO(), PngImagePlugin.PngInfo()
+        draw(kernel, data).savefig(picture, format="png", dpi=110)
+        notes.add_text("checksum", checksum(data))
+        Image.open(picture).save(PAGE.parent / "plots" / f"{kernel}.png", pnginfo=notes, optimize=True)
+
+
+if __name__ == "__main__":
+    main()
