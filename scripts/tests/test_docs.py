@@ -23,7 +23,8 @@ def anchors(page):
 
 
 def test_every_link_leads_somewhere():
-    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", prose(page))]
+    pattern = r"\]\((?!https:)([^#)]*)#?([^)]*)\)(?!`)"
+    links = [(page, *link) for page in PAGES for link in re.findall(pattern, prose(page))]
     assert links
     for page, path, anchor in links:
         target = page.parent / path if path else page
