@@ -98,7 +98,8 @@ def _has_library(project: Project, recipe: Recipe, variant: Path, metadata: dict
     if not library.is_file():
         return False
     if COMPILED_FROM not in metadata:  # A Nix build, which is kept until a source is edited.
-        if (changed := changed_since_release(project, metadata)) is not None:
+        # Only Nix, which adds the digest, is sure to have compiled the commit that the id names.
+        if "digest" in metadata and (changed := changed_since_release(project, metadata)) is not None:
             return not changed
         return all((project.path / name).stat().st_mtime <= library.stat().st_ctime for name in inputs)
     built_for = metadata.get("backend", {}).get("archs", [])

@@ -2,7 +2,7 @@
 
 import ast
 
-from jinja2 import TemplateError
+from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 from .errors import ToolError
@@ -12,7 +12,8 @@ from .project import Project
 def fill_card(project: Project, repo_id: str) -> str:
     file, names = project.path / "CARD.md", project.exported_names()
     try:
-        template = SandboxedEnvironment(trim_blocks=True).from_string(file.read_text(encoding="utf-8-sig"))
+        environment = SandboxedEnvironment(trim_blocks=True, undefined=StrictUndefined)
+        template = environment.from_string(file.read_text(encoding="utf-8-sig"))
         return template.render(
             repo_id=repo_id,
             version=project.general["version"],
@@ -23,7 +24,7 @@ def fill_card(project: Project, repo_id: str) -> str:
             layers=_layer_names(project) if "layers" in names else [],
             has_benchmark=(project.path / "benchmarks/benchmark.py").exists(),
         )
-    except (OSError, ValueError, TemplateError) as error:
+    except (OSError, ValueError, TypeError, ArithmeticError, TemplateError) as error:
         raise ToolError(f"cannot fill {file}: {error}") from None
 
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from .build import build, loadable_backends
 from .errors import ToolError
 from .project import Project
-from .variant import COMPILED_FROM
+from .variant import COMPILED_FROM, read_metadata
 
 EDITION = 5
 PYTHON_ABI, MANYLINUX = "3.9", "manylinux_2_28"
+NEWEST_IN_MANYLINUX = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
 REQUIRED = ("flake.nix", "flake.lock", "CARD.md", "README.md", "example.py", "tests", "benchmarks")
 OP_DECORATORS = {
     "custom_op",
@@ -126,11 +127,14 @@ def library_findings(project: Project) -> Iterator[str]:
         for name in project.package_files():
             if Path(name).suffix in BINARY_SUFFIXES:
                 yield f"{name}: a noarch kernel must not ship a library"
-    elif find_spec("kernel_abi_check") is None:
+        return
+    checks = [_stripped_findings]
+    if find_spec("kernel_abi_check") is None:
         yield from _ask_builder("check-abi", project, instead_of="kernel-abi-check")
     else:
-        for library in sorted(project.path.glob("build/[!.]*/*.so")):
-            yield from (f"{library.parent.name}: {finding}" for finding in _abi_findings(library))
+        checks.append(_abi_findings)
+    for library in sorted(project.path.glob("build/[!.]*/*.so")):
+        yield from (f"{library.parent.name}: {finding}" for check in checks for finding in check(library))
 
 
 def _ask_builder(check: str, project: Project, instead_of: str) -> Iterator[str]:
@@ -157,6 +161,17 @@ def _abi_findings(library: Path) -> Iterator[str]:
             yield f"{use.name} needs {use.dep} {use.version}, which is too new for {MANYLINUX}"
     except (OSError, ValueError, TypeError) as error:
         yield f"cannot check {library.name}: {error}"
+
+
+def _stripped_findings(library: Path) -> Iterator[str]:
+    """Without a symbol table, any library passes the ABI checkers. It still names the versions that it needs."""
+    data = library.read_bytes()
+    if b".symtab\0" in data or COMPILED_FROM in read_metadata(library.parent):
+        return
+    for name, newest in NEWEST_IN_MANYLINUX.items():
+        for version in re.findall(name.encode() + rb"_(\d+(?:\.\d+)*)\0", data):
+            if tuple(map(int, version.split(b"."))) > newest:
+                yield f"it needs {name} {version.decode()}, which is too new for {MANYLINUX}"
 
 
 def check_load(project: Project) -> Iterator[str]:

@@ -135,7 +135,9 @@ def wheel(
 def publish(
     kernel: Kernel,
     repo_id: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="By default, build.toml's.")] = None,
-    private: Annotated[bool, typer.Option("--private", help="If the repo is new, make it private.")] = False,
+    private: Annotated[
+        bool, typer.Option("--private", help="Make a new repo private, and refuse a public one.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list, with no login or network.")] = False,
 ) -> None:
     """Check a kernel and its builds, and upload them to its version's branch on the Hub."""
@@ -148,7 +150,9 @@ def publish(
     typer.echo(f"{'Would upload' if dry_run else 'Uploading'} to {release.repo_id}, branch {release.branch}:")
     for path in sorted({"/".join(path.split("/")[:2]) for path in release.files}):
         typer.echo(f"  {path}")
-    typer.echo("and the card, as README.md on main.")
+    typer.echo("and the card, as README.md on main, unless the repo has a later version.")
+    if release.missing_backends:
+        typer.secho(f"warning: no variant is for {', '.join(release.missing_backends)}", fg="yellow", err=True)
     if token:
         typer.echo(upload(release, token, private))
 
@@ -156,11 +160,11 @@ def publish(
 @app.command()
 def owner(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A Hub account.")] = None) -> None:
     """Show the kernels' Hub repos, or give them all to the account NAME."""
-    from .owner import declared_repo_id, set_owner
+    from .owner import declared_repo_id, owned_together, set_owner
 
     if name is not None:
-        set_owner(project.find(), name)
-    for kernel in project.find():
+        set_owner(owned_together(), name)
+    for kernel in owned_together():
         typer.echo(declared_repo_id(kernel))
 
 

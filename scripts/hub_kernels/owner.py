@@ -1,14 +1,16 @@
 """The Hub account that owns the kernels. kernel-builder reads it from each build.toml, and nothing else names it."""
 
+import os
 import re
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from .errors import ToolError
-from .project import Project
+from .project import Project, cache_folder, find
 
 # The Hub's rule for an owner and for a repository.
 NAME = r"(?!.*(--|\.\.))[A-Za-z0-9_]([\w.-]{0,94}\w)?"
@@ -27,6 +29,12 @@ def check_repo_id(repo_id: str, origin: str) -> str:
     return repo_id
 
 
+def owned_together() -> list[Project]:
+    """A monorepo's kernels. The folders beside a standalone kernel may be anyone's."""
+    alone = not os.environ.get("HUB_KERNELS_ROOT") and Path("build.toml").is_file()
+    return [Project.open(Path())] if alone else find()
+
+
 def set_owner(projects: Sequence[Project], owner: str) -> None:
     """Changes nothing else in the files, their comments and line ends included."""
     if not re.fullmatch(NAME, owner, re.ASCII):
@@ -34,6 +42,8 @@ def set_owner(projects: Sequence[Project], owner: str) -> None:
     edited = {}
     for project in projects:
         file = (project.path / "build.toml").resolve()
+        if file.is_relative_to(cache_folder().resolve()):
+            raise ToolError("the tool's bundled kernels cannot be edited: run this in a checkout, or use --repo-id")
         document: Any = tomlkit.parse(file.read_bytes().decode("utf-8-sig"))
         hub = document["general"].setdefault("hub", {})
         if not isinstance(hub, dict):

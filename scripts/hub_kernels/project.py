@@ -76,7 +76,10 @@ class Project:
         """The package's `__all__`, read without importing it."""
         for node in ast.parse((self.package / "__init__.py").read_bytes()).body:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                return list(ast.literal_eval(node.value))
+                try:
+                    return list(ast.literal_eval(node.value))
+                except (ValueError, TypeError):
+                    raise ToolError(f"{self.package / '__init__.py'}: `__all__` must be a list of literals") from None
         return []
 
 

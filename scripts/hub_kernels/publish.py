@@ -29,6 +29,8 @@ def upload(release: Release, token: str, private: bool = False) -> str:
     api = HfApi(token=token)
     try:
         _upload(api, release, private)
+    except ToolError:
+        raise
     except Exception as error:  # The client's transports and storage back ends have no base class in common.
         raise ToolError(_explain(error, release).replace(token, "<token>")) from None
     return f"{api.endpoint}/kernels/{release.repo_id}/tree/{release.branch}"
@@ -37,20 +39,28 @@ def upload(release: Release, token: str, private: bool = False) -> str:
 def _upload(api: HfApi, release: Release, private: bool) -> None:
     repo, branch = release.repo_id, release.branch
     api.create_repo(repo, repo_type=REPO_TYPE, private=private or None, exist_ok=True)
+    if private and not api.repo_info(repo, repo_type=REPO_TYPE).private:
+        raise ToolError(f"--private: {repo} exists and is public, so nothing was uploaded")
     api.create_branch(repo, repo_type=REPO_TYPE, branch=branch, exist_ok=True)
+    heads = {ref.name: ref.target_commit for ref in api.list_repo_refs(repo, repo_type=REPO_TYPE).branches}
+    new = branch != "main" and heads[branch] == heads["main"]  # also if an earlier attempt made it
     present = api.list_repo_tree(repo, repo_type=REPO_TYPE, revision=branch, recursive=True)
-    outdated = [entry.path for entry in present if isinstance(entry, RepoFile) and _is_outdated(entry.path, release)]
+    outdated = [file.path for file in present if isinstance(file, RepoFile) and _is_outdated(file.path, release, new)]
     changes = [*map(CommitOperationDelete, outdated), *(CommitOperationAdd(*file) for file in release.files.items())]
     message = f"Upload {', '.join(release.variants)}"
     api.create_commit(repo, changes, repo_type=REPO_TYPE, revision=branch, commit_message=message)
+    if any(re.fullmatch(r"v\d+", name) and int(name[1:]) > release.version for name in heads):
+        return  # The card stays the newest version's.
     # Last, so that the card never names a version that is not there.
     card = CommitOperationAdd("README.md", release.card.encode())
     api.create_commit(repo, [card], repo_type=REPO_TYPE, commit_message=f"Update the card for {branch}")
 
 
-def _is_outdated(path: str, release: Release) -> bool:
-    """Variants that this release lacks stay, since users of other torch releases load them."""
-    replaced = any(path.startswith(f"build/{variant}/") for variant in release.variants)
+def _is_outdated(path: str, release: Release, new_branch: bool) -> bool:
+    """Variants that this release lacks stay, for users of other torch releases, unless they came along from main."""
+    replaced = path.startswith(
+        ("build/", "benchmarks/") if new_branch else tuple(f"build/{v}/" for v in release.variants)
+    )
     return path not in release.files and (replaced or PurePosixPath("/", path).match("/benchmarks/benchmark*.py"))
 
 

@@ -1,5 +1,6 @@
 """Deciding what `publish` may upload. Nothing here uses the network."""
 
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +18,14 @@ from .variant import COMPILED_FROM, changed_since_release, read_metadata, why_no
 @dataclass(frozen=True)
 class Release:
     repo_id: str
+    version: int
     branch: str
     variants: list[str]
     files: dict[str, bytes]
     """For the version branch, by path."""
     card: str
     """For `main`."""
+    missing_backends: list[str]
 
 
 def prepare(project: Project, repo_id: str | None) -> Release:
@@ -31,6 +34,7 @@ def prepare(project: Project, repo_id: str | None) -> Release:
         repo_id = check_repo_id(declared_repo_id(project), "build.toml: repo-id")
     check_repo_id(repo_id, "--repo-id")
     _refuse(project, [finding for run in check.SOURCE_CHECKS.values() for finding in run(project)])
+    _refuse(project, [f"git does not track {name}: add it, or delete it" for name in _untracked(project)])
     card = fill_card(project, repo_id)
     variants = [build(project, backend).variant for backend in project.backends] if project.noarch else None
 
@@ -40,7 +44,19 @@ def prepare(project: Project, repo_id: str | None) -> Release:
         files = {f"build/{v.name}/{name}": data for v in variants for name, data in read_tree(v).items()}
     files |= {f"benchmarks/{path.name}": path.read_bytes() for path in project.path.glob("benchmarks/benchmark*.py")}
     branch = project.general["hub"].get("branch") or f"v{project.general['version']}"
-    return Release(repo_id, branch, [variant.name for variant in variants], files, card)
+    missing = sorted(set(project.backends) - {read_metadata(v).get("backend", {}).get("type") for v in variants})
+    return Release(repo_id, project.general["version"], branch, [v.name for v in variants], files, card, missing)
+
+
+def _untracked(project: Project) -> list[str]:
+    """Files of the package that Nix would not see. A kernel that is not in git has none."""
+    try:
+        listed = subprocess.run(["git", "ls-files", "-z"], cwd=project.path, capture_output=True, text=True).stdout
+    except OSError:
+        return []
+    tracked = set(listed.split("\0"))
+    names = (f"torch-ext/{project.module}/{name}" for name in project.package_files())
+    return [name for name in names if name not in tracked] if "build.toml" in tracked else []
 
 
 def _released_variants(project: Project) -> list[Path]:

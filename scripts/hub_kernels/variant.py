@@ -62,7 +62,8 @@ def changed_since_release(project: Project, metadata: Mapping[str, Any]) -> list
     revision = str(metadata.get("id")).rpartition("_")[2]
     if not re.fullmatch(r"[0-9a-f]{7,40}", revision):
         return None
-    command = ["git", "--literal-pathspecs", "diff", "--name-only", "--relative", revision, "--", "build.toml"]
+    command = ["git", "--literal-pathspecs", "diff", "--name-only", "--relative", revision, "--"]
+    command += ["build.toml", "flake.nix", "flake.lock"]
     try:
         subprocess.run(
             ["git", "cat-file", "-e", f"{revision}:./build.toml"], cwd=project.path, check=True, capture_output=True

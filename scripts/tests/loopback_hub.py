@@ -107,7 +107,11 @@ class Handler(BaseHTTPRequestHandler):
         return 200, {"url": f"{hub.url}/kernels/{repo}"}
 
     def info(self, revision, _):
-        return 200, {"id": self.repo, "sha": self.branches.get(revision, revision)}
+        return 200, {
+            "id": self.repo,
+            "sha": self.branches.get(revision, revision),
+            "private": self.repo in self.server.private,
+        }
 
     def refs(self, *_):
         branches = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": c} for b, c in self.branches.items()]

@@ -9,7 +9,11 @@ from huggingface_hub import constants
 from loopback_hub import TOKEN, serving
 
 from hub_kernels import check
-from hub_kernels.project import Project, read_tree
+from hub_kernels.build import OPS_MODULE
+from hub_kernels.native import compile_library
+from hub_kernels.project import Project, cache_folder, read_tree, write_tree
+from hub_kernels.recipe import Recipe
+from hub_kernels.variant import declared_metadata, digest
 
 REPO = "someone/toy-op"
 INIT = "torch-ext/toy_op/__init__.py"
@@ -37,19 +41,30 @@ def quick(monkeypatch):
 
 
 @pytest.fixture
-def released(tool, toy, compiled, edit, git, quick):
-    """A compiled variant as Nix leaves it: with a commit in its id, and no record of its sources."""
-    git(toy, "init")
-    git(toy, "add", ".")
-    git(toy, "commit", "-m", "First")
-    tool("build", "--backend", "cpu")
-    (variant,) = (toy / "build").iterdir()
-    metadata = json.loads((variant / "metadata.json").read_text())
-    old, new = metadata["id"], f"_toy_op_cpu_{git(toy, 'rev-parse', '--short', 'HEAD')}"
-    (variant / f"{old}.abi3.so").rename(variant / f"{new}.abi3.so")
-    del metadata["compiled-from"], metadata["compiled-with"]
-    (variant / "metadata.json").write_text(json.dumps(metadata).replace(old, new))
-    return variant
+def release(toy, compiled, git):
+    """Makes a compiled variant as Nix leaves it: with a commit in its id, and no record of its sources."""
+
+    def release(strip=False):
+        git(toy, "init")
+        git(toy, "add", ".")
+        git(toy, "commit", "-m", "First")
+        project, identity = Project.open(toy), f"_toy_op_cpu_{git(toy, 'rev-parse', '--short', 'HEAD')}"
+        recipe = Recipe.of(project, "cpu")
+        ops = OPS_MODULE.format(namespace=identity, library=f"from . import {identity}").encode()
+        files = project.package_files() | {"_ops.py": ops, f"{identity}.abi3.so": compile_library(recipe, identity)}
+        write_tree(variant := toy / "build" / recipe.variant, files)
+        if strip:
+            subprocess.run(["strip", variant / f"{identity}.abi3.so"], check=True)
+        built = {"id": identity, "backend": {"type": "cpu"}, "digest": digest(read_tree(variant))}
+        (variant / "metadata.json").write_text(json.dumps(declared_metadata(project) | built))
+        return variant
+
+    return release
+
+
+@pytest.fixture
+def released(release):
+    return release()
 
 
 def load_from_hub(expression, version=1):
@@ -83,6 +98,40 @@ def test_a_second_upload_replaces_its_own_variants_only(tool, toy, hub, quick):
     assert set(hub.files("other/name", "v1")) == built | {"build/torch-xpu/__init__.py"}
     assert hub.files("other/name", "main")["README.md"].startswith(b"other/name v1")
     assert hub.private == set(hub.branches) == {"other/name"}
+
+
+@pytest.mark.parametrize("fault", [None, ("commit/v2", "drop before")])
+def test_a_new_version_inherits_no_build_from_main_and_keeps_the_card(tool, toy, hub, edit, quick, fault):
+    tool("publish", "toy-op")
+    hub.files(REPO, "main").update({"build/torch-xpu/__init__.py": b"", "benchmarks/old.txt": b""})
+    edit(toy / "build.toml", "version = 1", "version = 2")
+    if fault:
+        hub.fault = fault
+        assert tool("publish", "toy-op").status == 1
+    assert tool("publish", "toy-op").status == 0
+    assert set(hub.files(REPO, "v2")) == {*hub.files(REPO, "v1"), "README.md"}
+
+    edit(toy / "build.toml", "version = 2", "version = 1")
+    edit(toy / INIT, "x + x", "2 * x")
+    assert tool("publish", "toy-op").status == 0
+    assert b"2 * x" in hub.files(REPO, "v1")["build/torch-cpu/__init__.py"]
+    assert b" v2 " in hub.files(REPO, "main")["README.md"]
+
+
+def test_private_never_uploads_to_a_public_repo(tool, toy, hub, edit, quick):
+    tool("publish", "toy-op")
+    before = dict(hub.branches[REPO])
+    edit(toy / INIT, "x + x", "2 * x")
+    result = tool("publish", "toy-op", "--private")
+    assert result.status == 1 and "exists and is public" in result.err and hub.branches[REPO] == before
+
+
+def test_a_file_that_git_does_not_track_is_refused(tool, toy, hub, git):
+    git(toy, "init")
+    git(toy, "add", ".")
+    (toy / "torch-ext/toy_op/scratch.py").write_text("")
+    assert "git does not track torch-ext/toy_op/scratch.py" in tool("publish", "toy-op").err
+    assert hub.requests == []
 
 
 def test_a_dry_run_needs_no_login_and_sends_nothing(tool, hub, monkeypatch, quick):
@@ -131,6 +180,9 @@ def test_a_bad_repo_id(tool, hub, repo_id):
         (INIT, "__all__", "import numpy\n__all__", "numpy is not torch"),
         (INIT, "__all__", "1 / 0\n__all__", "torch-cpu does not load"),
         ("CARD.md", "{{ version }}", "{% if", "cannot fill"),
+        ("CARD.md", "repo_id", "repoid", "'repoid' is undefined"),
+        ("CARD.md", "{{ version }}", "{{ 'v' + version }}", "cannot fill"),
+        (INIT, '["double"]', 'sorted(["double"])', "`__all__` must be a list of literals"),
         ("build.toml", "someone/toy-op", "nobody", "build.toml: repo-id must be"),
     ],
 )
@@ -155,7 +207,8 @@ def test_a_release_goes_up_as_it_is_whatever_the_clocks_say(tool, toy, hub, rele
     git(toy, "commit", "-am", "Second")
     os.utime(toy / "csrc/factor.cpp", (2**32, 2**32))
     assert "up to date" in tool("build", "--backend", "cpu").out
-    assert tool("publish", "toy-op").status == 0
+    result = tool("publish", "toy-op")
+    assert result.status == 0 and "warning: no variant is for cuda" in result.err
     assert all(hub.files(REPO, "v1")[f"build/{released.name}/{name}"] == data for name, data in before.items())
 
 
@@ -163,6 +216,12 @@ def without_digest(toy, variant):
     metadata = json.loads((variant / "metadata.json").read_text())
     del metadata["digest"]
     (variant / "metadata.json").write_text(json.dumps(metadata))
+
+
+def test_without_a_digest_the_commit_in_the_id_is_not_believed(tool, toy, released):
+    without_digest(toy, released)
+    os.utime(toy / "csrc/factor.cpp", (2**32, 2**32))
+    assert "toy-op: built" in tool("build", "--backend", "cpu").out
 
 
 def edited_during_the_build(toy, variant):
@@ -177,6 +236,10 @@ def edited_during_the_build(toy, variant):
         (lambda toy, variant: (toy / INIT).write_text(""), "__init__.py changed since it was built"),
         (lambda toy, variant: next(variant.glob("*.so")).write_text(""), "it is damaged"),
         (lambda toy, variant: (variant / "metadata.json").unlink(), "it is damaged"),
+        (
+            lambda toy, variant: (toy / "flake.nix").write_text(f"{(toy / 'flake.nix').read_text()}#"),
+            "flake.nix changed",
+        ),
         (without_digest, "it is unchecked"),
         (lambda toy, variant: shutil.rmtree(toy / ".git"), "its sources are unknown"),
     ],
@@ -187,6 +250,32 @@ def test_a_release_that_cannot_be_trusted_is_refused_and_kept(tool, toy, hub, re
     result = tool("publish", "toy-op")
     assert result.status == 1 and f"{released.name}: {message}" in result.err
     assert (hub.requests, read_tree(toy / "build")) == ([], before)
+
+
+@pytest.mark.parametrize("strip", [False, True])
+def test_a_release_that_needs_a_new_c_library_is_refused(tool, toy, hub, edit, release, quick, strip):
+    edit(toy / "csrc/factor.cpp", "int factor", "double grow(double x) { return __builtin_exp(x); }\nint factor")
+    release(strip)
+    assert "needs GLIBC 2.29, which is too new" in tool("publish", "toy-op").err
+    assert hub.requests == []
+
+
+def test_a_release_that_does_not_load_is_refused(tool, toy, hub, edit, release):
+    edit(toy / INIT, "ops.times", "ops.missing")
+    assert f"{release().name} does not load" in tool("publish", "toy-op").err
+    assert hub.requests == []
+
+
+def test_the_owner_of_a_standalone_kernels_neighbours_stays(tool, toy, monkeypatch, tmp_path):
+    other = shutil.copytree(toy, toy.with_name("other"))
+    monkeypatch.delenv("HUB_KERNELS_ROOT")
+    monkeypatch.chdir(toy)
+    assert tool("owner", "acme").out == "acme/toy-op\n"
+    assert Project.open(other).general["hub"] == {"repo-id": REPO}
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.chdir(shutil.copytree(other, cache_folder() / "bundled/other"))
+    assert "bundled kernels cannot be edited" in tool("owner", "acme").err
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])

@@ -56,7 +56,6 @@ def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, monkeypatch
     for kernel in KERNELS:
         assert run(sys.executable, "example.py", cwd=checkout / kernel)
 
-    run("scripts/run", "build", "overhead-mre", cwd=checkout)  # for its bare library
     monkeypatch.setenv("LOCAL_KERNELS", "my-org/kernel-lab=kernel-lab")
     readmes = [REPO / "README.md", *(REPO / kernel / "README.md" for kernel in KERNELS)]
     blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *readmes, REPO / "docs/publishing.md", cwd=checkout)
