@@ -6,7 +6,7 @@ Every step can be repeated, and the builds arrive in one commit, so a failure ne
 import re
 from pathlib import PurePosixPath
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
 
 from .errors import ToolError
 from .release import Release
@@ -46,7 +46,8 @@ def _upload(api: HfApi, release: Release, private: bool) -> None:
     new = branch != "main" and heads[branch] == heads["main"]  # also if an earlier attempt made it
     present = api.list_repo_tree(repo, repo_type=REPO_TYPE, revision=branch, recursive=True)
     outdated = [file.path for file in present if isinstance(file, RepoFile) and _is_outdated(file.path, release, new)]
-    changes = [*map(CommitOperationDelete, outdated), *(CommitOperationAdd(*file) for file in release.files.items())]
+    changes: list[CommitOperation] = [CommitOperationDelete(path) for path in outdated]
+    changes += [CommitOperationAdd(*file) for file in release.files.items()]
     message = f"Upload {', '.join(release.variants)}"
     api.create_commit(repo, changes, repo_type=REPO_TYPE, revision=branch, commit_message=message)
     if any(re.fullmatch(r"v\d+", name) and int(name[1:]) > release.version for name in heads):
