@@ -59,3 +59,17 @@ def test_the_builders_ci_test_runs_tests_on_what_nix_sees(run, built, kernel):
     arguments += ["-k", "not interpreter"]  # A CPU torch comes without Triton.
     code = f"{AS_CPU_TORCH}import pytest, sys; sys.exit(pytest.main({arguments}))"
     assert int(re.search(r"(\d+) passed", run(sys.executable, "-c", code, **variables))[1]) >= 5
+
+
+def test_transformers_takes_hydra_from_the_hub(run, hub, built, tmp_path):
+    """With the locked torch, and the older `kernels` that transformers needs."""
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    folder, variables, cache = built / "hydra", hub.environment(tmp_path), Path(sys.prefix).parent
+    copy = shutil.copytree(folder, tmp_path / "hydra")  # `publish` builds in it
+    run(sys.executable, "-m", "hub_kernels", "publish", copy, "--repo-id", "someone/hydra", **variables)
+    variables |= {"HYDRA_REPO": "someone/hydra", "SMOLLM2": model, "KERNEL_VARIANT": copy / "build/torch-cuda"}
+    command = cache / "locked/bin/python", "-P", "-m", "pytest", "tests/test_transformers.py", "-q", "-m", "not gpu"
+    assert re.search(
+        r"\d+ passed, \d+ deselected", run(*command, cwd=copy, PYTHONPATH=cache / "transformers", **variables)
+    )
+    assert any(request.startswith("GET /kernels/someone/hydra/resolve/") for request in hub.requests)

@@ -8,10 +8,19 @@ from torch import Tensor
 
 @triton.jit
 def _read(
-    k: tl.tensor, v: tl.tensor, sink: tl.tensor, stride: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr
+    k: tl.tensor,
+    v: tl.tensor,
+    order: tl.tensor,
+    sink: tl.tensor,
+    stride: tl.tensor,
+    words: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     word = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    offset = tl.program_id(1).to(tl.int64) * stride + word
+    piece = tl.program_id(1)
+    if order is not None:
+        piece = tl.load(order + piece)
+    offset = piece.to(tl.int64) * stride + word
     bits = tl.load(k + offset, word < words, 0) ^ tl.load(v + offset, word < words, 0)
     # The compiler cannot know that this almost never stores, so it keeps the loads.
     digest = tl.sum(bits)
@@ -22,4 +31,11 @@ def read(k: Tensor, v: Tensor, block: int = 512, warps: int = 4) -> None:
     """`k` and `v` are `[B, Hkv, T, D]` with equal strides, and dense within a head."""
     k, v = (x.view(torch.int32).view(x.shape[0] * x.shape[1], -1) for x in (k, v))
     heads, words = k.shape
-    _read[triton.cdiv(words, block), heads](k, v, k.new_empty(1), k.stride(0), words, block, num_warps=warps)
+    _read[triton.cdiv(words, block), heads](k, v, None, k.new_empty(1), k.stride(0), words, block, num_warps=warps)
+
+
+def read_pages(k: Tensor, v: Tensor, table: Tensor, block: int = 2048) -> None:
+    """In the table's order. Its larger blocks make up for the wait for an entry."""
+    k, v = (x.view(torch.int32).flatten(1) for x in (k, v))
+    words = k.shape[1]
+    _read[triton.cdiv(words, block), table.numel()](k, v, table, k.new_empty(1), words, words, block)

@@ -1,4 +1,4 @@
-"""Other implementations of causal attention, for one query or for a whole prefill."""
+"""Other implementations of causal attention, for one query, a few, or a whole prefill."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -31,6 +32,11 @@ def decode_peers(batch: int, window: int | None, device: torch.device, compiled:
         return lambda q, k, v: peer(q, last_keys(k, window), last_keys(v, window))
 
     return peers if window is None else {name: sliced(peer) for name, peer in peers.items()}
+
+
+def draft_peers(drafts: int, keys: int) -> dict[str, Attention]:
+    mask = causal_lower_right(drafts, keys)
+    return {"SDPA": lambda q, k, v: scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)}
 
 
 def prefill_peers(tokens: int, window: int | None, device: torch.device, compiled: bool) -> dict[str, Attention]:

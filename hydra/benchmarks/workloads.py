@@ -1,25 +1,19 @@
 """hydra's workloads, peers and floor, for `hub-kernels bench`."""
 
-import runpy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from peers import decode_peers, last_keys, prefill_peers
+from judges import gradient_judge, output_judge, reference
+from peers import decode_peers, draft_peers, last_keys, prefill_peers
 from torch import Tensor
 
-from hub_kernels.bench import Inputs, Workload, WrongResult
+from hub_kernels.bench import Inputs, Workload
 from hub_kernels.bench.workload import Clock
 
-# From the source, so that the build under test does not judge itself.
-reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "hydra" / "_reference.py"))["attention"]
-
 DTYPE = torch.bfloat16
-# Of a row's norm. Rounding the weights and the output to bf16 costs about 0.003; a lost tile of keys costs 0.02.
-MAX_ROW_ERROR = 0.012
 
 
 @dataclass(frozen=True)
@@ -34,12 +28,15 @@ class Case:
     quick: bool = False
     served: bool = False
     """As in a model: lengths are on the device, and each call follows a kernel that writes q, which is timed too."""
+    train: bool = False
+    invariant: bool = False
+    drafts: int = 1
     kv_heads: int = 8
     head_dim: int = 128
 
     @property
     def queries(self) -> int:
-        return self.keys if self.prefill else 1
+        return self.keys if self.prefill else self.drafts
 
     @property
     def keys_read(self) -> int:
@@ -56,14 +53,29 @@ GPU_CASES = [
     Case("decode-window", 1, 32, 131072, window=1024, quick=True),
     Case("decode-short-served", 1, 32, 1024, served=True),
     Case("decode-client-served", 1, 32, 8192, served=True, quick=True),
+    Case("decode-dim64", 16, 32, 16384, head_dim=64),
+    Case("decode-dim256", 16, 32, 4096, head_dim=256),
+    Case("decode-drafts", 16, 32, 8192, drafts=4),
+    Case("decode-short-invariant", 1, 32, 1024, invariant=True),
+    Case("decode-client-invariant", 1, 32, 8192, invariant=True),
+    Case("decode-long-invariant", 1, 32, 131072, invariant=True),
+    Case("decode-batch-invariant", 16, 32, 8192, invariant=True),
+    Case("decode-many-invariant", 64, 32, 2048, invariant=True),
     Case("prefill", 1, 32, 8192, prefill=True, clocks=("call",), quick=True),
     Case("prefill-window", 1, 32, 16384, window=4096, prefill=True, clocks=("call",)),
+    Case("prefill-dim64", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=64),
+    Case("prefill-dim256", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=256),
+    Case("prefill-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, quick=True),
+    Case("prefill-window-train", 1, 32, 16384, window=4096, prefill=True, clocks=("call",), train=True),
+    Case("prefill-dim64-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=64),
+    Case("prefill-dim256-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=256),
 ]
 CPU_CASES = [
     Case("decode-small", 1, 8, 1024, kv_heads=2, head_dim=64, quick=True),
     Case("decode-small-window", 1, 8, 8192, window=256, kv_heads=2, head_dim=64, quick=True),
     Case("prefill-small", 1, 8, 256, prefill=True, kv_heads=2, head_dim=64, quick=True),
     Case("prefill-small-window", 1, 8, 1024, window=128, prefill=True, kv_heads=2, head_dim=64),
+    Case("prefill-small-train", 1, 8, 256, prefill=True, train=True, kv_heads=2, head_dim=64),
 ]
 
 
@@ -72,38 +84,39 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
     for case in GPU_CASES if on_gpu else CPU_CASES:
         if case.quick or suite == "full":
             yield workload(case, kernel, device, compiled_peers=on_gpu and suite == "full")
+    if on_gpu:
+        import caches  # needs Triton
+
+        yield from caches.workloads(kernel, suite)
 
 
 def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peers: bool = False) -> Workload:
     hydra, window = kernel.hydra, case.window
 
-    def judge(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor], float]:
-        expected, _ = reference(q, k, v, sliding_window=window)
-
-        def error(output: Tensor) -> float:
-            if output.shape != q.shape or output.dtype != q.dtype:
-                raise WrongResult(f"got {output.dtype} {list(output.shape)} for {q.dtype} {list(q.shape)}")
-            worst = ((output - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-            if not worst <= MAX_ROW_ERROR:
-                raise WrongResult(f"a row is off by {worst:.2g} of its norm; the limit is {MAX_ROW_ERROR}")
-            return worst
-
-        return error
+    def judge(*given: Tensor) -> Callable[[Any], float]:
+        if case.train:
+            return gradient_judge(given, window)
+        return output_judge(reference(*given, sliding_window=window)[0], DTYPE)
 
     floor = flops = None
     if case.prefill:
         peers = prefill_peers(case.keys, window, device, compiled_peers)
         pairs = sum(min(position + 1, window or case.keys) for position in range(case.keys))
-        flops = 4 * case.batch * case.heads * pairs * case.head_dim
+        flops = (14 if case.train else 4) * case.batch * case.heads * pairs * case.head_dim
     else:
-        peers = decode_peers(case.batch, window, device, compiled_peers)
+        # A batch-invariant row is for comparing with its twin, which has the peers.
+        peers = {} if case.invariant else decode_peers(case.batch, window, device, compiled_peers)
+        peers = draft_peers(case.drafts, case.keys) if case.drafts > 1 else peers
         floor = _floor(window) if device.type == "cuda" else None
     lengths = torch.full((case.batch,), case.keys, device=device) if case.served else None
+    options = {"batch_invariant": True} if case.invariant else {}  # A build under test may predate it.
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return hydra(q, k, v, sliding_window=window, kv_lengths=lengths)
+        return hydra(q, k, v, sliding_window=window, kv_lengths=lengths, **options)
 
     def in_context(function: Callable[..., Any]) -> Callable[..., Any]:
+        if case.train:
+            return lambda q, k, v, d_out: torch.autograd.grad(function(q, k, v), (q, k, v), d_out)
         return (lambda q, k, v: function(q * 1, k, v)) if case.served else function
 
     rows = case.heads * case.queries + case.kv_heads * case.keys_read
@@ -138,4 +151,7 @@ def _inputs(case: Case, device: torch.device, count: int) -> list[Inputs]:
         starts = range(0, count * case.keys_read, case.keys_read)
         k, v = (random(case.kv_heads, starts[-1] + case.keys) for _ in range(2))
         caches = [(k.narrow(2, start, case.keys), v.narrow(2, start, case.keys)) for start in starts]
-    return [(random(case.heads, case.queries), k, v) for k, v in caches]
+    sets = [(random(case.heads, case.queries), k, v) for k, v in caches]
+    if case.train:
+        return [(*(x.requires_grad_() for x in qkv), torch.randn_like(qkv[0])) for qkv in sets]
+    return list(sets)

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from support import import_package, internal, pretend_gpu, random_qkv
+from support import flip, import_package, internal, pretend_gpu, random_qkv
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
@@ -94,6 +94,24 @@ def compile_all(kernel, driver):
     for queries in (1, 100):
         qkv = [x[..., 1:81] for x in random_qkv("cpu", queries=queries, dim=81)]
         record(f"unaligned {queries} with every option", lambda qkv=qkv: kernel.hydra(*qkv, **options))
+
+    def train(function, *qkv):
+        function(*(x.requires_grad_() for x in qkv)).sum().backward()
+
+    for name, dim, dtype in (("training", 128, half), ("wide training", 256, half), ("fp32 training", 256, full)):
+        qkv = random_qkv("cpu", 1, 8, 2, 500, 64, dim, dtype)
+        record(name, lambda qkv=qkv: train(kernel.hydra, *qkv))
+    cu, packed = torch.tensor([0, 64], dtype=torch.int32), [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64)]
+    record("packed training", lambda: train(lambda *x: kernel.flash_attn_varlen_func(*x, cu, cu, 64, 64), *packed))
+
+    q, k, v = map(flip, random_qkv("cpu", 16, 32, 8, 100, 16, 128))
+    paged = {"cache_seqlens": torch.ones(16).int(), "block_table": torch.zeros(16, 1).int()}
+    fp8 = [x.to(torch.float8_e4m3fn) for x in (k, v)]
+    step = k[:, :1], v[:, :1], *torch.zeros(2, 16, 64)
+    record("paged decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, **paged))
+    record("paged fp8 step", lambda: kernel.flash_attn_with_kvcache(q[:, :1], *fp8, *step, **paged))
+    record("paged fp8 prefill", lambda: kernel.flash_attn_with_kvcache(q, *fp8, **paged))
+    record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))
     return found
 
@@ -108,10 +126,10 @@ def launch_routes(kernel, driver):
             return "None"
         return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
 
-    launch, pairs = internal(kernel, "_launch"), []
+    runtime, pairs = internal(kernel, "_runtime"), []
     for shape in ((1, 32, 8, 1, 2000), (1, 32, 1, 2, 2000), (1, 8, 2, 500, 500)):
         qkv = random_qkv("cpu", *shape, dim=128)
-        launch.allocate = lambda *_, q=qkv[0]: q  # the same address both times
+        runtime.allocate = lambda *_, q=qkv[0]: q  # the same address both times
         driver.launches.clear()
         kernel.hydra(*qkv)
         ordinary, run = plain(driver.launches), triton.JITFunction.run

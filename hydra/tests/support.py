@@ -115,23 +115,24 @@ def remember_types():
 
 
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
-    dispatch, launch = internal(kernel, "_dispatch"), internal(kernel, "_launch")
+    dispatch, launch, runtime = (internal(kernel, name) for name in ("_dispatch", "_launch", "_runtime"))
     gpu = internal(kernel, "_problem").Gpu(capability, multiprocessors, shared_memory)
     patch(dispatch, "_calls", {})
     patch(dispatch, "backend", lambda tensor: launch)
-    patch(launch, "describe", lambda device: gpu)
-    patch(launch, "current_device", lambda: -1)
+    patch(runtime, "describe", lambda device: gpu)
+    patch(runtime, "current_device", lambda: -1)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch(launch, "current_stream", lambda index: 0)
-    patch(launch, "allocate", lambda shape, strides, dtype: torch.full(shape, torch.nan, dtype=dtype))
+    patch(runtime, "current_stream", lambda index: 0)
+    patch(runtime, "allocate", lambda shape, strides, dtype: torch.full(shape, torch.nan, dtype=dtype))
 
 
-def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1):
+def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
     """Replace the tuned tiles and split count, so that small inputs reach every path."""
     plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
 
     def schedule(problem, gpu):
-        return tuning.Schedule(tuning.Tiles(*tiles) if tiles else tuning.schedule(problem, gpu).tiles, splits, 1)
+        chosen = tuning.Tiles(*tiles) if tiles else tuning.schedule(problem, gpu).tiles
+        return tuning.Schedule(chosen, splits, 1, shares)
 
     monkeypatch.setattr(plan, "schedule", schedule)
     monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
@@ -163,16 +164,50 @@ def assert_right(result, q, k, v, **options):
     """
     out, lse = result if isinstance(result, tuple) else (result, None)
     expected, expected_lse = reference(q, k, v, **options)
-    magnitude, _ = reference(q, k, v.abs(), **options)
+    magnitude, _ = reference(q, k, v.double().abs(), **options)
     eps = 1e-5 if q.dtype == torch.float32 else torch.finfo(q.dtype).eps  # In fp32, the scores' error dominates.
     assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
     assert out.is_contiguous()
-    wrong = ~((out - expected).abs() <= 1.05 * eps * magnitude + 1e-7)
+    wrong = ~((out - expected).abs() <= 1.05 * eps * magnitude.abs() + 1e-7)
     assert not wrong.any(), f"{wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}"
     assert (out - expected).norm() <= eps * expected.norm() + 1e-7
     if lse is not None:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=2e-5)
+
+
+def flip(x):
+    """Between hydra's order of dims and FlashAttention's."""
+    return x.transpose(1, 2)
+
+
+def assert_right_flash(result, q, k, v, **options):
+    """For tensors in FlashAttention's order, and `options` in hydra's terms."""
+    out, lse = result[:2]
+    assert out.is_contiguous()
+    assert_right((flip(out).contiguous(), lse), flip(q), flip(k), flip(v), **options)
+
+
+def starts(lengths, device):
+    return torch.tensor([0, *lengths], dtype=torch.int32, device=device).cumsum(0, dtype=torch.int32)
+
+
+def paginate(caches, page_size):
+    """Caches `[B, T, Hkv, D]` as shuffled pages, among some that hold NaN, and their table."""
+    batch, tokens = caches[0].shape[:2]
+    count, device = batch * tokens // page_size, caches[0].device
+    table = torch.randperm(count + 2, device=device)[:count]
+    pools = [torch.full((count + 2, page_size, *x.shape[2:]), torch.nan, device=device) for x in caches]
+    for pool, dense in zip(pools, caches, strict=True):
+        pool[table] = dense.float().reshape(count, *pool.shape[1:])
+    return [pool.to(caches[0].dtype) for pool in pools], table.view(batch, -1).int()
+
+
+def capture(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
 
 
 def check(kernel, q, k, v, **options):

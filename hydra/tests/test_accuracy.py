@@ -142,6 +142,6 @@ def test_fp32_follows_the_matmul_precision(kernel, queries, dim):
 @pytest.mark.parametrize("queries", [1, 300])
 def test_the_plans_of_a_smaller_gpu(kernel, monkeypatch, dim, dtype, queries):
     gpu = internal(kernel, "_problem").Gpu((8, 6), 84, 101376)
-    monkeypatch.setattr(internal(kernel, "_launch"), "describe", lambda device: gpu)
+    monkeypatch.setattr(internal(kernel, "_runtime"), "describe", lambda device: gpu)
     monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
     check(kernel, *random_qkv("cuda", queries=queries, keys=1000, dim=dim, dtype=dtype))

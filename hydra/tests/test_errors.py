@@ -53,6 +53,8 @@ BAD = [
     *[("scale", TypeError, lambda _, x=x: x) for x in (True, "1", torch.tensor(1.0))],
     *[("softcap", ValueError, lambda _, x=x: x) for x in (0.0, -1.0, math.nan, math.inf)],
     ("is_causal", TypeError, lambda _: "no"),
+    ("batch_invariant", TypeError, lambda _: 1),
+    *[(name, ValueError, lambda _: 2.0) for name in ("k_scale", "v_scale")],
     ("return_lse", TypeError, lambda _: None),
 ]
 
@@ -85,18 +87,16 @@ def test_numpy_scalars_are_numbers(kernel, good):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "sink_logits"])
-def test_gradients_are_refused(kernel, good, name):
+def test_forward_mode_is_refused_and_a_cached_call_notices_the_grad_mode(kernel, good, name):
     expected = kernel.hydra(**good)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=rf"^{name} has a tangent"):
         kernel.hydra(**{**good, name: forward_ad.make_dual(good[name], good[name].clone())})
     good[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match=rf"^{name} requires grad"):
-        kernel.hydra(**good)
-    for _ in range(2):
-        with torch.no_grad():
-            assert_same_bits(kernel.hydra(**good), expected)
-    with pytest.raises(NotImplementedError, match=rf"^{name} requires grad"):
-        kernel.hydra(**good)
+    for enabled in (True, False, False, True):
+        with torch.set_grad_enabled(enabled):
+            out = kernel.hydra(**good)
+        assert out.requires_grad == enabled
+        assert_same_bits(out, expected)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,6 @@ def test_gradients_are_refused(kernel, good, name):
         ("outputs", TypeError, lambda o, s: ([o.double()], [s])),
         ("outputs", TypeError, lambda o, s: ([o, o.half()], [s, s])),
         ("outputs", ValueError, lambda o, s: ([o, o[:1]], [s, s])),
-        ("outputs", NotImplementedError, lambda o, s: ([o.requires_grad_()], [s])),
         ("lses", ValueError, lambda o, s: ([o, o], [s])),
         ("lses", ValueError, lambda o, s: ([o], [s.T])),
         ("lses", ValueError, lambda o, s: ([o], [s.to("meta")])),
@@ -125,4 +124,4 @@ def test_an_old_gpu_is_refused(kernel, monkeypatch):
     turing = type("Properties", (), {"name": "Tesla T4", "major": 7, "minor": 5})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: turing)
     with pytest.raises(ValueError, match=r"^q is on a Tesla T4"):
-        internal(kernel, "_launch").describe(torch.device("cuda", 99))
+        internal(kernel, "_runtime").describe(torch.device("cuda", 99))

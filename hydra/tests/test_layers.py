@@ -30,5 +30,7 @@ def test_inference_takes_the_modules_scale_and_window(kernel, device):
     assert_right(module(q, k, v), q, k, v, scale=0.3, sliding_window=17)
 
 
-def test_training_keeps_the_modules_own_forward(kernel):
-    assert kernelized(Attention(), kernel.layers.CausalAttention, "cpu", Mode.TRAINING)(*random_qkv("cpu")) is None
+def test_training_takes_the_layer_too(kernel):
+    q, k, v = random_qkv("cpu")
+    module = kernelized(Attention(), kernel.layers.CausalAttention, "cpu", Mode.TRAINING)
+    assert module(q.requires_grad_(), k, v).requires_grad

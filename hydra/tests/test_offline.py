@@ -27,10 +27,19 @@ def offline(kernel, capability, job):
 def test_every_kernel_compiles_and_fits(kernel, capability):
     loaded = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
-    assert {entry["name"] for entry in kernels} == {"hydra_attention", "hydra_merge_splits", "hydra_merge_states"}
+    names = "attention", "merge_splits", "merge_states", "append", "query_gradients", "key_gradients"
+    assert {entry["name"] for entry in kernels} == {f"hydra_{name}" for name in names}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
-        tuned = ["decode", "decode batch", "decode odd batch", "decode many", "prefill", "short prefill"]
+        tuned = [
+            "decode",
+            "decode batch",
+            "decode odd batch",
+            "decode many",
+            "paged decode",
+            "prefill",
+            "short prefill",
+        ]
         assert {name: loaded[name][0]["spilled"] for name in tuned} == dict.fromkeys(tuned, 0)
 
 

@@ -5,17 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_right, assert_same_bits, force_schedule, internal, load_copy, random_qkv
+from support import assert_right, assert_same_bits, capture, force_schedule, internal, load_copy, random_qkv
 
 # Merged in place, merged by a second kernel, and not split.
 SHAPES = [(2, 32, 8, 1, 6000), (1, 32, 1, 2, 6000), (2, 32, 8, 1500, 1500)]
-
-
-def capture(function):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
-    return graph, result
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same_bits, load_copy, random_qkv
+from support import assert_same_bits, flip, internal, load_copy, paginate, random_qkv, starts
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -69,13 +69,54 @@ def test_two_revisions_compile_in_one_process(kernel, tmp_path):
         assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))
         q, k, v, lengths, sinks = arguments
         operator = getattr(torch.ops, name).attention.default
-        torch.library.opcheck(operator, (q, k, v, lengths, sinks, True, 8, 1, 0.1, 0.0, True))
+        types = internal(revision, "_arguments")
+        options = types.Options(7, 0, 1, 0, 0.1, 0.0, 1.0, 1.0, invariant=False, return_lse=True)
+        torch.library.opcheck(operator, (q.detach().requires_grad_(), k, v, *types.Extras(lengths, sinks), *options))
 
 
-def test_compiled_gradients_are_refused(kernel):
-    q, k, v = random_qkv("cpu")
-    with pytest.raises(Exception, match="q requires grad"):
-        torch.compile(kernel.hydra, fullgraph=True, backend="aot_eager")(q.requires_grad_(), k, v)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def compiler(request):
+    backend = "inductor" if request.param == "cuda" else "aot_eager"
+    return request.param, lambda function, **options: torch.compile(
+        function, fullgraph=True, backend=backend, **options
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_gradients_equal_eager_ones(kernel, compiler, dynamic):
+    device, compiled = compiler
+    q, k, v, lengths, sinks = inputs(device, queries=40)
+    cu_q, cu_k, leaves = starts([15, 25], device), starts([80, 120], device), [q, k, v, sinks]
+
+    def run(q, k, v, sinks):
+        packed = (x[0].transpose(0, 1) for x in (q, k, v))
+        return (
+            *kernel.hydra(q, k, v, kv_lengths=lengths, sink_logits=sinks, sliding_window=50, return_lse=True),
+            kernel.flash_attn_func(flip(q), flip(k), flip(v), causal=True),
+            kernel.flash_attn_varlen_func(*packed, cu_q, cu_k, 25, 120, window_size=(9, 3), s_aux=sinks),
+        )
+
+    expected = run(*(x.requires_grad_() for x in leaves))
+    results, grads = compiled(run, dynamic=dynamic)(*leaves), [torch.randn_like(x) for x in expected]
+    assert_same_bits(results, expected)
+    # Each sums three gradients, in its own order.
+    actual, wanted = (torch.autograd.grad(outputs, leaves, grads) for outputs in (results, expected))
+    torch.testing.assert_close(actual, wanted, rtol=0.02, atol=0.02)
+
+
+def test_a_compiled_step_appends_in_place(kernel, compiler):
+    device, compiled = compiler
+    q, k, v = map(flip, random_qkv(device, batch=2, keys=32))
+    pools, table = paginate([k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)], 8)
+    lengths, angles = torch.tensor([3, 17], device=device), torch.rand(2, 32, 16, device=device)
+
+    def step(k_pool, v_pool):
+        options = {"block_table": table, "causal": True, "k_scale": 0.5}
+        return kernel.flash_attn_with_kvcache(q, k_pool, v_pool, k[:, :1], v[:, :1], *angles, lengths, **options)
+
+    copies = [pool.clone() for pool in pools]
+    assert_same_bits(compiled(step)(*copies), step(*pools))
+    assert_same_bits(*([x.view(torch.uint8) for x in each] for each in (copies, pools)))
 
 
 @pytest.mark.gpu

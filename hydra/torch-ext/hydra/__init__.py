@@ -1,6 +1,7 @@
-"""Attention for LLM decoding and prefill."""
+"""Attention for serving and training LLMs."""
 
 from . import layers
 from ._api import hydra, merge_states
+from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
-__all__ = ["hydra", "layers", "merge_states"]
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "hydra", "layers", "merge_states"]

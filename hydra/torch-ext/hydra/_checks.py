@@ -1,69 +1,161 @@
-"""Argument checks. They read metadata only, and Dynamo must be able to trace them.
+"""Checks of the tensors. They read metadata only, and Dynamo must be able to trace them.
 
-An eager call skips them when its signature has passed before: `_dispatch.attend` must list all that they depend on.
+An eager call skips them when its signature has passed before: `_dispatch` must list all that they depend on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._arguments import MAX_TOKENS, Extras
+
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-LENGTH_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+ANY_FLOAT = (*FLOAT_DTYPES, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+FP8 = torch.float8_e4m3fn
 MAX_HEAD_DIM = 256
-# Positions are int32 on the device, where a position plus a window must not overflow.
-MAX_TOKENS = 2**29
-FLOAT32_MIN, FLOAT32_MAX = 1.2e-38, 3.4e38
+
+# What the public functions call q, k, v and the extras, where that is not their own name.
+Names = dict[str, str]
 
 
-class Options(NamedTuple):
-    """The scalar arguments, normalised."""
-
-    causal: bool
-    window: int  # 0: none
-    pinned: int  # `sink_tokens`, or 0 without a window
-    scale: float
-    softcap: float  # 0: none
-    return_lse: bool
+def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names) -> list[tuple[str, Tensor]]:
+    pairs = zip(("q", "k", "v", *Extras._fields), (q, k, v, *extras))
+    names = {"k_scales": "k_scale", "v_scales": "v_scale", **names}
+    return [(names.get(name, name), x) for name, x in pairs if x is not None or name in ("q", "k", "v")]
 
 
-def check_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: Tensor | None,
-    sinks: Tensor | None,
-    causal: bool,
-    window: int | None,
-    pinned: int,
-    scale: float | None,
-    softcap: float | None,
-    return_lse: bool,
-) -> Options:
-    batch, heads, head_dim = _check_qkv(q, k, v)
-    if lengths is not None:
-        _check_vector("kv_lengths", lengths, LENGTH_DTYPES, batch, "batch row", q)
-    if sinks is not None:
-        _check_vector("sink_logits", sinks, (*FLOAT_DTYPES, torch.float64), heads, "query head", q)
-    _refuse_gradients([("q", q), ("k", k), ("v", v), ("sink_logits", sinks)])
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first: bool, names: Names) -> None:
+    named = named_tensors(q, k, v, extras, names)
+    for name, tensor in named:
+        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            raise _not_dense(name, tensor)
+    _check_leader("q", q)
+    for name, tensor in named:
+        if tensor.device != q.device:
+            raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
 
-    if not isinstance(causal, bool):
-        raise TypeError(f"is_causal must be a bool, got {type(causal).__name__}")
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be a bool, got {type(return_lse).__name__}")
-    window = 0 if window is None else _count("sliding_window", window, 1)
-    pinned = _count("sink_tokens", pinned, 0)
-    scale = head_dim**-0.5 if scale is None else _number("scale", scale)
-    if softcap is not None:
-        softcap = _number("softcap", softcap)
-        if softcap < FLOAT32_MIN:
-            raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    return Options(causal, window, pinned if window else 0, scale, softcap or 0.0, return_lse)
+    batch = _check_batch(q, k, extras, tokens_first, names)
+    heads, kv_heads = _check_qkv(q, k, v, tokens_first, names)
+    for name, tensor, dtypes, size, each in (
+        ("lengths", extras.lengths, INDEX_DTYPES, batch, "batch row"),
+        ("cache_rows", extras.cache_rows, INDEX_DTYPES, batch, "batch row"),
+        ("leftpad", extras.leftpad, INDEX_DTYPES, batch, "batch row"),
+        ("sinks", extras.sinks, ANY_FLOAT, heads, "query head"),
+    ):
+        if tensor is not None:
+            _check_shape(names.get(name, name), tensor, dtypes, (size,), f"one value per {each}")
+    for name, tensor in (("k_scale", extras.k_scales), ("v_scale", extras.v_scales)):
+        if tensor is not None:
+            check_scaled(name, k)
+            shape = (
+                (batch, kv_heads) if tensor.ndim > 1 else tuple(tensor.shape) if tensor.numel() == 1 else (kv_heads,)
+            )
+            _check_shape(name, tensor, ANY_FLOAT, shape, "or be one value, [kv_heads] or [batch, kv_heads]")
+    if extras.new_k is not None or extras.new_v is not None or extras.cos is not None or extras.sin is not None:
+        _check_append(q, k, extras)
+
+    serving = extras.table, extras.cache_rows, extras.leftpad, extras.new_k
+    forward_only = k.dtype == FP8 or any(x is not None for x in serving)
+    _refuse_gradients(named, "an FP8, paged, indexed, padded or appended cache" if forward_only else "")
+
+
+def check_scaled(name: str, k: Tensor) -> None:
+    if k.dtype != FP8:
+        raise ValueError(f"{name} is for a cache in {FP8}, but this one is {k.dtype}")
+
+
+def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names: Names) -> int:
+    """The number of dims, and whatever says which keys belong to which queries. Returns the batch size."""
+    k_name, table, starts = names.get("k", "k"), extras.table, extras.q_starts
+    q_dims = k_dims = ["batch", "tokens", "heads"] if tokens_first else ["batch", "heads", "tokens"]
+    if starts is not None:
+        q_dims = k_dims = ["tokens", "heads"]
+    if table is not None:
+        k_dims = ["pages", "page_size", "heads"]
+    for name, tensor, dims in (("q", q, q_dims), (k_name, k, k_dims)):
+        if tensor.ndim != len(dims) + 1:
+            raise ValueError(f"{name} must have shape [{', '.join(dims)}, head_dim], got {list(tensor.shape)}")
+
+    batch = q.shape[0]
+    if starts is not None:
+        batch = max(starts.numel() - 1, 0)
+        for name, tensor in (("cu_seqlens_q", starts), ("cu_seqlens_k", extras.k_starts)):
+            _check_shape(name, tensor, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
+    if table is not None:
+        if table.ndim != 2:
+            raise ValueError(f"block_table must have shape [batch, pages], got {list(table.shape)}")
+        rows = batch if extras.cache_rows is None else table.shape[0]
+        _check_shape("block_table", table, INDEX_DTYPES[:3], (rows, table.shape[1]), "a row for each sequence")
+        page_size = k.shape[1]
+        if page_size < 1 or page_size & (page_size - 1):
+            raise ValueError(f"{k_name} must have a page size that is a power of two, got {page_size}")
+        if table.shape[1] * page_size > MAX_TOKENS:
+            raise ValueError(f"block_table must have room for at most {MAX_TOKENS} tokens in a row")
+    elif starts is None and extras.cache_rows is None and k.shape[0] != batch:
+        raise ValueError(f"{k_name} must have q's batch {batch}, got shape {list(k.shape)}")
+    return batch
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names) -> tuple[int, int]:
+    k_name, v_name = names.get("k", "k"), names.get("v", "v")
+    if k.dtype != q.dtype and k.dtype != FP8:
+        raise TypeError(f"{k_name} must have q's dtype {q.dtype}, or {FP8}, got {k.dtype}")
+    if v.dtype != k.dtype:
+        raise TypeError(f"{v_name} must have {k_name}'s dtype {k.dtype}, got {v.dtype}")
+    head_axis, token_axis = (-2, -3) if tokens_first else (-3, -2)
+    heads, kv_heads, head_dim = q.shape[head_axis], k.shape[head_axis], q.shape[-1]
+    if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q must have a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
+    if k.shape[-1] != head_dim:
+        raise ValueError(f"{k_name} must have q's head dim {head_dim}, got shape {list(k.shape)}")
+    if v.shape != k.shape:
+        raise ValueError(f"{v_name} must have {k_name}'s shape {list(k.shape)}, got {list(v.shape)}")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of {k_name}")
+    if max(k.shape[token_axis], k.shape[0]) > MAX_TOKENS:
+        raise ValueError(f"{k_name} must have at most {MAX_TOKENS} tokens and rows, got shape {list(k.shape)}")
+    if q.shape[token_axis] * (heads // kv_heads) > MAX_TOKENS:
+        raise ValueError(f"q must have at most {MAX_TOKENS} rows (tokens x query heads) per KV head")
+    return heads, kv_heads
+
+
+def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
+    new_k, new_v, cos, sin = extras.new_k, extras.new_v, extras.cos, extras.sin
+    if new_k is None or new_v is None:
+        raise ValueError(f"{'k' if new_k is None else 'v'} is missing: appending and rotary take both k and v")
+    if extras.lengths is None:
+        raise ValueError("cache_seqlens is missing: it says where to append k and v")
+    tokens = min(new_k.shape[1], MAX_TOKENS) if new_k.ndim == 4 else 1
+    for name, tensor in (("k", new_k), ("v", new_v)):
+        _check_shape(
+            name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]"
+        )
+    if cos is None and sin is None:
+        return
+    if cos is None or sin is None:
+        raise ValueError(f"{'rotary_cos' if cos is None else 'rotary_sin'} is missing: rotary takes both")
+    capacity = max(k.shape[1] * (1 if extras.table is None else extras.table.shape[1]), 1)
+    if cos.ndim != 2 or cos.shape[0] < capacity or not 0 < 2 * cos.shape[1] <= q.shape[-1]:
+        raise ValueError(
+            f"rotary_cos must have a row for each of the cache's {capacity} positions, and 1 to {q.shape[-1] // 2} "
+            f"columns, got shape {list(cos.shape)}"
+        )
+    for name, tensor in (("rotary_cos", cos), ("rotary_sin", sin)):
+        _check_shape(name, tensor, FLOAT_DTYPES, tuple(cos.shape), "like rotary_cos")
+
+
+def _check_shape(name: str, x: Tensor | None, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], why: str) -> None:
+    if x is None:
+        raise _not_dense(name, x)
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must have one of the dtypes {list(dtypes)}, got {x.dtype}")
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, {why}, got {list(x.shape)}")
 
 
 def check_states(
@@ -88,7 +180,7 @@ def check_states(
                 raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
             if tensor.device != first.device:
                 raise ValueError(f"{name} must be on {first.device} like outputs[0], got {tensor.device}")
-        _refuse_gradients(named)
+        _refuse_gradients(named, "")
     return outputs, lses
 
 
@@ -99,54 +191,12 @@ def check_plain(named: Sequence[tuple[str, Tensor | None]]) -> None:
             raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}")
 
 
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
-            raise _not_dense(name, tensor)
-        if tensor.ndim != 4:
-            raise ValueError(f"{name} must have shape [batch, heads, tokens, head_dim], got {list(tensor.shape)}")
-    _check_leader("q", q)
-    dtype, device = q.dtype, q.device
-    for name, tensor in (("k", k), ("v", v)):
-        if tensor.dtype is not dtype:
-            raise TypeError(f"{name} must have q's dtype {dtype}, got {tensor.dtype}")
-        if tensor.device != device:
-            raise ValueError(f"{name} must be on q's device {device}, got {tensor.device}")
-
-    batch, heads, queries, head_dim = q.shape
-    kv_batch, kv_heads, keys, kv_dim = kv_shape = k.shape
-    if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q must have a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
-    if kv_batch != batch or kv_dim != head_dim:
-        raise ValueError(f"k must have q's batch {batch} and head dim {head_dim}, got shape {list(kv_shape)}")
-    if v.shape != kv_shape:
-        raise ValueError(f"v must have k's shape {list(kv_shape)}, got {list(v.shape)}")
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of k and v")
-    if keys > MAX_TOKENS:
-        raise ValueError(f"k must have at most {MAX_TOKENS} tokens, got {keys}")
-    if queries * (heads // kv_heads) > MAX_TOKENS:
-        raise ValueError(f"q must have at most {MAX_TOKENS} rows (tokens x query heads) per KV head")
-    return batch, heads, head_dim
-
-
 def _check_leader(name: str, tensor: Tensor) -> None:
     """The tensor whose dtype and device the others must share."""
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")
-
-
-def _check_vector(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], size: int, per: str, q: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-        raise _not_dense(name, tensor)
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must have one of the dtypes {dtypes}, got {tensor.dtype}")
-    if tensor.shape != (size,):
-        raise ValueError(f"{name} must have shape [{size}], one value per {per}, got {list(tensor.shape)}")
-    if tensor.device != q.device:
-        raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
 
 
 def _tensor_list(name: str, value: Sequence[Tensor] | Tensor) -> list[Tensor]:
@@ -167,31 +217,12 @@ def _not_dense(name: str, value: object) -> TypeError:
     return TypeError(f"{name} must be a dense tensor, got {got}")
 
 
-def _count(name: str, value: int, least: int) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-        value = int(value)
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return min(value, 2 * MAX_TOKENS)
-
-
-def _number(name: str, value: float) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -FLOAT32_MAX < value < FLOAT32_MAX:
-        raise ValueError(f"{name} must be finite in float32, got {value}")
-    return float(value)
-
-
-def _refuse_gradients(named: Sequence[tuple[str, Tensor | None]]) -> None:
+def _refuse_gradients(named: Sequence[tuple[str, Tensor]], forward_only: str) -> None:
+    """Forward-mode ones always, and the others if `forward_only` says what lacks them."""
     for name, tensor in named:
-        if tensor is None:
-            continue
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if forward_only and tensor.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires grad, but hydra has no backward pass: call it under torch.no_grad(), or detach {name}"
+                f"{name} requires grad, but {forward_only} has no backward pass: use torch.no_grad(), or detach {name}"
             )
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but hydra has no forward-mode gradients")

@@ -1,4 +1,4 @@
-"""The CPU backend: PyTorch in fp32, a block of queries at a time, so that memory stays linear in the input."""
+"""The CPU backend: PyTorch in fp32, a block of queries at a time."""
 
 from __future__ import annotations
 
@@ -8,80 +8,78 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._checks import Options
+from ._arguments import Extras, Options, Outcome, heads_first, lse_shape
+from ._checks import FP8
+from ._cpu_append import append
+from ._cpu_layout import Block, blocks, gather
+from ._scales import scale_of
+from ._states import merge as merge
 
-SCORES_PER_BLOCK = 2**22
-# Keeps the keys that a block reads close to those that each of its queries sees.
-MAX_QUERIES_PER_BLOCK = 256
 
-
-def prepare(q: Tensor, k: Tensor, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:
     return partial(_attend, options)
 
 
-def _attend(
-    options: Options, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, keys: int
-) -> tuple[Tensor, Tensor | None]:
-    batch, heads, queries, _ = q.shape
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
-    sinks = lse.new_full((heads,), -torch.inf) if sinks is None else sinks.float()
-    scores_per_query = max(heads * keys, 1)
-    query_step = max(min(SCORES_PER_BLOCK // scores_per_query, MAX_QUERIES_PER_BLOCK, queries), 1)
-    if lengths is None:
-        batch_step = max(SCORES_PER_BLOCK // (scores_per_query * query_step), 1)
-        batches = [(slice(row, row + batch_step), keys) for row in range(0, batch, batch_step)]
-    else:
-        batches = [(slice(row, row + 1), min(max(length, 0), keys)) for row, length in enumerate(lengths.tolist())]
-
-    with torch.autocast("cpu", enabled=False):
-        for rows, length in batches if heads else []:
-            for start in range(0, queries, query_step):
-                block = rows, slice(None), slice(start, start + query_step)
-                out[block], lse[block] = _attend_block(
-                    q[block], k[rows, :, :length], v[rows, :, :length], sinks, length - queries + start, options
-                )
-    return out, lse if options.return_lse else None
-
-
-def _attend_block(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, first: int, options: Options
-) -> tuple[Tensor, Tensor]:
-    """Attention for queries at positions `first` onwards. Keys that none of them sees are not read."""
-    batch, heads, queries, head_dim = q.shape
-    _, kv_heads, length, _ = k.shape
-    start, stop = 0, length
-    if options.window:
-        start, stop = max(first - options.window + 1, 0), max(first + queries - 1 + options.window, options.pinned)
-    if options.causal:
-        stop = first + queries
-    stop = min(max(stop, 0), length)
-    keys = torch.cat([torch.arange(min(options.pinned, start), device="cpu"), torch.arange(start, stop, device="cpu")])
-    if len(keys) == 0:
-        return torch.zeros_like(q), sinks[:, None].expand(batch, heads, queries)
-
-    distance = torch.arange(first, first + queries, device="cpu")[:, None] - keys
-    scores = q.float().reshape(batch, kv_heads, -1, head_dim) @ k.index_select(2, keys).float().mT
-    scores = scores.view(batch, heads, queries, -1).mul_(options.scale)
-    if options.softcap:
-        scores.div_(options.softcap).tanh_().mul_(options.softcap)
-    if options.causal:
-        scores.masked_fill_(distance < 0, -torch.inf)
-    if options.window:
-        scores.masked_fill_((distance.abs() >= options.window) & (keys >= options.pinned), -torch.inf)
-
-    top = torch.maximum(scores.amax(-1), sinks[:, None]).nan_to_num(neginf=0.0)
-    weights = scores.sub_(top[..., None]).exp_()
-    total = weights.sum(-1) + (sinks[:, None] - top).exp()
-    out = weights.view(batch, kv_heads, -1, len(keys)) @ v.index_select(2, keys).float()
-    return out.view(q.shape) / total.masked_fill(total == 0, 1)[..., None], top + total.log()
+@torch.autocast("cpu", enabled=False)
+def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _: int) -> tuple[Tensor, Tensor | None]:
+    results = q.new_zeros(q.shape), q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
+    if extras.new_k is not None:
+        q = append(q, k, v, extras, options)
+    q, k, v, out = (heads_first(x, options) for x in (q, k, v, results[0]))
+    lse = results[1].view(q.shape[:3])
+    sinks = (lse.new_full(q.shape[1:2], -torch.inf) if extras.sinks is None else extras.sinks.float())[:, None]
+    for block in blocks(q, k, extras, options):
+        if not block.hidden.shape[1]:
+            lse[block.queries] = sinks
+            continue
+        keys, values = gather(k, block), gather(v, block)
+        if k.dtype == FP8:
+            keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.rows)[..., None, None]
+            values = values * scale_of(extras.v_scales, options.v_scale, block.span.rows)[..., None, None]
+        scores = _scores(q[block.queries], keys, options).masked_fill_(block.hidden, -torch.inf)
+        top = torch.maximum(scores.amax(-1), sinks).nan_to_num(neginf=0.0)
+        weights = scores.sub_(top[..., None]).exp_()
+        total = weights.sum(-1) + (sinks - top).exp()
+        sums = (_grouped(weights, keys) @ values).view(*total.shape, -1)
+        out[block.queries] = (sums / total.masked_fill(total == 0, 1)[..., None]).to(out.dtype)
+        lse[block.queries] = top + total.log()
+    return results[0], results[1] if options.return_lse else None
 
 
-def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    stacked = torch.stack(lses)
-    top = stacked.amax(0).nan_to_num(neginf=0.0)
-    weights = (stacked - top).exp()
-    total = weights.sum(0)
-    out = outputs[0].new_zeros(outputs[0].shape, dtype=torch.float32)
-    for output, lse, weight in zip(outputs, lses, weights):
-        out += torch.where(lse[..., None] == -torch.inf, 0.0, output.float() * (weight / total)[..., None])
-    return out.to(outputs[0].dtype), (top + total.log()).contiguous()
+@torch.autocast("cpu", enabled=False)
+def gradients(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome
+) -> tuple[Tensor, ...]:
+    results = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
+    q, k, v, dq, dk, dv, out, d_out = (heads_first(x, options) for x in (q, k, v, *results, outcome.out, outcome.d_out))
+    lse, delta = outcome.lse.view(q.shape[:3]), (out.float() * d_out.float()).sum(-1)
+    if outcome.d_lse is not None:
+        delta -= outcome.d_lse.view(q.shape[:3])
+    for block in blocks(q, k, extras, options):
+        if not block.hidden.shape[1]:
+            continue
+        keys, values, queries = gather(k, block), gather(v, block), q[block.queries].float()
+        scores, d_rows = _scores(queries, keys, options), _grouped(d_out[block.queries].float(), keys)
+        weights = (scores - lse[block.queries][..., None]).exp_().masked_fill_(block.hidden, 0)
+        d_scores = (d_rows @ values.mT).view(scores.shape).sub_(delta[block.queries][..., None]).mul_(weights)
+        if options.softcap:
+            d_scores *= 1 - (scores / options.softcap).square()
+        d_scores = _grouped(d_scores.masked_fill_(block.hidden, 0).mul_(options.scale), keys)
+        dq[block.queries] = (d_scores @ keys).view(queries.shape)
+        _add(dk, block, d_scores.mT @ _grouped(queries, keys))
+        _add(dv, block, _grouped(weights, keys).mT @ d_rows)
+    return *(x.to(q.dtype) for x in results), delta.contiguous().view(outcome.lse.shape)
+
+
+def _add(sums: Tensor, block: Block, terms: Tensor) -> None:
+    sums[block.span.cache_rows].index_add_(2, block.keys[2], terms)
+
+
+def _grouped(x: Tensor, keys: Tensor) -> Tensor:
+    """With the query heads of a KV head as more rows."""
+    return x.reshape(*keys.shape[:2], -1, x.shape[-1])
+
+
+def _scores(queries: Tensor, keys: Tensor, options: Options) -> Tensor:
+    scores = (_grouped(queries.float().contiguous(), keys) @ keys.mT).view(*queries.shape[:3], -1).mul_(options.scale)
+    return scores.div_(options.softcap).tanh_().mul_(options.softcap) if options.softcap else scores

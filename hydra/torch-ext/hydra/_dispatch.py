@@ -6,10 +6,11 @@ slow, so a call first tries the guards of recent ones. Neither holds anything th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Callable
+from itertools import compress, count
+from operator import is_not
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +19,27 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _cpu
-from ._checks import MAX_TOKENS, Options, check_attention, check_plain
+from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, growing_dim
+from ._checks import Names, check_plain, check_tensors, named_tensors
 
+# Checks all of a public function's arguments, and makes `Options` of its scalars.
+Parser = Callable[[Tensor, Tensor, Tensor, Extras, Any], tuple[Options, Names]]
+
+
+class Prepared(NamedTuple):
+    call: Callable[..., tuple[Tensor, Any]]
+    dim: int  # of k and v, which may grow
+    limit: int  # on its size
+
+
+DENSE_EXTRAS = ("cache_rows", "leftpad", "q_starts", "k_starts", "cos", "sin")
 MAX_SIGNATURES = 4096
 MAX_GUARDS = 4  # for one request
 # A guard takes longer to make than several signatures, so once they are full only one miss in this many makes another.
 MISSES_PER_GUARD = 61
 
-# By signature, a prepared call. By request, which is all but the tensors, recent guards with their calls.
+# By request, which is all but the tensors: recent guards with their calls. By family, which adds all but k's shape:
+# the dim that grows. By signature, which adds k's other dims: a prepared call.
 _calls: dict[object, Any] = {}
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
 _Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
@@ -45,73 +59,102 @@ def traced() -> bool:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, scalars: tuple[Any, ...]
-) -> tuple[Tensor, Tensor | None]:
-    causal, window, pinned, scale, softcap, return_lse = scalars
-    request = (
-        scalars, lengths is None, sinks is None,
-        # True == 1 == 1.0, but only one of them is a window.
-        type(causal), type(window), type(pinned), type(scale), type(softcap), type(return_lse),
-    )  # fmt: skip
-    tensors: tuple[Tensor, ...] = (q, k, v) if lengths is None else (q, k, v, lengths)
-    if sinks is not None:
-        tensors += (sinks,)
+    parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]
+) -> tuple[Tensor, Any]:
+    """The output, and the lse if it is asked for."""
+    if traced():
+        from . import _library
+
+        return _library.attend(q, k, v, extras, parse(q, k, v, extras, scalars)[0])
+    return eager(parse, q, k, v, extras, scalars)
+
+
+def eager(
+    parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]
+) -> tuple[Tensor, Any]:
+    tensors: tuple[Any, ...] = (q, k, v)
+    given = None
+    if extras is not NO_EXTRAS:
+        given = bytes(map(is_not, extras, NO_EXTRAS))
+        tensors += tuple(compress(extras, given))
+    request = parse, scalars, given, *map(type, scalars)  # True == 1 == 1.0, but only one of them is a window.
     try:
         guards = _calls.get(request, ())
     except TypeError:  # an argument without a hash, which the checks will name
         guards = ()
-    for matches, tracked, call in guards:
+    for matches, tracked, (call, dim, limit) in guards:
         if matches(*tensors) and not (tracked and torch.is_grad_enabled()):
-            keys = k.shape[2]
-            if v.shape[2] == keys <= MAX_TOKENS and forward_ad._current_level < 0:
-                return call(q, k, v, lengths, sinks, keys)
+            size = k.shape[dim]
+            if v.shape[dim] == size <= limit and forward_ad._current_level < 0:
+                return call(q, k, v, extras, size)
 
-    results, call = _by_signature(q, k, v, lengths, sinks, request)
-    if _Guard and k is not v and (len(guards) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
-        distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
-        if distinct and not any(x.is_neg() for x in tensors):
-            entry = _guard(tensors), any(x.requires_grad for x in tensors), call
-            _remember(request, (entry, *guards[: MAX_GUARDS - 1]))
+    results, prepared = _by_signature(request, q, k, v, extras)
+    distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
+    if _Guard and prepared and distinct and (len(guards) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
+        entry = _guard(tensors, prepared.dim), any(x.requires_grad for x in tensors), prepared
+        _remember(request, (entry, *guards[: MAX_GUARDS - 1]))
     return results
 
 
+def checked(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Any) -> tuple[Options, Names]:
+    """The parser for calls that have their `Options` already."""
+    check_tensors(q, k, v, extras, options.tokens_first, {})
+    return options, {}
+
+
 def _by_signature(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, request: tuple[Any, ...]
-) -> tuple[tuple[Tensor, Tensor | None], Callable[..., Any]]:
-    """The results, and the prepared call that gave them."""
+    request: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, extras: Extras
+) -> tuple[tuple[Tensor, Any], Prepared | None]:
+    """The results, and the prepared call, if a guard may lead straight to it."""
+    parse, scalars = request[:2]
     try:
-        batch, kv_heads, keys, head_dim = kv_shape = k.shape
-        signature = (
-            request, q.shape, batch, kv_heads, head_dim,
-            q.dtype, k.dtype, v.dtype,
-            q.device, k.device, v.device,
-            type(q), type(k), type(v),
-            lengths is None or (lengths.shape, lengths.dtype, lengths.device, type(lengths)),
-            sinks is None or (sinks.shape, sinks.dtype, sinks.device, type(sinks)),
+        tensors = [q, k, v, *(x for x in extras if x is not None)]
+        plain = not any(x.is_neg() for x in tensors) and (extras is NO_EXTRAS or dense(extras) is extras)
+        family = (
+            request, q.shape, k.ndim, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
+            type(q), type(k), type(v), *[(x.shape, x.stride(), x.dtype, x.device, type(x)) for x in tensors[3:]],
         )  # fmt: skip
-        # A negated view's memory holds the opposite of its values.
-        tensors: Sequence[Tensor | None] = q, k, v, lengths, sinks
-        for x in tensors:
-            if x is not None and x.is_neg():
-                tensors = [None if each is None else each.resolve_neg() for each in tensors]
-        call = _calls.get(signature)
-        tracked = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
-        if call and not (tracked or v.shape != kv_shape or keys > MAX_TOKENS or forward_ad._current_level >= 0):
-            return call(*tensors, keys), call
+        dim, shape = _calls.get(family, 0), k.shape
+        prepared = _calls.get((family, shape[:dim], shape[dim + 1 :]))
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        usual = plain and not tracked and forward_ad._current_level < 0
+        if prepared and usual and v.shape == shape and shape[dim] <= prepared.limit:
+            return prepared.call(q, k, v, extras, shape[dim]), prepared
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        _check(q, k, v, lengths, sinks, request[0])  # names the argument, if one is to blame
+        _check(parse, q, k, v, extras, scalars)  # names the argument, if one is to blame
         raise
 
-    options = _check(q, k, v, lengths, sinks, request[0])
-    call = call or _remember(signature, backend(q).prepare(q, k, options))
-    return call(*tensors, keys), call
+    options = _check(parse, q, k, v, extras, scalars)
+    if not plain:  # A negated view's memory holds the opposite of its values.
+        if extras.new_k is not None and (k.is_neg() or v.is_neg()):
+            raise ValueError("k_cache and v_cache must not be negated views, since they are written")
+        resolved = dense(Extras(*(None if x is None else x.resolve_neg() for x in extras)))
+        return eager(parse, q.resolve_neg(), k.resolve_neg(), v.resolve_neg(), resolved, scalars), None
+    if tracked:
+        from ._autograd import Attend
+
+        return Attend.apply(options._replace(return_lse=True), q, k, v, *extras), None
+    dim = _remember(family, growing_dim(k, extras, options.tokens_first))
+    limit = MAX_TOKENS if extras.cos is None or extras.table is not None else min(len(extras.cos), MAX_TOKENS)
+    prepared = prepared or Prepared(backend(q).prepare(q, k, extras, options), dim, limit)
+    _remember((family, shape[:dim], shape[dim + 1 :]), prepared)
+    return prepared.call(q, k, v, extras, shape[dim]), prepared
 
 
-def _guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
-    """Matches any strides, and any number of keys."""
+def dense(extras: Extras) -> Extras:
+    """The kernels take no strides for these, and only a row stride for the table."""
+    loose = {name: x for name in DENSE_EXTRAS if (x := getattr(extras, name)) is not None and not x.is_contiguous()}
+    if extras.table is not None and not extras.table[:1].is_contiguous():
+        loose["table"] = extras.table
+    return extras._replace(**{name: x.contiguous() for name, x in loose.items()}) if loose else extras
+
+
+def _guard(tensors: tuple[Tensor, ...], dim: int) -> Callable[..., bool]:
+    """Matches any strides of q, k and v, and any size of the dim that grows."""
     sizes: list[list[int | None]] = [list(x.shape) for x in tensors]
-    sizes[1][2] = sizes[2][2] = None
-    return _Guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=[[None] * x.dim() for x in tensors]).check
+    sizes[1][dim] = sizes[2][dim] = None
+    strides = [[None] * x.dim() if at < 3 else list(x.stride()) for at, x in enumerate(tensors)]
+    return _Guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def _remember(key: object, value: Any) -> Any:
@@ -121,11 +164,9 @@ def _remember(key: object, value: Any) -> Any:
     return value
 
 
-def _check(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, sinks: Tensor | None, scalars: tuple[Any, ...]
-) -> Options:
-    options = check_attention(q, k, v, lengths, sinks, *scalars)
-    check_plain([("q", q), ("k", k), ("v", v), ("kv_lengths", lengths), ("sink_logits", sinks)])
+def _check(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Options:
+    options, names = parse(q, k, v, extras, scalars)
+    check_plain(named_tensors(q, k, v, extras, names))
     return options
 
 

@@ -5,7 +5,8 @@ it once. That relies on Triton's internals, so a probe tries the route before it
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,10 @@ from torch import Tensor
 from ._device.numerics import INTERPRETED
 
 ADDRESS = Tensor.data_ptr
+
+
+def _as_triton_takes_it(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e4m3fn else tensor
 
 
 class Launcher:
@@ -31,7 +36,11 @@ class Launcher:
         self._options = {**options, "enable_fp_fusion": True}  # Triton's default is due to change.
         self._direct: tuple[Callable[..., None], tuple[object, ...], bool] | None = None
         # Makes a pointer argument. The direct route takes an address; given a tensor, it would ask the driver about it.
-        self.pointer: Callable[[Tensor], object] = lambda tensor: tensor
+        self.pointer: Callable[[Tensor], object] = _as_triton_takes_it
+
+    def pointers(self, tensors: Sequence[Tensor | None]) -> list[object]:
+        at = self.pointer
+        return [None if tensor is None else at(tensor) for tensor in tensors]
 
     def compile(self, arguments: tuple[object, ...]) -> None:
         """Compile and load the kernel for arguments like these, without launching it."""
@@ -67,6 +76,14 @@ class Launcher:
         else:
             self._direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
         self.pointer = ADDRESS
+
+
+@cache
+def launcher_for(kernel: triton.JITFunction, variant: Any, *specialisation: object) -> Launcher:
+    """`variant` is a dataclass. `specialisation` is all else that Triton compiles for, which keeps launchers apart."""
+    constants = replace(variant, **{name: tl.constexpr(value) for name, value in vars(variant).items()})
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "launch_pdl": variant.dependent_launch}
+    return Launcher(kernel, constants, maxnreg=variant.registers, **options)
 
 
 @triton.jit(do_not_specialize=["wide", "small"])

@@ -1,37 +1,101 @@
-"""Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode."""
+"""Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode.
+
+Their arguments are q, k, v, and the fields of `Extras` and of `Options`, one by one.
+"""
 
 from __future__ import annotations
+
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
-from . import _dispatch
+from . import _autograd, _dispatch
+from ._arguments import Extras, Options, Outcome, lse_shape
 from ._ops import add_op_namespace_prefix
 
-
-@torch.library.custom_op(add_op_namespace_prefix("attention"), mutates_args=())
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: Tensor | None,
-    sinks: Tensor | None,
-    causal: bool,
-    window: int,
-    pinned: int,
-    scale: float,
-    softcap: float,
-    return_lse: bool,
-) -> tuple[Tensor, Tensor]:
-    scalars = causal, window or None, pinned, scale, softcap or None, return_lse
-    out, lse = _dispatch.attend(q, k, v, lengths, sinks, scalars)
-    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+TENSORS = 3 + len(Extras._fields)
+_TYPES = {"int": "SymInt", "float": "float", "bool": "bool"}
+_REST = ", ".join(
+    [f"Tensor? {name}" for name in Extras._fields]
+    + [f"{_TYPES[kind.__name__]} {name}" for name, kind in get_type_hints(Options).items()]
+)
 
 
-@attention.register_fake
-def _attention_shapes(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return_lse = rest[-1]
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1] if return_lse else (0,), dtype=torch.float32)
+def _parts(arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
+    q, k, v = arguments[:3]
+    return q, k, v, Extras(*arguments[3:TENSORS]), Options(*arguments[TENSORS:])
+
+
+def _run(arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        out, lse = _dispatch.eager(_dispatch.checked, *_parts(arguments))
+    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, *_, options = _parts(arguments)
+    return q.new_empty(q.shape), q.new_empty(lse_shape(q, options) if options.return_lse else 0, dtype=torch.float32)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("attention"),
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)",
+)
+def attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _run(arguments)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("appending_attention"),
+    mutates_args=("k", "v"),
+    schema=f"(Tensor q, Tensor(a!) k, Tensor(b!) v, {_REST}) -> (Tensor, Tensor)",
+)
+def appending_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _run(arguments)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("gradients"),
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, Tensor q, Tensor k, Tensor v, {_REST}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
+def gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    *grads, delta = _autograd.backward(*_parts(arguments[4:]), Outcome(*arguments[:4]))
+    return *grads, delta.clone(memory_format=torch.contiguous_format)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, extras.sinks)):
+        options = options._replace(return_lse=True)
+    return (attention if extras.new_k is None else appending_attention)(q, k, v, *extras, *options)
+
+
+def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> tuple[Tensor, ...]:
+    return gradients(*outcome, q, k, v, *extras, *options)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _autograd.save(ctx, inputs[:TENSORS], Options(*inputs[TENSORS:]), output)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    if not ctx.options.return_lse:
+        raise NotImplementedError("this call of hydra was traced without gradients: trace it again with them")
+    return *_autograd.differentiate(ctx, d_out, d_lse, backward), *[None] * len(Options._fields)
+
+
+attention.register_fake(_shapes)
+attention.register_autograd(_differentiate, setup_context=_save)
+appending_attention.register_fake(_shapes)
+gradients.register_autograd(_autograd.refuse_second_order)
+
+
+@gradients.register_fake
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (*arguments[4:7], arguments[1]))
 
 
 @torch.library.custom_op(add_op_namespace_prefix("merge_states"), mutates_args=())

@@ -1,13 +1,13 @@
-"""A pure function from a problem and a GPU to a launch configuration."""
+"""Pure functions from a problem and a GPU to launch configurations."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ._checks import FLOAT32_MIN, MAX_TOKENS
 from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
+from ._scalars import FLOAT32_MIN
 from ._scratch import STREAM_COUNTERS
-from ._tuning import MAX_DECODE_ROWS, precision, schedule
+from ._tuning import LEAD_KEYS, MAX_DECODE_ROWS, Tiles, gradient_tiles, precision, schedule, team_size
 
 # Limits on the partial states of split keys: 16 MiB when decoding, 64 MiB for a longer chunk of queries.
 DECODE_SCRATCH_FLOATS, CHUNK_SCRATCH_FLOATS = 2**22, 2**24
@@ -15,12 +15,11 @@ MAX_DECODE_QUERIES = 64
 # Values that one warp of a merging block holds at once. A block that needs more than two rounds is slower than a
 # second kernel, which spreads the rows over the GPU.
 MERGE_FLOATS_PER_WARP = 2048
-UNBOUNDED = 2 * MAX_TOKENS
 
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that the device code is compiled for."""
+    """Everything that the device code is compiled for, beside which tensors it is given."""
 
     head_dim: int
     group: int  # query heads per KV head
@@ -34,37 +33,50 @@ class Variant:
     precision: str
     q_aligned: bool
     kv_aligned: bool
-    one_query: bool
-    one_tile: bool  # a tile holds all the rows of a KV head
+    tokens_first: bool
+    indirect: bool
+    page_size: int
+    fp8: bool
+    native_fp8: bool
     skip_masks: bool  # key tiles that every row sees get a loop of their own
     tma: bool
-    dependent_launch: bool
-    split: bool
-    merge_in_place: bool  # the last block to finish merges; otherwise a second kernel does
-    merge_rows: int
-    merge_splits: int
-    lengths: bool
-    sinks: bool
     pinned: bool
     gain: bool
     softcap: bool
-    lse: bool
-    prefetch: bool  # the first tile is requested while the previous kernel ends and q arrives
+    one_query: bool = False
+    one_tile: bool = False  # a tile holds all the rows of a KV head
+    dependent_launch: bool = False
+    prefetch: bool = False  # the first tile is requested while the previous kernel ends and q arrives
+    split: bool = False
+    fixed_split: int = 0  # unless 0, a row gets a split for every so many of its own keys
+    shares: bool = False
+    lead: int = 0  # in tiles: see LEAD_KEYS
+    scan: int = 0  # lengths that a block reads at a time, to find its share
+    one_scan: bool = False  # They are all there are.
+    merge_in_place: bool = False  # the last block to finish merges; otherwise a second kernel does
+    merge_rows: int = 1
+    merge_rounds: int = 1  # of so many rows
+    merge_splits: int = 1
+    registers: int | None = None  # Left to itself, ptxas spills a decoding kernel to stay within 128.
+    members: int = 0  # for the keys' gradients: query heads that one block sums over
 
 
 @dataclass(frozen=True)
 class Plan:
     variant: Variant
-    items: int  # row tiles over all batch rows and KV heads
+    items: int  # blocks, for each split
     max_splits: int
     split_keys: int
     split_floats: int  # of scratch, for each split
-    queries: int
-    reach: int  # the most keys that a query can see
-    scalars: tuple[float, ...]  # the kernel's run-time arguments from `sequences` on
+    counters: int
+    lost_keys: int  # The first tile of rows sees this many fewer keys than the last.
+    reach: int
+    scalars: tuple[float, ...]  # the mask, then `v_scale`, `gain` and `unit`
 
     def splits(self, keys: int) -> int:
-        shared = keys - self.queries + 1  # Every tile of rows has at least these to split.
+        if self.variant.shares:
+            return self.max_splits
+        shared = keys - self.lost_keys
         worthwhile = ((shared if shared < self.reach else self.reach) - 1) // self.split_keys + 1  # faster than `min`
         if worthwhile >= self.max_splits:
             return self.max_splits
@@ -72,25 +84,90 @@ class Plan:
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:
-    options = problem.options
-    tiles, max_splits, split_keys = schedule(problem, gpu)
-    split_floats = problem.sequences * problem.rows * (problem.head_dim + 2)
-    scratch_floats = DECODE_SCRATCH_FLOATS if problem.queries <= MAX_DECODE_QUERIES else CHUNK_SCRATCH_FLOATS
-    max_splits = max(min(max_splits, scratch_floats // split_floats), 1)
+    invariant, rows = problem.options.invariant, problem.rows
+    tiles, max_splits, split_keys, shares = schedule(problem, gpu)
+    items, split_floats = problem.items(tiles.rows), problem.sequences * rows * (problem.head_dim + 2)
+    if shares:
+        items, split_floats = problem.kv_heads, problem.kv_heads * 2 * rows * (problem.head_dim + 2)
+    elif not invariant:
+        scratch_floats = DECODE_SCRATCH_FLOATS if problem.queries <= MAX_DECODE_QUERIES else CHUNK_SCRATCH_FLOATS
+        max_splits = max(min(max_splits, scratch_floats // split_floats), 1)
 
-    one_tile, prefill = problem.rows <= tiles.rows, problem.rows > MAX_DECODE_ROWS
+    one_tile, prefill, split = rows <= tiles.rows, rows > MAX_DECODE_ROWS, shares or max_splits > 1
     merge_floats = MERGE_FLOATS_PER_WARP * tiles.warps
-    merge_in_place = (
-        max_splits > 1
-        and one_tile
-        and problem.sequences <= STREAM_COUNTERS
-        and power_of_two(problem.rows) * max_splits * problem.block_d <= 2 * merge_floats
-    )
-    merge_rows = power_of_two(problem.rows) if merge_in_place else 1
+    small_merge = power_of_two(rows) * max_splits * problem.block_d <= 2 * merge_floats
+    in_place = split and (shares or invariant or (one_tile and small_merge and items <= STREAM_COUNTERS))
+    merge_rows = min(power_of_two(rows), merge_floats // (2 * problem.block_d)) if in_place else 1
     hopper = gpu.capability == (9, 0)
-    variant = Variant(
+    roomy = not (prefill or invariant) and items * max_splits * tiles.warps <= 8 * gpu.multiprocessors
+    variant = replace(
+        _variant(problem, gpu, tiles, prefill),
+        one_query=problem.queries == 1,
+        one_tile=one_tile,
+        tma=prefill and not one_tile and _can_map(problem, gpu, problem.kv_layout),
+        dependent_launch=hopper,
+        prefetch=hopper and not (prefill or problem.page_size) and problem.kv_layout >= Layout.ROWS_ALIGNED,
+        registers=255 if roomy else None,
+        split=split,
+        fixed_split=split_keys if invariant and split else 0,
+        shares=shares,
+        lead=ceil_div(LEAD_KEYS, tiles.keys) if shares else 0,
+        scan=(32 if problem.batch <= 32 else 256) if shares else 0,
+        one_scan=shares and problem.batch <= 256,
+        merge_in_place=in_place,
+        merge_rows=merge_rows,
+        merge_rounds=power_of_two(rows) // merge_rows if in_place else 1,
+        merge_splits=min(power_of_two(max_splits), merge_floats // (merge_rows * problem.block_d)),
+    )
+    return Plan(
+        variant=variant,
+        items=items,
+        max_splits=max_splits,
+        split_keys=split_keys,
+        split_floats=split_floats,
+        counters=items * max_splits if shares else items,
+        # A batch-invariant row chooses its splits on the device, and must find enough of them.
+        lost_keys=0 if invariant else problem.queries - 1,
+        reach=problem.reach + (problem.queries + tiles.keys if invariant else 0),
+        scalars=(*problem.options[:4], problem.options.v_scale, *gain_and_unit(problem)),
+    )
+
+
+def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> tuple[Variant, Variant, int]:
+    """For the queries' kernel and the keys', and the latter's number of blocks."""
+    query_tiles, key_tiles = gradient_tiles(problem, gpu)
+    tiles = keys // key_tiles.rows + problem.batch if problem.packed else problem.batch * ceil_div(keys, key_tiles.rows)
+    members = problem.group if problem.options.invariant else team_size(problem, gpu, tiles * problem.kv_heads)
+    for_queries = replace(_variant(problem, gpu, query_tiles, True), tma=_can_map(problem, gpu, problem.kv_layout))
+    for_keys = replace(_variant(problem, gpu, key_tiles, True), tma=_can_map(problem, gpu, problem.q_layout))
+    return (
+        for_queries,
+        replace(for_keys, edge_n=min(key_tiles.keys, 32), members=members),
+        tiles * problem.heads // members,
+    )
+
+
+def gain_and_unit(problem: Problem) -> tuple[float, float]:
+    """See `_device.softmax.score`."""
+    scale, softcap = problem.options.scale * problem.options.k_scale, problem.options.softcap
+    if softcap:
+        return scale / softcap, softcap
+    return (scale, 1.0) if _has_gain(problem) else (1.0, scale)
+
+
+def _has_gain(problem: Problem) -> bool:
+    return bool(problem.options.softcap) or problem.options.scale < FLOAT32_MIN or problem.fp8
+
+
+def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
+    plain = problem.element_size == 2 and not (problem.fp8 or problem.page_size)
+    return gpu.capability == (9, 0) and plain and layout == Layout.MAPPABLE
+
+
+def _variant(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Variant:
+    return Variant(
         head_dim=problem.head_dim,
-        group=problem.heads // problem.kv_heads,
+        group=problem.group,
         block_m=tiles.rows,
         block_n=tiles.keys,
         # Masks and pointers take registers, which a tile of the full width would spill.
@@ -98,42 +175,18 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         block_d=problem.block_d,
         warps=tiles.warps,
         stages=tiles.stages,
-        edge_stages=2 if prefill else tiles.stages,
+        edge_stages=2 if prefill and not problem.page_size else tiles.stages,
         precision=precision(problem),
         q_aligned=problem.q_layout >= Layout.ROWS_ALIGNED,
         kv_aligned=problem.kv_layout >= Layout.ROWS_ALIGNED,
-        one_query=problem.queries == 1,
-        one_tile=one_tile,
+        tokens_first=problem.options.tokens_first,
+        indirect=problem.indirect,
+        page_size=problem.page_size,
+        fp8=problem.fp8,
+        native_fp8=problem.fp8 and gpu.capability >= (8, 9),
         skip_masks=prefill and not problem.full_fp32,
-        tma=hopper and prefill and not one_tile and problem.element_size == 2 and problem.kv_layout == Layout.MAPPABLE,
-        dependent_launch=hopper,
-        prefetch=hopper and not prefill and problem.kv_layout >= Layout.ROWS_ALIGNED,
-        split=max_splits > 1,
-        merge_in_place=merge_in_place,
-        merge_rows=merge_rows,
-        merge_splits=min(power_of_two(max_splits), merge_floats // (merge_rows * problem.block_d)),
-        lengths=problem.lengths,
-        sinks=problem.sinks,
-        pinned=options.pinned > 0,
-        gain=bool(options.softcap) or options.scale < FLOAT32_MIN,
-        softcap=bool(options.softcap),
-        lse=options.return_lse,
-    )
-
-    behind = options.window - 1 if options.window else UNBOUNDED
-    ahead, pinned_ahead = (0, 0) if options.causal else (behind, options.pinned)
-    if options.softcap:
-        gain, unit = options.scale / options.softcap, options.softcap
-    else:
-        gain, unit = (options.scale, 1.0) if variant.gain else (1.0, options.scale)
-    shape = problem.sequences, problem.kv_heads, problem.queries
-    return Plan(
-        variant=variant,
-        items=problem.sequences * ceil_div(problem.rows, tiles.rows),
-        max_splits=max_splits,
-        split_keys=split_keys,
-        split_floats=split_floats,
-        queries=problem.queries,
-        reach=options.pinned + behind + 1 + ahead,
-        scalars=(*shape, behind, ahead, options.pinned, pinned_ahead, gain, unit),
+        tma=False,
+        pinned=problem.options.pinned > 0,
+        gain=_has_gain(problem),
+        softcap=bool(problem.options.softcap),
     )

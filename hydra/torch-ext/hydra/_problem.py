@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from ._checks import Options
+from ._arguments import Options
 
 
 class Gpu(NamedTuple):
@@ -27,25 +27,42 @@ class Layout(IntEnum):
 class Problem(NamedTuple):
     batch: int
     heads: int
-    queries: int
+    queries: int  # the most in one sequence
     head_dim: int
     kv_heads: int
-    element_size: int
+    element_size: int  # of q
     tf32: bool
     q_layout: Layout
     kv_layout: Layout
-    lengths: bool
-    sinks: bool
     options: Options
+    indirect: bool  # where sequences lie is read on the device
+    packed: int  # q's tokens if the sequences are packed, else 0
+    page_size: int  # 0: no pages
+    fp8: bool
 
     @property
     def sequences(self) -> int:
         return self.batch * self.kv_heads
 
     @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
     def rows(self) -> int:
         """Of q, for each KV head."""
-        return self.heads // self.kv_heads * self.queries
+        return self.group * self.queries
+
+    @property
+    def reach(self) -> int:
+        """The most keys that a query can see."""
+        return self.options.pinned + self.options.behind + 1 + self.options.ahead
+
+    def items(self, tile_rows: int) -> int:
+        """Tiles of rows, over all sequences and KV heads. For a packed batch, it counts some that are empty."""
+        if self.packed:
+            return (self.packed * self.group // tile_rows + self.batch) * self.kv_heads
+        return self.sequences * ceil_div(self.rows, tile_rows)
 
     @property
     def block_d(self) -> int:

@@ -20,9 +20,12 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     kv_lengths: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    window_size: tuple[int, int] = (-1, -1),
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(output, lse)`, with every step rounded to `dtype`."""
+    """Return `(output, lse)`, with every step rounded to `dtype`. `window_size` is FlashAttention's."""
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
     key = torch.arange(keys, device=q.device)
@@ -30,7 +33,7 @@ def attention(
     length = length.view(batch, 1, 1, 1)
     sink = torch.full((heads,), -torch.inf, device=q.device) if sink_logits is None else sink_logits
     q = q.to(dtype) * (head_dim**-0.5 if scale is None else scale)
-    q, k, v = q.unflatten(1, (kv_heads, heads // kv_heads)), k.to(dtype), v.to(dtype)
+    q, k, v = q.unflatten(1, (kv_heads, heads // kv_heads)), _scaled(k, k_scale, dtype), _scaled(v, v_scale, dtype)
 
     outputs, lses = [], []
     chunk = max(SCORES_PER_CHUNK // max(batch * heads * keys, 1), 1)
@@ -41,14 +44,26 @@ def attention(
             visible = visible & (key <= position)
         if sliding_window is not None:
             visible = visible & (((key - position).abs() < sliding_window) | (key < sink_tokens))
+        if window_size[0] >= 0:
+            visible = visible & (key >= position - window_size[0])
+        if window_size[1] >= 0:
+            visible = visible & (key <= position + window_size[1])
 
         scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, index], k).flatten(1, 2)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         scores = scores.masked_fill(~visible, -torch.inf)
         scores = torch.cat([scores, sink.to(dtype).view(heads, 1, 1).expand(batch, heads, len(index), 1)], -1)
-        lse = scores.logsumexp(-1)
-        weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)[..., :keys]
+        empty = (scores == -torch.inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(empty, 0)  # which keeps NaN out of the gradients
+        lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+        weights = scores.softmax(-1).masked_fill(empty, 0)[..., :keys]
         outputs.append(torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, q.shape[1:3]), v).flatten(1, 2))
         lses.append(lse)
     return torch.cat(outputs, 2), torch.cat(lses, 2)
+
+
+def _scaled(cache: Tensor, scale: Tensor | float | None, dtype: torch.dtype) -> Tensor:
+    if isinstance(scale, Tensor):
+        scale = scale.to(dtype)[..., None, None]
+    return cache.to(dtype) if scale is None else cache.to(dtype) * scale

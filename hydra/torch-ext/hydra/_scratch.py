@@ -25,8 +25,10 @@ def borrow(device: torch.device, stream: int, floats: int, counters: int) -> tup
     """At least this many fp32 values and zero int32 counters, for one call on `stream`, the current stream."""
     if stream and torch.cuda.is_current_stream_capturing():  # The default stream, 0, cannot be captured.
         return torch.empty(floats, dtype=torch.float32, device=device), _reserved(device, counters)
-    kept = _by_stream.get((device, stream)) or _keep(device, stream)
-    return kept if floats <= STREAM_FLOATS else (torch.empty(floats, dtype=torch.float32, device=device), kept[1])
+    partials, zeros = _by_stream.get((device, stream)) or _keep(device, stream)
+    if floats > STREAM_FLOATS:
+        partials = torch.empty(floats, dtype=torch.float32, device=device)
+    return partials, zeros if counters <= STREAM_COUNTERS else torch.zeros(counters, dtype=torch.int32, device=device)
 
 
 def _reserved(device: torch.device, count: int) -> Tensor:
@@ -57,9 +59,10 @@ def _keep(device: torch.device, stream: int) -> tuple[Tensor, Tensor]:
     # On a fresh thread, because the caller's may be allocating from a private pool, as `torch.compile` does while it
     # warms up for CUDA graphs, and such a pool reuses memory that it does not know to be alive.
     with _lock:
-        thread = threading.Thread(target=allocate)
-        thread.start()
-        thread.join()
+        if (device, stream) not in _by_stream:
+            thread = threading.Thread(target=allocate)
+            thread.start()
+            thread.join()
     if errors:
         raise errors[0]
     return _by_stream[device, stream]

@@ -14,6 +14,13 @@ MAX_SCALAR_ROWS = 8
 # evenly. On an H100, a block draws at most 14 GB/s with TINY tiles, 22 with SMALL, 32 with NARROW and 41 with WIDE.
 TINY, SMALL, NARROW, WIDE = 4096, 8192, 16384, 32768
 NARROW_BYTES_PER_SECOND = 32e9
+# Starting on a sequence takes a block about as long as reading this many keys.
+LEAD_KEYS = 128
+# Within a window of this size, rows differ too little for sharing to pay.
+MIN_SHARED_REACH = 1024
+# Of partial states, for one block to merge. More are quicker in a second kernel, which cannot follow shares.
+MAX_SHARED_MERGE_FLOATS = 2**15
+INVARIANT_SPLIT_KEYS = 256
 
 
 class Tiles(NamedTuple):
@@ -27,6 +34,7 @@ class Schedule(NamedTuple):
     tiles: Tiles
     max_splits: int
     split_keys: int  # the fewest keys that are worth a block
+    shares: bool = False  # The splits are shares of the whole batch's keys, not of each row's.
 
 
 def precision(problem: Problem) -> str:
@@ -37,20 +45,69 @@ def precision(problem: Problem) -> str:
 
 
 def schedule(problem: Problem, gpu: Gpu) -> Schedule:
-    if problem.rows <= (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
-        return _decode(problem, gpu)
-    tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
-    return _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
+    options = problem.options
+    if problem.rows > (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
+        tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
+        chosen = _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
+        chosen = chosen._replace(max_splits=1) if options.invariant else chosen
+    elif options.invariant:
+        splits = min(max(gpu.multiprocessors // problem.kv_heads, 4), 32)
+        chosen = Schedule(_decode_tiles(problem, gpu, NARROW, 4), splits, INVARIANT_SPLIT_KEYS)
+    else:
+        chosen = _shares(problem, gpu) or _decode(problem, gpu)
+    if options.splits:
+        chosen = chosen._replace(max_splits=options.splits)
+    one_tile = problem.rows <= chosen.tiles.rows
+    if (problem.packed and not chosen.shares) or (options.invariant and not one_tile):
+        return chosen._replace(max_splits=1)
+    return chosen
+
+
+def _decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int) -> Tiles:
+    # Tensor cores take 16 rows at a time. Without them, padding is wasted work.
+    rows = max(power_of_two(problem.rows), 1 if problem.full_fp32 else 16)
+    row_bytes = problem.block_d if problem.fp8 else problem.row_bytes
+    return _fit(Tiles(rows, min(max(key_bytes // row_bytes, 16), 128), warps, 3), problem, gpu)
+
+
+def _fp8_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, int]:
+    """And blocks for each multiprocessor. A byte takes twice the instructions, so it takes eight warps to keep up."""
+    if problem.rows > 16:
+        return _decode_tiles(problem, gpu, SMALL, 4), 2
+    return _decode_tiles(problem, gpu, SMALL if problem.page_size else TINY, 2), 4
+
+
+def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
+    """For rows whose lengths only the device knows."""
+    if problem.fp8:
+        tiles, blocks = _fp8_tiles(problem, gpu)
+    elif 0 < problem.page_size < 8:  # Finding so many pages takes time, which wide tiles have more of.
+        tiles, blocks = _decode_tiles(problem, gpu, WIDE, 4), 1
+    elif problem.sequences > 2 * gpu.multiprocessors or 4 * problem.kv_heads > gpu.multiprocessors:
+        # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
+        tiles, blocks = _decode_tiles(problem, gpu, NARROW, 4), 2
+    else:
+        tiles, blocks = _decode_tiles(problem, gpu, NARROW, 4), 1
+    most = max(blocks * gpu.multiprocessors // problem.kv_heads, 1)
+    # If it costs few blocks, rows of equal length get whole shares, or shares whole rows, which spares merging.
+    even = (n for n in range(most, most - most // 16 - 1, -1) if n % problem.batch == 0 or problem.batch % n == 0)
+    parts = next(even, most)
+    if not problem.indirect or problem.options.splits or problem.rows > tiles.rows:
+        return None
+    merged = (parts // problem.batch + 1) * problem.rows * problem.block_d
+    pays = problem.batch > 1 and problem.reach > MIN_SHARED_REACH and merged <= MAX_SHARED_MERGE_FLOATS
+    return Schedule(tiles, parts, tiles.keys, shares=True) if pays or problem.packed else None
 
 
 def _decode(problem: Problem, gpu: Gpu) -> Schedule:
     def tiles(key_bytes: int, warps: int) -> Tiles:
-        # Tensor cores take 16 rows at a time. Without them, padding is wasted work.
-        rows = max(power_of_two(problem.rows), 1 if problem.full_fp32 else 16)
-        return _fit(Tiles(rows, min(max(key_bytes // problem.row_bytes, 16), 128), warps, 3), problem, gpu)
+        return _decode_tiles(problem, gpu, key_bytes, warps)
 
     units = gpu.multiprocessors
     splits, load = units // problem.sequences, problem.sequences / units
+    if problem.fp8 and not problem.full_fp32:
+        chosen, blocks = _fp8_tiles(problem, gpu)
+        return _in_waves(chosen, problem, blocks * units)
     if problem.full_fp32:
         return _in_waves(tiles(WIDE, 4), problem, units)
     small = problem.rows <= 16 and problem.row_bytes <= 256
@@ -58,7 +115,7 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
         return Schedule(tiles(SMALL, 4), 3, 256)
     if splits:  # at most one block per multiprocessor
         fills_bus = problem.sequences * splits * NARROW_BYTES_PER_SECOND > gpu.bandwidth
-        single = tiles(NARROW if fills_bus and load < 0.95 else WIDE, 4)
+        single = tiles(NARROW if fills_bus and load < 0.95 and not problem.page_size else WIDE, 4)
         return Schedule(single, splits, single.keys)
     if small and load <= 2.6:  # Smaller blocks all run at once, which leaves no tail.
         return Schedule(tiles(SMALL, 4), 2 if load <= 1.6 else 1, 256)
@@ -77,15 +134,15 @@ def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
     if problem.rows <= 128:
         return Tiles(128, 64, 8, 3)
     # The large tile leaves room for one block per multiprocessor, so nothing hides its start and end.
-    long_rows = min(problem.queries // 2, problem.options.window or problem.queries) >= 3072  # keys, on average
-    if problem.block_d == 128 and long_rows and gpu.capability == (9, 0):
+    long_rows = min(problem.queries // 2, problem.options.behind + 1) >= 3072  # keys, on average
+    if problem.block_d == 128 and long_rows and not (problem.fp8 or problem.page_size) and gpu.capability == (9, 0):
         return Tiles(128, 128, 8, 3)
     return Tiles(64, 64, 4, 3)
 
 
 def _in_waves(tiles: Tiles, problem: Problem, slots: int) -> Schedule:
     """Split the keys so that the last wave of blocks is nearly full, if there are few waves."""
-    items = problem.sequences * ceil_div(problem.rows, tiles.rows)
+    items = problem.items(tiles.rows)
     if items >= 3 * slots:
         return Schedule(tiles, 1, tiles.keys)
 
@@ -97,8 +154,28 @@ def _in_waves(tiles: Tiles, problem: Problem, slots: int) -> Schedule:
     return Schedule(tiles, splits, 1024 if items * splits > slots else max(tiles.keys, 2 * tiles.rows))
 
 
-def _fit(tiles: Tiles, problem: Problem, gpu: Gpu) -> Tiles:
-    while _shared_bytes(tiles, problem, gpu) > gpu.shared_memory:
+def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
+    """For the queries' kernel, and for the keys'. In the second, a tile's `rows` are keys, and its `keys` queries."""
+    if problem.element_size == 4 or min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED:
+        both = (Tiles(32 if problem.block_d <= 128 else 16, 16, 4, 2),) * 2
+    elif problem.block_d == 256:
+        both = Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2)
+    elif problem.block_d == 128:
+        both = Tiles(64, 64, 4, 2), Tiles(64, 64 if gpu.capability == (9, 0) else 32, 4, 2)
+    else:
+        both = Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)
+    return _fit(both[0], problem, gpu, resident=2), _fit(both[1], problem, gpu, resident=2)
+
+
+def team_size(problem: Problem, gpu: Gpu, blocks: int) -> int:
+    """How many query heads one block of the keys' kernel sums over, given its `blocks` when that is all of a group."""
+    sizes = [size for size in range(1, problem.group + 1) if problem.group % size == 0]
+    return max((size for size in sizes if blocks * (problem.group // size) >= 2 * gpu.multiprocessors), default=1)
+
+
+def _fit(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int = 1) -> Tiles:
+    """`resident` tiles of rows stay in shared memory throughout."""
+    while _shared_bytes(tiles, problem, gpu, resident) > gpu.shared_memory:
         if tiles.keys > 32:
             tiles = tiles._replace(keys=tiles.keys // 2)
         elif tiles.stages > 2:
@@ -110,9 +187,9 @@ def _fit(tiles: Tiles, problem: Problem, gpu: Gpu) -> Tiles:
     return tiles
 
 
-def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu) -> int:
+def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int) -> int:
     """An estimate that the tests check. Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V."""
     asynchronous = gpu.capability[0] in (9, 10, 11) and tiles.rows >= 64 and not problem.full_fp32
     buffers = tiles.stages if asynchronous else tiles.stages - 1
     weights = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
-    return (tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes + weights + 2048
+    return (resident * tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes + resident * weights + 2048

@@ -12,7 +12,7 @@ from ._api import hydra
 class CausalAttention(nn.Module):
     """`hydra`, for a module with these two attributes. The queries are the newest tokens of the keys."""
 
-    has_backward = False
+    has_backward = True
     can_torch_compile = True
 
     scale: float | None

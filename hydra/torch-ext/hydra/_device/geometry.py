@@ -4,42 +4,109 @@ The query heads that share a KV head are packed into the rows of one tile, query
 A tile reads the pinned keys and then its joint window. *Slots* number those keys with the gap between them closed.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+from .sequences import Batch, Sequence, packed_tile
 
 # KV heads whose tiles run interleaved: enough to balance causal work, few enough to share their keys through the L2.
 SECTION = tl.constexpr(8)
 
 
+class Mask(NamedTuple):
+    behind: tl.tensor
+    ahead: tl.tensor
+    pinned: tl.tensor
+    pinned_ahead: tl.tensor  # the pinned keys that are seen even from before them
+
+
+class Rows(NamedTuple):
+    number: tl.tensor  # within the sequence and KV head
+    outer: tl.tensor
+    head: tl.tensor
+    token: tl.tensor
+    live: tl.tensor
+
+
+class Reach(NamedTuple):
+    """The slots that any row of a tile sees, and those that all do."""
+
+    gap: tl.tensor
+    unwanted: tl.tensor  # first slots, which are only there to align a tile of pages
+    slots: tl.tensor
+    all_start: tl.tensor
+    all_stop: tl.tensor
+
+
 @triton.jit
-def locate(item: tl.tensor, sequences: tl.tensor, tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The (batch row, KV head) pair and the row tile of a work item. Late tiles see the most keys, so they go first."""
+def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor) -> tl.tuple:
+    """The stream and the tile of a work item."""
     first = item // tiles // SECTION * SECTION
-    width = tl.minimum(sequences - first, SECTION)
+    width = tl.minimum(streams - first, SECTION)
     within = item - first * tiles
-    return first + within % width, tiles - 1 - within // width
+    return first + within % width, within // width
 
 
 @triton.jit
-def key_bounds(
-    position: tl.tensor, length: tl.tensor, behind: tl.tensor, ahead: tl.tensor, pinned_ahead: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A query sees the keys below `stop` that are pinned or at least `start`."""
-    start = tl.maximum(position - behind, 0)
-    stop = tl.minimum(tl.maximum(position + ahead + 1, pinned_ahead), length)
+def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The batch row, KV head and row tile of a work item. Late tiles see the most keys, so they go first."""
+    if batch.q_starts is not None:
+        tiles = batch.tokens * V.group // V.block_m + batch.size
+        kv_head, tile = interleave(item, kv_heads, tiles)
+        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, V.group, V.block_m)
+    else:
+        stream, tile = item, item * 0
+        if not V.one_tile:
+            tiles = tl.cdiv(batch.tokens * V.group, V.block_m)
+            stream, tile = interleave(item, batch.size * kv_heads, tiles)
+            tile = tiles - 1 - tile
+        row, kv_head = stream // kv_heads, stream % kv_heads
+    return row, kv_head, tile
+
+
+@triton.jit
+def rows_of(
+    sequence: Sequence, kv_head: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, V: tl.constexpr
+) -> Rows:
+    number = first + tl.arange(0, COUNT)
+    token = sequence.first_query + number // V.group
+    return Rows(number, sequence.outer, kv_head * V.group + number % V.group, token, number < stop)
+
+
+@triton.jit
+def key_bounds(sequence: Sequence, number: tl.tensor, mask: Mask, V: tl.constexpr) -> tl.tuple:
+    """Row `number` sees the keys below `stop` that are pinned or at least `start`."""
+    position = sequence.origin + number // V.group
+    start = tl.maximum(position - mask.behind, 0)
+    stop = tl.minimum(tl.maximum(position + mask.ahead + 1, mask.pinned_ahead), sequence.length)
     return start, stop
 
 
 @triton.jit
-def key_at(slot: tl.tensor, gap: tl.tensor, pinned: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    key = slot + gap
+def reach_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, V: tl.constexpr) -> Reach:
+    """Of the rows from `first` to before `stop`."""
+    any_start, all_stop = key_bounds(sequence, first, mask, V)
+    all_start, any_stop = key_bounds(sequence, stop - 1, mask, V)
+    gap = tl.maximum(any_start - mask.pinned, 0)
+    slots, unwanted = tl.maximum(any_stop - gap, 0), gap * 0
+    if V.page_size:
+        unwanted = (sequence.first_key + gap) % V.edge_n
+        gap, slots = gap - unwanted, tl.where(slots > 0, slots + unwanted, 0)
+    return Reach(gap, unwanted, slots, all_start - gap, all_stop - gap)
+
+
+@triton.jit
+def key_at(slot: tl.tensor, reach: Reach, mask: Mask, V: tl.constexpr) -> tl.tensor:
+    key = slot + reach.gap
     if V.pinned:
-        key = tl.where(slot < pinned, slot, key)
+        key = tl.where(slot < mask.pinned, slot, key)
     return key
 
 
 @triton.jit
-def whole_tiles(start: tl.tensor, stop: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def whole_tiles(start: tl.tensor, stop: tl.tensor, EDGE: tl.constexpr, WHOLE: tl.constexpr) -> tl.tuple:
     """How many edge tiles come before `start`, and how many whole tiles then fit before `stop`."""
-    before = tl.cdiv(tl.maximum(start, 0), V.edge_n)
-    return before, tl.maximum(stop - before * V.edge_n, 0) // V.block_n
+    before = tl.cdiv(tl.maximum(start, 0), EDGE)
+    return before, tl.maximum(stop - before * EDGE, 0) // WHOLE

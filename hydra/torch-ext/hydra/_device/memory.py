@@ -1,8 +1,20 @@
-"""Reading keys and values, and ordering those reads after the previous kernel."""
+"""Addressing tensors, and ordering reads after the previous kernel."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class View(NamedTuple):
+    """A tensor as `[batch, head, token, dim]`."""
+
+    base: tl.tensor
+    b: tl.tensor
+    h: tl.tensor
+    t: tl.tensor
+    d: tl.tensor
 
 
 @triton.jit
@@ -15,34 +27,65 @@ def follow_previous_kernel(V: tl.constexpr) -> None:
 
 
 @triton.jit
-def known_strides(b: tl.tensor, h: tl.tensor, t: tl.tensor, d: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
-    """The same strides, in a form from which the compiler can tell that 16-byte loads are safe."""
+def view(base: tl.tensor, b: tl.tensor, h: tl.tensor, t: tl.tensor, d: tl.tensor, ALIGNED: tl.constexpr) -> View:
+    """With the strides in a form from which the compiler can tell that 16-byte loads are safe."""
     if ALIGNED:
-        return b // 8 * 8, h // 8 * 8, t // 8 * 8, 1
+        N: tl.constexpr = 16 if base.dtype.element_ty.primitive_bitwidth == 8 else 8
+        return View(base, b // N * N, h // N * N, t // N * N, 1)
     else:
-        return b, h, t, d
+        return View(base, b, h, t, d)
 
 
 @triton.jit
-def load_keys(source: tl.tuple, key: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """A tile of K or V. Unwanted keys read as zeros: they may hold NaN, which a zero weight would not remove."""
-    base, stride_t, stride_d = source
+def address(x: View, outer: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return x.base + outer.to(tl.int64) * x.b + head.to(tl.int64) * x.h + token.to(tl.int64) * x.t
+
+
+@triton.jit
+def load_rows(x: View, addresses: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Unwanted rows read as zeros: they may hold NaN, which a zero weight would not remove."""
     column = tl.arange(0, V.block_d)
-    pointers = base + key.to(tl.int64)[:, None] * stride_t + column.to(tl.int64) * stride_d
-    return tl.load(pointers, wanted[:, None] & (column < V.head_dim), 0.0)
+    return tl.load(addresses[:, None] + column.to(tl.int64) * x.d, wanted[:, None] & (column < V.head_dim), 0)
 
 
 @triton.jit
-def prefetch_keys(source: tl.tuple, key: tl.tensor, stop: tl.tensor, V: tl.constexpr) -> None:
-    """Start moving the dense rows `key` below `stop` to the L2. It is coherent, so earlier writes may be pending."""
-    base, stride_t, _ = source
-    LINE: tl.constexpr = 1024 // base.dtype.element_ty.primitive_bitwidth
+def heads_first_index(outer: tl.tensor, head: tl.tensor, token: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    """Into a contiguous `[batch, heads, tokens]`. `shape` has the last two."""
+    return (outer.to(tl.int64) * shape[0] + head) * shape[1] + token
+
+
+@triton.jit
+def result_rows(
+    base: tl.tensor, outer: tl.tensor, head: tl.tensor, token: tl.tensor, shape: tl.tuple, V: tl.constexpr
+) -> tl.tensor:
+    """Pointers into a contiguous tensor in the caller's order of dims."""
+    if V.tokens_first:
+        index = (outer.to(tl.int64) * shape[1] + token) * shape[0] + head
+    else:
+        index = heads_first_index(outer, head, token, shape)
+    return base + index[:, None] * V.head_dim + tl.arange(0, V.block_d)
+
+
+@triton.jit
+def inside(live: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return live[:, None] & (tl.arange(0, V.block_d) < V.head_dim)
+
+
+@triton.jit
+def prefetch_rows(addresses: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> None:
+    """The rows must be dense."""
+    LINE: tl.constexpr = 1024 // addresses.dtype.element_ty.primitive_bitwidth
     column = tl.arange(0, (V.block_d + LINE - 1) // LINE) * LINE
-    wanted = (key < stop)[:, None] & (column < V.head_dim)
+    prefetch(addresses[:, None] + column, wanted[:, None] & (column < V.head_dim))
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, wanted: tl.tensor) -> None:
+    """Start moving their lines to the L2. It is coherent, so earlier writes may be pending."""
     tl.inline_asm_elementwise(
         "{ .reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
         "=r,l,r",
-        [base + key.to(tl.int64)[:, None] * stride_t + column, wanted.to(tl.int32)],
+        [addresses, wanted.to(tl.int32)],
         tl.int32,
         is_pure=False,
         pack=1,

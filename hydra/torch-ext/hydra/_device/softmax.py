@@ -4,10 +4,24 @@ A row's state is `(acc, top, total)`: its weighted sum of values, its largest sc
 `exp((score - top) * unit)`. Subtracting before scaling keeps the largest weight exactly 1, however large the scores.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from .geometry import Rows
+from .memory import heads_first_index, inside, result_rows
 from .numerics import LOG2E, NEG_INF, dot, finite_or_zero, narrow, tanh
+from .sweep import Tile, fetch
+
+
+class Results(NamedTuple):
+    out: tl.tensor
+    lse: tl.tensor
+    sinks: tl.tensor
+    sinks_stride: tl.tensor
+    shape: tl.tuple  # heads and tokens
+    unit: tl.tensor
 
 
 @triton.jit
@@ -16,9 +30,9 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def score(q: tl.tensor, k: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def score(a: tl.tensor, b: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Scores in multiples of `unit`, which must be positive; `gain` carries what `unit` cannot."""
-    scores = dot(q, k.T, None, V.precision)
+    scores = dot(a, b.T, None, V.precision)
     if V.gain:
         scores *= gain
     if V.softcap:
@@ -27,8 +41,15 @@ def score(q: tl.tensor, k: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def absorb(state: tl.tuple, scores: tl.tensor, v: tl.tensor, unit: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def absorb(
+    state: tl.tuple, operands: tl.tuple, keys: Tile, visible: tl.tensor, WHOLE: tl.constexpr, V: tl.constexpr
+) -> tl.tuple:
     acc, top, total = state
+    q, gain, unit = operands[0], operands[3], operands[4]
+    scores = score(q, fetch(operands[1], keys, q.dtype, WHOLE, V), gain, V)
+    if visible is not None:
+        scores = tl.where(visible, scores, NEG_INF)
+    v = fetch(operands[2], keys, q.dtype, WHOLE, V)
     new_top = tl.maximum(top, tl.max(scores, 1))
     base = finite_or_zero(new_top)
     decay = tl.exp2((top - base) * (unit * LOG2E))
@@ -38,14 +59,13 @@ def absorb(state: tl.tuple, scores: tl.tensor, v: tl.tensor, unit: tl.tensor, V:
 
 
 @triton.jit
-def finish(state: tl.tuple, results: tl.tuple, row: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
-    """Add the sink logit, normalise, and write rows `row` of the output and the lse."""
+def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> None:
+    """Add the sink logit, normalise, and write the output and the lse."""
     acc, top, total = state
-    out, lse, sinks, sinks_stride, heads, queries, unit = results
-    top *= unit
+    top *= results.unit
     kept = tl.full(top.shape, 1.0, tl.float32)
-    if V.sinks:
-        sink = tl.load(sinks + row // queries % heads * sinks_stride, live, 0.0).to(tl.float32)
+    if results.sinks is not None:
+        sink = tl.load(results.sinks + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
         sink_leads = sink > top
         ratio = tl.exp(tl.where(sink_leads, top - sink, sink - finite_or_zero(top)))
         kept = tl.where(sink_leads, ratio, 1.0)
@@ -53,8 +73,8 @@ def finish(state: tl.tuple, results: tl.tuple, row: tl.tensor, live: tl.tensor, 
         top = tl.where(sink_leads, sink, top)
     empty = total == 0
     total = tl.where(empty, 1.0, total)
-    column = tl.arange(0, V.block_d)
-    value = narrow(acc * (kept / total)[:, None], out.dtype.element_ty)
-    tl.store(out + row[:, None] * V.head_dim + column, value, live[:, None] & (column < V.head_dim))
-    if V.lse:
-        tl.store(lse + row, tl.where(empty, NEG_INF, top + tl.log(total)), live)
+    value = narrow(acc * (kept / total)[:, None], results.out.dtype.element_ty)
+    tl.store(result_rows(results.out, rows.outer, rows.head, rows.token, results.shape, V), value, inside(rows.live, V))
+    if results.lse is not None:
+        index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
+        tl.store(results.lse + index, tl.where(empty, NEG_INF, top + tl.log(total)), rows.live)

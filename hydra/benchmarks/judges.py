@@ -1,0 +1,56 @@
+"""Judging a workload's results by the fp64 reference."""
+
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hub_kernels.bench import WrongResult
+
+# From the source, so that the build under test does not judge itself.
+reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "hydra" / "_reference.py"))["attention"]
+
+# Of a row's norm. Rounding the weights and the output to bf16 costs about 0.003; a lost tile of keys costs 0.02.
+MAX_ROW_ERROR = 0.012
+# Of a row's norm or of the rows' RMS norm, since the first rows' gradients cancel to almost nothing.
+MAX_GRADIENT_ERROR = 0.03
+QUERIES_PER_CHUNK = 1024
+
+
+def output_judge(expected: Tensor, dtype: torch.dtype) -> Callable[[Tensor], float]:
+    def error(output: Tensor) -> float:
+        if output.shape != expected.shape or output.dtype != dtype:
+            raise WrongResult(f"got {output.dtype} {list(output.shape)} for {dtype} {list(expected.shape)}")
+        return _within((output - expected).norm(dim=-1) / expected.norm(dim=-1), MAX_ROW_ERROR)
+
+    return error
+
+
+def gradient_judge(inputs: Sequence[Tensor], window: int | None) -> Callable[[Sequence[Tensor]], float]:
+    """For causal self-attention's `(q, k, v, d_out)`. It judges the last KV head and its query heads."""
+    group = inputs[0].shape[1] // inputs[1].shape[1]
+    heads = group, 1, 1, group
+    q, k, v, d_out = (x[:, -count:].detach().double().requires_grad_() for x, count in zip(inputs, heads, strict=True))
+    for start in range(0, q.shape[2], QUERIES_PER_CHUNK):
+        stop = start + QUERIES_PER_CHUNK
+        out, _ = reference(q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop], sliding_window=window)
+        out.backward(d_out[:, :, start:stop])
+
+    def error(gradients: Sequence[Tensor]) -> float:
+        errors = []
+        for gradient, leaf in zip(gradients, (q, k, v), strict=True):
+            size = leaf.grad.norm(dim=-1)
+            off = (gradient[:, -leaf.shape[1] :] - leaf.grad).norm(dim=-1)
+            errors.append(_within(off / size.maximum(size.square().mean().sqrt()), MAX_GRADIENT_ERROR))
+        return max(errors)
+
+    return error
+
+
+def _within(errors: Tensor, limit: float) -> float:
+    worst = errors.max().item()
+    if not worst <= limit:
+        raise WrongResult(f"a row is off by {worst:.2g} of its norm; the limit is {limit}")
+    return worst

@@ -1,0 +1,100 @@
+"""As transformers' `attn_implementation`. Release 5.17 takes `kernels` 0.16 only, so this needs its own environment.
+
+The loader fetches the repo in HYDRA_REPO from the Hub, or else takes the build under test.
+"""
+
+import os
+
+import pytest
+import torch
+from support import variant_under_test
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+if not transformers.utils.is_kernels_available() or not variant_under_test():
+    pytest.skip("needs a build, and a release of `kernels` that transformers accepts", allow_module_level=True)
+
+TINY = {
+    "vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2,
+}  # fmt: skip
+CONFIGS = {
+    "llama": {},
+    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture
+def repo(monkeypatch):
+    if "HYDRA_REPO" not in os.environ:
+        monkeypatch.setenv("LOCAL_KERNELS", f"hub-kernels/hydra={variant_under_test()}")
+    return os.environ.get("HYDRA_REPO", "hub-kernels/hydra")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def twins(kind, repo, device):
+    """A tiny model on transformers' own attention, and the same on ours."""
+    models = []
+    for name in ("eager", repo):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **TINY, **CONFIGS[kind])
+        )
+        model.set_attn_implementation(name, allow_all_kernels=True)
+        assert model.config._attn_implementation == name
+        models.append(model.to(device))
+    return models
+
+
+def prompts(device, padded):
+    tokens = torch.randint(3, 99, (3, 40), device=device)
+    padding = torch.tensor([0, 13, 37] if padded else [0, 0, 0], device=device)
+    return {"input_ids": tokens, "attention_mask": (torch.arange(40, device=device) >= padding[:, None]).long()}
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_logits_and_gradients_equal_eager_ones(repo, device, kind, padded):
+    inputs, results = prompts(device, padded), []
+    for model in twins(kind, repo, device):
+        logits = model(**inputs).logits[inputs["attention_mask"].bool()]
+        logits.square().mean().backward()
+        results.append((logits, {name: p.grad for name, p in model.named_parameters() if "attn" in name}))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_generation_gives_the_eager_logits(repo, device, kind, padded):
+    inputs = prompts(device, padded)
+    options = {"max_new_tokens": 12, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected, actual = (model.eval().generate(**inputs, **options).logits for model in twins(kind, repo, device))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_sequences_that_are_packed_by_their_positions(repo, device):
+    eager, ours = twins("llama", repo, device)
+    tokens, positions = torch.randint(3, 99, (1, 50), device=device), torch.arange(50, device=device)[None] % 30
+    expected = torch.cat([eager(part).logits for part in tokens.split(30, 1)], 1)
+    torch.testing.assert_close(
+        ours(tokens, position_ids=positions, use_cache=False).logits, expected, rtol=1e-3, atol=1e-4
+    )
+
+
+def test_smollm2_says_what_it_does_with_sdpa(repo):
+    name = os.environ.get("SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    questions = ["Why is the sky blue?", "Write a Python function that reverses a string, and explain how it works."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    answers = []
+    for attention in ("sdpa", repo):
+        options = {"dtype": torch.float32, "attn_implementation": attention, "allow_all_kernels": True}
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        assert model.config._attn_implementation == attention
+        answers.append(model.generate(**inputs, max_new_tokens=24, min_new_tokens=24, do_sample=False).tolist())
+    assert answers[0] == answers[1]

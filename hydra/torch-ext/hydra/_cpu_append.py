@@ -1,0 +1,49 @@
+"""For the CPU backend: writing new keys and values into the cache, with the rotary embedding."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._arguments import Extras, Options
+from ._checks import FP8
+from ._cpu_layout import capacity, place
+from ._scales import scale_of
+
+
+def append(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Tensor:
+    """Returns q, rotated. All tensors are tokens first."""
+    new_k, new_v, lengths, table = extras.new_k, extras.new_v, extras.lengths, extras.table
+    assert new_k is not None and new_v is not None and lengths is not None
+    room = capacity(k.transpose(1, 2), extras)
+    cached = lengths.long().clamp(0, room)[:, None]
+    positions = cached + torch.arange(new_k.shape[1], device="cpu")
+    if extras.cos is not None and extras.sin is not None:
+        steps = torch.arange(q.shape[1], device="cpu") * options.queries_advance
+        q = _rotated(q, cached + steps, extras.cos, extras.sin, options.interleaved).to(q.dtype)
+        new_k = _rotated(new_k, positions, extras.cos, extras.sin, options.interleaved)
+    if k.dtype == FP8:
+        new_k = _quantised(new_k, scale_of(extras.k_scales, options.k_scale, slice(None)))
+        new_v = _quantised(new_v, scale_of(extras.v_scales, options.v_scale, slice(None)))
+
+    for row, at in enumerate(range(len(q)) if extras.cache_rows is None else extras.cache_rows.tolist()):
+        if 0 <= at < len(k if table is None else table):
+            fitting = positions[row][positions[row] < room]
+            present, holders, tokens = place(k.transpose(1, 2), table, slice(at, at + 1), fitting)
+            for cache, new in ((k, new_k), (v, new_v)):
+                cache[holders, tokens] = new[row, : len(fitting)][present].to(cache.dtype)
+    return q
+
+
+def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs, x = cos.shape[1], x.to(torch.float32, copy=True)
+    cos, sin = (angles[positions.clamp(max=len(angles) - 1)][:, :, None].float() for angles in (cos, sin))
+    turned = x[..., : 2 * pairs]
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def _quantised(x: Tensor, scale: Tensor) -> Tensor:
+    """Still in fp32, but within e4m3's range."""
+    return (x.float() / scale[:, None, :, None]).clamp(-448, 448)

@@ -1,0 +1,115 @@
+"""For the CPU backend: where sequences lie, and their queries in blocks. All tensors here are heads first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arguments import Extras, Options
+
+SCORES_PER_BLOCK = 2**22
+# Keeps the keys that a block reads close to those that each of its queries sees.
+MAX_QUERIES_PER_BLOCK = 256
+
+
+class Span(NamedTuple):
+    """Sequences that lie alike: one, or neighbouring rows of a dense batch."""
+
+    rows: slice  # of the batch
+    outer: slice  # of q's first dim
+    queries: range
+    cache_rows: slice  # of k's first dim, or of the table's
+    first_key: int
+    length: int
+    origin: int  # the first query's position among the keys
+
+
+class Block(NamedTuple):
+    span: Span
+    queries: tuple[slice, slice, slice]  # an index into q
+    keys: tuple[Tensor | slice, slice, Tensor]  # and into k, of those that any of the queries sees
+    hidden: Tensor  # [queries, keys]
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)
+
+
+def capacity(k: Tensor, extras: Extras) -> int:
+    return k.shape[2] * (1 if extras.table is None else extras.table.shape[1])
+
+
+def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Span]:
+    (batch, heads, tokens, _), keys = q.shape, capacity(k, extras)
+    if not extras.indirect and not options.invariant:
+        step = max(SCORES_PER_BLOCK // max(heads * keys * min(tokens, MAX_QUERIES_PER_BLOCK), 1), 1)
+        for rows in (slice(row, row + step) for row in range(0, batch, step)):
+            yield Span(rows, rows, range(tokens), rows, 0, keys, keys - tokens)
+        return
+
+    indices = extras.lengths, extras.cache_rows, extras.leftpad, extras.q_starts, extras.k_starts
+    lengths, cache_rows, leftpad, q_starts, k_starts = ([] if x is None else x.tolist() for x in indices)
+    for row in range(len(q_starts) - 1 if q_starts else batch):
+        outer, queries, cache_row, first, end = row, range(tokens), row, 0, keys
+        if q_starts:
+            outer, queries = 0, queries[max(q_starts[row], 0) : max(q_starts[row + 1], 0)]
+            if extras.table is None:
+                cache_row, first = 0, _clamp(k_starts[row], 0, keys)
+                end = _clamp(k_starts[row + 1], first, keys)
+            else:
+                end = min(max(k_starts[row + 1], 0) - max(k_starts[row], 0), keys)
+        if lengths:
+            end = _clamp(lengths[row], 0, keys) + (0 if extras.new_k is None else extras.new_k.shape[1])
+        if leftpad:
+            first = _clamp(leftpad[row], 0, keys)
+        length = max(min(end, keys) - first, 0)
+        if cache_rows:
+            cache_row = cache_rows[row]
+            if not 0 <= cache_row < len(k if extras.table is None else extras.table):
+                cache_row = length = 0
+        rows, outers, held = (slice(at, at + 1) for at in (row, outer, cache_row))
+        yield Span(rows, outers, queries, held, first, length, end - first - len(queries))
+
+
+def place(k: Tensor, table: Tensor | None, cache_rows: slice, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For one row of the cache: which of `tokens` exist, and their indices along k's first and third dims."""
+    if table is None:
+        return torch.ones_like(tokens, dtype=torch.bool), torch.full_like(tokens, cache_rows.start), tokens
+    pages = table[cache_rows].flatten()[tokens // k.shape[2]].long()
+    present = (pages >= 0) & (pages < len(k))
+    return present, pages[present], tokens[present] % k.shape[2]
+
+
+def blocks(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Block]:
+    """Small enough for memory to stay linear in the input. Keys that none of a block's queries sees are left out."""
+    for span in spans(q, k, extras, options) if q.shape[1] else ():
+        step = _clamp(SCORES_PER_BLOCK // max(q.shape[1] * span.length, 1), 1, MAX_QUERIES_PER_BLOCK)
+        for offset in range(0, len(span.queries), step):
+            queries, first = span.queries[offset : offset + step], span.origin + offset
+            stop = _clamp(max(first + len(queries) + options.ahead, options.pinned_ahead), 0, span.length)
+            start = _clamp(first - options.behind, 0, stop)
+            keys = torch.cat([_range(0, min(options.pinned, start)), _range(start, stop)])
+            holders, tokens = span.cache_rows, span.first_key + keys
+            if extras.table is not None:
+                present, holders, tokens = place(k, extras.table, span.cache_rows, tokens)  # type: ignore[assignment]
+                keys = keys[present]
+            distance = _range(first, first + len(queries))[:, None] - keys
+            hidden = (distance > options.behind) & (keys >= options.pinned)
+            hidden |= (distance < -options.ahead) & (keys >= options.pinned_ahead)
+            every = slice(None)
+            yield Block(span, (span.outer, every, slice(queries.start, queries.stop)), (holders, every, tokens), hidden)
+
+
+def gather(x: Tensor, block: Block) -> Tensor:
+    """The block's keys or values, in fp32."""
+    holders, _, tokens = block.keys
+    if isinstance(holders, slice):
+        return x[holders].index_select(2, tokens).float()
+    return x[block.keys].transpose(0, 1)[None].contiguous().float()
+
+
+def _range(start: int, stop: int) -> Tensor:
+    return torch.arange(start, stop, device="cpu")

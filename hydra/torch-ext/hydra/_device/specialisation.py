@@ -1,0 +1,17 @@
+"""Keeping Triton from compiling a kernel again whenever an argument becomes 1 or a multiple of 16."""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+import triton
+
+
+def specialised_on(*pointers: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`, for a kernel that depends only on these pointers' alignment, and on its constant `V`."""
+
+    def jit(kernel: Callable[..., None]) -> Any:
+        others = [name for name in signature(kernel).parameters if name not in (*pointers, "V")]
+        return triton.jit(kernel, do_not_specialize=others)
+
+    return jit

@@ -1,0 +1,232 @@
+"""FlashAttention 2's functions, on hydra's kernels. What follows their `*` is hydra's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import _dispatch
+from ._arguments import MAX_TOKENS, NO_EXTRAS, UNBOUNDED, Extras, Options
+from ._checks import FP8, Names, check_tensors
+from ._scalars import count, flag, number, positive
+from ._scales import check_numbers, split_scales
+
+NAMES = {"sinks": "s_aux", "table": "block_table", "q_starts": "cu_seqlens_q", "k_starts": "cu_seqlens_k"}
+CACHE_NAMES = NAMES | {
+    "k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "cos": "rotary_cos", "sin": "rotary_sin",
+    "lengths": "cache_seqlens", "cache_rows": "cache_batch_idx", "leftpad": "cache_leftpad",
+}  # fmt: skip
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """Attention on `[B, T, H, D]`, with gradients. The last query sits at the last key's position.
+
+    Args:
+        q: `[B, Tq, H, D]` in bf16, fp16 or fp32, with any strides and `D` up to 256.
+        k: `[B, Tk, Hkv, D]`. Query head `h` reads KV head `h // (H // Hkv)`.
+        v: Shaped like `k`.
+        dropout_p: Must be 0.
+        softmax_scale: Factor of the dot products, `D ** -0.5` by default.
+        causal: Hide the keys after the query's position.
+        window_size: How many keys before and after its position a query sees. -1 is all.
+        softcap: Unless 0, replace each scaled score `s` by `softcap * tanh(s / softcap)`.
+        alibi_slopes: Must be None.
+        deterministic: Gradients repeat bit for bit either way.
+        return_attn_probs: Return `(output, lse, empty)`, as FlashAttention does without dropout. lse is `[B, H, Tq]`.
+        s_aux: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
+        batch_invariant: Make a row's bits independent of the other rows.
+    """
+    scalars = *_shared(softmax_scale, causal, window_size, softcap, alibi_slopes), batch_invariant, return_attn_probs
+    extras = NO_EXTRAS if s_aux is None else Extras(sinks=s_aux)
+    return _trainable(q, k, v, extras, (*scalars, dropout_p, deterministic, None, None, 0))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    s_aux: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_func` on sequences that are packed along one dim. Tokens outside them all get zeros.
+
+    Args:
+        q: `[tokens, H, D]`. The lse is `[H, tokens]`.
+        k: `[tokens, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
+        v: Shaped like `k`.
+        cu_seqlens_q: `[B + 1]` integers on the device: where each sequence starts in `q`, and where the last ends.
+        cu_seqlens_k: The same for `k`. With `block_table`, only its differences count.
+        max_seqlen_q: No sequence may have more queries. A tensor is not read, and makes decoding slower.
+        max_seqlen_k: Not needed, since the kernels go by `cu_seqlens_k`.
+        block_table: `[B, pages]` integers: each sequence's pages in order, and -1 for none.
+        k_scale: What an e4m3 `k` is multiplied by: a number, or a tensor `[Hkv]` or `[B, Hkv]`. 1 by default.
+        v_scale: The same for `v`.
+    """
+    if cu_seqlens_q is None:
+        raise TypeError("cu_seqlens_q must be a dense tensor, got NoneType")
+    if not isinstance(max_seqlen_k, Tensor):
+        count("max_seqlen_k", max_seqlen_k, 0)
+    most = 0 if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    k_tensor, v_tensor, k_number, v_number = split_scales(k_scale, v_scale)
+    scalars = *_shared(softmax_scale, causal, window_size, softcap, alibi_slopes), batch_invariant, return_attn_probs
+    extras = Extras(None, s_aux, k_tensor, v_tensor, block_table, None, None, cu_seqlens_q, cu_seqlens_k)
+    return _trainable(q, k, v, extras, (*scalars, dropout_p, deterministic, k_number, v_number, most))
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """Append `k` and `v` to a cache in place, if they are given, and attend to it as `flash_attn_func` does.
+
+    Args:
+        q: `[B, Tq, H, D]`, with `D` a multiple of 8.
+        k_cache: `[B, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
+        v_cache: Shaped like `k_cache`.
+        k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. Tokens that find no room are dropped.
+        v: Shaped like `k`.
+        rotary_cos: `[positions, pairs]`, to rotate `k` and `q` by, from position `cache_seqlens` on. Without `causal`
+            or a window, all queries are rotated as the first is.
+        rotary_sin: Shaped like `rotary_cos`.
+        cache_seqlens: An int, or `[B]` integers on the device: where each row's keys end. It is not advanced.
+        cache_batch_idx: `[B]` integers: each query row's row in the cache or the table. One outside it has no keys.
+        cache_leftpad: `[B]` integers: where each row's keys start.
+        block_table: `[B, pages]` integers: each row's pages in order, and -1 for none. A page size is a power of two.
+        rotary_interleaved: Pair neighbouring elements, instead of the two halves of the rotated part.
+        num_splits: The most blocks that share a row's keys, or 0 to choose by itself.
+        return_softmax_lse: Return `(output, lse)`, with lse `[B, H, Tq]`.
+        k_scale: What an e4m3 `k_cache` is multiplied by, and `k` divided by: a number, or a tensor `[Hkv]` or
+            `[B, Hkv]`. 1 by default.
+        v_scale: The same for `v_cache`.
+    """
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
+        length = min(count("cache_seqlens", cache_seqlens, 0), MAX_TOKENS)
+        cache_seqlens = torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
+    k_tensor, v_tensor, k_number, v_number = split_scales(k_scale, v_scale)
+    scalars = (
+        *_shared(softmax_scale, causal, window_size, softcap, alibi_slopes), batch_invariant, return_softmax_lse,
+        k_number, v_number, num_splits, rotary_interleaved,
+    )  # fmt: skip
+    extras = Extras(
+        cache_seqlens, s_aux, k_tensor, v_tensor, block_table, cache_batch_idx, cache_leftpad,  # type: ignore[arg-type]
+        None, None, k, v, rotary_cos, rotary_sin,
+    )  # fmt: skip
+    out, lse = _dispatch.attend(_parse_cached, q, k_cache, v_cache, extras, scalars)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _shared(scale: Any, causal: Any, window: Any, softcap: Any, alibi_slopes: Any) -> tuple[Any, ...]:
+    if alibi_slopes is not None:
+        raise NotImplementedError("alibi_slopes must be None: hydra has no ALiBi")
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window_size must be a pair of ints, got {window!r}")
+    return scale, causal, window[0], window[1], softcap
+
+
+def _trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Any:
+    width = q.shape[-1] if isinstance(q, Tensor) and q.ndim else 0
+    padded = width % 8 != 0 and all(_can_pad(x, width) for x in (k, v))  # Otherwise the checks say what is wrong.
+    if padded:
+        q, k, v = (pad(x, (0, -width % 8)) for x in (q, k, v))
+        scalars = width**-0.5 if scalars[0] is None else scalars[0], *scalars[1:]
+    out, lse = _dispatch.attend(_parse_trainable, q, k, v, extras, scalars)
+    if padded:
+        out = out[..., :width]
+    return (out, lse, q.new_empty(0)) if scalars[6] else out
+
+
+def _can_pad(x: Tensor, width: int) -> bool:
+    return isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.dtype != FP8
+
+
+def _parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: Any) -> tuple[Options, Names]:
+    check_tensors(q, k, v, extras, True, NAMES)
+    dropout, deterministic, k_scale, v_scale, max_queries = scalars[7:]
+    if number("dropout_p", dropout) != 0:
+        raise NotImplementedError(f"dropout_p must be 0: hydra has no dropout, got {dropout}")
+    flag("deterministic", deterministic)
+    common = _common(q, k, scalars, k_scale, v_scale, "return_attn_probs")
+    return Options(*common, max_queries=count("max_seqlen_q", max_queries, 0)), NAMES
+
+
+def _parse_cached(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: Any) -> tuple[Options, Names]:
+    check_tensors(q, k, v, extras, True, CACHE_NAMES)
+    k_scale, v_scale, splits, interleaved = scalars[7:]
+    common = _common(q, k, scalars, k_scale, v_scale, "return_softmax_lse")
+    splits, interleaved = count("num_splits", splits, 0), flag("rotary_interleaved", interleaved)
+    return Options(*common, splits=splits, interleaved=interleaved), CACHE_NAMES
+
+
+def _common(q: Tensor, k: Tensor, scalars: Any, k_scale: Any, v_scale: Any, lse_name: str) -> tuple[Any, ...]:
+    """The fields of `Options`, up to `tokens_first`."""
+    scale, causal, left, right, softcap, invariant, return_lse = scalars[:7]
+    left, right = count("window_size", left, -1), count("window_size", right, -1)
+    softcap = None if softcap is None or number("softcap", softcap) == 0 else softcap
+    return (
+        UNBOUNDED if left < 0 else left,
+        0 if flag("causal", causal) else UNBOUNDED if right < 0 else right,
+        0,
+        0,
+        q.shape[-1] ** -0.5 if scale is None else number("softmax_scale", scale),
+        positive("softcap", softcap, 0.0),
+        *check_numbers(k, k_scale, v_scale),
+        flag("batch_invariant", invariant),
+        flag(lse_name, return_lse),
+        True,
+    )

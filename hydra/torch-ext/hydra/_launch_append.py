@@ -1,0 +1,63 @@
+"""Appending to the cache on the GPU, with a kernel that runs just before the attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from . import _runtime
+from ._arguments import Extras
+from ._device.append import hydra_append
+from ._launcher import launcher_for
+from ._problem import Gpu, Problem, power_of_two
+
+
+@dataclass(frozen=True)
+class Variant:
+    head_dim: int
+    block_d: int
+    group: int
+    block_group: int
+    page_size: int
+    fp8: bool
+    pairs: int  # that are rotated
+    interleaved: bool
+    queries_advance: int
+    dependent_launch: bool
+    tokens_first: bool = True
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+
+
+class Append:
+    """For the calls that share a signature."""
+
+    def __init__(
+        self, problem: Problem, gpu: Gpu, q: Tensor, k: Tensor, extras: Extras, strides: tuple[int, ...]
+    ) -> None:
+        assert extras.new_k is not None and extras.new_v is not None
+        options, appended = problem.options, extras.new_k.shape[1]
+        positions, pairs = (0, 0) if extras.cos is None else extras.cos.shape
+        variant = Variant(
+            problem.head_dim, problem.block_d, problem.group, power_of_two(problem.group), problem.page_size,
+            problem.fp8, pairs, options.interleaved, int(options.queries_advance), gpu.capability == (9, 0),
+        )  # fmt: skip
+        self.launcher = launcher_for(hydra_append, variant, q.device, _runtime.dtypes_of((q, k, *extras)))
+        self.turned = _runtime.contiguous(q.shape, q.dtype) if pairs else None
+        steps = max(appended, problem.queries if pairs else 0)
+        self.blocks = problem.sequences * steps
+        self.numbers = (
+            *extras.new_k.stride(), *extras.new_v.stride(), *strides,
+            problem.kv_heads, problem.queries, appended, steps, positions, options.k_scale, options.v_scale,
+        )  # fmt: skip
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, cache: tuple[int, ...], stream: int) -> Tensor:
+        """Returns q, rotated."""
+        turned = _runtime.allocate(*self.turned) if self.turned else None
+        if self.blocks:
+            pointers = self.launcher.pointers((q, k, v, turned, extras.lengths, *extras[2:6], *extras[9:]))
+            arguments = *pointers, *q.stride(), *k.stride(), *v.stride(), *cache, *self.numbers
+            self.launcher.launch(self.blocks, stream, arguments)
+        return q if turned is None else turned

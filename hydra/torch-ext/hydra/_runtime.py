@@ -1,0 +1,97 @@
+"""What all launches share: the GPU, its memory, and how tensors lie in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ._arguments import Extras, Options, heads_first
+from ._checks import FP8
+from ._problem import Gpu, Layout, Problem
+
+# The public equivalents each add a microsecond or more to a call.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+allocate = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+Strides = tuple[int, ...]
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        raise ValueError(
+            f"q is on a {properties.name}, but hydra needs an NVIDIA GPU of compute capability 8.0 or newer"
+        )
+    capability = properties.major, properties.minor
+    transfers, bits = 2e3 * getattr(properties, "memory_clock_rate", 0), getattr(properties, "memory_bus_width", 0)
+    return Gpu(
+        capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, transfers * bits / 8
+    )
+
+
+def layout_of(tensor: Tensor, fixed_dims: Sequence[int]) -> tuple[Strides, Layout]:
+    """Of a tensor that is heads first. A dim of size 1 that cannot grow may have any stride, so it gets a good one."""
+    b, h, t, d = strides = tensor.stride()
+    spare = 15 if tensor.dtype is FP8 else 7
+    if (b | h | t) & spare or not (b and h and t):
+        b, h, t, d = (16 if dim in fixed_dims and tensor.shape[dim] == 1 else strides[dim] for dim in range(4))
+    if tensor.data_ptr() & 15:
+        layout = Layout.UNALIGNED
+    elif (b | h | t) & spare or d != 1:
+        layout = Layout.BASE_ALIGNED
+    else:
+        layout = Layout.MAPPABLE if b and h and t else Layout.ROWS_ALIGNED
+    return (b, h, t, d), layout
+
+
+def boxes(tensor: Tensor, strides: Strides, tokens: int, width: int, spare: Tensor) -> TensorDescriptor:
+    """A tensor map for tiles of one head's `tokens`."""
+    if tensor.numel() == 0:  # A tensor map cannot be empty. With no tokens, nothing reads through it.
+        return TensorDescriptor(spare, [1, 1, 1, 8], [8, 8, 8, 1], [1, 1, tokens, width])
+    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, tokens, width])
+
+
+def wants_tf32(dtype: torch.dtype) -> bool:
+    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Problem:
+    """With the best layouts, which the caller corrects."""
+    batch, heads, tokens, head_dim = heads_first(q, options).shape
+    queries, packed = tokens, 0
+    if extras.q_starts is not None:
+        batch, packed = len(extras.q_starts) - 1, tokens
+        # The longest sequence is a property of the batch, so a batch-invariant plan assumes a middling one.
+        queries = 1024 if options.invariant else min(options.max_queries or tokens, tokens)
+    return Problem(
+        batch, heads, queries, head_dim, heads_first(k, options).shape[1], q.dtype.itemsize, wants_tf32(q.dtype),
+        Layout.MAPPABLE, Layout.MAPPABLE, options, extras.indirect, packed,
+        page_size=0 if extras.table is None else k.shape[1], fp8=k.dtype is FP8,
+    )  # fmt: skip
+
+
+def dtypes_of(tensors: Sequence[Tensor | None]) -> tuple[torch.dtype | None, ...]:
+    return tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+
+
+def first_stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.stride(0)
+
+
+def contiguous(shape: Sequence[int], dtype: torch.dtype) -> tuple[tuple[int, ...], Strides, torch.dtype]:
+    """The arguments of `allocate`."""
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(shape), tuple(strides), dtype
