@@ -2,9 +2,12 @@
 
 import json
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from loopback_hub import serving
 
 from hub_kernels.project import Project
@@ -68,6 +71,7 @@ def test_transformers_takes_hydra_from_the_hub(run, hub, built, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "hydra")  # `publish` builds in it
     run(sys.executable, "-m", "hub_kernels", "publish", copy, "--repo-id", "someone/hydra", **variables)
     variables |= {"HYDRA_REPO": "someone/hydra", "SMOLLM2": model, "KERNEL_VARIANT": copy / "build/torch-cuda"}
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has one.
     command = cache / "locked/bin/python", "-P", "-m", "pytest", "tests/test_transformers.py", "-q", "-m", "not gpu"
     assert re.search(
         r"\d+ passed, \d+ deselected", run(*command, cwd=copy, PYTHONPATH=cache / "transformers", **variables)
