@@ -1,6 +1,7 @@
 """Decoding workloads on the caches of a server: paged, FP8 and ragged. They need a GPU."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -86,9 +87,9 @@ def ragged(kernel: ModuleType, lengths: list[int]) -> Workload:
         return kernel.hydra(q, k, v, kv_lengths=on_device)
 
     def floor(*given: Tensor) -> None:
-        read(*given[3:])  # as many bytes, in one piece
+        read(given[3], given[4])  # as many bytes, in one piece
 
-    peers = {"SDPA for each length": by_length(lambda *qkv: scaled_dot_product_attention(*qkv, enable_gqa=True))}
+    peers = {"SDPA for each length": by_length(partial(scaled_dot_product_attention, enable_gqa=True))}
     shape = "Tk=" + "+".join(f"{rows.stop - rows.start}x{length}" for rows, length in runs) + " bfloat16"
     return _workload("decode-ragged", shape, inputs, run, judge, batch, sum(lengths), DTYPE, floor, peers)
 

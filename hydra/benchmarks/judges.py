@@ -33,16 +33,18 @@ def gradient_judge(inputs: Sequence[Tensor], window: int | None) -> Callable[[Se
     group = inputs[0].shape[1] // inputs[1].shape[1]
     heads = group, 1, 1, group
     q, k, v, d_out = (x[:, -count:].detach().double().requires_grad_() for x, count in zip(inputs, heads, strict=True))
+    expected = [torch.zeros_like(x) for x in (q, k, v)]
     for start in range(0, q.shape[2], QUERIES_PER_CHUNK):
         stop = start + QUERIES_PER_CHUNK
         out, _ = reference(q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop], sliding_window=window)
-        out.backward(d_out[:, :, start:stop])
+        for total, part in zip(expected, torch.autograd.grad(out, (q, k, v), d_out[:, :, start:stop]), strict=True):
+            total += part
 
     def error(gradients: Sequence[Tensor]) -> float:
         errors = []
-        for gradient, leaf in zip(gradients, (q, k, v), strict=True):
-            size = leaf.grad.norm(dim=-1)
-            off = (gradient[:, -leaf.shape[1] :] - leaf.grad).norm(dim=-1)
+        for gradient, right in zip(gradients, expected, strict=True):
+            size = right.norm(dim=-1)
+            off = (gradient[:, -right.shape[1] :] - right).norm(dim=-1)
             errors.append(_within(off / size.maximum(size.square().mean().sqrt()), MAX_GRADIENT_ERROR))
         return max(errors)
 

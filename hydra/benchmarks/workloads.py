@@ -81,10 +81,11 @@ CPU_CASES = [
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
+    serves = hasattr(kernel, "flash_attn_with_kvcache")  # The build under test may be an older one.
     for case in GPU_CASES if on_gpu else CPU_CASES:
-        if case.quick or suite == "full":
+        if (case.quick or suite == "full") and (serves or not (case.train or case.invariant)):
             yield workload(case, kernel, device, compiled_peers=on_gpu and suite == "full")
-    if on_gpu:
+    if on_gpu and serves:
         import caches  # needs Triton
 
         yield from caches.workloads(kernel, suite)
@@ -109,7 +110,7 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
         peers = draft_peers(case.drafts, case.keys) if case.drafts > 1 else peers
         floor = _floor(window) if device.type == "cuda" else None
     lengths = torch.full((case.batch,), case.keys, device=device) if case.served else None
-    options = {"batch_invariant": True} if case.invariant else {}  # A build under test may predate it.
+    options = {"batch_invariant": True} if case.invariant else {}
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return hydra(q, k, v, sliding_window=window, kv_lengths=lengths, **options)

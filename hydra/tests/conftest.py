@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from quick_interpreter import speed_up_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = "no GPU"
@@ -52,7 +53,7 @@ def interpreter(kernel, monkeypatch):
         pytest.skip("the GPU runs this code instead")
     if reason := support.why_no_interpreter():
         pytest.skip(reason)
-    support.speed_up_interpreter()
+    speed_up_interpreter()
     support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), multiprocessors=16, shared_memory=166912)
 
 

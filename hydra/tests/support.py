@@ -6,11 +6,8 @@ import os
 import runpy
 import shutil
 import sys
-from dataclasses import replace
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
@@ -57,61 +54,6 @@ def why_no_interpreter():
     triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
     if triton < (3, 7) and numpy >= (2, 4):
         return "the interpreter of Triton 3.6 needs numpy below 2.4"
-
-
-@cache
-def speed_up_interpreter():
-    """It spends most of its time patching `triton.language` for each nested call, and on unused overflow checks."""
-    from triton.runtime import interpreter
-
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    interpreter._patch_lang = patch_once
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
-    remember_types()
-
-
-def remember_types():
-    """The interpreter also works out the same few types again for every operation."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    numpy_type, tuple_type, block_init = (
-        interpreter._get_np_dtype,
-        core._type_for_tuple_values,
-        core.block_type.__init__,
-    )
-    numpy_types, shape_types, blocks = {}, {}, {}
-
-    def get_numpy_type(dtype):
-        if dtype.name not in numpy_types:
-            numpy_types[dtype.name] = numpy_type(dtype)
-        return numpy_types[dtype.name]
-
-    def get_tuple_type(values, fields=None):
-        key = tuple([value.value if type(value) is core.constexpr else value for value in values])
-        if fields is not None or not all(type(size) is int for size in key):
-            return tuple_type(values, fields)
-        if key not in shape_types:
-            shape_types[key] = tuple_type(values)
-        return shape_types[key]
-
-    def init_block(self, element_ty, shape):
-        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
-        if key not in blocks:
-            block_init(self, element_ty, shape)
-            blocks[key] = dict(vars(self))
-        vars(self).update(blocks[key])
-
-    interpreter._get_np_dtype, core._type_for_tuple_values = get_numpy_type, get_tuple_type
-    core.block_type.__init__ = init_block
 
 
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):

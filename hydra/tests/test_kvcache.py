@@ -172,3 +172,34 @@ def test_pages_past_32_bits(kernel):
     assert_right_flash(
         kernel.flash_attn_with_kvcache(q, pool[:-1], pool[1:], k, v, **options), q, k, v, is_causal=False
     )
+
+
+@pytest.mark.parametrize(("length", "row", "new"), [(1000, -1, 1), (1000, 7, 1), (1024, 1, 160)])
+def test_a_row_without_keys_in_reach_reads_nothing_around_the_table(kernel, interpreter, monkeypatch, length, row, new):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    surrounded, load, read = torch.zeros(40, dtype=torch.int32), InterpreterBuilder.create_masked_load, set()
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_masked_load",
+        lambda self, pointers, mask, *rest: (
+            read.update(pointers.data[mask.data != 0].tolist()) or load(self, pointers, mask, *rest)
+        ),
+    )
+    q, k, v = map(flip, random_qkv("cpu", heads=1, kv_heads=1, queries=1, keys=256, dim=16))
+    options = {
+        "block_table": surrounded[16:24].view(2, 4),
+        "cache_batch_idx": torch.tensor([row]),
+        "window_size": (16, 0),
+    }
+    assert not kernel.flash_attn_with_kvcache(q, k, v, k[:, :new], v[:, :new], cache_seqlens=length, **options).any()
+    assert read and not read & {surrounded[i:].data_ptr() for i in (*range(16), *range(24, 40))}
+
+
+def test_a_cache_for_a_larger_batch(kernel, device):
+    q, k, v = map(flip, random_qkv(device, batch=2, keys=1, dim=16))
+    caches = torch.zeros(2, 5, 4, 2, 16, device=device, dtype=q.dtype)
+    assert_right_flash(
+        kernel.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, return_softmax_lse=True), q, k, v
+    )
+    assert caches.any(-1).any(-1).nonzero().tolist() == [[0, 0, 0], [0, 1, 0], [1, 0, 0], [1, 1, 0]]

@@ -4,7 +4,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_right, assert_same_bits, capture, check, flip, force_schedule, paginate, random_qkv, starts
+from support import (
+    assert_right,
+    assert_same_bits,
+    capture,
+    check,
+    flip,
+    force_schedule,
+    internal,
+    paginate,
+    random_qkv,
+    starts,
+)
 
 
 @pytest.mark.parametrize(("queries", "parts"), [(1, 1), (1, 7), (4, 3), (2, 40)])
@@ -108,3 +119,14 @@ def test_a_paged_rows_bits_are_its_own(kernel, device):
 def test_invariance_with_more_rows_than_the_kept_counters(kernel):
     q, k, v = random_qkv("cuda", 3000, keys=600, dim=16)
     assert_same_bits(*(kernel.hydra(q[-n:], k[-n:], v[-n:], batch_invariant=True)[-1] for n in (1, 3000)))
+
+
+@pytest.mark.parametrize("queries", [1, 5, 20, 300])
+@pytest.mark.parametrize("splits", [0, 4])
+@pytest.mark.parametrize("element_size", [2, 4])
+def test_an_invariant_plan_compiles_the_same_code_for_any_batch(kernel, queries, splits, element_size):
+    types, plan = internal(kernel, "_problem"), internal(kernel, "_plan").plan
+    options = internal(kernel, "_arguments").Options(2**30, 0, 0, 0, 0.1, 0, 1, 1, True, False, splits=splits)
+    rest = 32, queries, 128, 8, element_size, False, *[types.Layout.MAPPABLE] * 2, options, True, 0, 0, False
+    plans = [plan(types.Problem(batch, *rest), types.Gpu((9, 0), 132, 232448)) for batch in (1, 7, 32, 64, 5000)]
+    assert len({(each.variant, each.max_splits) for each in plans}) == 1

@@ -104,6 +104,16 @@ def test_compiled_gradients_equal_eager_ones(kernel, compiler, dynamic):
     torch.testing.assert_close(actual, wanted, rtol=0.02, atol=0.02)
 
 
+def test_a_maximum_that_only_the_running_graph_knows(kernel):
+    def run(q, k, v, cu):
+        most = cu.diff().max().item()
+        return kernel.flash_attn_varlen_func(q, k, v, cu, cu, most, most, causal=True)
+
+    arguments = *(flip(x)[0] for x in random_qkv("cpu", queries=9, keys=9)), starts([4, 5], "cpu")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_same_bits(torch.compile(run, fullgraph=True, backend="aot_eager")(*arguments), run(*arguments))
+
+
 def test_a_compiled_step_appends_in_place(kernel, compiler):
     device, compiled = compiler
     q, k, v = map(flip, random_qkv(device, batch=2, keys=32))

@@ -6,6 +6,7 @@ An eager call skips them when its signature has passed before: `_dispatch` must 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ MAX_HEAD_DIM = 256
 Names = dict[str, str]
 
 
-def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names) -> list[tuple[str, Tensor]]:
+def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names) -> list[tuple[str, Any]]:
     pairs = zip(("q", "k", "v", *Extras._fields), (q, k, v, *extras))
     names = {"k_scales": "k_scale", "v_scales": "v_scale", **names}
     return [(names.get(name, name), x) for name, x in pairs if x is not None or name in ("q", "k", "v")]
@@ -84,8 +85,8 @@ def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names
     batch = q.shape[0]
     if starts is not None:
         batch = max(starts.numel() - 1, 0)
-        for name, tensor in (("cu_seqlens_q", starts), ("cu_seqlens_k", extras.k_starts)):
-            _check_shape(name, tensor, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
+        for name, given in (("cu_seqlens_q", starts), ("cu_seqlens_k", extras.k_starts)):
+            _check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
     if table is not None:
         if table.ndim != 2:
             raise ValueError(f"block_table must have shape [batch, pages], got {list(table.shape)}")

@@ -56,6 +56,8 @@ def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Sp
         outer, queries, cache_row, first, end = row, range(tokens), row, 0, keys
         if q_starts:
             outer, queries = 0, queries[max(q_starts[row], 0) : max(q_starts[row + 1], 0)]
+            if 0 < options.max_queries < len(queries):
+                raise ValueError(f"max_seqlen_q is {options.max_queries}, but a sequence has {len(queries)} queries")
             if extras.table is None:
                 cache_row, first = 0, _clamp(k_starts[row], 0, keys)
                 end = _clamp(k_starts[row + 1], first, keys)

@@ -9,16 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _dispatch
-from ._arguments import MAX_TOKENS, NO_EXTRAS, UNBOUNDED, Extras, Options
-from ._checks import FP8, Names, check_tensors
-from ._scalars import count, flag, number, positive
-from ._scales import check_numbers, split_scales
-
-NAMES = {"sinks": "s_aux", "table": "block_table", "q_starts": "cu_seqlens_q", "k_starts": "cu_seqlens_k"}
-CACHE_NAMES = NAMES | {
-    "k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "cos": "rotary_cos", "sin": "rotary_sin",
-    "lengths": "cache_seqlens", "cache_rows": "cache_batch_idx", "leftpad": "cache_leftpad",
-}  # fmt: skip
+from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras
+from ._checks import FP8, MAX_HEAD_DIM
+from ._flash_options import parse_cached, parse_trainable
+from ._scalars import bound, count
+from ._scales import split_scales
 
 
 def flash_attn_func(
@@ -38,6 +33,8 @@ def flash_attn_func(
     batch_invariant: bool = False,
 ) -> Any:
     """Attention on `[B, T, H, D]`, with gradients. The last query sits at the last key's position.
+
+    A query that sees no key gets zeros, and an lse of `-inf` where FlashAttention 2 has `+inf`.
 
     Args:
         q: `[B, Tq, H, D]` in bf16, fp16 or fp32, with any strides and `D` up to 256.
@@ -99,7 +96,7 @@ def flash_attn_varlen_func(
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a dense tensor, got NoneType")
     if not isinstance(max_seqlen_k, Tensor):
-        count("max_seqlen_k", max_seqlen_k, 0)
+        bound("max_seqlen_k", max_seqlen_k)
     most = 0 if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
     k_tensor, v_tensor, k_number, v_number = split_scales(k_scale, v_scale)
     scalars = *_shared(softmax_scale, causal, window_size, softcap, alibi_slopes), batch_invariant, return_attn_probs
@@ -137,7 +134,7 @@ def flash_attn_with_kvcache(
 
     Args:
         q: `[B, Tq, H, D]`, with `D` a multiple of 8.
-        k_cache: `[B, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
+        k_cache: `[B or more, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
         v_cache: Shaped like `k_cache`.
         k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. Tokens that find no room are dropped.
         v: Shaped like `k`.
@@ -158,17 +155,28 @@ def flash_attn_with_kvcache(
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
         length = min(count("cache_seqlens", cache_seqlens, 0), MAX_TOKENS)
         cache_seqlens = torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
+    if block_table is None and cache_batch_idx is None:
+        k_cache, v_cache = _first_rows(q, k_cache, v_cache)
     k_tensor, v_tensor, k_number, v_number = split_scales(k_scale, v_scale)
     scalars = (
         *_shared(softmax_scale, causal, window_size, softcap, alibi_slopes), batch_invariant, return_softmax_lse,
         k_number, v_number, num_splits, rotary_interleaved,
     )  # fmt: skip
     extras = Extras(
-        cache_seqlens, s_aux, k_tensor, v_tensor, block_table, cache_batch_idx, cache_leftpad,  # type: ignore[arg-type]
+        cache_seqlens, s_aux, k_tensor, v_tensor, block_table, cache_batch_idx, cache_leftpad,
         None, None, k, v, rotary_cos, rotary_sin,
     )  # fmt: skip
-    out, lse = _dispatch.attend(_parse_cached, q, k_cache, v_cache, extras, scalars)
+    out, lse = _dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)
     return (out, lse) if return_softmax_lse else out
+
+
+def _first_rows(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A cache may be made for a larger batch."""
+    try:
+        batch = q.shape[0]
+        return (k[:batch], v[:batch]) if k.shape[0] > batch and v.shape == k.shape else (k, v)
+    except (AttributeError, IndexError, RuntimeError):  # The checks will name the argument.
+        return k, v
 
 
 def _shared(scale: Any, causal: Any, window: Any, softcap: Any, alibi_slopes: Any) -> tuple[Any, ...]:
@@ -181,11 +189,14 @@ def _shared(scale: Any, causal: Any, window: Any, softcap: Any, alibi_slopes: An
 
 def _trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Any:
     width = q.shape[-1] if isinstance(q, Tensor) and q.ndim else 0
-    padded = width % 8 != 0 and all(_can_pad(x, width) for x in (k, v))  # Otherwise the checks say what is wrong.
+    # Where an odd width cannot be padded, the checks say what is wrong.
+    padded = (
+        width % 8 != 0 and width < MAX_HEAD_DIM and extras.table is None and all(_can_pad(x, width) for x in (k, v))
+    )
     if padded:
         q, k, v = (pad(x, (0, -width % 8)) for x in (q, k, v))
         scalars = width**-0.5 if scalars[0] is None else scalars[0], *scalars[1:]
-    out, lse = _dispatch.attend(_parse_trainable, q, k, v, extras, scalars)
+    out, lse = _dispatch.attend(parse_trainable, q, k, v, extras, scalars)
     if padded:
         out = out[..., :width]
     return (out, lse, q.new_empty(0)) if scalars[6] else out
@@ -193,40 +204,3 @@ def _trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[A
 
 def _can_pad(x: Tensor, width: int) -> bool:
     return isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.dtype != FP8
-
-
-def _parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: Any) -> tuple[Options, Names]:
-    check_tensors(q, k, v, extras, True, NAMES)
-    dropout, deterministic, k_scale, v_scale, max_queries = scalars[7:]
-    if number("dropout_p", dropout) != 0:
-        raise NotImplementedError(f"dropout_p must be 0: hydra has no dropout, got {dropout}")
-    flag("deterministic", deterministic)
-    common = _common(q, k, scalars, k_scale, v_scale, "return_attn_probs")
-    return Options(*common, max_queries=count("max_seqlen_q", max_queries, 0)), NAMES
-
-
-def _parse_cached(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: Any) -> tuple[Options, Names]:
-    check_tensors(q, k, v, extras, True, CACHE_NAMES)
-    k_scale, v_scale, splits, interleaved = scalars[7:]
-    common = _common(q, k, scalars, k_scale, v_scale, "return_softmax_lse")
-    splits, interleaved = count("num_splits", splits, 0), flag("rotary_interleaved", interleaved)
-    return Options(*common, splits=splits, interleaved=interleaved), CACHE_NAMES
-
-
-def _common(q: Tensor, k: Tensor, scalars: Any, k_scale: Any, v_scale: Any, lse_name: str) -> tuple[Any, ...]:
-    """The fields of `Options`, up to `tokens_first`."""
-    scale, causal, left, right, softcap, invariant, return_lse = scalars[:7]
-    left, right = count("window_size", left, -1), count("window_size", right, -1)
-    softcap = None if softcap is None or number("softcap", softcap) == 0 else softcap
-    return (
-        UNBOUNDED if left < 0 else left,
-        0 if flag("causal", causal) else UNBOUNDED if right < 0 else right,
-        0,
-        0,
-        q.shape[-1] ** -0.5 if scale is None else number("softmax_scale", scale),
-        positive("softcap", softcap, 0.0),
-        *check_numbers(k, k_scale, v_scale),
-        flag("batch_invariant", invariant),
-        flag(lse_name, return_lse),
-        True,
-    )

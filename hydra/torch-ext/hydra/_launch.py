@@ -105,7 +105,7 @@ class Attention:
             k_boxes, v_boxes, None, None, None, None, None, None, None, None, None,
         ]  # fmt: skip
         for field in self.given:
-            pointers[field - READ_EXTRAS] = at(extras[field])  # type: ignore[arg-type]
+            pointers[field - READ_EXTRAS] = at(extras[field])
         attention.launch(planned.items * splits, stream, tuple(pointers) + numbers)
         if merge is not None:
             merged = merge.pointers((out, lse, extras.sinks, partials))

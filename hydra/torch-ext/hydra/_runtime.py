@@ -73,7 +73,7 @@ def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Proble
     if extras.q_starts is not None:
         batch, packed = len(extras.q_starts) - 1, tokens
         # The longest sequence is a property of the batch, so a batch-invariant plan assumes a middling one.
-        queries = 1024 if options.invariant else min(options.max_queries or tokens, tokens)
+        queries = 1024 if options.invariant else options.max_queries if 0 < options.max_queries < tokens else tokens
     return Problem(
         batch, heads, queries, head_dim, heads_first(k, options).shape[1], q.dtype.itemsize, wants_tf32(q.dtype),
         Layout.MAPPABLE, Layout.MAPPABLE, options, extras.indirect, packed,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from numbers import Integral, Real
 
+import torch
+
 from ._arguments import UNBOUNDED
 
 FLOAT32_MIN, FLOAT32_MAX = 1.2e-38, 3.4e38
@@ -23,6 +25,11 @@ def count(name: str, value: int, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return min(value, UNBOUNDED)
+
+
+def bound(name: str, value: int) -> int:
+    """A count that a tracer may know only when the graph runs, so that it cannot be compared."""
+    return value if torch.compiler.is_compiling() or isinstance(value, torch.SymInt) else count(name, value, 0)
 
 
 def number(name: str, value: float) -> float:

@@ -21,6 +21,7 @@ MIN_SHARED_REACH = 1024
 # Of partial states, for one block to merge. More are quicker in a second kernel, which cannot follow shares.
 MAX_SHARED_MERGE_FLOATS = 2**15
 INVARIANT_SPLIT_KEYS = 256
+MAX_INVARIANT_STATES = 256  # for each sequence and KV head
 
 
 class Tiles(NamedTuple):
@@ -49,9 +50,10 @@ def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     if problem.rows > (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
         tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
         chosen = _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
-        chosen = chosen._replace(max_splits=1) if options.invariant else chosen
+        if options.invariant:
+            return Schedule(tiles, 1, tiles.keys)
     elif options.invariant:
-        splits = min(max(gpu.multiprocessors // problem.kv_heads, 4), 32)
+        splits = min(max(gpu.multiprocessors // problem.kv_heads, 4), 32, MAX_INVARIANT_STATES // problem.rows)
         chosen = Schedule(_decode_tiles(problem, gpu, NARROW, 4), splits, INVARIANT_SPLIT_KEYS)
     else:
         chosen = _shares(problem, gpu) or _decode(problem, gpu)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .geometry import Mask, locate, reach_of, rows_of
 from .memory import address, heads_first_index, inside, load_rows, result_rows, view
-from .numerics import LOG2E, dot, finite_or_zero, narrow
+from .numerics import LOG2E, NEG_INF, dot, narrow
 from .sequences import Batch, sequence_at
 from .softmax import score
 from .specialisation import specialised_on
@@ -72,7 +72,8 @@ def hydra_query_gradients(
     d_out_tile = load_rows(d_outs, address(d_outs, rows.outer, rows.head, rows.token), rows.live, V)
     out_tile = tl.load(result_rows(out, rows.outer, rows.head, rows.token, shape, V), inside(rows.live, V), 0)
     index = heads_first_index(rows.outer, rows.head, rows.token, shape)
-    shift = finite_or_zero(tl.load(lse + index, rows.live, 0.0)) * -LOG2E
+    row_lse = tl.load(lse + index, rows.live, 0.0)
+    shift = tl.where(row_lse == NEG_INF, NEG_INF, row_lse * -LOG2E)
     delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
     if d_lse is not None:
         delta -= tl.load(d_lse + index, rows.live, 0.0)

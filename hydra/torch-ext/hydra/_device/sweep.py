@@ -59,9 +59,8 @@ def pages_of(batch: Batch, sequence: Sequence, tile: tl.tensor, reach: Reach, V:
     column = tile * V.edge_n // V.page_size
     if V.page_size < V.edge_n:
         column += tl.arange(0, V.edge_n) // V.page_size
-    return entry_at(
-        batch, sequence.cache_row, column, column * V.page_size < sequence.first_key + reach.gap + reach.slots
-    )
+    stop = tl.where(reach.slots > 0, sequence.first_key + reach.gap + reach.slots, 0)
+    return entry_at(batch, sequence.cache_row, column, column * V.page_size < stop)
 
 
 @triton.jit
