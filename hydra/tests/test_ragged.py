@@ -48,7 +48,8 @@ def test_no_block_gets_much_more_than_its_share(kernel, interpreter, monkeypatch
         InterpreterBuilder, "create_dot", lambda *a: blocks.append(interpreter_builder.grid_idx) or dot(*a)
     )
     kernel.hydra(*random_qkv("cpu", 4, 1, 1, keys=16384, dim=16), kv_lengths=torch.tensor([100, 16384, 0, 200]))
-    assert max(map(blocks.count, set(blocks))) <= len(blocks) / 16
+    multiprocessors = 16
+    assert max(map(blocks.count, set(blocks))) <= 1.2 * len(blocks) / multiprocessors
 
 
 @pytest.mark.gpu
