@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool1d
 
 from hub_kernels.bench import WrongResult
 
@@ -14,8 +15,9 @@ reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "hydra"
 
 # Of a row's norm. Rounding the weights and the output to bf16 costs about 0.003; a lost tile of keys costs 0.02.
 MAX_ROW_ERROR = 0.012
-# Of a row's norm or of the rows' RMS norm, since the first rows' gradients cancel to almost nothing.
+# Of the RMS norm of the rows around a row, or of its own if that is larger. A single row may cancel to almost nothing.
 MAX_GRADIENT_ERROR = 0.03
+NEIGHBOURS = 16  # on either side
 QUERIES_PER_CHUNK = 1024
 
 
@@ -44,8 +46,9 @@ def gradient_judge(inputs: Sequence[Tensor], window: int | None) -> Callable[[Se
         errors = []
         for gradient, right in zip(gradients, expected, strict=True):
             size = right.norm(dim=-1)
+            around = avg_pool1d(size.square(), 2 * NEIGHBOURS + 1, 1, NEIGHBOURS, count_include_pad=False).sqrt()
             off = (gradient[:, -right.shape[1] :] - right).norm(dim=-1)
-            errors.append(_within(off / size.maximum(size.square().mean().sqrt()), MAX_GRADIENT_ERROR))
+            errors.append(_within(off / size.maximum(around), MAX_GRADIENT_ERROR))
         return max(errors)
 
     return error
