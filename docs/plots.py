@@ -21,7 +21,7 @@ class Columns(NamedTuple):
 
 
 PLOTS = {
-    "hydra": Columns("H100 hydra", ("Floor", "cuDNN", "Best other peer")),
+    "hydra": Columns("hydra", ("Floor", "cuDNN", "Best other peer")),
     "natten": Columns("natten", ("Flex", "Full SDPA")),
     "blockwise-fp8-producers": Columns("Row", ("Floor", "torch.compile", "Eager")),
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),

@@ -1,5 +1,5 @@
 {
-  description = "hydra: attention for LLM decoding and prefill";
+  description = "hydra: attention for serving and training LLMs";
 
   inputs.kernel-builder.url = "github:huggingface/kernels/8ac69fc542a4306eade0759ef7c45b4f2ae57df0";
 
