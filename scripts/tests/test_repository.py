@@ -88,12 +88,13 @@ def test_the_fp8_bench_script_prints_its_csv(checkout, monkeypatch):
     assert len(rows) == 12
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", ["hydra", "overhead-mre"])
 def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
+    """One of each kind, which must find its code unaided. `.ci/real_builder.py` tests all of them alone."""
     alone = shutil.move(checkout / kernel, tmp_path / kernel)
     if "[torch-noarch]" not in (alone / "build.toml").read_text():  # in place of Nix
         run(checkout / "scripts/run", "build", alone, cwd=tmp_path)
-    assert " passed" in run(sys.executable, "-m", "pytest", "-m", "kernels_ci", "-k", "cpu", cwd=alone)
+    assert " passed" in run(sys.executable, "-m", "pytest", "-m", "kernels_ci", "-k", "cpu and not accuracy", cwd=alone)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
 from ._scalars import FLOAT32_MIN
 from ._scratch import STREAM_COUNTERS
-from ._tuning import LEAD_KEYS, MAX_DECODE_ROWS, Tiles, gradient_tiles, precision, schedule, team_size
+from ._tuning import LEAD_KEYS, MAX_DECODE_ROWS, NARROW, Tiles, gradient_tiles, precision, schedule, team_size
 
 # Limits on the partial states of split keys: 16 MiB when decoding, 64 MiB for a longer chunk of queries.
 DECODE_SCRATCH_FLOATS, CHUNK_SCRATCH_FLOATS = 2**22, 2**24
@@ -57,7 +57,7 @@ class Variant:
     merge_rows: int = 1
     merge_rounds: int = 1  # of so many rows
     merge_splits: int = 1
-    registers: int | None = None  # Left to itself, ptxas spills a decoding kernel to stay within 128.
+    registers: int | None = None  # Left to itself, ptxas spills a narrow decoding kernel to stay within 128.
     members: int = 0  # for the keys' gradients: query heads that one block sums over
 
 
@@ -99,7 +99,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     in_place = split and (shares or invariant or (one_tile and small_merge and items <= STREAM_COUNTERS))
     merge_rows = min(power_of_two(rows), merge_floats // (2 * problem.block_d)) if in_place else 1
     hopper = gpu.capability == (9, 0)
-    roomy = not (prefill or invariant) and items * max_splits * tiles.warps <= 8 * gpu.multiprocessors
+    resident = items * max_splits * tiles.warps <= 8 * gpu.multiprocessors  # even with 255 registers
+    roomy = resident and not (prefill or invariant) and (problem.fp8 or tiles.keys * problem.row_bytes <= NARROW)
     variant = replace(
         _variant(problem, gpu, tiles, prefill),
         one_query=problem.queries == 1,
