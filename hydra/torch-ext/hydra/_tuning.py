@@ -160,6 +160,8 @@ def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
     """For the queries' kernel, and for the keys'. In the second, a tile's `rows` are keys, and its `keys` queries."""
     if problem.element_size == 4 or min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED:
         both = (Tiles(32 if problem.block_d <= 128 else 16, 16, 4, 2),) * 2
+    elif problem.block_d == 256 and gpu.capability[0] in (10, 11):  # These keep more copies in shared memory.
+        both = Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)
     elif problem.block_d == 256:
         both = Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2)
     elif problem.block_d == 128:
