@@ -72,6 +72,8 @@ def test_transformers_takes_hydra_from_the_hub(run, hub, built, tmp_path):
     run(sys.executable, "-m", "hub_kernels", "publish", copy, "--repo-id", "someone/hydra", **variables)
     variables |= {"HYDRA_REPO": "someone/hydra", "SMOLLM2": model, "KERNEL_VARIANT": copy / "build/torch-cuda"}
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has one.
+    # With any of these, `kernels` 0.16 writes a User-Agent that its HTTP client refuses. It goes to the loopback Hub.
+    variables |= dict.fromkeys(["HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK"])
     command = cache / "locked/bin/python", "-P", "-m", "pytest", "tests/test_transformers.py", "-q", "-m", "not gpu"
     assert re.search(
         r"\d+ passed, \d+ deselected", run(*command, cwd=copy, PYTHONPATH=cache / "transformers", **variables)
