@@ -47,6 +47,8 @@ def _eager_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Op
         from . import _library
 
         return _library.backward(q, k, v, extras, options, outcome)
+    if not torch.is_grad_enabled():
+        return backward(q, k, v, extras, options, outcome)
     return _Gradients.apply(extras, options, q, k, v, *outcome)
 
 

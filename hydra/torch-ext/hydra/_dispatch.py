@@ -76,7 +76,7 @@ def eager(
     given = None
     if extras is not NO_EXTRAS:
         given = bytes(map(is_not, extras, NO_EXTRAS))
-        tensors += tuple(compress(extras, given))
+        tensors = q, k, v, *compress(extras, given)
     request = parse, scalars, given, *map(type, scalars)  # True == 1 == 1.0, but only one of them is a window.
     try:
         guards = _calls.get(request, ())

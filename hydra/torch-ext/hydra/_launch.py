@@ -22,13 +22,20 @@ from ._problem import Layout
 from ._runtime import Strides, boxes, contiguous, dtypes_of, first_stride, layout_of, problem_of, wants_tf32
 from ._scales import scale_strides
 
-READ_EXTRAS = 9  # The others are for appending.
+READ_EXTRAS = Extras._fields.index("new_k")  # The others are for appending.
+FIRST_MAP, FIRST_EXTRA = 7, 9  # among the kernel's arguments
+ABSENT = (None,) * (2 + READ_EXTRAS)
 
 
 class Route(NamedTuple):
     plan: Plan
     attention: Launcher
     merge: Launcher | None
+
+
+# The placement of q, k and v, the size of the dim that grows, and what follows from them: the strides, the route, the
+# splits, the floats and counters of scratch, and the kernel's arguments from the tensor maps on.
+Launch = tuple[Any, int, Strides, Route, int, int, int, tuple[object, ...]]
 
 
 class Attention:
@@ -54,14 +61,14 @@ class Attention:
         self.append = None if extras.new_k is None else Append(problem, self.gpu, q, k, extras, self.extra_strides[:-1])
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
         # Most calls lie in memory like the one before, and a model's layers all have as many keys.
-        self.last: tuple[Any, ...] = (None,)
+        self.last: Launch | None = None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> tuple[Tensor, Tensor | None]:
-        if self.index != _runtime.current_device():
-            with torch.cuda.device(self.index):
+        index, allocate = self.index, _runtime.allocate
+        if index != _runtime.current_device():
+            with torch.cuda.device(index):
                 return self.run(q, k, v, extras, size)
-        allocate, stream = _runtime.allocate, _runtime.current_stream(self.index)
-        out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
+        stream, out, lse = _runtime.current_stream(index), allocate(*self.out), self.lse and allocate(*self.lse)
         if self.packed:  # for tokens outside all sequences
             out.zero_()
             if lse is not None:
@@ -71,50 +78,47 @@ class Attention:
         if self.idle:
             return out, lse
 
-        tf32 = self.fp32 and wants_tf32(self.dtype)
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
-        placement = q.stride(), k.stride(), v.stride(), q_at & 15, k_at & 15, v_at & 15, tf32
+        misaligned = (q_at | k_at | v_at) & 15 and (q_at & 15, k_at & 15, v_at & 15)
+        placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and wants_tf32(self.dtype)
         last = self.last
-        if last[0] != placement or last[1] != size:
-            strides, route = last[2] if last[0] == placement else self._route(q, k, v, tf32)
-            cache = self._cache(size)
-            splits = route.plan.splits(cache[0])
-            numbers = *strides, *route.plan.scalars, splits, *self.sizes, *cache, *self.extra_strides
-            last = self.last = placement, size, (strides, route), splits, numbers
-        _, _, (_, (planned, attention, merge)), splits, numbers = last
+        if last is None or last[1] != size or last[0] != placement:
+            last = self.last = self._launch(q, k, v, placement, size, last)
+        _, _, strides, (planned, attention, merge), splits, floats, counters, numbers = last
 
-        variant = planned.variant
-        partials = counters = k_boxes = v_boxes = None
-        if variant.split:
-            floats = planned.split_floats * splits if splits > 1 else 1
-            if variant.merge_in_place:
-                partials, counters = _scratch.borrow(self.device, stream, floats, planned.counters)
-            else:  # Another thread may launch on this stream between our two kernels.
-                partials = allocate((floats,), (1,), torch.float32)
-        if variant.tma:
-            torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-            k_boxes = boxes(heads_first(k, self.options), numbers[4:8], variant.block_n, variant.block_d, out)
-            v_boxes = boxes(heads_first(v, self.options), numbers[8:12], variant.block_n, variant.block_d, out)
         at = attention.pointer
-        direct = at is ADDRESS
-        pointers: list[object] = [
-            q_at if direct else q, k_at if direct else at(k), v_at if direct else at(v), at(out),
-            None if lse is None else at(lse),
-            None if partials is None else at(partials),
-            None if counters is None else at(counters),
-            k_boxes, v_boxes, None, None, None, None, None, None, None, None, None,
-        ]  # fmt: skip
+        arguments: list[object] = [q_at, k_at, v_at] if at is ADDRESS else [q, at(k), at(v)]
+        if counters:
+            partials, zeros = _scratch.borrow(self.device, stream, floats, counters)
+            arguments += at(out), None if lse is None else at(lse), at(partials), at(zeros)
+        else:  # Another thread may launch on this stream between our two kernels, so they share no scratch.
+            partials = allocate((floats,), (1,), torch.float32) if merge else None
+            arguments += at(out), None if lse is None else at(lse), merge and at(partials), None
+        arguments += numbers
         for field in self.given:
-            pointers[field - READ_EXTRAS] = at(extras[field])
-        attention.launch(planned.items * splits, stream, tuple(pointers) + numbers)
-        if merge is not None:
+            arguments[FIRST_EXTRA + field] = at(extras[field])
+        if planned.variant.tma:
+            torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
+            tile = planned.variant.block_n, planned.variant.block_d
+            arguments[FIRST_MAP] = boxes(heads_first(k, self.options), strides[4:8], *tile, out)
+            arguments[FIRST_MAP + 1] = boxes(heads_first(v, self.options), strides[8:], *tile, out)
+        attention.launch(planned.items * splits, stream, arguments)
+        if merge:
             merged = merge.pointers((out, lse, extras.sinks, partials))
-            arguments = *merged, self.extra_strides[-1], *self.sizes[:3], splits, planned.scalars[-1]
+            merged += self.extra_strides[-1], *self.sizes[:3], splits, planned.scalars[-1]
             if splits > 1:
-                merge.launch(self.problem.sequences * self.problem.rows, stream, arguments)
+                merge.launch(self.problem.sequences * self.problem.rows, stream, merged)
             else:
-                merge.compile(arguments)  # now, not in the middle of a generation
+                merge.compile(merged)  # now, not in the middle of a generation
         return out, lse
+
+    def _launch(self, q: Tensor, k: Tensor, v: Tensor, placement: Any, size: int, last: Launch | None) -> Launch:
+        strides, route = last[2:4] if last and last[0] == placement else self._route(q, k, v, placement[-1])
+        planned, cache = route.plan, self._cache(size)
+        splits = planned.splits(cache[0])
+        floats = planned.split_floats * splits if splits > 1 else 1
+        numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
+        return placement, size, strides, route, splits, floats, planned.counters, numbers
 
     def _cache(self, size: int) -> tuple[int, int, int]:
         """The kernels' `keys`, `cache_size` and `holders`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from ._arguments import Extras
 from ._device.append import hydra_append
 from ._launcher import launcher_for
 from ._problem import Gpu, Problem, power_of_two
+
+USED_EXTRAS = attrgetter("lengths", "k_scales", "v_scales", "table", "cache_rows", "new_k", "new_v", "cos", "sin")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Append:
         """Returns q, rotated."""
         turned = _runtime.allocate(*self.turned) if self.turned else None
         if self.blocks:
-            pointers = self.launcher.pointers((q, k, v, turned, extras.lengths, *extras[2:6], *extras[9:]))
+            pointers = self.launcher.pointers((q, k, v, turned, *USED_EXTRAS(extras)))
             arguments = *pointers, *q.stride(), *k.stride(), *v.stride(), *cache, *self.numbers
             self.launcher.launch(self.blocks, stream, arguments)
         return q if turned is None else turned

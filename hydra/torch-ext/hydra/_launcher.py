@@ -42,14 +42,14 @@ class Launcher:
         at = self.pointer
         return [None if tensor is None else at(tensor) for tensor in tensors]
 
-    def compile(self, arguments: tuple[object, ...]) -> None:
+    def compile(self, arguments: Sequence[object]) -> None:
         """Compile and load the kernel for arguments like these, without launching it."""
         if self._direct is None and not INTERPRETED:
             compiled = self._kernel.warmup(*arguments, self._constant, grid=(1,), **self._options)
             compiled[1, 1, 1]  # Asking for a runner loads the binary.
             self._adopt(compiled)
 
-    def launch(self, blocks: int, stream: int, arguments: tuple[object, ...]) -> None:
+    def launch(self, blocks: int, stream: int, arguments: Sequence[object]) -> None:
         if self._direct is None:
             self._adopt(self._kernel[(blocks,)](*arguments, self._constant, **self._options))
             return
@@ -57,7 +57,7 @@ class Launcher:
         if packed:
             launch(blocks, 1, 1, stream, *fixed, (*arguments, self._constant))
         else:
-            launch(*((blocks, 1, 1, stream) + fixed + arguments + (self._constant,)))  # noqa: RUF005  faster than stars
+            launch(blocks, 1, 1, stream, *fixed, *arguments, self._constant)
 
     def _adopt(self, compiled: Any) -> None:
         # The probe reads its result back, which a stream that is being captured cannot do.

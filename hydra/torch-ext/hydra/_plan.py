@@ -68,7 +68,7 @@ class Plan:
     max_splits: int
     split_keys: int
     split_floats: int  # of scratch, for each split
-    counters: int
+    counters: int  # 0 unless splits merge in place
     lost_keys: int  # The first tile of rows sees this many fewer keys than the last.
     reach: int
     scalars: tuple[float, ...]  # the mask, then `v_scale`, `gain` and `unit`
@@ -98,7 +98,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     small_merge = power_of_two(rows) * max_splits * problem.block_d <= 2 * merge_floats
     in_place = split and (shares or invariant or (one_tile and small_merge and items <= STREAM_COUNTERS))
     merge_rows = min(power_of_two(rows), merge_floats // (2 * problem.block_d)) if in_place else 1
-    hopper = gpu.capability == (9, 0)
+    hopper, scan = gpu.capability == (9, 0), 32 if problem.batch <= 32 else 256
     resident = items * max_splits * tiles.warps <= 8 * gpu.multiprocessors  # even with 255 registers
     roomy = resident and not (prefill or invariant) and (problem.fp8 or tiles.keys * problem.row_bytes <= NARROW)
     variant = replace(
@@ -113,8 +113,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         fixed_split=split_keys if invariant and split else 0,
         shares=shares,
         lead=ceil_div(LEAD_KEYS, tiles.keys) if shares else 0,
-        scan=(32 if problem.batch <= 32 else 256) if shares else 0,
-        one_scan=shares and problem.batch <= 256,
+        scan=scan if shares else 0,
+        one_scan=shares and problem.batch <= scan,
         merge_in_place=in_place,
         merge_rows=merge_rows,
         merge_rounds=power_of_two(rows) // merge_rows if in_place else 1,
@@ -126,7 +126,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         max_splits=max_splits,
         split_keys=split_keys,
         split_floats=split_floats,
-        counters=items * max_splits if shares else items,
+        counters=items * (max_splits if shares else 1) if in_place else 0,
         # A batch-invariant row chooses its splits on the device, and must find enough of them.
         lost_keys=0 if invariant else problem.queries - 1,
         reach=problem.reach + (problem.queries + tiles.keys if invariant else 0),

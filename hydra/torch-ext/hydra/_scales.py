@@ -13,6 +13,8 @@ from ._scalars import positive
 
 def split_scales(k_scale: Any, v_scale: Any) -> tuple[Any, Any, Any, Any]:
     """The two as tensors, then the two as numbers, with None for what each is not."""
+    if k_scale is None is v_scale:
+        return None, None, None, None
     k_tensor, k_number = (k_scale, None) if isinstance(k_scale, Tensor) else (None, k_scale)
     v_tensor, v_number = (v_scale, None) if isinstance(v_scale, Tensor) else (None, v_scale)
     return k_tensor, v_tensor, k_number, v_number

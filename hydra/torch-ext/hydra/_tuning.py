@@ -81,10 +81,14 @@ def _fp8_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, int]:
 
 def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
     """For rows whose lengths only the device knows."""
+    if not problem.indirect or problem.options.splits:
+        return None
     if problem.fp8:
         tiles, blocks = _fp8_tiles(problem, gpu)
     elif 0 < problem.page_size < 8:  # Finding so many pages takes time, which wide tiles have more of.
         tiles, blocks = _decode_tiles(problem, gpu, WIDE, 4), 1
+    elif problem.page_size and problem.rows <= 16 and problem.row_bytes <= 256:  # Twice the warps hide the addressing.
+        tiles, blocks = _decode_tiles(problem, gpu, SMALL, 4), 2
     elif problem.sequences > 2 * gpu.multiprocessors or 4 * problem.kv_heads > gpu.multiprocessors:
         # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
         tiles, blocks = _decode_tiles(problem, gpu, NARROW, 4), 2
@@ -94,11 +98,10 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
     # If it costs few blocks, rows of equal length get whole shares, or shares whole rows, which spares merging.
     even = (n for n in range(most, most - most // 16 - 1, -1) if n % problem.batch == 0 or problem.batch % n == 0)
     parts = next(even, most)
-    if not problem.indirect or problem.options.splits or problem.rows > tiles.rows:
-        return None
     merged = (parts // problem.batch + 1) * problem.rows * problem.block_d
     pays = problem.batch > 1 and problem.reach > MIN_SHARED_REACH and merged <= MAX_SHARED_MERGE_FLOATS
-    return Schedule(tiles, parts, tiles.keys, shares=True) if pays or problem.packed else None
+    fits = problem.rows <= tiles.rows
+    return Schedule(tiles, parts, tiles.keys, shares=True) if fits and (pays or problem.packed) else None
 
 
 def _decode(problem: Problem, gpu: Gpu) -> Schedule:
