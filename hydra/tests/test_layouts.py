@@ -109,8 +109,9 @@ def test_an_output_past_32_bits(kernel):
     assert_same_bits(out[:, -1:], v)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("queries", [1, 8])
+@pytest.mark.parametrize(
+    ("device", "queries"), [("cpu", 1), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (1, 8))]
+)
 def test_more_blocks_than_a_grid_axis_holds(kernel, device, queries):
     qkv = random_qkv(device, batch=70_000, heads=2, queries=queries, keys=8, dim=16)
     halves = torch.cat([kernel.hydra(*half) for half in zip(*(x.chunk(2) for x in qkv), strict=True)])

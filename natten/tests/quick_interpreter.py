@@ -25,6 +25,7 @@ def speed_up_interpreter():
     builder.options = replace(builder.options, sanitize_overflow=False)
     remember_types()
     shorten_arithmetic()
+    shorten_shaping()
 
 
 def remember_types():
@@ -32,12 +33,9 @@ def remember_types():
     from triton.language import core
     from triton.runtime import interpreter
 
-    numpy_type, tuple_type, block_init = (
-        interpreter._get_np_dtype,
-        core._type_for_tuple_values,
-        core.block_type.__init__,
-    )
-    numpy_types, shape_types, blocks = {}, {}, {}
+    numpy_type, tuple_type = interpreter._get_np_dtype, core._type_for_tuple_values
+    block_init, tensor_init = core.block_type.__init__, core.tensor.__init__
+    numpy_types, shape_types, blocks, tensors = {}, {}, {}, {}
 
     def get_numpy_type(dtype):
         if dtype.name not in numpy_types:
@@ -59,58 +57,107 @@ def remember_types():
             blocks[key] = dict(vars(self))
         vars(self).update(blocks[key])
 
+    def init_tensor(self, handle, type):
+        if type.name not in tensors:
+            tensor_init(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
     interpreter._get_np_dtype, core._type_for_tuple_values = get_numpy_type, get_tuple_type
-    core.block_type.__init__ = init_block
+    core.block_type.__init__, core.tensor.__init__ = init_block, init_tensor
+
+
+INTEGERS = {"int32": np.int32, "int64": np.int64}
+_blanks = {}
+
+
+def tensor_of(data, dtype, block):
+    key = dtype.name, block and data.shape
+    if key not in _blanks:
+        from triton.language import core
+        from triton.runtime.interpreter import TensorHandle
+
+        blank = core.tensor(None, core.block_type(dtype, list(data.shape)) if block else dtype)
+        _blanks[key] = core.tensor, vars(blank), TensorHandle
+    kind, blank, handle = _blanks[key]
+    tensor = object.__new__(kind)
+    vars(tensor).update(blank, handle=handle(data, dtype))
+    return tensor
 
 
 def shorten_arithmetic():
     """It casts and broadcasts operands one by one. For the plainest types, NumPy does the same in one step."""
     from triton.language import core
     from triton.language.semantic import TritonSemantic
-    from triton.runtime.interpreter import TensorHandle
 
-    integers, blanks = {"int32": np.int32, "int64": np.int64}, {}
-
-    def operands(a, b, floats):
+    def operands(a, b, others):
         """Their data and their common type, or None if the rules of promotion are not plain."""
         if type(a) is not core.tensor:
             return None
         name = a.dtype.name
         if type(b) is core.tensor:
-            if name in integers and b.dtype.name in integers:
+            if name in INTEGERS and b.dtype.name in INTEGERS:
                 return a.handle.data, b.handle.data, a.dtype if name == "int64" else b.dtype
-            if floats and name == b.dtype.name == "fp32":
+            if name == b.dtype.name in others:
                 return a.handle.data, b.handle.data, a.dtype
-        elif type(b) is int and name in integers and abs(b) < 2**31:
-            return a.handle.data, integers[name](b), a.dtype
+        elif type(b) is int and name in INTEGERS and abs(b) < 2**31:
+            return a.handle.data, INTEGERS[name](b), a.dtype
         return None
 
     def result(data, dtype, a, b):
-        block = a.type.is_block() or (type(b) is core.tensor and b.type.is_block())
-        key = dtype.name, block and data.shape
-        if key not in blanks:
-            blanks[key] = vars(core.tensor(None, core.block_type(dtype, list(data.shape)) if block else dtype))
-        tensor = object.__new__(core.tensor)
-        vars(tensor).update(blanks[key], handle=TensorHandle(data, dtype))
-        return tensor
+        return tensor_of(data, dtype, a.type.is_block() or (type(b) is core.tensor and b.type.is_block()))
 
-    def shorten(name, function, floats=True, compares=False):
+    def shorten(name, function, others=(), compares=False):
         original = getattr(TritonSemantic, name)
 
         def method(self, a, b, *rest, **named):
-            if name == "add" and type(a) is type(b) is core.tensor and a.dtype.is_ptr() and b.dtype.name in integers:
+            if name == "add" and type(a) is type(b) is core.tensor and a.dtype.is_ptr() and b.dtype.name in INTEGERS:
                 step = max(a.dtype.element_ty.primitive_bitwidth // 8, 1)
                 return result(a.handle.data + b.handle.data.astype(np.uint64) * np.uint64(step), a.dtype, a, b)
-            if plain := operands(a, b, floats):
+            if plain := operands(a, b, others):
                 return result(function(plain[0], plain[1]), core.int1 if compares else plain[2], a, b)
             return original(self, a, b, *rest, **named)
 
         setattr(TritonSemantic, name, method)
 
     for name, function in {"add": np.add, "sub": np.subtract, "mul": np.multiply}.items():
+        shorten(name, function, ["fp32"])
+    for name, function in {"and_": np.bitwise_and, "or_": np.bitwise_or}.items():
+        shorten(name, function, ["int1"])
+    for name, function in {"mod": np.fmod, "minimum": np.minimum, "maximum": np.maximum}.items():
         shorten(name, function)
-    shorten("mod", np.fmod, floats=False)
-    shorten("floordiv", lambda a, b: (a - np.fmod(a, b)) // b, floats=False)
+    shorten("floordiv", lambda a, b: (a - np.fmod(a, b)) // b)
     comparisons = {"less_than": np.less, "less_equal": np.less_equal, "equal": np.equal}
     for name, function in (comparisons | {"greater_than": np.greater, "greater_equal": np.greater_equal}).items():
-        shorten(name, function, compares=True)
+        shorten(name, function, ["fp32"], compares=True)
+
+
+def shorten_shaping():
+    """The same for broadcasts, and for making and widening integers."""
+    from triton.language import core
+    from triton.language.semantic import TritonSemantic
+
+    cast, to_tensor = TritonSemantic.cast, TritonSemantic.to_tensor
+
+    def broadcast(self, a, b):
+        blocks = a.type.is_block(), b.type.is_block()
+        if blocks[0] == blocks[1] and a.handle.data.shape == b.handle.data.shape:
+            return a, b
+        shape = np.broadcast_shapes(a.handle.data.shape, b.handle.data.shape)
+        return tuple(
+            x if block and x.handle.data.shape == shape else tensor_of(np.full(shape, x.handle.data), x.dtype, True)
+            for x, block in zip((a, b), blocks, strict=True)
+        )
+
+    def cast_integer(self, x, dtype, *rest, **named):
+        if x.dtype.name in INTEGERS and dtype.name in INTEGERS:
+            return tensor_of(x.handle.data.astype(INTEGERS[dtype.name]), dtype, x.type.is_block())
+        return cast(self, x, dtype, *rest, **named)
+
+    def integer_to_tensor(self, x, *rest, **named):
+        if type(x) is int and abs(x) < 2**31:
+            return tensor_of(np.array([x], np.int32), core.int32, False)
+        return x if type(x) is core.tensor else to_tensor(self, x, *rest, **named)
+
+    TritonSemantic.broadcast_impl_value = broadcast
+    TritonSemantic.cast, TritonSemantic.to_tensor = cast_integer, integer_to_tensor

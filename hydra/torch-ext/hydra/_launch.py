@@ -88,12 +88,15 @@ class Attention:
 
         at = attention.pointer
         arguments: list[object] = [q_at, k_at, v_at] if at is ADDRESS else [q, at(k), at(v)]
+        arguments += at(out), None if lse is None else at(lse)
         if counters:
             partials, zeros = _scratch.borrow(self.device, stream, floats, counters)
-            arguments += at(out), None if lse is None else at(lse), at(partials), at(zeros)
-        else:  # Another thread may launch on this stream between our two kernels, so they share no scratch.
-            partials = allocate((floats,), (1,), torch.float32) if merge else None
-            arguments += at(out), None if lse is None else at(lse), merge and at(partials), None
+            arguments += at(partials), at(zeros)
+        elif merge:  # Another thread may launch on this stream between our two kernels, so they share no scratch.
+            partials = allocate((floats,), (1,), torch.float32)
+            arguments += at(partials), None
+        else:
+            arguments += None, None
         arguments += numbers
         for field in self.given:
             arguments[FIRST_EXTRA + field] = at(extras[field])
@@ -107,7 +110,7 @@ class Attention:
             merged = merge.pointers((out, lse, extras.sinks, partials))
             merged += self.extra_strides[-1], *self.sizes[:3], splits, planned.scalars[-1]
             if splits > 1:
-                merge.launch(self.problem.sequences * self.problem.rows, stream, merged)
+                merge.launch(planned.merge_blocks, stream, merged)
             else:
                 merge.compile(merged)  # now, not in the middle of a generation
         return out, lse
@@ -145,7 +148,7 @@ class Attention:
         if not variant.split or variant.merge_in_place:
             return Route(planned, launcher_for(hydra_attention, variant, *given), None)
         # The width of the merge changes with the length of a prompt, and must not compile the attention again.
-        attention = launcher_for(hydra_attention, replace(variant, merge_splits=1), *given)
+        attention = launcher_for(hydra_attention, replace(variant, merge_rows=1, merge_splits=1), *given)
         return Route(planned, attention, launcher_for(hydra_merge_splits, variant, *given))
 
 

@@ -68,6 +68,7 @@ class Plan:
     max_splits: int
     split_keys: int
     split_floats: int  # of scratch, for each split
+    merge_blocks: int  # of the second kernel
     counters: int  # 0 unless splits merge in place
     lost_keys: int  # The first tile of rows sees this many fewer keys than the last.
     reach: int
@@ -97,7 +98,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     merge_floats = MERGE_FLOATS_PER_WARP * tiles.warps
     small_merge = power_of_two(rows) * max_splits * problem.block_d <= 2 * merge_floats
     in_place = split and (shares or invariant or (one_tile and small_merge and items <= STREAM_COUNTERS))
-    merge_rows = min(power_of_two(rows), merge_floats // (2 * problem.block_d)) if in_place else 1
+    together = power_of_two(rows) if in_place else 16 if problem.sequences * rows >= 16 * gpu.multiprocessors else 1
+    merge_rows = min(together, power_of_two(rows), merge_floats // (2 * problem.block_d)) if split else 1
     hopper, scan = gpu.capability == (9, 0), 32 if problem.batch <= 32 else 256
     resident = items * max_splits * tiles.warps <= 8 * gpu.multiprocessors  # even with 255 registers
     roomy = resident and not (prefill or invariant) and (problem.fp8 or tiles.keys * problem.row_bytes <= NARROW)
@@ -126,6 +128,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         max_splits=max_splits,
         split_keys=split_keys,
         split_floats=split_floats,
+        merge_blocks=problem.sequences * ceil_div(rows, merge_rows),
         counters=items * (max_splits if shares else 1) if in_place else 0,
         # A batch-invariant row chooses its splits on the device, and must find enough of them.
         lost_keys=0 if invariant else problem.queries - 1,

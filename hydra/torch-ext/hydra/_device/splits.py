@@ -93,10 +93,11 @@ def hydra_merge_splits(
     unit: tl.float32,
     V: tl.constexpr,
 ) -> None:
-    """The merge as a kernel of its own, with a block for each row, for states that are too many for one block."""
+    """The merge as a kernel of its own, for states that are too many for one block."""
     follow_previous_kernel(V)
     count = tokens * V.group
-    stream, number = tl.program_id(0) // count, tl.program_id(0) % count + tl.arange(0, 1)
+    blocks = tl.cdiv(count, V.merge_rows)
+    stream, number = tl.program_id(0) // blocks, tl.program_id(0) % blocks * V.merge_rows + tl.arange(0, V.merge_rows)
     head = stream % kv_heads * V.group + number % V.group
     rows = Rows(number, stream // kv_heads, head, number // V.group, number < count)
     scratch = Scratch(partials, size * kv_heads * count * splits, stream * count * splits, splits, 1, 0, splits)
