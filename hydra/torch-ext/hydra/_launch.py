@@ -99,7 +99,7 @@ class Attention:
             arguments += None, None
         arguments += numbers
         for field in self.given:
-            arguments[FIRST_EXTRA + field] = at(extras[field])
+            arguments[FIRST_EXTRA + field] = at(extras[field])  # type: ignore[arg-type]
         if planned.variant.tma:
             torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
             tile = planned.variant.block_n, planned.variant.block_d
