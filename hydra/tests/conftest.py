@@ -1,4 +1,7 @@
-"""Tests take a `device`: the CPU backend, the Triton code in the interpreter (without a GPU), or the GPU."""
+"""Tests take a `device`: the CPU backend, the Triton code in the interpreter (without a GPU), or the GPU.
+
+There `cuda` takes the portable kernels, and `hopper` the warp-specialised ones wherever they can run, however slowly.
+"""
 
 import os
 
@@ -9,6 +12,7 @@ from quick_interpreter import speed_up_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = "no GPU"
+GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "hopper")]
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -57,12 +61,17 @@ def interpreter(kernel, monkeypatch):
     support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), multiprocessors=16, shared_memory=166912)
 
 
-@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=GPU_PATHS)
+def gpu_path(request):
+    return select(request)
+
+
+@pytest.fixture(params=["interpreter", GPU_PATHS[0]])
 def triton_device(request):
     return select(request)
 
 
-@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "interpreter", *GPU_PATHS])
 def device(request):
     return select(request)
 
@@ -70,7 +79,12 @@ def device(request):
 def select(request):
     if request.param == "interpreter":
         request.getfixturevalue("interpreter")
-    return "cuda" if request.param == "cuda" else "cpu"
+    if request.param in ("cpu", "interpreter"):
+        return "cpu"
+    if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    support.force_path(*map(request.getfixturevalue, ("kernel", "monkeypatch")), hopper=request.param == "hopper")
+    return "cuda"
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import os
 import runpy
 import shutil
 import sys
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -78,6 +79,29 @@ def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
 
     monkeypatch.setattr(plan, "schedule", schedule)
     monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
+
+
+def force_path(kernel, monkeypatch, hopper):
+    for rule in ("forward_pays", "backward_pays"):
+        monkeypatch.setattr(internal(kernel, "_plan_hopper"), rule, lambda *_: hopper)
+    monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
+
+
+@contextmanager
+def deterministic(mode=True):
+    torch.use_deterministic_algorithms(mode)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def kernels_of(function):
+    """The names of hydra's kernels that it launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return {event.key.removeprefix("hydra_") for event in profile.key_averages() if event.key.startswith("hydra_")}
 
 
 reference = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))["attention"]

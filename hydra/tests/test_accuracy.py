@@ -113,7 +113,7 @@ def test_autocast_changes_nothing(kernel, device):
     ],
 )
 @pytest.mark.parametrize("featured", [False, True])
-def test_every_tuned_schedule(kernel, shape, featured):
+def test_every_tuned_schedule(kernel, gpu_path, shape, featured):
     batch, heads, *_, keys = shape
     options = {
         "sliding_window": 4500,

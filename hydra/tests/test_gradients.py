@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, capture, flip, internal, random_qkv, reference, starts
+from support import DTYPES, assert_same_bits, capture, deterministic, flip, internal, random_qkv, reference, starts
 
 
 def gradients(function, leaves, weights):
@@ -189,10 +189,9 @@ def test_cpu_memory_is_linear(kernel):
     assert 0 < max(event.cpu_memory_usage for event in profile.function_events) <= 2 * 6000**2 * 4 / 16
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(2, 16, 8, 2100, 2100, 128), (1, 8, 1, 900, 1500, 64), (1, 4, 2, 700, 700, 256)])
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 600, "sink_tokens": 5, "softcap": 20.0}])
-def test_every_tuned_shape_is_right_and_repeats_also_in_a_graph(kernel, shape, options):
+def test_every_tuned_shape_is_right_and_repeats_also_in_a_graph(kernel, gpu_path, shape, options):
     qkv, sinks = random_qkv("cuda", *shape), torch.randn(shape[1], device="cuda") + 4
     check(kernel, *qkv, sinks, **options)
     weights = [torch.randn_like(qkv[0]), torch.randn(qkv[0].shape[:3], device="cuda")]
@@ -202,19 +201,20 @@ def test_every_tuned_shape_is_right_and_repeats_also_in_a_graph(kernel, shape, o
             lambda *x: kernel.hydra(*x[:3], sink_logits=x[3], return_lse=True, **options), [*qkv, sinks], weights
         )
 
-    expected = step()
-    graph, grads = capture(step)
+    with deterministic():
+        expected = step()
+        graph, grads = capture(step)
     for _ in range(10):
         graph.replay()
         assert_same_bits(grads, expected)
 
 
-@pytest.mark.gpu
-def test_extra_memory_is_linear_and_offsets_pass_32_bits(kernel):
+def test_extra_memory_is_linear_and_offsets_pass_32_bits(kernel, gpu_path, request):
     q, k, v = random_qkv("cuda", heads=64, kv_heads=8, queries=270_000, keys=270_000, dim=128)
     out = kernel.hydra(q.requires_grad_(), k, v.requires_grad_(), sliding_window=1)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     dq, dv = torch.autograd.grad(out, (q, v), out.detach())
-    assert torch.cuda.max_memory_allocated() - before - dq.nbytes - 2 * dv.nbytes <= 9 * 64 * 270_000
+    sums = 2 * (dq.nbytes + 2 * dv.nbytes) if request.node.callspec.id == "hopper" else 0  # in fp32
+    assert torch.cuda.max_memory_allocated() - before - dq.nbytes - 2 * dv.nbytes <= 9 * 64 * 270_000 + sums
     assert_same_bits(dv[:, -1], 8 * v[:, -1].detach())

@@ -67,6 +67,15 @@ def device(request):
     return select(request)
 
 
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "hopper")])
+def gpu_path(request, kernel, monkeypatch):
+    """The portable kernels, or the warp-specialised ones wherever they can run, however slowly."""
+    if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(support.internal(kernel, "_plan_hopper"), "pays", lambda *_: request.param == "hopper")
+    monkeypatch.setattr(support.internal(kernel, "_calls"), "known", {})
+
+
 def select(request):
     if request.param == "interpreter":
         request.getfixturevalue("interpreter")

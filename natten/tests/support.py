@@ -6,6 +6,7 @@ import os
 import runpy
 import shutil
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -84,6 +85,23 @@ def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **cha
     monkeypatch.setattr(plan, "schedule", lambda *_: tuning.Tiles(rows, columns, 4, 2))
     monkeypatch.setattr(internal(kernel, "_binding"), "plan", planned)
     monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
+
+
+@contextmanager
+def deterministic(mode=True):
+    torch.use_deterministic_algorithms(mode)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def kernels_of(function):
+    """The names of natten's kernels that it launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return {event.key.removeprefix("natten_") for event in profile.key_averages() if event.key.startswith("natten_")}
 
 
 reference = SimpleNamespace(

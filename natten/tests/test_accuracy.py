@@ -168,7 +168,7 @@ def test_gradcheck_on_the_cpu(kernel):
     ],
     ids=str,
 )
-def test_the_tuned_tiles(kernel, grid, dim, window):
+def test_the_tuned_tiles(kernel, gpu_path, grid, dim, window):
     inputs = random_inputs("cuda", grid, dim=dim, dtype=torch.bfloat16)
     check(kernel, inputs, **window)
     inputs[0].view(-1, dim)[::301] *= 50  # Some blocks start again with the online softmax.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_bits, bind, check, internal, random_inputs, with_gradients
+from support import assert_same_bits, bind, check, deterministic, internal, random_inputs, with_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -122,7 +122,10 @@ def test_offsets_past_2_to_the_31(kernel, batch, grid, window):
     assert packed.numel() > 2**31
     function, cotangents = bind(kernel.na1d, window), [torch.randn_like(inputs[0])]
     compact = [x.contiguous() for x in inputs]
-    assert_same_bits(with_gradients(function, inputs, cotangents), with_gradients(function, compact, cotangents))
+    with deterministic():
+        expected = with_gradients(function, compact, cotangents)
+        assert_same_bits(with_gradients(function, inputs, cotangents), expected)
+    torch.testing.assert_close(with_gradients(function, inputs, cotangents), expected, rtol=0.02, atol=2e-3)
 
 
 @pytest.mark.gpu

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     max_queries: int = 0  # in one sequence of a packed batch; 0: unknown
     splits: int = 0  # 0: automatic
     interleaved: bool = False  # rotary pairs are neighbours
+    deterministic: bool = False  # gradients must repeat bit for bit
 
     @property
     def queries_advance(self) -> bool:

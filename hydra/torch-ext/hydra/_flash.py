@@ -46,7 +46,7 @@ def flash_attn_func(
         window_size: How many keys before and after its position a query sees. -1 is all.
         softcap: Unless 0, replace each scaled score `s` by `softcap * tanh(s / softcap)`.
         alibi_slopes: Must be None.
-        deterministic: Gradients repeat bit for bit either way.
+        deterministic: Make gradients repeat bit for bit, as `torch.use_deterministic_algorithms(True)` does.
         return_attn_probs: Return `(output, lse, empty)`, as FlashAttention does without dropout. lse is `[B, H, Tq]`.
         s_aux: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
         batch_invariant: Make a row's bits independent of the other rows.

@@ -23,9 +23,9 @@ def parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: An
     dropout, deterministic, k_scale, v_scale, max_queries = scalars[7:]
     if number("dropout_p", dropout) != 0:
         raise NotImplementedError(f"dropout_p must be 0: hydra has no dropout, got {dropout}")
-    flag("deterministic", deterministic)
     common = _common(q, k, scalars, k_scale, v_scale, "return_attn_probs")
-    return common._replace(max_queries=bound("max_seqlen_q", max_queries)), NAMES
+    max_queries, deterministic = bound("max_seqlen_q", max_queries), flag("deterministic", deterministic)
+    return common._replace(max_queries=max_queries, deterministic=deterministic), NAMES
 
 
 def parse_cached(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: Any) -> tuple[Options, Names]:

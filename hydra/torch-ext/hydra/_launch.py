@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _runtime, _scratch
+from . import _runtime, _scratch, _self_check
 from ._arguments import Extras, Options, heads_first, lse_shape
 from ._device.attention import hydra_attention
 from ._device.splits import hydra_merge_splits
@@ -18,7 +18,8 @@ from ._launch_backward import gradients as gradients
 from ._launch_merge import merge as merge
 from ._launcher import ADDRESS, Launcher, launcher_for
 from ._plan import Plan, plan
-from ._problem import Layout
+from ._plan_hopper import forward_variant
+from ._problem import Layout, Problem
 from ._runtime import Strides, boxes, contiguous, dtypes_of, first_stride, layout_of, problem_of, wants_tf32
 from ._scales import scale_strides
 
@@ -28,14 +29,15 @@ ABSENT = (None,) * (2 + READ_EXTRAS)
 
 
 class Route(NamedTuple):
+    problem: Problem
     plan: Plan
     attention: Launcher
     merge: Launcher | None
 
 
 # The placement of q, k and v, the size of the dim that grows, and what follows from them: the strides, the route, the
-# splits, the floats and counters of scratch, and the kernel's arguments from the tensor maps on.
-Launch = tuple[Any, int, Strides, Route, int, int, int, tuple[object, ...]]
+# splits, the floats and counters of scratch, the kernel's arguments from the tensor maps on, and a faster kernel.
+Launch = tuple[Any, int, Strides, Route, int, int, int, tuple[object, ...], Any]
 
 
 class Attention:
@@ -84,7 +86,10 @@ class Attention:
         last = self.last
         if last is None or last[1] != size or last[0] != placement:
             last = self.last = self._launch(q, k, v, placement, size, last)
-        _, _, strides, (planned, attention, merge), splits, floats, counters, numbers = last
+        _, _, strides, (_, planned, attention, merge), splits, floats, counters, numbers, hopper = last
+        if hopper and _self_check.allows(self.device):
+            hopper.run((q, k, v), strides, extras, out, lse, stream)
+            return out, lse
 
         at = attention.pointer
         arguments: list[object] = [q_at, k_at, v_at] if at is ADDRESS else [q, at(k), at(v)]
@@ -121,7 +126,10 @@ class Attention:
         splits = planned.splits(cache[0])
         floats = planned.split_floats * splits if splits > 1 else 1
         numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
-        return placement, size, strides, route, splits, floats, planned.counters, numbers
+        hopper = None
+        if (variant := forward_variant(route.problem, self.gpu, size, splits)) and (backend := _self_check.backend()):
+            hopper = backend.Forward(route.problem, self.gpu, variant, self.device, self.dtypes, bool(self.lse))
+        return placement, size, strides, route, splits, floats, planned.counters, numbers, hopper
 
     def _cache(self, size: int) -> tuple[int, int, int]:
         """The kernels' `keys`, `cache_size` and `holders`."""
@@ -143,13 +151,14 @@ class Attention:
         return q_strides + k_strides + v_strides, route
 
     def _plan(self, layouts: tuple[Layout, ...], tf32: bool) -> Route:
-        planned = plan(self.problem._replace(tf32=tf32, q_layout=layouts[0], kv_layout=min(layouts[1:])), self.gpu)
+        problem = self.problem._replace(tf32=tf32, q_layout=layouts[0], kv_layout=min(layouts[1:]))
+        planned = plan(problem, self.gpu)
         variant, given = planned.variant, (self.device, self.dtypes, layouts, self.options.return_lse)
         if not variant.split or variant.merge_in_place:
-            return Route(planned, launcher_for(hydra_attention, variant, *given), None)
+            return Route(problem, planned, launcher_for(hydra_attention, variant, *given), None)
         # The width of the merge changes with the length of a prompt, and must not compile the attention again.
         attention = launcher_for(hydra_attention, replace(variant, merge_rows=1, merge_splits=1), *given)
-        return Route(planned, attention, launcher_for(hydra_merge_splits, variant, *given))
+        return Route(problem, planned, attention, launcher_for(hydra_merge_splits, variant, *given))
 
 
 def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:

@@ -7,12 +7,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from . import _runtime
+from . import _runtime, _self_check
 from ._arguments import Extras, Options, Outcome, heads_first
 from ._device.key_gradients import hydra_key_gradients
 from ._device.query_gradients import hydra_query_gradients
 from ._launcher import launcher_for
 from ._plan import Variant, gain_and_unit, plan_gradients
+from ._plan_hopper import backward_variant
 from ._problem import Layout
 from ._runtime import boxes, dtypes_of, first_stride, layout_of, problem_of
 
@@ -31,7 +32,13 @@ def gradients(
     strides, layouts = zip(*(layout_of(x, (0, 1, 2)) for x in views))
     problem = problem._replace(q_layout=min(layouts[0], layouts[3]), kv_layout=min(layouts[1:3]))
     keys = views[1].shape[2]
-    for_queries, for_keys, key_blocks = _plan(problem, _runtime.describe(q.device), keys)
+    gpu = _runtime.describe(q.device)
+    repeatable = options.deterministic or torch.are_deterministic_algorithms_enabled()
+    fused = backward_variant(problem, gpu, keys)
+    if fused and (backend := _self_check.backend()) and _self_check.allows(q.device, not repeatable):
+        with torch.cuda.device_of(q):
+            return backend.gradients(problem, fused, (q, k, v, d_out), strides, extras, outcome)
+    for_queries, for_keys, key_blocks = _plan(problem, gpu, keys)
 
     def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = _runtime.allocate(*_runtime.contiguous(shape, dtype))

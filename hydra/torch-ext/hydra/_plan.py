@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ._problem import Gpu, Layout, Problem, ceil_div, power_of_two
-from ._scalars import FLOAT32_MIN
 from ._scratch import STREAM_COUNTERS
 from ._tuning import LEAD_KEYS, MAX_DECODE_ROWS, NARROW, Tiles, gradient_tiles, precision, schedule, team_size
 
@@ -156,11 +155,7 @@ def gain_and_unit(problem: Problem) -> tuple[float, float]:
     scale, softcap = problem.options.scale * problem.options.k_scale, problem.options.softcap
     if softcap:
         return scale / softcap, softcap
-    return (scale, 1.0) if _has_gain(problem) else (1.0, scale)
-
-
-def _has_gain(problem: Problem) -> bool:
-    return bool(problem.options.softcap) or problem.options.scale < FLOAT32_MIN or problem.fp8
+    return (scale, 1.0) if problem.has_gain else (1.0, scale)
 
 
 def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
@@ -191,6 +186,6 @@ def _variant(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Variant
         skip_masks=prefill and not problem.full_fp32,
         tma=False,
         pinned=problem.options.pinned > 0,
-        gain=_has_gain(problem),
+        gain=problem.has_gain,
         softcap=bool(problem.options.softcap),
     )

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ._arguments import Options
+from ._scalars import FLOAT32_MIN
 
 
 class Gpu(NamedTuple):
@@ -71,6 +72,11 @@ class Problem(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return self.block_d * self.element_size
+
+    @property
+    def has_gain(self) -> bool:
+        """See `_device.softmax.score`."""
+        return bool(self.options.softcap) or self.options.scale < FLOAT32_MIN or self.fp8
 
     @property
     def full_fp32(self) -> bool:

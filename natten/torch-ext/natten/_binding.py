@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import cache
 from typing import Any, Optional
 
@@ -16,7 +16,7 @@ from ._device.backward import natten_key_gradients, natten_query_gradients
 from ._device.forward import natten_forward
 from ._device.numerics import INTERPRETED
 from ._launcher import Launcher, Parameter, Type
-from ._plan import SUMMARY, Dim, Shape, Variant, plan
+from ._plan import SUMMARY, Variant, plan
 from ._problem import Spec, ceil_div
 from ._tuning import Gpu, Problem, Role
 
@@ -52,7 +52,7 @@ class Binding:
         given = {name: x for name, x in zip(names, tensors) if x is not None}
         strides = {name: _strides(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
         streamed = ("q", "grad_out", "summary") if role.transposed else ("k", "v")
-        problem = _describe(spec, given, streamed, tf32, offsets is not None)
+        problem = problem_of(spec, given, streamed, tf32, offsets is not None)
         variant = plan(problem, role, gpu)
         if any(_reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
             variant = replace(variant, far=True)
@@ -69,7 +69,7 @@ class Binding:
         if self.blocks >= INT32_LIMIT:
             raise ValueError(f"query of shape {list(given['q'].shape)} needs more blocks than a GPU can launch")
         self.maps = [
-            (names.index(name), *_tensor_map(given[name]), [1, *variant.columns.sides, dim.tile])
+            (names.index(name), *tensor_map(given[name]), [1, *variant.columns.sides, dim.tile])
             for name, dim in zip(streamed, (variant.qk, variant.v, variant.summary))
             if variant.tma
         ]
@@ -79,7 +79,7 @@ class Binding:
         divisors = dict.fromkeys(given, problem.alignment) | dict.fromkeys(SCALARS, 1) | {"summary": SUMMARY}
         integer = Type("i32")
         parameters = (
-            *(_pointer(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
+            *(pointer_type(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
             *(Type(f"tensordesc<{TYPE_NAMES[given[names[index]].dtype]}{box}>") for index, *_, box in self.maps),
             *no_maps,
             *(_stride_types(strides[name], divisors[name]) if name in given else None for name in names),
@@ -92,7 +92,7 @@ class Binding:
         return *(TensorDescriptor(tensors[index], *layout) for index, *layout in self.maps), *self.rest
 
 
-def _describe(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
+def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
     q, k, v = given["q"], given["k"], given["v"]
     alignment = min(_alignment(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
     return Problem(
@@ -120,11 +120,11 @@ def _alignment(x: Tensor, element_size: int) -> int:
 
 
 def _mappable(x: Tensor) -> bool:
-    shape, strides = _tensor_map(x)
+    shape, strides = tensor_map(x)
     return x.numel() > 0 and max(shape) < INT32_LIMIT and all(strides)
 
 
-def _tensor_map(x: Tensor) -> tuple[list[int], list[int]]:
+def tensor_map(x: Tensor) -> tuple[list[int], list[int]]:
     """Shape and strides of `[batch, *grid, lane]`, where a lane runs through all the heads of a token."""
     lane = (x.shape[-2] - 1) * x.stride(-2) + x.shape[-1]
     return [*x.shape[:-2], lane], [*(stride if size > 1 else 8 for size, stride in zip(x.shape[:-2], x.stride())), 1]
@@ -136,7 +136,7 @@ def _reach(x: Tensor, strides: tuple[int, ...]) -> int:
     return sum(length * stride for length, stride in zip(x.shape[1:], grid)) + x.shape[-1] * dim
 
 
-def _pointer(x: Tensor | None, alignment: int) -> Parameter:
+def pointer_type(x: Tensor | None, alignment: int) -> Parameter:
     return None if x is None else Type(f"*{TYPE_NAMES[x.dtype]}", min(alignment * x.element_size(), 16))
 
 
@@ -147,11 +147,11 @@ def _stride_types(strides: tuple[int, ...], alignment: int) -> Parameter:
 @cache
 def _launcher(kernel: Any, parameters: tuple[Parameter, ...], variant: Variant, device: torch.device) -> Launcher:
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
-    return Launcher(kernel, parameters, _constants(variant), launch_pdl=variant.dependent_launch, **options)
+    return Launcher(kernel, parameters, constants_of(variant), launch_pdl=variant.dependent_launch, **options)
 
 
-def _constants(value: Any) -> Any:
+def constants_of(value: Any) -> Any:
     """The compiler takes a field for a constant only if it is wrapped."""
-    if INTERPRETED or not isinstance(value, (Variant, Shape, Dim)):
+    if INTERPRETED or not is_dataclass(value) or isinstance(value, type):
         return value
-    return replace(value, **{name: tl.constexpr(_constants(field)) for name, field in vars(value).items()})
+    return replace(value, **{name: tl.constexpr(constants_of(field)) for name, field in vars(value).items()})

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._binding import Binding, Tensors
+from . import _plan_hopper, _self_check
+from ._binding import Binding, Tensors, problem_of
 from ._device.merge import natten_merge
 from ._plan import SUMMARY
 from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis, power_of_two
 from ._tuning import Gpu, Role
+from .context import are_deterministic_algorithms_enabled
 
 # The public equivalents each add a microsecond or more to a call.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -28,6 +30,7 @@ allocate = getattr(
 # A split of the additional keys' gradients is worth a block if it has this many queries.
 QUERIES_PER_SPLIT = 256
 MERGE_ELEMENTS = 2048  # for each block
+SMALLEST_SCALE = 2.0**-126  # that is positive in fp32
 FORWARD = Role.FORWARD  # An enum's attributes are slow to read.
 
 
@@ -52,6 +55,16 @@ class Call:
         self.fp32 = inputs.q.dtype is torch.float32
         self.bindings: dict[tuple[Role, bool], Binding] = {}
 
+    def specialised(self, inputs: Inputs, backward: bool) -> Any:
+        """The call on the warp-specialised kernels, if those are faster."""
+        if inputs.extra_k is not None or self.spec.scale < SMALLEST_SCALE:
+            return None
+        problem = problem_of(self.spec, dict(zip("qkv", inputs)), ("q", "k", "v"), False, inputs.q_offsets is not None)
+        variant = _plan_hopper.plan(problem, backward, self.gpu)
+        if not (variant and (backend := _self_check.backend())):
+            return None
+        return (backend.Backward if backward else backend.Forward)(self.spec, self.gpu, variant)
+
     def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
         tf32 = self.fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         binding = self.bindings.get((role, tf32))
@@ -68,11 +81,12 @@ class Forward(Call):
         rows = inputs.q.shape[:-1]
         self.out = dense((*rows, inputs.v.shape[-1]), inputs.q.dtype)
         self.lse = dense(rows, torch.float32) if want_lse else None
+        self.hopper = self.specialised(inputs, False)
 
     def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
         """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
         binding = self.bindings.get((FORWARD, False))
-        if self.fp32 or binding is None or binding.maps or not (binding.blocks and binding.launcher.direct):
+        if self.fp32 or self.hopper or binding is None or binding.maps or not (binding.blocks and binding.launcher.direct):
             return None
         index, out_layout, lse_layout = self.index, self.out, self.lse
         launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, *binding.rest)
@@ -95,6 +109,9 @@ class Forward(Call):
                 return self(inputs)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
+        if self.hopper and _self_check.allows(out.device):
+            self.hopper.run(inputs[:3], out, lse, current_stream(self.index))
+            return out, lse
         if q_offsets is not None:  # No block owns the padding after the last sequence.
             out.zero_()
             if lse is not None:
@@ -111,6 +128,7 @@ class Backward(Call):
         batch, *grid, heads, _ = inputs.q.shape
         _, (batch_stride, head_stride, *grid_strides), _ = dense((batch, heads, *grid, SUMMARY), torch.float32)
         self.summary = (batch, *grid, heads, SUMMARY), (batch_stride, *grid_strides[:-1], head_stride, 1), torch.float32
+        self.hopper = self.specialised(inputs, True)
 
     def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
         if self.index != current_device():
@@ -118,6 +136,9 @@ class Backward(Call):
                 return self.run(inputs, outcome)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
+        if self.hopper and _self_check.allows(q.device, not _deterministic()):
+            self.hopper.run(inputs, outcome, grads, current_stream(self.index))
+            return grads
         if q_offsets is not None:
             torch._foreach_zero_(grads)
         summary = allocate(*self.summary)
@@ -142,6 +163,10 @@ class Backward(Call):
         tensors = q, k.unflatten(1, line), v.unflatten(1, line), *shared, *sums, None, None
         self.launch(Role.EXTRA_KEYS, spec, tensors, splits)
         return [total.view(batch, splits, *x.shape[1:]).sum(1).to(x.dtype) for total, x in zip(sums, (k, v))]
+
+
+def _deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or are_deterministic_algorithms_enabled()
 
 
 def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:

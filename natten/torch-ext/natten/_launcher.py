@@ -90,7 +90,8 @@ def _compile(
         return parameter.name
 
     signature = dict(zip(kernel.arg_names, (*declare(parameters, ()), "constexpr")))
-    source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
+    kernel.create_binder()  # sets `ASTSource`, which differs between Triton and Gluon
+    source = kernel.ASTSource(kernel, signature, constants, attributes)
     # Fusion's default is due to change, and offsets may wrap around where a mask hides them.
     return triton.compile(source, options={**options, "enable_fp_fusion": True, "sanitize_overflow": False})
 

@@ -41,10 +41,10 @@ class Reach(NamedTuple):
 
 
 @triton.jit
-def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor) -> tl.tuple:
+def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: tl.tensor = SECTION) -> tl.tuple:
     """The stream and the tile of a work item."""
-    first = item // tiles // SECTION * SECTION
-    width = tl.minimum(streams - first, SECTION)
+    first = item // tiles // section * section
+    width = tl.minimum(streams - first, section)
     within = item - first * tiles
     return first + within % width, within // width
 
@@ -76,19 +76,29 @@ def rows_of(
 
 
 @triton.jit
-def key_bounds(sequence: Sequence, number: tl.tensor, mask: Mask, V: tl.constexpr) -> tl.tuple:
-    """Row `number` sees the keys below `stop` that are pinned or at least `start`."""
-    position = sequence.origin + number // V.group
+def query_sight(sequence: Sequence, query: tl.tensor, mask: Mask) -> tl.tuple:
+    """A query sees the keys below `stop` that are pinned or at least `start`."""
+    position = sequence.origin + query
     start = tl.maximum(position - mask.behind, 0)
     stop = tl.minimum(tl.maximum(position + mask.ahead + 1, mask.pinned_ahead), sequence.length)
     return start, stop
 
 
 @triton.jit
+def key_sight(sequence: Sequence, key: tl.tensor, mask: Mask) -> tl.tuple:
+    """The queries from `start` to before `stop` see a key."""
+    start = tl.where(key < mask.pinned_ahead, 0, tl.maximum(key - sequence.origin - mask.ahead, 0))
+    stop = tl.minimum(key - sequence.origin + mask.behind + 1, sequence.queries)
+    stop = tl.where(key < mask.pinned, sequence.queries, stop)
+    seen = (key < sequence.length) & (start < stop)
+    return tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0)
+
+
+@triton.jit
 def reach_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, V: tl.constexpr) -> Reach:
     """Of the rows from `first` to before `stop`."""
-    any_start, all_stop = key_bounds(sequence, first, mask, V)
-    all_start, any_stop = key_bounds(sequence, stop - 1, mask, V)
+    any_start, all_stop = query_sight(sequence, first // V.group, mask)
+    all_start, any_stop = query_sight(sequence, (stop - 1) // V.group, mask)
     gap = tl.maximum(any_start - mask.pinned, 0)
     slots, unwanted = tl.maximum(any_stop - gap, 0), gap * 0
     if V.page_size:

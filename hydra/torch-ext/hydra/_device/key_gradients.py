@@ -9,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .geometry import Mask, interleave, whole_tiles
+from .geometry import Mask, interleave, key_sight, whole_tiles
 from .memory import address, heads_first_index, inside, load_rows, result_rows, view
 from .numerics import LOG2E, dot, narrow
 from .query_gradients import score_gradients
-from .sequences import Batch, Sequence, packed_tile, sequence_at
+from .sequences import Batch, packed_tile, sequence_at
 from .softmax import score
 from .specialisation import specialised_on
 from .sweep import Source, Tile, fetch
@@ -28,16 +28,6 @@ class Operands(NamedTuple):
     shape: tl.tuple
     gain: tl.tensor
     unit: tl.tensor
-
-
-@triton.jit
-def query_bounds(sequence: Sequence, key: tl.tensor, mask: Mask) -> tl.tuple:
-    """The queries from `start` to before `stop` see a key."""
-    start = tl.where(key < mask.pinned_ahead, 0, tl.maximum(key - sequence.origin - mask.ahead, 0))
-    stop = tl.minimum(key - sequence.origin + mask.behind + 1, sequence.queries)
-    stop = tl.where(key < mask.pinned, sequence.queries, stop)
-    seen = (key < sequence.length) & (start < stop)
-    return tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0)
 
 
 @triton.jit
@@ -95,7 +85,7 @@ def hydra_key_gradients(
             return
 
     key = tile * V.block_m + tl.arange(0, V.block_m)
-    start, stop = query_bounds(sequence, key, Mask(behind, ahead, pinned, pinned_ahead))
+    start, stop = key_sight(sequence, key, Mask(behind, ahead, pinned, pinned_ahead))
     token, seen = sequence.first_key + key, start < stop
     k_view, v_view = view(k, k_b, k_h, k_t, k_d, V.kv_aligned), view(v, v_b, v_h, v_t, v_d, V.kv_aligned)
     given = Operands(

@@ -55,15 +55,19 @@ def heads_first_index(outer: tl.tensor, head: tl.tensor, token: tl.tensor, shape
 
 
 @triton.jit
+def result_index(outer: tl.tensor, head: tl.tensor, token: tl.tensor, shape: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    """Among the rows of a contiguous tensor in the caller's order of dims."""
+    if V.tokens_first:
+        return (outer.to(tl.int64) * shape[1] + token) * shape[0] + head
+    else:
+        return heads_first_index(outer, head, token, shape)
+
+
+@triton.jit
 def result_rows(
     base: tl.tensor, outer: tl.tensor, head: tl.tensor, token: tl.tensor, shape: tl.tuple, V: tl.constexpr
 ) -> tl.tensor:
-    """Pointers into a contiguous tensor in the caller's order of dims."""
-    if V.tokens_first:
-        index = (outer.to(tl.int64) * shape[1] + token) * shape[0] + head
-    else:
-        index = heads_first_index(outer, head, token, shape)
-    return base + index[:, None] * V.head_dim + tl.arange(0, V.block_d)
+    return base + result_index(outer, head, token, shape, V)[:, None] * V.head_dim + tl.arange(0, V.block_d)
 
 
 @triton.jit

@@ -17,6 +17,22 @@ from .sweep import Source, Tile, Turns, fetch, sweep
 
 
 @triton.jit
+def summarise(
+    out_tile: tl.tensor, d_out_tile: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, pairs: tl.tensor, index: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Writes the rows' pairs, and returns them."""
+    row_lse = tl.load(lse + index, live, 0.0)
+    shift = tl.where(row_lse == NEG_INF, NEG_INF, row_lse * -LOG2E)
+    delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
+    if d_lse is not None:
+        delta -= tl.load(d_lse + index, live, 0.0)
+    tl.store(pairs + 2 * index, shift, live)
+    tl.store(pairs + 2 * index + 1, delta, live)
+    return shift, delta
+
+
+@triton.jit
 def score_gradients(
     scores: tl.tensor, weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
@@ -72,13 +88,7 @@ def hydra_query_gradients(
     d_out_tile = load_rows(d_outs, address(d_outs, rows.outer, rows.head, rows.token), rows.live, V)
     out_tile = tl.load(result_rows(out, rows.outer, rows.head, rows.token, shape, V), inside(rows.live, V), 0)
     index = heads_first_index(rows.outer, rows.head, rows.token, shape)
-    row_lse = tl.load(lse + index, rows.live, 0.0)
-    shift = tl.where(row_lse == NEG_INF, NEG_INF, row_lse * -LOG2E)
-    delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
-    if d_lse is not None:
-        delta -= tl.load(d_lse + index, rows.live, 0.0)
-    tl.store(pairs + 2 * index, shift, rows.live)
-    tl.store(pairs + 2 * index + 1, delta, rows.live)
+    shift, delta = summarise(out_tile, d_out_tile, lse, d_lse, pairs, index, rows.live)
 
     operands = (
         (q_tile, d_out_tile, shift, delta, gain, unit),

@@ -59,13 +59,10 @@ def absorb(
 
 
 @triton.jit
-def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> None:
-    """Add the sink logit, normalise, and write the output and the lse."""
-    acc, top, total = state
-    top *= results.unit
-    kept = tl.full(top.shape, 1.0, tl.float32)
-    if results.sinks is not None:
-        sink = tl.load(results.sinks + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
+def normalise(top: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """What makes a row's sum its output, and its lse. `top` is scaled here, and `sink` is a logit or None."""
+    kept = 1.0
+    if sink is not None:
         sink_leads = sink > top
         ratio = tl.exp(tl.where(sink_leads, top - sink, sink - finite_or_zero(top)))
         kept = tl.where(sink_leads, ratio, 1.0)
@@ -73,8 +70,18 @@ def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> No
         top = tl.where(sink_leads, sink, top)
     empty = total == 0
     total = tl.where(empty, 1.0, total)
-    value = narrow(acc * (kept / total)[:, None], results.out.dtype.element_ty)
+    return kept / total, tl.where(empty, NEG_INF, top + tl.log(total))
+
+
+@triton.jit
+def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> None:
+    """Write the output and the lse."""
+    acc, top, total = state
+    sink = None
+    if results.sinks is not None:
+        sink = tl.load(results.sinks + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
+    factor, lse = normalise(top * results.unit, total, sink)
+    value = narrow(acc * factor[:, None], results.out.dtype.element_ty)
     tl.store(result_rows(results.out, rows.outer, rows.head, rows.token, results.shape, V), value, inside(rows.live, V))
     if results.lse is not None:
-        index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
-        tl.store(results.lse + index, tl.where(empty, NEG_INF, top + tl.log(total)), rows.live)
+        tl.store(results.lse + heads_first_index(rows.outer, rows.head, rows.token, results.shape), lse, rows.live)

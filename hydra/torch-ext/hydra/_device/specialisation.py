@@ -7,11 +7,11 @@ from typing import Any
 import triton
 
 
-def specialised_on(*pointers: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, for a kernel that depends only on these pointers' alignment, and on its constant `V`."""
+def specialised_on(*pointers: str, jit: Any = triton.jit) -> Callable[[Callable[..., None]], Any]:
+    """`jit`, for a kernel that depends only on these pointers' alignment, and on its constant `V`."""
 
-    def jit(kernel: Callable[..., None]) -> Any:
+    def decorate(kernel: Callable[..., None]) -> Any:
         others = [name for name in signature(kernel).parameters if name not in (*pointers, "V")]
-        return triton.jit(kernel, do_not_specialize=others)
+        return jit(kernel, do_not_specialize=others)
 
-    return jit
+    return decorate

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .e4m3 import decode
-from .geometry import Mask, Reach, Rows, key_at, key_bounds, whole_tiles
+from .geometry import Mask, Reach, Rows, key_at, query_sight, whole_tiles
 from .memory import View, address, load_rows
 from .sequences import Batch, Sequence, entry_at, is_page
 
@@ -91,7 +91,7 @@ def sweep(
     V: tl.constexpr,
 ) -> tl.tuple:
     """Folds `VISIT(state, operands, keys, visible, WHOLE, V)` over the tiles. `visible` is None if all keys are."""
-    bounds = key_bounds(sequence, rows.number, mask, V)
+    bounds = query_sight(sequence, rows.number // V.group, mask)
     offset = tl.arange(0, V.edge_n)
     if V.page_size:
         # Tiles start at multiples of their size, so that each thread needs few pages, at offsets that never change.

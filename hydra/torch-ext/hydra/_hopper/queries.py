@@ -1,0 +1,158 @@
+"""The forward pass's geometry. A work item is one head's tile of queries.
+
+Tiles of keys run backwards from the last key that it sees, through the window and then through the pinned keys. The
+tile that reaches past the start of either is *clipped*: see `clipped_corner`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .._device.geometry import Mask, interleave, query_sight
+from .._device.memory import heads_first_index, result_index
+from .._device.numerics import tanh
+from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
+from .._device.softmax import Results, normalise
+from .rings import NEG_INF, ROWS, columns_of, within
+
+
+class Job(NamedTuple):
+    batch: Batch
+    mask: Mask
+    results: Results
+    section: gl.tensor  # heads whose tiles run interleaved
+    gain: gl.tensor
+    unit: gl.tensor
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    head: gl.tensor
+    first: gl.tensor  # query
+    start: gl.tensor  # of the joint window
+    stop: gl.tensor
+    pinned: gl.tensor  # keys before it
+    steps: gl.tensor  # 0: the item is a gap in a packed batch
+
+
+class Sight(NamedTuple):
+    """What each of a consumer's rows sees, and what all do."""
+
+    start: gl.tensor
+    stop: gl.tensor
+    all_start: gl.tensor
+    all_stop: gl.tensor
+
+
+@gluon.jit
+def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
+    TILE: gl.constexpr = ROWS * V.consumers
+    batch, heads = job.batch, job.results.shape[0]
+    if batch.q_starts is not None:
+        tiles = batch.tokens // TILE + batch.size
+        head, tile = interleave(item, heads, tiles, job.section)
+        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, 1, TILE)
+    else:
+        tiles = gl.cdiv(batch.tokens, TILE)
+        stream, tile = interleave(item, batch.size * heads, tiles, job.section)
+        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile
+    sequence, first = sequence_at(batch, row, V), tile * TILE
+    start = query_sight(sequence, first, job.mask)[0]
+    stop = gl.maximum(query_sight(sequence, gl.minimum(first + TILE, sequence.queries) - 1, job.mask)[1], 0)
+    start, pinned = gl.minimum(start, stop), 0
+    if V.pinned:
+        start = gl.where(start <= job.mask.pinned, 0, start)
+        pinned = gl.minimum(job.mask.pinned, start)
+    steps = gl.maximum(gl.cdiv(stop - start, V.block_n), 1) + gl.cdiv(pinned, V.block_n)
+    return Work(sequence, head, first, start, stop, pinned, gl.where((first >= 0) & (first < sequence.queries), steps, 0))
+
+
+@gluon.jit
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
+    """A tile is known by its first key, and the first that may be read."""
+    return work.stop - V.block_n, work.start
+
+
+@gluon.jit
+def next_tile(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    first, low = cursor
+    if V.pinned:
+        first, low = gl.where(first <= low, work.pinned, first), gl.where(first <= low, 0, low)
+    return first - V.block_n, low
+
+
+@gluon.jit
+def clipped_corner(outer: gl.tensor, head: gl.tensor, origin: gl.tensor, first: gl.tensor, low: gl.tensor) -> gl.tuple:
+    """Of the tile from token `origin + first` on, with zeros before `origin + low`: those slots may hold NaN.
+
+    The tensor map has the tokens twice, as where to start and as an offset from there. A negative offset is outside.
+    """
+    return outer, head, origin + gl.maximum(first, low), gl.minimum(first - low, 0), 0
+
+
+@gluon.jit
+def key_corner(job: Job, work: Work, cursor: gl.tuple, MAP: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return clipped_corner(work.sequence.cache_row, work.head // V.group, work.sequence.first_key, cursor[0], cursor[1])
+
+
+@gluon.jit
+def query_corner(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return work.sequence.outer, work.head, work.sequence.first_query + work.first + PART * ROWS, 0
+
+
+@gluon.jit
+def own_queries(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return work.first + PART * ROWS + gl.arange(0, ROWS, LAYOUT)
+
+
+@gluon.jit
+def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Sight:
+    sequence, first = work.sequence, work.first + PART * ROWS
+    start, stop = query_sight(sequence, own_queries(work, PART, gl.SliceLayout(1, LAYOUT)), job.mask)
+    all_start, all_stop = query_sight(sequence, first + ROWS - 1, job.mask)[0], query_sight(sequence, first, job.mask)[1]
+    return Sight(start, stop, all_start, all_stop)
+
+
+@gluon.jit
+def capped(products: gl.tensor, gain: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Scores in multiples of the job's `unit`."""
+    if V.gain:
+        products *= gain
+    if V.softcap:
+        products = tanh(products)
+    return products
+
+
+@gluon.jit
+def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    scores, first, low = capped(products, job.gain, V), cursor[0], cursor[1]
+    if (first < sight.all_start) | (first + V.block_n > sight.all_stop):
+        seen = within(first, sight.start, sight.stop, columns_of(scores))
+        if V.pinned:
+            seen |= within(first, sight.stop * 0 + low, gl.minimum(sight.stop, job.mask.pinned), columns_of(scores))
+        scores = gl.where(seen, scores, NEG_INF)
+    return scores
+
+
+@gluon.jit
+def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Writes the lse, and returns what makes the rows' sums their output."""
+    results, sink = job.results, None
+    if results.sinks is not None:
+        sink = gl.load(results.sinks + work.head * results.sinks_stride).to(gl.float32)
+    factor, lse = normalise(top * results.unit, total, sink)
+    if results.lse is not None:
+        LAYOUT: gl.constexpr = top.type.layout
+        query, sequence = own_queries(work, PART, LAYOUT), work.sequence
+        index = heads_first_index(sequence.outer, work.head, sequence.first_query + query, results.shape)
+        gl.store(results.lse + index, lse, query < sequence.queries)
+    return factor
+
+
+@gluon.jit
+def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
+    query, sequence = own_queries(work, PART, gl.SliceLayout(1, result.type.layout)), work.sequence
+    index = result_index(sequence.outer, work.head, sequence.first_query + query, job.results.shape, V)
+    dim = gl.arange(0, V.block_d, gl.SliceLayout(0, result.type.layout))[None, :]
+    gl.store(job.results.out + index[:, None] * V.head_dim + dim, result, (query < sequence.queries)[:, None] & (dim < V.head_dim))

@@ -1,0 +1,153 @@
+"""Wide heads in half precision, on the warp-specialised kernels and on the portable ones."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_right,
+    assert_same_bits,
+    bind,
+    check,
+    deterministic,
+    internal,
+    kernels_of,
+    random_inputs,
+    reference,
+    with_gradients,
+)
+from test_runtime import capture
+
+pytestmark = pytest.mark.gpu
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="no GPU of sm_90"
+)
+FUSED = {"hopper_forward", "begin_backward", "hopper_backward", "end_backward"}
+
+
+def large(heads=4, dim=128):
+    return random_inputs("cuda", (70, 90), heads=heads, dim=dim, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "causal", "shape"),
+    [
+        ((300,), 1, False, {}),
+        ((256,), 128, False, {"dtype": torch.float16}),
+        ((77,), 5, True, {"kv_heads": 1}),
+        ((13, 20), 1, False, {"kv_heads": 1}),
+        ((16, 32), 16, False, {}),
+        ((9, 11), (3, 2), (True, False), {"dtype": torch.float16}),
+        ((4, 7, 9), 1, (True, False, False), {}),
+        ((6, 8, 8), (4, 8, 8), False, {}),
+        ((5, 6, 7), (2, 3, 4), (False, True, True), {"kv_heads": 1}),
+        ((13, 20), (1, 4), False, {"dim": 64}),
+        ((3, 9, 5), 1, False, {"dim": 256}),
+    ],
+    ids=str,
+)
+def test_any_grid(kernel, gpu_path, window, stride, causal, shape):
+    spare = {1: 900, 2: 30, 3: 9}[len(window)]
+
+    @settings(max_examples=12)
+    @given(st.tuples(*(st.integers(side, side + spare) for side in window)), st.integers(1, 2))
+    def run(grid, batch):
+        inputs = random_inputs("cuda", grid, batch, **{"dim": 128, "dtype": torch.bfloat16, **shape})
+        check(kernel, inputs, window, stride=stride, is_causal=causal)
+
+    run()
+
+
+def test_views_with_nan_around_them_and_unequal_head_strides(kernel, gpu_path):
+    q, k, v = random_inputs("cuda", (19, 21), batch=2, heads=3, dim=128, dtype=torch.bfloat16)
+    padded = torch.full((2, 40, 40, 3, 256), torch.nan, dtype=q.dtype, device="cuda")
+    q = padded[:, 3:22, 5:26, :, 64:192].copy_(q)
+    check(kernel, [q, k.movedim(3, 1).contiguous().movedim(1, 3), v], (13, 20), scale=0.05)
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(700, 130, False), (130, 700, True), (700, 130, True)])
+def test_full_attention(kernel, gpu_path, queries, keys, causal):
+    q, k, v = (torch.randn(2, n, 2, 128, device="cuda").bfloat16() for n in (queries, keys, keys))
+    mask = torch.ones(queries, keys, dtype=torch.bool)
+    function = partial(kernel.attention, is_causal=causal, return_lse=True)
+    assert_right(function, [q, k, v], mask.tril() if causal else mask)
+
+
+@pytest.mark.parametrize("size", [-20000.0, -30.0, 1000.0, 60000.0])
+def test_equal_scores_of_any_size_give_the_mean(kernel, gpu_path, size):
+    q, k, v = random_inputs("cuda", (333,), dim=128, dtype=torch.float16)
+    expected, _ = reference.masked_attention(*(x.double() for x in (q * 0, k * 0, v)), reference.neighborhood_mask((333,), 300))
+    torch.testing.assert_close(kernel.na1d(q.fill_(size), k.fill_(abs(size)), v, 300).double(), expected, rtol=2e-3, atol=1e-4)
+
+
+def test_keys_beyond_the_grid_add_nothing_when_all_scores_are_very_low(kernel, gpu_path):
+    q, k, v = random_inputs("cuda", (333,), dim=128, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = -8 * math.sqrt(128), 16
+    assert all(x.isfinite().all() for x in with_gradients(bind(kernel.na1d, 300), [q, k, v]))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_1000_runs_give_the_same_bits(kernel, gpu_path, dim):
+    run = partial(kernel.na2d, *large(dim=dim), 49, return_lse=True)
+    first = run()
+    assert not sum((x != y).sum() for _ in range(1000) for x, y in zip(run(), first, strict=True))
+
+
+@on_hopper
+def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
+    inputs, repeatable = large(), {"hopper_forward", "query_gradients", "key_gradients"}
+    step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
+    assert kernels_of(step) == FUSED
+    kernel.use_deterministic_algorithms(True)
+    try:
+        assert kernels_of(step) == repeatable
+        expected = step()
+    finally:
+        kernel.use_deterministic_algorithms(False)
+    with deterministic():
+        assert not sum((x != y).sum() for _ in range(1000) for x, y in zip(step(), expected, strict=True))
+
+
+@on_hopper
+def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
+    inputs = large()
+    step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(kernels_of, step).result() == FUSED
+    graph, results = capture(step)
+    for _ in range(20):
+        inputs[0].normal_()
+        graph.replay()
+        with deterministic():
+            expected = step()
+        assert_same_bits(results[0], expected[0])
+        assert all((x - y).norm() < 0.005 * y.norm() for x, y in zip(results, expected, strict=True))
+
+
+@on_hopper
+@pytest.mark.parametrize("fault", [None, "wrong", "raises"])
+def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
+    checker, backward = internal(kernel, "_self_check"), internal(kernel, "_launch_hopper").Backward
+    forward, fused, calls = partial(kernel.na2d, *large(), 64, 16), backward.run, []
+
+    def spy(self, inputs, outcome, grads, stream):
+        calls.append(stream)
+        if fault == "raises":
+            raise RuntimeError("a changed compiler")
+        fused(self, inputs, outcome, grads, stream)
+        grads[1].mul_(1.1 if fault else 1.0)
+
+    monkeypatch.setattr(backward, "run", spy)
+    monkeypatch.setattr(checker, "_verdict", None)
+    capture(forward)
+    assert checker._verdict is None
+    state = torch.cuda.get_rng_state()
+    with deterministic():
+        names = kernels_of(forward) and kernels_of(forward)
+    assert_same_bits(torch.cuda.get_rng_state(), state)
+    assert (len(calls), names) == (1, {"forward" if fault else "hopper_forward"})
+    assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == bool(fault)

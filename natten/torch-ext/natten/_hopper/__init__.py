@@ -1,0 +1,1 @@
+"""Warp-specialised kernels for sm_90, in Gluon."""

@@ -1,0 +1,71 @@
+"""The forward pass's geometry. A tile of keys is known by its box's origin."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .boxes import Sight, Work, along, find_sight, find_work, hide, next_box, result_rows, store_rows
+from .rings import ROWS
+
+
+class Job(NamedTuple):
+    axes: gl.tuple
+    heads: gl.tensor
+    head_strides: gl.tuple  # one for each tensor map, whose last dim runs through all heads
+    out: gl.tensor
+    lse: gl.tensor
+    unit: gl.tensor
+
+
+@gluon.jit
+def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
+    return find_work(job.axes, job.heads, item, 1, V)
+
+
+@gluon.jit
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
+    return work.start
+
+
+@gluon.jit
+def next_tile(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    return next_box(work, cursor, V)[0]
+
+
+@gluon.jit
+def key_corner(job: Job, work: Work, cursor: gl.tuple, MAP: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return (work.batch,) + cursor + (work.head // V.group * job.head_strides[MAP],)
+
+
+@gluon.jit
+def query_corner(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    corner = (work.batch,)
+    for AXIS in gl.static_range(V.rank):
+        corner += (work.origin[AXIS] + along(PART * ROWS, V.rows, AXIS),)
+    return corner + (work.head * job.head_strides[0],)
+
+
+@gluon.jit
+def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Sight:
+    return find_sight(job.axes, work, PART, LAYOUT, V)
+
+
+@gluon.jit
+def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    return hide(products, sight, cursor, V)
+
+
+@gluon.jit
+def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Writes the lse, and returns what makes the rows' sums their output."""
+    if job.lse is not None:
+        LAYOUT: gl.constexpr = top.type.layout
+        index, inside = result_rows(job.axes, job.heads, work, PART, LAYOUT, V)
+        gl.store(job.lse + index, top * job.unit + gl.log(total), inside)
+    return 1 / gl.where(total == 0, 1.0, total)
+
+
+@gluon.jit
+def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
+    store_rows(job.out, result, job.axes, job.heads, work, PART, V)
