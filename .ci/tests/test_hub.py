@@ -36,7 +36,8 @@ def test_publish_uploads_what_the_builder_would_and_the_card_and_the_benchmark_r
     run(sys.executable, "-m", "hub_kernels", "publish", folder, **variables)
     # To a noarch kernel, `publish` has added the CUDA variant.
     ours = {path: data for path, data in hub.files(repo_id, "v1").items() if not path.startswith("build/torch-cuda/")}
-    assert ours == hub.files("builder/kernel", "v1")
+    # The builder also uploads the bytecode that importing the variant has left there.
+    assert ours == {path: data for path, data in hub.files("builder/kernel", "v1").items() if "__pycache__" not in path}
     assert hub.files(repo_id, "main") == hub.files("builder/kernel", "main")
 
     card = hub.files(repo_id, "main")["README.md"].decode()

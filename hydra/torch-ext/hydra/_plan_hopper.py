@@ -26,9 +26,8 @@ class Variant:
     stages: int = 2
     members: int = 1  # query heads whose gradients one work item sums
     pass_rows: int = 32  # for a block of the kernels before and after the backward one
-    lazy: bool = True
+    safe: bool = True
     overlap: bool = False
-    pool_first: bool = False
     consumer_registers: int = 232
     page_size: int = 0
     warps: int = 4

@@ -22,12 +22,12 @@ class Variant:
     columns: Shape
     block_n: int  # tokens in a box of columns
     block_d: int
+    order: tuple[int, ...]  # of the axes among the work items, fastest first
     consumers: int = 2
     stages: int = 2
     pass_rows: int = 32  # for a block of the kernels before and after the backward one
-    lazy: bool = True
+    safe: bool = True
     overlap: bool = False
-    pool_first: bool = False
     consumer_registers: int = 232
     dependent_launch: bool = True
 
@@ -55,4 +55,5 @@ def plan(problem: Problem, backward: bool, gpu: Gpu) -> Variant | None:
         columns=Shape.of(tiling.columns, "never" if tiling.exact else "edges"),
         block_n=columns,
         block_d=width,
+        order=tuple(reversed(range(len(problem.axes)))),
     )

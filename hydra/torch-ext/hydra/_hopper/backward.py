@@ -30,7 +30,7 @@ class Rings(NamedTuple):
     d_out: Ring  # Its slots are claimed and released with those of `q`.
     d_scores: Ring
     shifts: gl.shared_memory_descriptor  # So are these two.
-    deltas: gl.shared_memory_descriptor
+    offsets: gl.shared_memory_descriptor  # each query's `delta`, negated
     staged: gl.shared_memory_descriptor  # each consumer's part of the queries' gradients
 
 
@@ -72,7 +72,7 @@ def produce(job: keys.Job, maps: gl.tuple, queue: Queue, rings: Rings, V: gl.con
                 shift, delta = keys.summaries(job, work, cursor, gl.BlockedLayout([1], [32], [1], [0]), V)
                 claim(rings.q, turn)
                 rings.shifts.index(slot_of(rings.q, turn)).store(shift)
-                rings.deltas.index(slot_of(rings.q, turn)).store(delta)
+                rings.offsets.index(slot_of(rings.q, turn)).store(-delta)
                 barrier()
                 fill(rings.q, turn, maps[0], keys.query_corner(job, work, cursor, 0, V))
                 fill(rings.d_out, turn, maps[3], keys.query_corner(job, work, cursor, 3, V))
@@ -86,13 +86,12 @@ def produce(job: keys.Job, maps: gl.tuple, queue: Queue, rings: Rings, V: gl.con
 def consume(job: keys.Job, sums: tma.tensor_descriptor, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> None:
     taken, turn = 0, 0
     item = await_item(rings.tickets, taken)
-    while item >= 0:
+    while tl.condition(item >= 0, disable_licm=True):  # What it would hoist takes too many registers.
         work = keys.work_at(job, item, V)
         cursor, sight = keys.first_tile(work, V), keys.sight_of(job, work, PART, product_layout(ROWS), V)
         take(rings.k, taken)
         take(rings.v, taken)
-        zeros = gl.zeros([ROWS, V.block_d], gl.float32, product_layout(V.block_d))
-        coming = start_tile((zeros, zeros), job, sight, cursor, rings, turn, PART, V)
+        coming = start_tile(None, job, sight, cursor, rings, turn, PART, V)
         grads = end_tile(coming, rings, turn, 0)
         for _ in range(work.steps - 1):
             previous, cursor, turn = cursor, keys.next_tile(work, cursor, V), turn + 1
@@ -121,38 +120,33 @@ def start_tile(
     grads: gl.tuple, job: keys.Job, sight: keys.Sight, cursor: gl.tuple, rings: Rings, turn: gl.tensor,
     PART: gl.constexpr, V: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Pools the scores' gradients, and starts adding to the values' and the keys'. Keys are the rows here."""
+    """Starts adding to the values' and the keys' gradients, and pools the scores'. Keys are the rows here."""
     SCORES: gl.constexpr = product_layout(ROWS)
     DTYPE: gl.constexpr = rings.q.slots.dtype
     blank = gl.zeros([ROWS, ROWS], gl.float32, SCORES)
     k, v = held(rings.k, turn, V).slice(PART * ROWS, ROWS), held(rings.v, turn, V).slice(PART * ROWS, ROWS)
     q = take_tile(rings.q, turn, ROWS, V)
     coming_scores = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
+    offset = rings.offsets.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
     d_out = take_tile(rings.d_out, turn, ROWS, V)
-    coming_d_weights = warpgroup_mma(v, d_out.permute((1, 0)), blank, use_acc=False, is_async=True)
+    coming_excess = warpgroup_mma(v, d_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
 
-    shift = rings.shifts.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
     scores, slope = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
-    weights = gl.exp2(scores * (job.unit * LOG2E) + shift[None, :])
-    delta = rings.deltas.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
-    weights = settle(weights, rings.q, turn)
-    d_scores = (weights * slope * (warpgroup_mma_wait(0, deps=[coming_d_weights]) - delta[None, :])).to(DTYPE)
+    shift = rings.shifts.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
+    weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
+    d_scores = (weights * slope * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 
     factors = as_operand(weights, DTYPE, V), as_operand(d_scores, DTYPE, V)
-    if V.pool_first:
-        pool(d_scores, rings, turn, PART)
-    coming_dv = warpgroup_mma(factors[0], d_out, grads[1], is_async=True)
-    coming_dk = warpgroup_mma(factors[1], q, grads[0], is_async=True)
-    if not V.pool_first:
-        pool(d_scores, rings, turn, PART)
-    return coming_dk, coming_dv, factors[0], factors[1]
-
-
-@gluon.jit
-def pool(d_scores: gl.tensor, rings: Rings, turn: gl.tensor, PART: gl.constexpr) -> None:
+    LATER: gl.constexpr = grads is not None
+    if not LATER:
+        grads = gl.zeros([ROWS, V.block_d], gl.float32, product_layout(V.block_d))
+        grads = grads, grads
+    coming_dv = warpgroup_mma(factors[0], d_out, grads[1], use_acc=LATER, is_async=True)
+    coming_dk = warpgroup_mma(factors[1], q, grads[0], use_acc=LATER, is_async=True)
     claim(rings.d_scores, turn).slice(PART * ROWS, ROWS).store(d_scores)
     fence_async_shared()
     publish(rings.d_scores, turn)
+    return coming_dk, coming_dv, factors[0], factors[1]
 
 
 @gluon.jit

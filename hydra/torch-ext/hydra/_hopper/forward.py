@@ -15,7 +15,7 @@ from .rings import (
     LOG2E, NEG_INF, ROWS, Queue, Ring, announce, as_operand, await_item, follow_previous_kernel, next_item,
     product_layout, release, ring_of, row_layout, rows_like, send, settle, take_tile, ticket_ring, tiles_for,
 )  # fmt: skip
-from .softmax import rescale, soften
+from .softmax import soften
 
 
 class Rings(NamedTuple):
@@ -87,7 +87,7 @@ def consume(job: queries.Job, rings: Rings, PART: gl.constexpr, V: gl.constexpr)
         release(rings.k, turn)
         top = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
         scores = queries.visible_scores(scores, job, sight, cursor, V)
-        weights, top, excess, decay = soften(scores, top, gl.zeros_like(top), unit, V)
+        weights, top, decay = soften(scores, top, unit, V)
         total, narrowed = gl.sum(weights, 1), as_operand(weights, DTYPE, V)
         acc = gl.zeros([ROWS, V.block_d], gl.float32, SUMS)
 
@@ -99,18 +99,17 @@ def consume(job: queries.Job, rings: Rings, PART: gl.constexpr, V: gl.constexpr)
             scores = warpgroup_mma_wait(1, deps=[coming_scores])
             release(rings.k, turn + 1)
             scores = queries.visible_scores(scores, job, sight, cursor, V)
-            weights, top, excess, decay = soften(scores, top, excess, unit, V)
+            weights, top, decay = soften(scores, top, unit, V)
             total = total * decay + gl.sum(weights, 1)
             if V.overlap:
                 weights = settle(weights, rings.v, turn)
             acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
             release(rings.v, turn)
-            acc, narrowed, turn = rescale(acc, rows_like(decay, SUMS), V), as_operand(weights, DTYPE, V), turn + 1
+            acc, narrowed, turn = acc * rows_like(decay, SUMS), as_operand(weights, DTYPE, V), turn + 1
 
         release(rings.q, taken * V.consumers + PART)
         coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V), acc, is_async=True)
-        exact = gl.exp2(-excess)
-        factor = queries.finish(top, total * exact, job, work, PART, V) * exact
+        factor = queries.finish(top, total, job, work, PART, V)
         acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
         release(rings.v, turn)
         result = gl.convert_layout((acc * rows_like(factor, SUMS)).to(DTYPE), row_layout())

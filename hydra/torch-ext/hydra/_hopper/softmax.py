@@ -1,7 +1,7 @@
-"""The online softmax, in as few instructions as stay safe: at the card's power limit, each one costs time.
+"""A step of the online softmax. Its instructions are on each consumer's critical path, so it has as few as are safe.
 
-A row's `top` is a score at most `SLACK` below its largest. A weight is `exp2(score * unit - shift)`, in one fused
-multiply-add, with `shift` the rounded `top * unit`. That leaves `top` itself a weight of `exp2(excess)`.
+A weight is `exp2(score * unit - top * unit)`, in one fused multiply-add, which is 5% faster overall than subtracting
+first. But `top * unit` is rounded, so a huge `top` would not get a weight of 1. Such rows do subtract first.
 """
 
 from triton.experimental import gluon
@@ -9,52 +9,46 @@ from triton.experimental.gluon import language as gl
 
 from .rings import NEG_INF
 
-# In powers of two. Most tiles then change no `top` of a warp, which need not rescale its sums.
-SLACK = gl.constexpr(2.0)
-# Beyond this shift, neighbouring fp32 scores differ in weight by more than a factor of 2, and the excess could overflow.
-# Such rows take the nearest power of two as their unit, which leaves no excess.
-HUGE = gl.constexpr(2.0**24)
-
-
-@gluon.jit
-def soften(scores: gl.tensor, top: gl.tensor, excess: gl.tensor, unit: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """The weights, the rows' new `top` and `excess`, and the factor for their earlier sums."""
-    largest = gl.max(scores, 1)
-    raised = (largest - top) * unit > (SLACK if V.lazy else 0.0)
-    new_top = gl.where(raised, largest, top)
-    base = gl.where(new_top == NEG_INF, 0.0, new_top)
-    power = ((unit.to(gl.int32, bitcast=True) + 0x400000) & 0x7F800000).to(gl.float32, bitcast=True)
-    units = gl.where(gl.abs(base * unit) < HUGE, unit, power)
-    shift = -(base * units)
-    decay = gl.where(raised, gl.exp2(gl.fma(top, units, shift) - excess), 1.0)
-    return gl.exp2(gl.fma(scores, units[:, None], shift[:, None])), new_top, gl.fma(base, units, shift), decay
+# Below this `top * unit`, the largest weight is within 6e-6 of 1.
+HUGE = gl.constexpr(256.0)
 
 
 @gluon.constexpr_function
-def rescaling(count: int) -> str:
-    """PTX for a thread's `count` sums and as many factors. The sums are of two rows, in alternating pairs."""
-    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+def subtraction(count: int) -> str:
+    """PTX for a thread's `count` scores and as many subtrahends. The scores are of two rows, in alternating pairs."""
+    differences = "".join(f"sub.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
     return f"""{{
-        .reg .pred kept;
-        setp.eq.f32 kept, ${2 * count}, 1.0;
-        setp.eq.and.f32 kept, ${2 * count + 2}, 1.0, kept;
-        vote.sync.all.pred kept, kept, -1;
-        @kept bra.uni done;
-        {products}
+        .reg .pred zeros;
+        setp.eq.f32 zeros, ${2 * count}, 0.0;
+        setp.eq.and.f32 zeros, ${2 * count + 2}, 0.0, zeros;
+        vote.sync.all.pred zeros, zeros, -1;
+        @zeros bra.uni done;
+        {differences}
         done:
     }}"""
 
 
 @gluon.constexpr_function
-def rescaling_operands(count: int) -> str:
+def operands(count: int) -> str:
     return ",".join(["=&f"] * count + [str(i) for i in range(count)] + ["f"] * count)
 
 
 @gluon.jit
-def rescale(acc: gl.tensor, decay: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """`acc * decay`, which a warp skips if all its factors are 1. Gluon itself branches only by warpgroups."""
-    if V.lazy:
-        COUNT: gl.constexpr = acc.shape[1] // 2
-        return gl.inline_asm_elementwise(rescaling(COUNT), rescaling_operands(COUNT), [acc, decay], gl.float32, False, COUNT)
-    else:
-        return acc * decay
+def subtract_rarely(scores: gl.tensor, amounts: gl.tensor) -> gl.tensor:
+    """A warp skips it if all its rows' amounts are 0. Gluon's own branches are a warpgroup's, which takes a barrier."""
+    COUNT: gl.constexpr = scores.shape[1] // 2
+    return gl.inline_asm_elementwise(
+        subtraction(COUNT), operands(COUNT), [scores, amounts[:, None]], gl.float32, False, COUNT
+    )
+
+
+@gluon.jit
+def soften(scores: gl.tensor, top: gl.tensor, unit: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """The weights, each row's largest score so far, and the factor for its earlier sums."""
+    new_top = gl.maximum(top, gl.max(scores, 1))
+    base = gl.where(new_top == NEG_INF, 0.0, new_top)
+    huge = gl.abs(base * unit) >= HUGE
+    if V.safe:
+        scores = subtract_rarely(scores, gl.where(huge, base, 0.0))
+    shift = gl.where(huge, 0.0, -base * unit)
+    return gl.exp2(gl.fma(scores, unit, shift[:, None])), new_top, gl.exp2((top - base) * unit)

@@ -30,6 +30,11 @@ class Sight(NamedTuple):
     all_stop: gl.tuple
 
 
+@gluon.constexpr_function
+def place_of(axis: int, order: tuple[int, ...]) -> int:
+    return list(order).index(axis)
+
+
 @gluon.jit
 def along(index: gl.tensor, SHAPE: gl.constexpr, AXIS: gl.constexpr) -> gl.tensor:
     """The coordinate of a box's token."""
@@ -49,9 +54,13 @@ def met_by(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) 
 @gluon.jit
 def find_work(axes: gl.tuple, heads: gl.tensor, item: gl.tensor, SWEEPS: gl.constexpr, V: gl.constexpr) -> Work:
     """A head at a time, which keeps it in the L2."""
+    tiles = ()
+    for PLACE in gl.static_range(V.rank):
+        item, tile = divide(item, axes[V.order[PLACE]][3])
+        tiles += (tile,)
     origin, start, stop, steps = (), (), (), SWEEPS
     for AXIS in gl.static_range(V.rank - 1, -1, -1):
-        item, tile = divide(item, axes[AXIS][3])
+        tile = tiles[place_of(AXIS, V.order)]
         if V.causal[AXIS] and not V.transposed:  # The longest sweeps go first.
             tile = axes[AXIS][3] - 1 - tile
         first = tile * V.rows.sides[AXIS]
