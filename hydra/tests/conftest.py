@@ -83,7 +83,8 @@ def select(request):
         return "cpu"
     if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    support.force_path(*map(request.getfixturevalue, ("kernel", "monkeypatch")), hopper=request.param == "hopper")
+    kernel, monkeypatch = map(request.getfixturevalue, ("kernel", "monkeypatch"))
+    support.force_path(kernel, monkeypatch.setattr, hopper=request.param == "hopper")
     return "cuda"
 
 

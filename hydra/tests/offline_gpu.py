@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from support import flip, import_package, internal, pretend_gpu, random_qkv
+from support import flip, force_path, import_package, internal, pretend_gpu, random_qkv
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
@@ -116,6 +116,23 @@ def compile_all(kernel, driver):
     return found
 
 
+def compile_hopper(kernel, driver):
+    """What the warp-specialised kernels' self-check loads, and then every other option of theirs."""
+    internal(kernel, "_self_check")._sample(torch.device("cpu"))
+    force_path(kernel, setattr, hopper=True)
+    options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}
+    options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
+    kernel.hydra(*random_qkv("cpu", dim=256))
+    kernel.hydra(*random_qkv("cpu", dim=64, dtype=torch.float16), **options)
+    internal(kernel, "_plan_hopper").team_size = lambda problem, *_: problem.group
+    cu, packed = (
+        torch.tensor([0, 64], dtype=torch.int32),
+        [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64, dim=96)],
+    )
+    kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64, softcap=5.0).sum().backward()
+    return [entry for entry in driver.loaded if "hopper" in entry["name"]]
+
+
 def launch_routes(kernel, driver):
     """For each launch, what the C launcher gets from Triton's route and from ours."""
 
@@ -127,15 +144,16 @@ def launch_routes(kernel, driver):
         return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
 
     runtime, pairs = internal(kernel, "_runtime"), []
-    for shape in ((1, 32, 8, 1, 2000), (1, 32, 1, 2, 2000), (1, 8, 2, 500, 500)):
+    for *shape, hopper in ((1, 32, 8, 1, 2000, 0), (1, 32, 1, 2, 2000, 0), (1, 8, 2, 500, 500, 0), (1, 4, 2, 9, 9, 1)):
+        force_path(kernel, setattr, hopper)
         qkv = random_qkv("cpu", *shape, dim=128)
-        runtime.allocate = lambda *_, q=qkv[0]: q  # the same address both times
+        runtime.allocate = lambda shape, _, dtype, q=qkv[0]: q.view(dtype)  # the same address both times
         driver.launches.clear()
-        kernel.hydra(*qkv)
+        kernel.hydra(*qkv, return_lse=bool(hopper))
         ordinary, run = plain(driver.launches), triton.JITFunction.run
         driver.launches.clear()
         triton.JITFunction.run = None
-        kernel.hydra(*qkv)
+        kernel.hydra(*qkv, return_lse=bool(hopper))
         triton.JITFunction.run = run
         pairs.append([ordinary, plain(driver.launches)])
     return pairs
@@ -160,6 +178,8 @@ def main(package, capability, shared_memory, job):
     triton.runtime.driver.set_active(driver)
     kernel = import_package(Path(package), "_hydra_offline")
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
+    force_path(kernel, setattr, hopper=False)
+    internal(kernel, "_self_check")._verdict = True
     # `grow` stays on Triton's route, which would compile again if the kernel specialised on anything that changes.
     internal(kernel, "_launcher").direct_route_works = lambda: job == "launch_routes"
     print(json.dumps(globals()[job](kernel, driver)))

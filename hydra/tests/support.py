@@ -81,10 +81,10 @@ def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
     monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
 
 
-def force_path(kernel, monkeypatch, hopper):
+def force_path(kernel, patch, hopper):
     for rule in ("forward_pays", "backward_pays"):
-        monkeypatch.setattr(internal(kernel, "_plan_hopper"), rule, lambda *_: hopper)
-    monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
+        patch(internal(kernel, "_plan_hopper"), rule, lambda *_: hopper)
+    patch(internal(kernel, "_dispatch"), "_calls", {})
 
 
 @contextmanager

@@ -71,7 +71,6 @@ def test_any_mask_on_small_tiles(kernel, triton_device, monkeypatch, members):
     plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
     monkeypatch.setattr(plan, "gradient_tiles", lambda *_: (tuning.Tiles(32, 32, 4, 2),) * 2)
     monkeypatch.setattr(plan, "team_size", lambda *_: members)
-    monkeypatch.setattr(internal(kernel, "_launch_backward"), "_plan", plan.plan_gradients)
     if triton_device == "cpu":
         monkeypatch.setattr(plan, "_can_map", lambda problem, gpu, layout: members == 2)
 

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -85,7 +84,9 @@ def test_packed_sequences_keep_a_nan_to_themselves(kernel, gpu_path, kv_heads):
             x[:70] = x[-70:] = torch.nan
 
         def ours(*qkv):
-            return kernel.flash_attn_varlen_func(*qkv, cu_q, cu_k, 700, 700, causal=causal, return_attn_probs=True, **options)
+            return kernel.flash_attn_varlen_func(
+                *qkv, cu_q, cu_k, 700, 700, causal=causal, return_attn_probs=True, **options
+            )
 
         (out, lse, _), grads = ours(q, k, v), gradients(ours, [q, k, v], [weights])
         for at, (queries, keys) in enumerate(sizes, 1):
@@ -178,21 +179,21 @@ def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
     checker, launch = internal(kernel, "_self_check"), internal(kernel, "_launch_hopper")
-    qkv, fused, calls = random_qkv("cuda", 1, 32, 8, 2048, 2048, 128), launch.gradients, []
+    qkv, fused, calls = random_qkv("cuda", 1, 32, 8, 2048, 2048, 128), launch.Backward.run, []
 
-    def spy(problem, variant, *rest):
-        calls.append(problem.queries)
+    def spy(*arguments):
+        calls.append(1)
         if fault == "raises":
             raise RuntimeError("a changed compiler")
-        return fused(problem, replace(variant, softcap=fault == "wrong"), *rest)
+        dq, *rest = fused(*arguments)
+        return dq * (1.1 if fault else 1.0), *rest
 
-    monkeypatch.setattr(launch, "gradients", spy)
+    monkeypatch.setattr(launch.Backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
     capture(lambda: kernel.hydra(*qkv))
     assert checker._verdict is None
     state = torch.cuda.get_rng_state()
-    with deterministic():
-        names = kernels_of(lambda: kernel.hydra(*qkv)) and kernels_of(lambda: kernel.hydra(*qkv))
+    names = kernels_of(lambda: kernel.hydra(*qkv)) and kernels_of(lambda: kernel.hydra(*qkv))
     assert_same_bits(torch.cuda.get_rng_state(), state)
     assert (len(calls), names) == (1, {"attention" if fault else "hopper_forward"})
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == bool(fault)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import internal
 
 pytest.importorskip("triton")
 
@@ -43,9 +44,41 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
         assert {name: loaded[name][0]["spilled"] for name in tuned} == dict.fromkeys(tuned, 0)
 
 
+def test_the_hopper_kernels_compile_without_spills(kernel):
+    loaded = offline(kernel, 90, "compile_hopper")
+    forward, backward = ([x["spilled"] for x in loaded if x["name"].endswith(name)] for name in ("forward", "backward"))
+    assert forward == [0] * 4
+    # A tile would be 128 bytes or more. Triton's switch between warps' roles spills a few scalars, like the thread's id.
+    assert len(backward) == 2 and max(backward) < 128
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "changes", "forward", "members"),
+    [
+        (1, 8192, 8192, {}, True, 1),
+        (8, 2048, 2048, {}, True, 4),
+        (16, 512, 512, {}, True, None),
+        (1, 256, 256, {}, False, None),
+        (64, 4, 8192, {}, False, None),
+        (1, 8192, 8192, {"head_dim": 256}, True, None),
+        (1, 8192, 8192, {"element_size": 4}, False, None),
+        (1, 8192, 8192, {"page_size": 16}, False, None),
+        (21, 2048, 600_000, {"packed": 2068}, False, None),
+    ],
+)
+def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, changes, forward, members):
+    types, planning, arguments = (internal(kernel, name) for name in ("_problem", "_plan_hopper", "_arguments"))
+    options, mappable = arguments.Options(2**30, 0, 0, 0, 0.1, 0.0, 1.0, 1.0, False, False), types.Layout.MAPPABLE
+    problem = types.Problem(batch, 32, queries, 128, 8, 2, False, mappable, mappable, options, False, 0, 0, False)
+    problem, gpu = problem._replace(**changes), types.Gpu((9, 0), 132, SHARED_MEMORY[90])
+    assert bool(planning.forward_variant(problem, gpu, keys, 1)) == forward
+    assert getattr(planning.backward_variant(problem, gpu, keys), "members", None) == members
+    assert not planning.forward_variant(problem, gpu._replace(capability=(10, 0)), keys, 1)
+
+
 def test_the_direct_route_passes_what_triton_would(kernel):
     pairs = offline(kernel, 90, "launch_routes")
-    assert [len(ordinary) for ordinary, _ in pairs] == [1, 2, 1]
+    assert [len(ordinary) for ordinary, _ in pairs] == [1, 2, 1, 1]
     for ordinary, direct in pairs:
         assert direct == ordinary
 

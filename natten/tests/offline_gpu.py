@@ -91,6 +91,16 @@ def compile_all(kernel, driver):
     return found
 
 
+def compile_hopper(kernel, driver):
+    """What the warp-specialised kernels' self-check loads, and then every other option of theirs."""
+    internal(kernel, "_self_check")._sample(torch.device("cpu"))
+    internal(kernel, "_plan_hopper").pays = lambda *_: True
+    train(bind(kernel.na3d, (18, 24, 24), (16, 8, 8)), (18, 24, 24), dim=128)
+    train(bind(kernel.na1d, 300, return_lse=True), (300,), dim=128, kv_heads=1, dtype=torch.float16)
+    kernel.na2d(*random_inputs("cpu", (40, 40), dim=256, dtype=torch.bfloat16), 33, is_causal=True)
+    return [entry for entry in driver.loaded if "hopper" in entry["name"]]
+
+
 def repeat_addresses(kernel):
     """Results lie at the same address every time, which is another one for each dtype."""
     memory = cache(lambda dtype: torch.empty(2**22, dtype=dtype))
@@ -151,6 +161,8 @@ def main(package, capability, shared_memory, *jobs):
     kernel = import_package(Path(package), "_natten_offline")
     pretend_gpu(kernel, setattr, divmod(int(capability), 10))
     internal(kernel, "_launcher").direct_route_works = lambda: True
+    internal(kernel, "_plan_hopper").pays = lambda *_: False
+    internal(kernel, "_self_check")._verdict = True
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import internal
 
 pytest.importorskip("triton")
 
@@ -32,6 +33,36 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
         assert max(entry["spilled"] for name in ("small", "medium", "large") for entry in loaded[name]) <= 64
+
+
+def test_the_hopper_kernels_compile_without_spills(kernel):
+    (loaded,) = offline(kernel, 90, "compile_hopper")
+    forward, backward = ([x["spilled"] for x in loaded if x["name"].endswith(name)] for name in ("forward", "backward"))
+    assert forward == [0] * 4
+    # A tile would be 128 bytes or more. Triton's switch between warps' roles spills a few scalars, like the thread's id.
+    assert len(backward) == 3 and max(backward) < 128
+
+
+@pytest.mark.parametrize(
+    ("grid", "heads", "dim", "window", "stride", "expected"),
+    [
+        ((32768,), 1, 128, (2048,), (1,), [True, True]),
+        ((32768,), 4, 128, (512,), (1,), [True, False]),
+        ((4096,), 1, 128, (2048,), (1,), [False, False]),
+        ((256, 256), 24, 128, (80, 80), (1, 1), [True, True]),
+        ((256, 256), 24, 256, (80, 80), (1, 1), [True, False]),
+        ((256, 256), 24, 64, (80, 80), (1, 1), [False, False]),
+        ((256, 256), 24, 128, (7, 7), (1, 1), [False, False]),
+        ((30, 48, 80), 24, 128, (18, 24, 24), (1, 1, 1), [False, True]),
+        ((30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), [True, True]),
+    ],
+)
+def test_which_passes_take_the_hopper_kernels(kernel, grid, heads, dim, window, stride, expected):
+    tuning, plan = internal(kernel, "_tuning"), internal(kernel, "_plan_hopper").plan
+    axes = tuple(internal(kernel, "_problem").Axis(*along, 1, False) for along in zip(window, stride, strict=True))
+    problem, shape = tuning.Problem(axes, (dim, dim), 1, 2, True, False, 8, True, False, False), (1, *grid, heads, dim)
+    assert [bool(plan(problem, back, tuning.Gpu((9, 0), 132), shape, shape)) for back in (False, True)] == expected
+    assert not plan(problem, False, tuning.Gpu((10, 0), 132), shape, shape)
 
 
 def test_launches_compile_once_and_pass_what_triton_would(kernel):

@@ -108,3 +108,10 @@ def test_the_lock_covers_the_dependencies_by_name_and_version():
     wanted = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted += [line for line in (REPO / "requirements/constraints.txt").read_text().splitlines() if line[0] != "#"]
     assert [r.name for r in map(Requirement, wanted) if locked[r.name] not in r.specifier] == []
+
+
+@pytest.mark.parametrize("name", ["rings", "softmax", "forward", "backward"])
+def test_hydra_and_natten_have_the_same_hopper_pipeline(name):
+    """Each kernel stands alone, so it has its own copy."""
+    ours, theirs = (REPO / kernel / "torch-ext" / kernel / f"_hopper/{name}.py" for kernel in ("hydra", "natten"))
+    assert ours.read_text() == theirs.read_text()

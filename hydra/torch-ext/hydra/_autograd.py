@@ -57,7 +57,7 @@ def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, 
     q, k, v, out, lse, d_out = (x.resolve_neg() for x in (q, k, v, *outcome[:3]))
     d_lse = None if outcome.d_lse is None else outcome.d_lse.resolve_neg().contiguous()
     outcome = Outcome(out.contiguous(), lse.contiguous(), d_out, d_lse)
-    return _dispatch.backend(q).gradients(q, k, v, _dispatch.dense(extras), options, outcome)
+    return _dispatch.gradients(q, k, v, _dispatch.dense(extras), options, outcome)
 
 
 def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, results: tuple[Tensor, Tensor]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,11 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _
 
 
 @torch.autocast("cpu", enabled=False)
-def gradients(
+def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
+    return lambda q, k, v, extras, outcome: _gradients(q, k, v, extras, options, outcome)
+
+
+def _gradients(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome
 ) -> tuple[Tensor, ...]:
     results = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _cpu
-from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, growing_dim
+from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, Outcome, growing_dim
 from ._checks import Names, check_plain, check_tensors, named_tensors
 
 # Checks all of a public function's arguments, and makes `Options` of its scalars.
@@ -39,7 +39,7 @@ MAX_GUARDS = 4  # for one request
 MISSES_PER_GUARD = 61
 
 # By request, which is all but the tensors: recent guards with their calls. By family, which adds all but k's shape:
-# the dim that grows. By signature, which adds k's other dims: a prepared call.
+# the dim that grows. By signature, which adds k's other dims: a prepared call. Backward passes are here too.
 _calls: dict[object, Any] = {}
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
 _Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
@@ -168,6 +168,17 @@ def _check(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scala
     options, names = parse(q, k, v, extras, scalars)
     check_plain(named_tensors(q, k, v, extras, names))
     return options
+
+
+def gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
+    places = (
+        x if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() & 15) for x in (q, k, v, *extras, *outcome)
+    )
+    signature = options, q.device, q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision, *places
+    call = _calls.get(signature) or _remember(
+        signature, backend(q).prepare_gradients(q, k, v, extras, options, outcome)
+    )
+    return call(q, k, v, extras, outcome)
 
 
 def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from ._arguments import Extras, Options, heads_first, lse_shape
 from ._device.attention import hydra_attention
 from ._device.splits import hydra_merge_splits
 from ._launch_append import Append
-from ._launch_backward import gradients as gradients
+from ._launch_backward import prepare_gradients as prepare_gradients
 from ._launch_merge import merge as merge
 from ._launcher import ADDRESS, Launcher, launcher_for
 from ._plan import Plan, plan
@@ -85,10 +85,10 @@ class Attention:
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and wants_tf32(self.dtype)
         last = self.last
         if last is None or last[1] != size or last[0] != placement:
-            last = self.last = self._launch(q, k, v, placement, size, last)
+            last = self.last = self._launch(q, k, v, extras, placement, size, last)
         _, _, strides, (_, planned, attention, merge), splits, floats, counters, numbers, hopper = last
-        if hopper and _self_check.allows(self.device):
-            hopper.run((q, k, v), strides, extras, out, lse, stream)
+        if hopper and _self_check.passes(self.device):
+            hopper.run((q, k, v), extras, out, lse, stream)
             return out, lse
 
         at = attention.pointer
@@ -107,9 +107,9 @@ class Attention:
             arguments[FIRST_EXTRA + field] = at(extras[field])  # type: ignore[arg-type]
         if planned.variant.tma:
             torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-            tile = planned.variant.block_n, planned.variant.block_d
-            arguments[FIRST_MAP] = boxes(heads_first(k, self.options), strides[4:8], *tile, out)
-            arguments[FIRST_MAP + 1] = boxes(heads_first(v, self.options), strides[8:], *tile, out)
+            shape, tile = heads_first(k, self.options).shape, (planned.variant.block_n, planned.variant.block_d)
+            arguments[FIRST_MAP] = boxes(k, shape, strides[4:8], tile, out)
+            arguments[FIRST_MAP + 1] = boxes(v, shape, strides[8:], tile, out)
         attention.launch(planned.items * splits, stream, arguments)
         if merge:
             merged = merge.pointers((out, lse, extras.sinks, partials))
@@ -120,7 +120,9 @@ class Attention:
                 merge.compile(merged)  # now, not in the middle of a generation
         return out, lse
 
-    def _launch(self, q: Tensor, k: Tensor, v: Tensor, placement: Any, size: int, last: Launch | None) -> Launch:
+    def _launch(
+        self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, placement: Any, size: int, last: Launch | None
+    ) -> Launch:
         strides, route = last[2:4] if last and last[0] == placement else self._route(q, k, v, placement[-1])
         planned, cache = route.plan, self._cache(size)
         splits = planned.splits(cache[0])
@@ -128,7 +130,7 @@ class Attention:
         numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
         hopper = None
         if (variant := forward_variant(route.problem, self.gpu, size, splits)) and (backend := _self_check.backend()):
-            hopper = backend.Forward(route.problem, self.gpu, variant, self.device, self.dtypes, bool(self.lse))
+            hopper = backend.Forward(route.problem, self.gpu, variant, q, k, extras, strides)
         return placement, size, strides, route, splits, floats, planned.counters, numbers, hopper
 
     def _cache(self, size: int) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""Launching the warp-specialised kernels."""
+"""Launching the warp-specialised kernels. `strides` are those of tensors that are heads first."""
 
 from __future__ import annotations
 
@@ -17,105 +17,121 @@ from ._arguments import Extras, Outcome, heads_first
 from ._hopper.kernels import hydra_begin_backward, hydra_end_backward, hydra_hopper_backward, hydra_hopper_forward
 from ._launcher import launcher_for
 from ._plan import gain_and_unit
-from ._plan_hopper import KEYS, ROWS, Variant
+from ._plan_hopper import ROWS, TILE, Variant
 from ._problem import Gpu, Problem, ceil_div
-from ._runtime import Strides, contiguous, dtypes_of, first_stride
+from ._runtime import Strides, contiguous, dtypes_of, first_stride, tensor_map
+
+# The fields of a tensor map, but for its tensor.
+Fields = dict[str, Any]
 
 
 class Forward:
-    """For the calls that share a signature."""
+    """For the calls whose tensors lie in memory alike."""
 
-    def __init__(self, problem: Problem, gpu: Gpu, variant: Variant, *specialisation: object) -> None:
-        self.problem, self.variant = problem, variant
-        self.launcher = launcher_for(hydra_hopper_forward, variant, *specialisation)
-        self.items = planning.forward_items(problem, variant)
-        self.blocks = min(self.items, gpu.multiprocessors)
-        self.numbers = *_scalars(problem), problem.batch, problem.heads, problem.packed or problem.queries
-
-    def run(
-        self, qkv: Sequence[Tensor], strides: Strides, extras: Extras, out: Tensor, lse: Tensor | None, stream: int
+    def __init__(
+        self, problem: Problem, gpu: Gpu, variant: Variant, q: Tensor, k: Tensor, extras: Extras, strides: Strides
     ) -> None:
-        problem, variant = self.problem, self.variant
-        q, k, v = (heads_first(x, problem.options) for x in qkv)
+        options = problem.options
+        q_shape, k_shape = (heads_first(x, options).shape for x in (q, k))
+        self.launcher = launcher_for(
+            hydra_hopper_forward, variant, q.device, dtypes_of((q, *extras)), options.return_lse
+        )
+        self.maps = (
+            _boxes(q.dtype, q_shape, strides[:4], (ROWS, variant.block_d)),
+            *(_clipped(q.dtype, k_shape, own, variant.block_n, variant) for own in (strides[4:8], strides[8:])),
+        )
+        items = planning.count_items(problem, q_shape[2])
+        self.blocks = min(items, gpu.multiprocessors)
+        self.numbers = (
+            *_shared_numbers(problem, extras, q_shape[2], k_shape[2]), items,
+            planning.forward_section(problem, k_shape[2]), 0 if extras.new_k is None else extras.new_k.shape[1], k_shape[0], first_stride(extras.sinks),
+        )  # fmt: skip
+
+    def run(self, qkv: Sequence[Tensor], extras: Extras, out: Tensor, lse: Tensor | None, stream: int) -> None:
+        torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
         counter = _scratch.borrow(out.device, stream, 1, 1)[1]
         indices = extras.lengths, extras.sinks, extras.cache_rows, extras.leftpad, extras.q_starts, extras.k_starts
-        torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-        arguments = (
-            _boxes(q, q.shape, strides[:4], (ROWS, variant.block_d)),
-            _clipped(k, strides[4:8], variant.block_n, variant),
-            _clipped(v, strides[8:], variant.block_n, variant),
-            *self.launcher.pointers((out, lse, counter, *indices)),
-            *self.numbers, 0 if extras.new_k is None else extras.new_k.shape[1], len(k),
-            first_stride(extras.lengths), first_stride(extras.sinks),
-            self.items, planning.forward_section(problem, k.shape[2]), k.shape[2],
-        )  # fmt: skip
-        self.launcher.launch(self.blocks, stream, arguments)
+        pointers = self.launcher.pointers((out, lse, counter, *indices))
+        self.launcher.launch(self.blocks, stream, (*_bind(self.maps, qkv), *pointers, *self.numbers))
 
 
-def gradients(
-    problem: Problem, variant: Variant, given: Sequence[Tensor], strides: Sequence[Strides], extras: Extras,
-    outcome: Outcome,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """`given` are q, k, v and the output's gradient. Their device is the current one."""
-    q, k, v, d_out = (heads_first(x, problem.options) for x in given)
-    (out, lse, _, d_lse), keys, tokens = outcome, k.shape[2], q.shape[2]
-    device, stream, rows = q.device, _runtime.current_stream(q.get_device()), lse.numel()
+class Backward:
+    """The same for the backward pass, whose fourth tensor is the output's gradient."""
 
-    def new(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return _runtime.allocate(*contiguous(shape, dtype))
+    def __init__(
+        self, problem: Problem, gpu: Gpu, variant: Variant, q: Tensor, k: Tensor, extras: Extras, outcome: Outcome,
+        strides: Sequence[Strides],
+    ) -> None:  # fmt: skip
+        q_shape, k_shape = (heads_first(x, problem.options).shape for x in (q, k))
+        (batch, heads, tokens, _), keys, width = q_shape, k_shape[2], variant.block_d
+        given = q.device, dtypes_of((q, outcome.d_lse, *extras)), outcome.out.data_ptr() & 15
+        kernels = hydra_begin_backward, hydra_hopper_backward, hydra_end_backward
+        self.launchers = [launcher_for(kernel, variant, *given) for kernel in kernels]
 
-    def launch(kernel: Any, blocks: int, maps: Any, tensors: Sequence[Tensor | None], *numbers: float) -> None:
-        launcher = launcher_for(kernel, variant, device, dtypes_of(tensors), q.dtype, out.data_ptr() & 15)
-        launcher.launch(blocks, stream, (*maps, *launcher.pointers(tensors), *numbers))
+        # The sums for q lie like its gradient, after a margin of one tile: see `_hopper.keys.sums_corner`.
+        head, token = (width, heads * width) if variant.tokens_first else (tokens * width, width)
+        rows, self.margin = batch * heads * tokens, ROWS * token
+        summed = variant.members < variant.group
+        self.results = (
+            contiguous(q.shape, q.dtype),
+            contiguous((self.margin + rows * width,), torch.float32),
+            contiguous((*outcome.lse.shape, 2), torch.float32),
+            *[contiguous(k.shape, torch.float32 if summed else q.dtype)] * 2,
+        )
+        self.cleared = summed or problem.packed  # A packed batch may have tokens outside all sequences.
+        tiles = (q_shape, ROWS), (k_shape, TILE), (k_shape, TILE), (q_shape, ROWS)
+        self.maps = (
+            *(_clipped(q.dtype, shape, own, tile, variant) for (shape, tile), own in zip(tiles, strides)),
+            _boxes(
+                torch.float32,
+                (batch, heads, tokens + ROWS, width),
+                (heads * tokens * width, head, token, 1),
+                (ROWS, ROWS),
+            ),
+        )
+        items, (gain, unit) = planning.count_items(problem, keys) // variant.members, gain_and_unit(problem)
+        self.blocks, self.passes = min(items, gpu.multiprocessors), ceil_div(rows, variant.pass_rows)
+        self.numbers = (
+            (*strides[3], heads, tokens, rows),
+            (*_shared_numbers(problem, extras, tokens, keys), items, planning.backward_section(problem, variant)),
+            (rows, gain * unit),
+        )
 
-    # The sums lie like dq, after a margin of one tile: see `_hopper.keys.sums_corner`.
-    width = variant.block_d
-    head, token = (width, problem.heads * width) if variant.tokens_first else (tokens * width, width)
-    margined = new((ROWS * token + rows * width,), torch.float32)
-    sums, pairs, passes = margined[ROWS * token :], new((*lse.shape, 2), lse.dtype), ceil_div(rows, variant.pass_rows)
-    launch(hydra_begin_backward, passes, (), (out, lse, given[3], d_lse, pairs, sums), *strides[3], problem.heads, tokens, rows)
-
-    shared = variant.members < variant.group
-    both = new((2, *given[1].shape), torch.float32).zero_() if shared else None
-    dk, dv = both if both is not None else (new(given[1].shape, q.dtype) for _ in range(2))
-    if problem.packed and not shared:  # for tokens outside all sequences
-        torch._foreach_zero_([dk, dv])
-    torch.cuda.is_current_stream_capturing()  # binds a context to autograd's thread, which tensor maps need
-    maps = (
-        *(_clipped(x, own, tile, variant) for x, own, tile in zip((q, k, v, d_out), strides, (ROWS, KEYS, KEYS, ROWS))),
-        _boxes(margined, (*q.shape[:2], tokens + ROWS, width), (problem.heads * tokens * width, head, token, 1), (ROWS, ROWS)),
-    )
-    counter, items = _scratch.borrow(device, stream, 1, 1)[1], planning.backward_items(problem, variant, keys)
-    launch(
-        hydra_hopper_backward, min(items, _runtime.describe(device).multiprocessors), maps,
-        (pairs, dk, dv, counter, extras.lengths, extras.q_starts, extras.k_starts),
-        *_scalars(problem), problem.batch, problem.heads, tokens, first_stride(extras.lengths),
-        items, planning.backward_section(problem, variant), keys,
-    )  # fmt: skip
-    dq, (gain, unit) = new(given[0].shape, q.dtype), gain_and_unit(problem)
-    launch(hydra_end_backward, passes, (), (sums, dq), rows, gain * unit)
-    return dq, dk.to(q.dtype), dv.to(q.dtype), pairs[..., 1]
+    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
+        (begin, sweep, end), stream = self.launchers, _runtime.current_stream(q.get_device())
+        dq, margined, pairs, dk, dv = (_runtime.allocate(*layout) for layout in self.results)
+        sums, counter = margined[self.margin :], _scratch.borrow(q.device, stream, 1, 1)[1]
+        if self.cleared:
+            torch._foreach_zero_([dk, dv])
+        begin.launch(self.passes, stream, (*begin.pointers((*outcome, pairs, sums)), *self.numbers[0]))
+        maps = _bind(self.maps, (q, k, v, outcome.d_out, margined))
+        pointers = sweep.pointers((pairs, dk, dv, counter, extras.lengths, extras.q_starts, extras.k_starts))
+        sweep.launch(self.blocks, stream, (*maps, *pointers, *self.numbers[1]))
+        end.launch(self.passes, stream, (*end.pointers((sums, dq)), *self.numbers[2]))
+        return dq, dk.to(q.dtype), dv.to(q.dtype), pairs[..., 1]
 
 
-def _scalars(problem: Problem) -> tuple[float, ...]:
-    return *problem.options[:4], *gain_and_unit(problem)
+def _shared_numbers(problem: Problem, extras: Extras, tokens: int, keys: int) -> tuple[float, ...]:
+    sizes = problem.batch, problem.heads, tokens, keys
+    return *problem.options[:4], *gain_and_unit(problem), *sizes, first_stride(extras.lengths)
 
 
-def _clipped(x: Tensor, strides: Strides, tokens: int, variant: Variant) -> TensorDescriptor:
+def _bind(maps: Sequence[Fields], tensors: Sequence[Tensor]) -> list[TensorDescriptor]:
+    return [tensor_map(TensorDescriptor, fields, base=x) for fields, x in zip(maps, tensors)]
+
+
+def _clipped(dtype: torch.dtype, shape: Sequence[int], strides: Strides, tokens: int, variant: Variant) -> Fields:
     """See `_hopper.queries.clipped_corner`."""
-    shape = x.shape
-    return _boxes(x, (*shape[:3], tokens, shape[3]), strides[:3] + strides[2:], (1, tokens, variant.block_d))
+    return _boxes(dtype, (*shape[:3], tokens, shape[3]), strides[:3] + strides[2:], (1, tokens, variant.block_d))
 
 
-def _boxes(x: Tensor, shape: Sequence[int], strides: Strides, box: tuple[int, ...]) -> TensorDescriptor:
-    """Of one head. The constructor's checks would take longer than the launch."""
-    boxes = object.__new__(TensorDescriptor)
-    vars(boxes).update(_template(box, x.dtype), base=x, shape=shape, strides=strides)
-    return boxes
+def _boxes(dtype: torch.dtype, shape: Sequence[int], strides: Strides, box: tuple[int, ...]) -> Fields:
+    """Of one head."""
+    return _defaults(dtype, box) | {"shape": shape, "strides": strides}
 
 
 @cache
-def _template(box: tuple[int, ...], dtype: torch.dtype) -> dict[str, Any]:
+def _defaults(dtype: torch.dtype, box: tuple[int, ...]) -> Fields:
     sample = torch.empty(1, 1, *box, dtype=dtype, device="meta")
     layout = NVMMASharedLayout(128, 8 * dtype.itemsize, rank=sample.ndim)
     return vars(TensorDescriptor.from_tensor(sample, list(sample.shape), layout))

@@ -55,11 +55,23 @@ def layout_of(tensor: Tensor, fixed_dims: Sequence[int]) -> tuple[Strides, Layou
     return (b, h, t, d), layout
 
 
-def boxes(tensor: Tensor, strides: Strides, tokens: int, width: int, spare: Tensor) -> TensorDescriptor:
-    """A tensor map for tiles of one head's `tokens`."""
-    if tensor.numel() == 0:  # A tensor map cannot be empty. With no tokens, nothing reads through it.
-        return TensorDescriptor(spare, [1, 1, 1, 8], [8, 8, 8, 1], [1, 1, tokens, width])
-    return TensorDescriptor(tensor, tensor.shape, strides, [1, 1, tokens, width])
+def boxes(tensor: Tensor, shape: Sequence[int], strides: Strides, tile: tuple[int, int], spare: Tensor) -> Any:
+    """A tensor map for one head's tiles of tokens by dims. `shape` and `strides` are heads first."""
+    if 0 in shape:  # A tensor map cannot be empty. With no tokens, nothing reads through it.
+        tensor, shape, strides = spare, (1, 1, 1, 8), (8, 8, 8, 1)
+    return tensor_map(TensorDescriptor, _map_defaults(tile), base=tensor, shape=shape, strides=strides)
+
+
+def tensor_map(kind: type, defaults: dict[str, Any], **fields: Any) -> Any:
+    """Made without its constructor, whose checks take longer than a launch. `layout_of` has made them."""
+    made: Any = object.__new__(kind)
+    vars(made).update(defaults, **fields)
+    return made
+
+
+@cache
+def _map_defaults(tile: tuple[int, int]) -> dict[str, Any]:
+    return vars(TensorDescriptor.from_tensor(torch.empty(1, 1, *tile, device="meta"), [1, 1, *tile]))
 
 
 def wants_tf32(dtype: torch.dtype) -> bool:

@@ -59,8 +59,10 @@ class Call:
         """The call on the warp-specialised kernels, if those are faster."""
         if inputs.extra_k is not None or self.spec.scale < SMALLEST_SCALE:
             return None
-        problem = problem_of(self.spec, dict(zip("qkv", inputs)), ("q", "k", "v"), False, inputs.q_offsets is not None)
-        variant = _plan_hopper.plan(problem, backward, self.gpu)
+        problem = problem_of(
+            self.spec, dict(zip("qkv", inputs[:3])), ("q", "k", "v"), False, inputs.q_offsets is not None
+        )
+        variant = _plan_hopper.plan(problem, backward, self.gpu, inputs.q.shape, inputs.k.shape)
         if not (variant and (backend := _self_check.backend())):
             return None
         return (backend.Backward if backward else backend.Forward)(self.spec, self.gpu, variant)
@@ -86,7 +88,13 @@ class Forward(Call):
     def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
         """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
         binding = self.bindings.get((FORWARD, False))
-        if self.fp32 or self.hopper or binding is None or binding.maps or not (binding.blocks and binding.launcher.direct):
+        if (
+            self.fp32
+            or self.hopper
+            or binding is None
+            or binding.maps
+            or not (binding.blocks and binding.launcher.direct)
+        ):
             return None
         index, out_layout, lse_layout = self.index, self.out, self.lse
         launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, *binding.rest)
@@ -109,7 +117,7 @@ class Forward(Call):
                 return self(inputs)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
-        if self.hopper and _self_check.allows(out.device):
+        if self.hopper and _self_check.passes(out.device):
             self.hopper.run(inputs[:3], out, lse, current_stream(self.index))
             return out, lse
         if q_offsets is not None:  # No block owns the padding after the last sequence.
@@ -136,7 +144,7 @@ class Backward(Call):
                 return self.run(inputs, outcome)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
-        if self.hopper and _self_check.allows(q.device, not _deterministic()):
+        if self.hopper and not _deterministic() and _self_check.passes(q.device):
             self.hopper.run(inputs, outcome, grads, current_stream(self.index))
             return grads
         if q_offsets is not None:

@@ -37,7 +37,10 @@ class Sweep:
         )
         items = len(rows) * rows.shape[-2] * math.prod(tiles for *_, tiles in axes)
         head_strides = tuple(x.stride(-2) if x.shape[-2] > 1 else 0 for x in mapped)
-        self.blocks, self.rest = min(items, gpu.multiprocessors), (head_strides, axes, rows.shape[-2], items, spec.scale)
+        self.blocks, self.rest = (
+            min(items, gpu.multiprocessors),
+            (head_strides, axes, rows.shape[-2], items, spec.scale),
+        )
 
         maps = [
             TensorDescriptor(x, *tensor_map(x), [1, *box], NVMMASharedLayout(128, 8 * x.element_size(), len(box) + 1))
@@ -80,7 +83,8 @@ class Backward:
 
     def run(self, inputs: Inputs, outcome: Outcome, grads: Sequence[Tensor], stream: int) -> None:
         q, variant = inputs.q, self.variant
-        out, lse, grad_out, grad_lse = (None if x is None else _aligned(x) for x in outcome)
+        out, lse, grad_out = map(_aligned, outcome[:3])
+        grad_lse = None if outcome.grad_lse is None else _aligned(outcome.grad_lse)
         rows = q.numel() // q.shape[-1]
         sums, pairs = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, 2 * rows))
         counter = q.new_empty(1, dtype=torch.int32)

@@ -22,8 +22,8 @@ def hydra_hopper_forward(
     out: gl.tensor, lse: gl.tensor, counter: gl.tensor, lengths: gl.tensor, sinks: gl.tensor,
     cache_rows: gl.tensor, leftpad: gl.tensor, q_starts: gl.tensor, k_starts: gl.tensor,
     behind: tl.int32, ahead: tl.int32, pinned: tl.int32, pinned_ahead: tl.int32, gain: tl.float32, unit: tl.float32,
-    size: tl.int32, heads: tl.int32, tokens: tl.int32, appended: tl.int32, cache_size: tl.int32,
-    lengths_stride: tl.int64, sinks_stride: tl.int64, items: tl.int32, section: tl.int32, capacity: tl.int32,
+    size: tl.int32, heads: tl.int32, tokens: tl.int32, capacity: tl.int32, lengths_stride: tl.int64,
+    items: tl.int32, section: tl.int32, appended: tl.int32, cache_size: tl.int32, sinks_stride: tl.int64,
     V: gl.constexpr,
 ) -> None:  # fmt: skip
     batch = Batch(
@@ -41,8 +41,8 @@ def hydra_hopper_backward(
     sums: tl.tensor_descriptor, pairs: gl.tensor, dk: gl.tensor, dv: gl.tensor, counter: gl.tensor,
     lengths: gl.tensor, q_starts: gl.tensor, k_starts: gl.tensor,
     behind: tl.int32, ahead: tl.int32, pinned: tl.int32, pinned_ahead: tl.int32, gain: tl.float32, unit: tl.float32,
-    size: tl.int32, heads: tl.int32, tokens: tl.int32,
-    lengths_stride: tl.int64, items: tl.int32, section: tl.int32, capacity: tl.int32,
+    size: tl.int32, heads: tl.int32, tokens: tl.int32, capacity: tl.int32, lengths_stride: tl.int64,
+    items: tl.int32, section: tl.int32,
     V: gl.constexpr,
 ) -> None:  # fmt: skip
     batch = Batch(lengths, None, None, None, q_starts, k_starts, lengths_stride, 0, size, tokens, capacity, 0, 0, 0)
@@ -72,4 +72,8 @@ def hydra_end_backward(sums: tl.tensor, dq: tl.tensor, rows: tl.int64, scale: tl
     follow_previous_kernel(V)
     index, dim = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows), tl.arange(0, V.block_d)
     total = tl.load(sums + index[:, None] * V.block_d + dim, (index < rows)[:, None])
-    tl.store(dq + index[:, None] * V.head_dim + dim, (shuffle_dims(total) * scale).to(dq.dtype.element_ty), inside(index < rows, V))
+    tl.store(
+        dq + index[:, None] * V.head_dim + dim,
+        (shuffle_dims(total) * scale).to(dq.dtype.element_ty),
+        inside(index < rows, V),
+    )

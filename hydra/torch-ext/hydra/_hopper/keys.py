@@ -13,9 +13,7 @@ from .._device.geometry import Mask, interleave, key_sight
 from .._device.memory import heads_first_index, result_index
 from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
 from .queries import Sight, capped, clipped_corner
-from .rings import NEG_INF, ROWS, columns_of, within
-
-KEYS = gl.constexpr(128)
+from .rings import NEG_INF, ROWS, TILE, columns_of, within
 
 
 class Job(NamedTuple):
@@ -45,13 +43,13 @@ class Work(NamedTuple):
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
     batch, teams = job.batch, job.heads // V.members
     if batch.q_starts is not None:
-        team, tile = interleave(item, teams, batch.keys // KEYS + batch.size, job.section)
-        row, tile = packed_tile(batch.k_starts, batch.size, batch.keys, tile, 1, KEYS)
+        team, tile = interleave(item, teams, batch.keys // TILE + batch.size, job.section)
+        row, tile = packed_tile(batch.k_starts, batch.size, batch.keys, tile, 1, TILE)
     else:
-        stream, tile = interleave(item, batch.size * teams, gl.cdiv(batch.keys, KEYS), job.section)
+        stream, tile = interleave(item, batch.size * teams, gl.cdiv(batch.keys, TILE), job.section)
         row, team = stream // teams, stream % teams
-    sequence, first = sequence_at(batch, row, V), tile * KEYS
-    seen_stop = gl.minimum(gl.maximum(gl.where(sequence.queries > 0, sequence.length, 0), first), first + KEYS)
+    sequence, first = sequence_at(batch, row, V), tile * TILE
+    seen_stop = gl.minimum(gl.maximum(gl.where(sequence.queries > 0, sequence.length, 0), first), first + TILE)
     seen_start = first
     if not V.pinned:  # The plan rules out a gap between the pinned keys and the first window.
         seen_start = gl.minimum(gl.maximum(sequence.origin - job.mask.behind, first), seen_stop)
@@ -67,7 +65,9 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
 @gluon.jit
 def key_corner(job: Job, work: Work, MAP: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     sequence = work.sequence
-    return clipped_corner(sequence.cache_row, work.head // V.group, sequence.first_key, work.seen_stop - KEYS, work.seen_start)
+    return clipped_corner(
+        sequence.cache_row, work.head // V.group, sequence.first_key, work.seen_stop - TILE, work.seen_start
+    )
 
 
 @gluon.jit
@@ -107,14 +107,16 @@ def own_queries(dq: gl.tensor, work: Work, cursor: gl.tuple) -> gl.tensor:
 @gluon.jit
 def summaries(job: Job, work: Work, cursor: gl.tuple, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     sequence, offset = work.sequence, gl.arange(0, ROWS, LAYOUT)
-    index = heads_first_index(sequence.outer, cursor[1], sequence.first_query + cursor[0], (job.heads, job.batch.tokens))
+    index = heads_first_index(
+        sequence.outer, cursor[1], sequence.first_query + cursor[0], (job.heads, job.batch.tokens)
+    )
     pairs, present = job.pairs + 2 * index + 2 * offset, offset >= work.start - cursor[0]
     return gl.load(pairs, present, NEG_INF), gl.load(pairs + 1, present, 0.0)
 
 
 @gluon.jit
 def own_keys(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return work.first + ((work.seen_stop + PART * ROWS + gl.arange(0, ROWS, LAYOUT)) & (KEYS - 1))
+    return work.first + ((work.seen_stop + PART * ROWS + gl.arange(0, ROWS, LAYOUT)) & (TILE - 1))
 
 
 @gluon.jit
@@ -124,7 +126,7 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
     earliest = first  # of the keys whose window ends
     if V.pinned:
         earliest = gl.minimum(gl.maximum(first, job.mask.pinned), first + ROWS - 1)
-    all_stop = gl.where(work.seen_stop - work.seen_start == KEYS, key_sight(sequence, earliest, job.mask)[1], -ROWS)
+    all_stop = gl.where(work.seen_stop - work.seen_start == TILE, key_sight(sequence, earliest, job.mask)[1], -ROWS)
     return Sight(start, stop, key_sight(sequence, first + ROWS - 1, job.mask)[0], all_stop)
 
 
@@ -149,7 +151,10 @@ def store(dk: gl.tensor, dv: gl.tensor, job: Job, work: Work, PART: gl.constexpr
 def write(target: gl.tensor, tile: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = tile.type.layout
     sequence = work.sequence
-    key, dim = own_keys(work, PART, gl.SliceLayout(1, LAYOUT)), gl.arange(0, V.block_d, gl.SliceLayout(0, LAYOUT))[None, :]
+    key, dim = (
+        own_keys(work, PART, gl.SliceLayout(1, LAYOUT)),
+        gl.arange(0, V.block_d, gl.SliceLayout(0, LAYOUT))[None, :],
+    )
     shape = job.heads // V.group, job.batch.keys
     index = result_index(sequence.cache_row, work.head // V.group, sequence.first_key + key, shape, V)
     pointers, seen = target + index[:, None] * V.head_dim + dim, (key >= work.seen_start) & (key < work.seen_stop)
@@ -157,4 +162,8 @@ def write(target: gl.tensor, tile: gl.tensor, job: Job, work: Work, PART: gl.con
         gl.atomic_add(pointers, tile, seen[:, None] & (dim < V.head_dim), sem="relaxed")
     else:  # Slots past a row's length get zeros.
         owned = key < (job.batch.keys if job.batch.q_starts is None else sequence.length)
-        gl.store(pointers, gl.where(seen[:, None], tile, 0.0).to(target.dtype.element_ty), owned[:, None] & (dim < V.head_dim))
+        gl.store(
+            pointers,
+            gl.where(seen[:, None], tile, 0.0).to(target.dtype.element_ty),
+            owned[:, None] & (dim < V.head_dim),
+        )

@@ -11,10 +11,9 @@ from triton.experimental.gluon import language as gl
 
 from .._device.geometry import Mask, interleave, query_sight
 from .._device.memory import heads_first_index, result_index
-from .._device.numerics import tanh
 from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
 from .._device.softmax import Results, normalise
-from .rings import NEG_INF, ROWS, columns_of, within
+from .rings import LOG2E, NEG_INF, ROWS, TILE, columns_of, within
 
 
 class Job(NamedTuple):
@@ -47,7 +46,6 @@ class Sight(NamedTuple):
 
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
-    TILE: gl.constexpr = ROWS * V.consumers
     batch, heads = job.batch, job.results.shape[0]
     if batch.q_starts is not None:
         tiles = batch.tokens // TILE + batch.size
@@ -65,7 +63,9 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
         start = gl.where(start <= job.mask.pinned, 0, start)
         pinned = gl.minimum(job.mask.pinned, start)
     steps = gl.maximum(gl.cdiv(stop - start, V.block_n), 1) + gl.cdiv(pinned, V.block_n)
-    return Work(sequence, head, first, start, stop, pinned, gl.where((first >= 0) & (first < sequence.queries), steps, 0))
+    return Work(
+        sequence, head, first, start, stop, pinned, gl.where((first >= 0) & (first < sequence.queries), steps, 0)
+    )
 
 
 @gluon.jit
@@ -110,17 +110,23 @@ def own_queries(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tens
 def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Sight:
     sequence, first = work.sequence, work.first + PART * ROWS
     start, stop = query_sight(sequence, own_queries(work, PART, gl.SliceLayout(1, LAYOUT)), job.mask)
-    all_start, all_stop = query_sight(sequence, first + ROWS - 1, job.mask)[0], query_sight(sequence, first, job.mask)[1]
+    all_start, all_stop = (
+        query_sight(sequence, first + ROWS - 1, job.mask)[0],
+        query_sight(sequence, first, job.mask)[1],
+    )
     return Sight(start, stop, all_start, all_stop)
 
 
 @gluon.jit
 def capped(products: gl.tensor, gain: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """Scores in multiples of the job's `unit`."""
-    if V.gain:
+    if V.softcap:  # This tanh is off by up to 2e-7, which only a small cap can afford.
+        growth = gl.exp2(products * (gain * (2 * LOG2E))) + 1
+        products = 1 - 2 * gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [growth], gl.float32, True, 1
+        )
+    elif V.gain:
         products *= gain
-    if V.softcap:
-        products = tanh(products)
     return products
 
 
@@ -155,4 +161,8 @@ def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.con
     query, sequence = own_queries(work, PART, gl.SliceLayout(1, result.type.layout)), work.sequence
     index = result_index(sequence.outer, work.head, sequence.first_query + query, job.results.shape, V)
     dim = gl.arange(0, V.block_d, gl.SliceLayout(0, result.type.layout))[None, :]
-    gl.store(job.results.out + index[:, None] * V.head_dim + dim, result, (query < sequence.queries)[:, None] & (dim < V.head_dim))
+    gl.store(
+        job.results.out + index[:, None] * V.head_dim + dim,
+        result,
+        (query < sequence.queries)[:, None] & (dim < V.head_dim),
+    )

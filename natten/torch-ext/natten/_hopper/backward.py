@@ -15,11 +15,33 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from . import keys
 from .rings import (
-    LOG2E, ROWS, Queue, Ring, announce, as_operand, async_add, await_item, barrier, claim, fill, follow_previous_kernel,
-    next_item, product_layout, publish, release, ring_of, send, settle, slot_of, take, take_tile, ticket_ring, tiles_for,
+    CONSUMERS,
+    LOG2E,
+    ROWS,
+    TILE,
+    Queue,
+    Ring,
+    announce,
+    as_operand,
+    async_add,
+    await_item,
+    barrier,
+    claim,
+    fill,
+    follow_previous_kernel,
+    next_item,
+    product_layout,
+    publish,
+    release,
+    ring_of,
+    send,
+    settle,
+    slot_of,
+    take,
+    take_tile,
+    ticket_ring,
+    tiles_for,
 )  # fmt: skip
-
-KEYS = gl.constexpr(128)
 
 
 class Rings(NamedTuple):
@@ -38,23 +60,24 @@ class Rings(NamedTuple):
 def backward(job: keys.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> None:
     """`maps` are those of q, k, v, the output's gradient, and the sums for q."""
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    pooled = gl.allocate_shared_memory(maps[0].dtype, [2, TILE, ROWS], gl.NVMMASharedLayout(128, 16))
     rings = Rings(
-        ticket_ring(2),
-        ring_of(tiles_for(maps[1], 1), 1, 2),
-        ring_of(tiles_for(maps[2], 1), 1, 2),
-        ring_of(tiles_for(maps[0], V.stages), 1, 2),
-        ring_of(tiles_for(maps[3], V.stages), 1, 2),
-        ring_of(gl.allocate_shared_memory(maps[0].dtype, [2, KEYS, ROWS], gl.NVMMASharedLayout(128, 16)), 2, 2),
+        ticket_ring(),
+        ring_of(tiles_for(maps[1], 1), 1, CONSUMERS),
+        ring_of(tiles_for(maps[2], 1), 1, CONSUMERS),
+        ring_of(tiles_for(maps[0], V.stages), 1, CONSUMERS),
+        ring_of(tiles_for(maps[3], V.stages), 1, CONSUMERS),
+        ring_of(pooled, CONSUMERS, CONSUMERS),
         gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        tiles_for(maps[4], 2),
+        tiles_for(maps[4], CONSUMERS),
     )
     fence_async_shared()
     follow_previous_kernel()
     gl.warp_specialize(
         [(consume, (job, maps[4], rings, 0, V)), (consume, (job, maps[4], rings, 1, V)),
          (produce, (job, maps, queue, rings, V))],
-        [4, 1], [V.consumer_registers, 504 - 2 * V.consumer_registers],
+        [4, 1], [232, 40],
     )  # fmt: skip
 
 
@@ -112,7 +135,7 @@ def consume(job: keys.Job, sums: tma.tensor_descriptor, rings: Rings, PART: gl.c
 @gluon.jit
 def held(ring: Ring, turn: gl.tensor, V: gl.constexpr) -> gl.shared_memory_descriptor:
     """Its only slot. Given a plain 0, the compiler keeps each product's descriptors in registers, and spills."""
-    return ring.slots.index(turn >> 31).reshape([KEYS, V.block_d])
+    return ring.slots.index(turn >> 31).reshape([TILE, V.block_d])
 
 
 @gluon.jit

@@ -52,6 +52,14 @@ def met_by(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) 
 
 
 @gluon.jit
+def longest_first(index: gl.tensor, axis: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """Keys half a window to a window from either end have the most queries, and those nearer the ends the fewest."""
+    _, _, window, tiles = axis
+    folded = divide(index + window // (2 * V.rows.size) * 2, tiles)[1]
+    return gl.where((folded & 1) == 0, folded >> 1, tiles - 1 - (folded >> 1))
+
+
+@gluon.jit
 def find_work(axes: gl.tuple, heads: gl.tensor, item: gl.tensor, SWEEPS: gl.constexpr, V: gl.constexpr) -> Work:
     """A head at a time, which keeps it in the L2."""
     tiles = ()
@@ -63,6 +71,8 @@ def find_work(axes: gl.tuple, heads: gl.tensor, item: gl.tensor, SWEEPS: gl.cons
         tile = tiles[place_of(AXIS, V.order)]
         if V.causal[AXIS] and not V.transposed:  # The longest sweeps go first.
             tile = axes[AXIS][3] - 1 - tile
+        if V.rank == 1 and V.transposed and not V.causal[AXIS]:
+            tile = longest_first(tile, axes[AXIS], V)
         first = tile * V.rows.sides[AXIS]
         joint = met_by(first, axes, AXIS, V)[0], met_by(first + V.rows.sides[AXIS] - 1, axes, AXIS, V)[1]
         origin, start, stop = (first,) + origin, (joint[0],) + start, (joint[1],) + stop
@@ -92,7 +102,10 @@ def find_sight(axes: gl.tuple, work: Work, PART: gl.constexpr, LAYOUT: gl.conste
         own_start, own_stop = met_by(row, axes, AXIS, V)
         shared_stop = met_by(origin + along(PART * ROWS, V.rows, AXIS), axes, AXIS, V)[1]
         if V.transposed:  # Keys beyond the grid must add nothing to the queries' gradients.
-            own_stop, shared_stop = gl.where(row < axes[AXIS][0], own_stop, 0), gl.where(last < axes[AXIS][0], shared_stop, 0)
+            own_stop, shared_stop = (
+                gl.where(row < axes[AXIS][0], own_stop, 0),
+                gl.where(last < axes[AXIS][0], shared_stop, 0),
+            )
         start, stop = start + (own_start,), stop + (own_stop,)
         all_start, all_stop = all_start + (met_by(last, axes, AXIS, V)[0],), all_stop + (shared_stop,)
     return Sight(start, stop, all_start, all_stop)
@@ -136,7 +149,13 @@ def result_rows(
 
 @gluon.jit
 def store_rows(
-    target: gl.tensor, tile: gl.tensor, axes: gl.tuple, heads: gl.tensor, work: Work, PART: gl.constexpr, V: gl.constexpr
+    target: gl.tensor,
+    tile: gl.tensor,
+    axes: gl.tuple,
+    heads: gl.tensor,
+    work: Work,
+    PART: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
     index, inside = result_rows(axes, heads, work, PART, gl.SliceLayout(1, tile.type.layout), V)
     dim = gl.arange(0, V.block_d, gl.SliceLayout(0, tile.type.layout))

@@ -1,4 +1,4 @@
-"""The forward pass. A producer warp loads tiles for consumer warpgroups, which own 64 queries each.
+"""The forward pass. A producer warp loads tiles for two consumer warpgroups, which own 64 queries each.
 
 A consumer starts the next tile's scores before this tile's product with the values. Consumers drift apart, so one's
 softmax hides behind another's products. What a query sees, and where tensors lie, is left to `queries`.
@@ -12,8 +12,26 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from . import queries
 from .rings import (
-    LOG2E, NEG_INF, ROWS, Queue, Ring, announce, as_operand, await_item, follow_previous_kernel, next_item,
-    product_layout, release, ring_of, row_layout, rows_like, send, settle, take_tile, ticket_ring, tiles_for,
+    CONSUMERS,
+    LOG2E,
+    NEG_INF,
+    ROWS,
+    Queue,
+    Ring,
+    announce,
+    as_operand,
+    await_item,
+    follow_previous_kernel,
+    next_item,
+    product_layout,
+    release,
+    ring_of,
+    row_layout,
+    rows_like,
+    send,
+    take_tile,
+    ticket_ring,
+    tiles_for,
 )  # fmt: skip
 from .softmax import soften
 
@@ -29,24 +47,18 @@ class Rings(NamedTuple):
 def forward(job: queries.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> None:
     """`maps` are those of q, k and v."""
     rings = Rings(
-        ticket_ring(V.consumers),
-        ring_of(tiles_for(maps[0], V.consumers), 1, 1),
-        ring_of(tiles_for(maps[1], V.stages), 1, V.consumers),
-        ring_of(tiles_for(maps[2], V.stages), 1, V.consumers),
+        ticket_ring(),
+        ring_of(tiles_for(maps[0], CONSUMERS), 1, 1),
+        ring_of(tiles_for(maps[1], V.stages), 1, CONSUMERS),
+        ring_of(tiles_for(maps[2], V.stages), 1, CONSUMERS),
     )
     fence_async_shared()
     follow_previous_kernel()
-    if V.consumers == 2:
-        gl.warp_specialize(
-            [(consume, (job, rings, 0, V)), (consume, (job, rings, 1, V)), (produce, (job, maps, queue, rings, V))],
-            [4, 1], [232, 40],
-        )  # fmt: skip
-    else:
-        gl.warp_specialize(
-            [(consume, (job, rings, 0, V)), (consume, (job, rings, 1, V)), (consume, (job, rings, 2, V)),
-             (produce, (job, maps, queue, rings, V))],
-            [4, 4, 1], [160, 160, 32],
-        )  # fmt: skip
+    gl.warp_specialize(
+        [(consume, (job, rings, 0, V)), (consume, (job, rings, 1, V)), (produce, (job, maps, queue, rings, V))],
+        [4, 1],
+        [232, 40],
+    )
 
 
 @gluon.jit
@@ -58,8 +70,8 @@ def produce(job: queries.Job, maps: gl.tuple, queue: Queue, rings: Rings, V: gl.
             announce(rings.tickets, taken, item)
             cursor = queries.first_tile(job, work, V)
             send(rings.k, turn, maps[1], queries.key_corner(job, work, cursor, 1, V))
-            for PART in gl.static_range(V.consumers):
-                send(rings.q, taken * V.consumers + PART, maps[0], queries.query_corner(job, work, PART, V))
+            for PART in gl.static_range(CONSUMERS):
+                send(rings.q, taken * CONSUMERS + PART, maps[0], queries.query_corner(job, work, PART, V))
             for _ in range(work.steps - 1):  # in the order in which they are needed
                 following = queries.next_tile(job, work, cursor, V)
                 send(rings.k, turn + 1, maps[1], queries.key_corner(job, work, following, 1, V))
@@ -82,12 +94,12 @@ def consume(job: queries.Job, rings: Rings, PART: gl.constexpr, V: gl.constexpr)
     while item >= 0:
         work = queries.work_at(job, item, V)
         cursor, sight = queries.first_tile(job, work, V), queries.sight_of(job, work, PART, SCORES, V)
-        q = take_tile(rings.q, taken * V.consumers + PART, ROWS, V)
+        q = take_tile(rings.q, taken * CONSUMERS + PART, ROWS, V)
         scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V).permute((1, 0)), blank, use_acc=False)
         release(rings.k, turn)
         top = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
         scores = queries.visible_scores(scores, job, sight, cursor, V)
-        weights, top, decay = soften(scores, top, unit, V)
+        weights, top, decay = soften(scores, top, unit)
         total, narrowed = gl.sum(weights, 1), as_operand(weights, DTYPE, V)
         acc = gl.zeros([ROWS, V.block_d], gl.float32, SUMS)
 
@@ -99,15 +111,13 @@ def consume(job: queries.Job, rings: Rings, PART: gl.constexpr, V: gl.constexpr)
             scores = warpgroup_mma_wait(1, deps=[coming_scores])
             release(rings.k, turn + 1)
             scores = queries.visible_scores(scores, job, sight, cursor, V)
-            weights, top, decay = soften(scores, top, unit, V)
+            weights, top, decay = soften(scores, top, unit)
             total = total * decay + gl.sum(weights, 1)
-            if V.overlap:
-                weights = settle(weights, rings.v, turn)
             acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
             release(rings.v, turn)
             acc, narrowed, turn = acc * rows_like(decay, SUMS), as_operand(weights, DTYPE, V), turn + 1
 
-        release(rings.q, taken * V.consumers + PART)
+        release(rings.q, taken * CONSUMERS + PART)
         coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V), acc, is_async=True)
         factor = queries.finish(top, total, job, work, PART, V)
         acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])

@@ -42,7 +42,9 @@ def natten_begin_backward(
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
     offset, live = row[:, None] * V.block_d + tl.arange(0, V.block_d), row < rows
-    products = tl.load(out + offset, live[:, None]).to(tl.float32) * tl.load(grad_out + offset, live[:, None]).to(tl.float32)
+    products = tl.load(out + offset, live[:, None]).to(tl.float32) * tl.load(grad_out + offset, live[:, None]).to(
+        tl.float32
+    )
     row_lse, delta = tl.load(lse + row, live), tl.sum(products, 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + row, live)

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-# Rows that a warpgroup multiplies at a time.
-ROWS = gl.constexpr(64)
+# A work item's rows, the warpgroups that share them, and each one's.
+TILE, CONSUMERS, ROWS = gl.constexpr(128), gl.constexpr(2), gl.constexpr(64)
 LOG2E = gl.constexpr(1.4426950408889634)
 NEG_INF = gl.constexpr(float("-inf"))
 
@@ -134,8 +134,8 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def ticket_ring(READERS: gl.constexpr) -> Ring:
-    return ring_of(gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, READERS)
+def ticket_ring() -> Ring:
+    return ring_of(gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, CONSUMERS)
 
 
 @gluon.jit
@@ -164,7 +164,9 @@ def await_item(tickets: Ring, turn: gl.tensor) -> gl.tensor:
 @gluon.jit
 def follow_previous_kernel() -> None:
     """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
-    gl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
+    )
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """A step of the online softmax. Its instructions are on each consumer's critical path, so it has as few as are safe.
 
-A weight is `exp2(score * unit - top * unit)`, in one fused multiply-add, which is 5% faster overall than subtracting
+A weight is `exp2(score * unit - top * unit)`, in one fused multiply-add, which is faster than subtracting
 first. But `top * unit` is rounded, so a huge `top` would not get a weight of 1. Such rows do subtract first.
 """
 
@@ -43,12 +43,11 @@ def subtract_rarely(scores: gl.tensor, amounts: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def soften(scores: gl.tensor, top: gl.tensor, unit: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def soften(scores: gl.tensor, top: gl.tensor, unit: gl.tensor) -> gl.tuple:
     """The weights, each row's largest score so far, and the factor for its earlier sums."""
     new_top = gl.maximum(top, gl.max(scores, 1))
     base = gl.where(new_top == NEG_INF, 0.0, new_top)
     huge = gl.abs(base * unit) >= HUGE
-    if V.safe:
-        scores = subtract_rarely(scores, gl.where(huge, base, 0.0))
+    scores = subtract_rarely(scores, gl.where(huge, base, 0.0))
     shift = gl.where(huge, 0.0, -base * unit)
     return gl.exp2(gl.fma(scores, unit, shift[:, None])), new_top, gl.exp2((top - base) * unit)
