@@ -11,7 +11,7 @@ from peers import decode_peers, draft_peers, last_keys, prefill_peers
 from torch import Tensor
 
 from hub_kernels.bench import Inputs, Workload
-from hub_kernels.bench.workload import Clock
+from hub_kernels.bench.workload import Clock, deterministically
 
 DTYPE = torch.bfloat16
 
@@ -29,6 +29,7 @@ class Case:
     served: bool = False
     """As in a model: lengths are on the device, and each call follows a kernel that writes q, which is timed too."""
     train: bool = False
+    deterministic: bool = False
     invariant: bool = False
     drafts: int = 1
     kv_heads: int = 8
@@ -67,6 +68,8 @@ GPU_CASES = [
     Case("prefill-dim256", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=256),
     Case("prefill-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, quick=True),
     Case("prefill-window-train", 1, 32, 16384, window=4096, prefill=True, clocks=("call",), train=True),
+    Case("prefill-train-deterministic", 1, 32, 8192, prefill=True, clocks=("call",), train=True, deterministic=True),
+    Case("prefill-window-train-deterministic", 1, 32, 16384, 4096, True, ("call",), train=True, deterministic=True),
     Case("prefill-dim64-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=64),
     Case("prefill-dim256-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=256),
 ]
@@ -101,7 +104,7 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
 
     floor = flops = None
     if case.prefill:
-        peers = prefill_peers(case.keys, window, device, compiled_peers)
+        peers = {} if case.deterministic else prefill_peers(case.keys, window, device, compiled_peers)
         pairs = sum(min(position + 1, window or case.keys) for position in range(case.keys))
         flops = (14 if case.train else 4) * case.batch * case.heads * pairs * case.head_dim
     else:
@@ -126,7 +129,7 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
         shape=f"B={case.batch} H={case.heads} Hkv={case.kv_heads} Tq={case.queries} Tk={case.keys} "
         f"D={case.head_dim} window={window or 0} bf16",
         inputs=lambda count: _inputs(case, device, count),
-        run=in_context(run),
+        run=deterministically(in_context(run)) if case.deterministic else in_context(run),
         judge=judge,
         bytes=2 * case.batch * rows * case.head_dim * DTYPE.itemsize,
         clocks=case.clocks,

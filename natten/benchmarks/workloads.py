@@ -3,7 +3,7 @@
 import math
 import runpy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hub_kernels.bench import Inputs, Workload, WrongResult
-from hub_kernels.bench.workload import Clock
+from hub_kernels.bench.workload import Clock, deterministically
 
 # From the source, so that the build under test does not judge itself.
 reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "natten" / "_reference.py"))
@@ -83,6 +83,9 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
                 peers["FlexAttention"] = flex(case.grid, window, stride, dilation, device)
             for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
+            if suite == "full" and case.head_dim == 128:  # the only rows that it changes
+                twin = workload(case, kernel, device, {}, train=True)
+                yield replace(twin, name=f"{twin.name}-deterministic", run=deterministically(twin.run))
 
 
 def workload(

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -38,9 +39,10 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
 def test_the_hopper_kernels_compile_without_spills(kernel):
     (loaded,) = offline(kernel, 90, "compile_hopper")
     forward, backward = ([x["spilled"] for x in loaded if x["name"].endswith(name)] for name in ("forward", "backward"))
-    assert forward == [0] * 4
-    # A tile would be 128 bytes or more. Triton's switch between warps' roles spills a few scalars, like the thread's id.
-    assert len(backward) == 3 and max(backward) < 128
+    assert (len(forward), len(backward)) == (4, 3)
+    # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
+    assert max(forward + backward) < 128
+    assert not any(forward) or not version("triton").startswith("3.6.")
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,13 @@ class Forward:
         items = planning.count_items(problem, q_shape[2])
         self.blocks = min(items, gpu.multiprocessors)
         self.numbers = (
-            *_shared_numbers(problem, extras, q_shape[2], k_shape[2]), items,
-            planning.forward_section(problem, k_shape[2]), 0 if extras.new_k is None else extras.new_k.shape[1], k_shape[0], first_stride(extras.sinks),
-        )  # fmt: skip
+            *_shared_numbers(problem, extras, q_shape[2], k_shape[2]),
+            items,
+            planning.forward_section(problem, k_shape[2]),
+            0 if extras.new_k is None else extras.new_k.shape[1],
+            k_shape[0],
+            first_stride(extras.sinks),
+        )
 
     def run(self, qkv: Sequence[Tensor], extras: Extras, out: Tensor, lse: Tensor | None, stream: int) -> None:
         torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need

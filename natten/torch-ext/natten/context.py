@@ -1,4 +1,4 @@
-"""NATTEN's global switches. They remember their settings and change nothing: these kernels are always deterministic."""
+"""NATTEN's global switches. All remember their settings, but only `use_deterministic_algorithms` changes anything."""
 
 from __future__ import annotations
 

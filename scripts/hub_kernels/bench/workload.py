@@ -46,6 +46,20 @@ class Workload:
     """In place of `judge`, where the kernel promises more than its peers do."""
 
 
+def deterministically(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, under `torch.use_deterministic_algorithms(True)`."""
+
+    def run(*inputs: torch.Tensor) -> Any:
+        before = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(True)
+        try:
+            return function(*inputs)
+        finally:
+            torch.use_deterministic_algorithms(before)
+
+    return run
+
+
 def declared_workloads(project: Project, kernel: ModuleType, device: torch.device, suite: str) -> list[Workload]:
     """Calls `workloads(kernel, device, suite)` in `benchmarks/workloads.py`, which may import its siblings."""
     folder = project.path / "benchmarks"
