@@ -90,10 +90,15 @@ def test_cpu_prefill_in_many_blocks(kernel):
 
 
 def test_autocast_changes_nothing(kernel, device):
-    qkv = random_qkv(device, dtype=torch.float32)
-    expected = kernel.hydra(*qkv)
+    qkv = [x.requires_grad_() for x in random_qkv(device, dtype=torch.float32)]
+
+    def step():
+        out = kernel.hydra(*qkv)
+        return out, *torch.autograd.grad(out, qkv, qkv[0])
+
+    expected = step()
     with torch.autocast(device):
-        assert torch.equal(kernel.hydra(*qkv), expected)
+        assert all(map(torch.equal, step(), expected))
 
 
 @pytest.mark.gpu

@@ -2,6 +2,8 @@
 
 import math
 import threading
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,9 +34,20 @@ FUSED = {"hopper_forward", "begin_backward", "hopper_backward", "end_backward"}
 TOKENS = st.integers(1, 700) | st.sampled_from([63, 64, 65, 127, 128, 129, 192, 256, 384])
 
 
+@pytest.fixture
+def few_blocks(kernel, gpu_path, monkeypatch, request):
+    """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
+    runtime, checker, attempts = internal(kernel, "_runtime"), internal(kernel, "_self_check"), []
+    gpu, attempt = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.attempt
+    monkeypatch.setattr(runtime, "describe", lambda device: gpu)
+    monkeypatch.setattr(checker, "attempt", lambda *given: attempts.append(1) or attempt(*given))
+    yield
+    assert bool(attempts) == (request.node.callspec.params["gpu_path"] == "hopper")
+
+
 @pytest.mark.parametrize(("dim", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)])
 @pytest.mark.parametrize("pinned", [False, True])
-def test_any_mask_with_nan_in_unseen_slots(kernel, gpu_path, dim, dtype, pinned):
+def test_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, dim, dtype, pinned):
     @settings(max_examples=60)
     @given(TOKENS, TOKENS, st.booleans(), TOKENS | st.just(2000), st.integers(1, 300), st.data())
     def run(queries, keys, causal, window, first, data):
@@ -52,7 +65,7 @@ def test_any_mask_with_nan_in_unseen_slots(kernel, gpu_path, dim, dtype, pinned)
 
 
 @pytest.mark.parametrize(("members", "pinned"), [(1, False), (2, False), (4, True)])
-def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, gpu_path, monkeypatch, members, pinned):
+def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monkeypatch, members, pinned):
     planning = internal(kernel, "_plan_hopper")
     monkeypatch.setattr(planning, "team_size", lambda *_: members)
 
@@ -73,7 +86,7 @@ def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, gpu_path, monkey
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_packed_sequences_keep_a_nan_to_themselves(kernel, gpu_path, kv_heads):
+def test_packed_sequences_keep_a_nan_to_themselves(kernel, few_blocks, kv_heads):
     @settings(max_examples=25)
     @given(st.lists(st.tuples(TOKENS | st.just(0), TOKENS | st.just(0)), min_size=2, max_size=6), st.booleans())
     def run(sizes, causal):
@@ -190,6 +203,7 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 
     monkeypatch.setattr(launch.Backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
+    monkeypatch.setattr(checker, "TESTED", False)
     capture(lambda: kernel.hydra(*qkv))
     assert checker._verdict is None
     state = torch.cuda.get_rng_state()
@@ -199,3 +213,25 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == bool(fault)
     check(kernel, *qkv)
     check_gradients(kernel, *(x[:, : x.shape[1] // 4] for x in qkv))
+
+
+@on_hopper
+@pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
+def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
+    checker = internal(kernel, "_self_check")
+    qkv = random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)
+    step = partial(gradients, lambda *x: [kernel.hydra(*x)], qkv, qkv[:1])
+    with deterministic():
+        expected = step()
+    for name, value in {"TESTED": False, "_verdict": True}.items():
+        monkeypatch.setattr(checker, name, value)
+    monkeypatch.setattr(internal(kernel, "_launch_hopper").Backward, "run", Mock(side_effect=error))
+    assert_same_bits(step(), expected)
+    assert checker._verdict is verdict
+    assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == (not verdict)
+
+
+def test_a_cache_without_rows(kernel, gpu_path):
+    q, k, v = map(flip, random_qkv("cuda", queries=300, dim=128))
+    rows = torch.zeros(1, dtype=torch.int32, device="cuda")
+    assert not kernel.flash_attn_with_kvcache(q, k[:0], v[:0], cache_seqlens=rows, cache_batch_idx=rows).any()

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -33,6 +34,17 @@ def large(heads=8, dim=128):
     return random_inputs("cuda", (70, 90), heads=heads, dim=dim, dtype=torch.bfloat16)
 
 
+@pytest.fixture
+def few_blocks(kernel, gpu_path, monkeypatch, request):
+    """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
+    runtime, checker, attempts = internal(kernel, "_launch"), internal(kernel, "_self_check"), []
+    gpu, attempt = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.attempt
+    monkeypatch.setattr(runtime, "describe", lambda device: gpu)
+    monkeypatch.setattr(checker, "attempt", lambda *given: attempts.append(1) or attempt(*given))
+    yield
+    assert bool(attempts) == (request.node.callspec.params["gpu_path"] == "hopper")
+
+
 @pytest.mark.parametrize(
     ("window", "stride", "causal", "shape"),
     [
@@ -49,7 +61,7 @@ def large(heads=8, dim=128):
     ],
     ids=str,
 )
-def test_any_grid(kernel, gpu_path, window, stride, causal, shape):
+def test_any_grid(kernel, few_blocks, window, stride, causal, shape):
     spare = {1: 900, 2: 30, 3: 9}[len(window)]
 
     @settings(max_examples=12)
@@ -69,7 +81,7 @@ def test_views_with_nan_around_them_and_unequal_head_strides(kernel, gpu_path):
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(700, 130, False), (130, 700, True), (700, 130, True)])
-def test_full_attention(kernel, gpu_path, queries, keys, causal):
+def test_full_attention(kernel, few_blocks, queries, keys, causal):
     q, k, v = (torch.randn(2, n, 2, 128, device="cuda").bfloat16() for n in (queries, keys, keys))
     mask = torch.ones(queries, keys, dtype=torch.bool)
     function = partial(kernel.attention, is_causal=causal, return_lse=True)
@@ -146,6 +158,7 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 
     monkeypatch.setattr(backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
+    monkeypatch.setattr(checker, "TESTED", False)
     capture(forward)
     assert checker._verdict is None
     state = torch.cuda.get_rng_state()
@@ -153,3 +166,19 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
     assert_same_bits(torch.cuda.get_rng_state(), state)
     assert (len(calls), names) == (1, {"forward" if fault else "hopper_forward"})
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == bool(fault)
+
+
+@on_hopper
+@pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
+def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
+    checker = internal(kernel, "_self_check")
+    inputs = large()
+    step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
+    with deterministic():
+        expected = step()
+    for name, value in {"TESTED": False, "_verdict": True}.items():
+        monkeypatch.setattr(checker, name, value)
+    monkeypatch.setattr(internal(kernel, "_launch_hopper").Backward, "run", Mock(side_effect=error))
+    assert_same_bits(step(), expected)
+    assert checker._verdict is verdict
+    assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == (not verdict)

@@ -47,11 +47,11 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _
     return results[0], results[1] if options.return_lse else None
 
 
-@torch.autocast("cpu", enabled=False)
 def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
     return lambda q, k, v, extras, outcome: _gradients(q, k, v, extras, options, outcome)
 
 
+@torch.autocast("cpu", enabled=False)
 def _gradients(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome
 ) -> tuple[Tensor, ...]:

@@ -36,7 +36,7 @@ class Route(NamedTuple):
 
 
 # The placement of q, k and v, the size of the dim that grows, and what follows from them: the strides, the route, the
-# splits, the floats and counters of scratch, the kernel's arguments from the tensor maps on, and a faster kernel.
+# splits, the floats and counters of scratch, the kernel's arguments from the tensor maps on, and Hopper's variant.
 Launch = tuple[Any, int, Strides, Route, int, int, int, tuple[object, ...], Any]
 
 
@@ -64,6 +64,7 @@ class Attention:
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
         # Most calls lie in memory like the one before, and a model's layers all have as many keys.
         self.last: Launch | None = None
+        self.hopper: tuple[Launch | None, Any] = None, None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> tuple[Tensor, Tensor | None]:
         index, allocate = self.index, _runtime.allocate
@@ -85,10 +86,9 @@ class Attention:
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and wants_tf32(self.dtype)
         last = self.last
         if last is None or last[1] != size or last[0] != placement:
-            last = self.last = self._launch(q, k, v, extras, placement, size, last)
+            last = self.last = self._launch(q, k, v, placement, size, last)
         _, _, strides, (_, planned, attention, merge), splits, floats, counters, numbers, hopper = last
-        if hopper and _self_check.passes(self.device):
-            hopper.run((q, k, v), extras, out, lse, stream)
+        if hopper and _self_check.attempt(self.device, self._specialised, last, (q, k, v), extras, out, lse, stream):
             return out, lse
 
         at = attention.pointer
@@ -120,18 +120,24 @@ class Attention:
                 merge.compile(merged)  # now, not in the middle of a generation
         return out, lse
 
-    def _launch(
-        self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, placement: Any, size: int, last: Launch | None
-    ) -> Launch:
+    def _launch(self, q: Tensor, k: Tensor, v: Tensor, placement: Any, size: int, last: Launch | None) -> Launch:
         strides, route = last[2:4] if last and last[0] == placement else self._route(q, k, v, placement[-1])
         planned, cache = route.plan, self._cache(size)
         splits = planned.splits(cache[0])
         floats = planned.split_floats * splits if splits > 1 else 1
         numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
-        hopper = None
-        if (variant := forward_variant(route.problem, self.gpu, size, splits)) and (backend := _self_check.backend()):
-            hopper = backend.Forward(route.problem, self.gpu, variant, q, k, extras, strides)
+        hopper = forward_variant(route.problem, self.gpu, size, splits) if self.cache_rows else None
         return placement, size, strides, route, splits, floats, planned.counters, numbers, hopper
+
+    def _specialised(self, launch: Launch, qkv: tuple[Tensor, ...], extras: Extras, *rest: Any) -> bool:
+        made_for, call = self.hopper
+        if made_for is not launch:
+            from ._launch_hopper import Forward
+
+            call = Forward(launch[3].problem, self.gpu, launch[-1], qkv[0], qkv[1], extras, launch[2])
+            self.hopper = launch, call
+        call.run(qkv, extras, *rest)
+        return True
 
     def _cache(self, size: int) -> tuple[int, int, int]:
         """The kernels' `keys`, `cache_size` and `holders`."""

@@ -1,4 +1,4 @@
-"""The backward pass on the GPU: one kernel for the queries' gradients, then one for the keys' and values'."""
+"""The backward pass on the GPU: Hopper's, or a kernel for the queries' gradients and one for the keys' and values'."""
 
 from __future__ import annotations
 
@@ -78,19 +78,25 @@ def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: 
     strides, layouts = zip(*(layout_of(heads_first(x, options), (0, 1, 2)) for x in (q, k, v, d_out)))
     problem = problem._replace(q_layout=min(layouts[0], layouts[3]), kv_layout=min(layouts[1:3]))
 
-    given = q, k, extras, outcome, strides
-    portable, fused = Backward(problem, gpu, *given, layouts).run, None
+    portable, made = Backward(problem, gpu, q, k, extras, outcome, strides, layouts), None
     variant = None if options.deterministic else backward_variant(problem, gpu, heads_first(k, options).shape[2])
-    if variant and (backend := _self_check.backend()):
-        fused = backend.Backward(problem, gpu, variant, *given).run
+
+    def fused(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
+        nonlocal made
+        if made is None:
+            from . import _launch_hopper
+
+            assert variant is not None
+            made = _launch_hopper.Backward(problem, gpu, variant, q, k, extras, outcome, strides)
+        return made.run(q, k, v, extras, outcome)
 
     def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
         if copied:
             outcome = outcome._replace(d_out=outcome.d_out.clone(memory_format=torch.contiguous_format))
         with torch.cuda.device_of(q):
             torch.cuda.is_current_stream_capturing()  # binds a context to autograd's thread, which tensor maps need
-            if fused and not torch.are_deterministic_algorithms_enabled() and _self_check.passes(q.device):
-                return fused(q, k, v, extras, outcome)
-            return portable(q, k, v, extras, outcome)
+            allowed = variant and not torch.are_deterministic_algorithms_enabled()
+            grads = _self_check.attempt(q.device, fused, q, k, v, extras, outcome) if allowed else None
+            return grads or portable.run(q, k, v, extras, outcome)
 
     return run

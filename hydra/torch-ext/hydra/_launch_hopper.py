@@ -60,7 +60,7 @@ class Forward:
 
 
 class Backward:
-    """The same for the backward pass, whose fourth tensor is the output's gradient."""
+    """The same for the backward pass, whose fourth tensor is the output's gradient. Its caller binds a context."""
 
     def __init__(
         self, problem: Problem, gpu: Gpu, variant: Variant, q: Tensor, k: Tensor, extras: Extras, outcome: Outcome,

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import threading
 import warnings
-from functools import cache
-from types import ModuleType
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -16,42 +16,40 @@ from torch import Tensor
 
 from . import _runtime
 from ._arguments import NO_EXTRAS, Options, Outcome
+from ._device.numerics import INTERPRETED
 from ._plan_hopper import variant_of
 
-TESTED_RELEASES = ("3.6.",)
+TESTED = triton.__version__.startswith("3.6.")
 TOLERANCE = 0.01  # of each result's norm; bf16 rounding stays below half of it
 
 _lock = threading.Lock()
-_verdict: bool | None = True if triton.__version__.startswith(TESTED_RELEASES) else None
+_verdict: bool | None = False if INTERPRETED else TESTED or None
 
 
-@cache
-def backend() -> ModuleType | None:
+def attempt(device: torch.device, launch: Callable[..., Any], *arguments: Any) -> Any:
+    """What `launch` returns, or None if the portable kernels must do the work. They also need less memory."""
+    global _verdict
     try:
-        from . import _launch_hopper
-    except Exception as error:  # Whatever a changed Gluon raises, the portable kernels still work.
+        if _verdict is None and not torch.cuda.is_current_stream_capturing():  # The check reads its results back.
+            with _lock:
+                if _verdict is None:
+                    _compare(device)
+                    _verdict = True
+        return launch(*arguments) if _verdict else None
+    except torch.cuda.OutOfMemoryError:
+        return None
+    except Exception as error:  # Whatever a changed Gluon raises, for any variant, the portable kernels still work.
+        if TESTED:
+            raise
+        _verdict = False
         _warn(repr(error))
         return None
-    return _launch_hopper
 
 
-def passes(device: torch.device) -> bool:
-    global _verdict
-    if _verdict is None and not torch.cuda.is_current_stream_capturing():  # The check reads its results back.
-        with _lock:
-            _verdict = _agree(device) if _verdict is None else _verdict
-    return bool(_verdict)
-
-
-def _agree(device: torch.device) -> bool:
-    try:
-        errors = [((ours.float() - right).norm() / right.float().norm()).item() for ours, right in _sample(device)]
-        if all(error <= TOLERANCE for error in errors):
-            return True
-        _warn(f"their relative errors were {errors}")
-    except Exception as error:
-        _warn(repr(error))
-    return False
+def _compare(device: torch.device) -> None:
+    errors = [((ours.float() - right).norm() / right.float().norm()).item() for ours, right in _sample(device)]
+    if not all(error <= TOLERANCE for error in errors):
+        raise ArithmeticError(f"their relative errors were {errors}")
 
 
 def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:

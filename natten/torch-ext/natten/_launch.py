@@ -54,18 +54,23 @@ class Call:
         self.spec, self.index, self.gpu = spec, inputs.q.get_device(), describe(inputs.q.device)
         self.fp32 = inputs.q.dtype is torch.float32
         self.bindings: dict[tuple[Role, bool], Binding] = {}
+        self.made: Any = None  # the call on Hopper's kernels
 
-    def specialised(self, inputs: Inputs, backward: bool) -> Any:
-        """The call on the warp-specialised kernels, if those are faster."""
+    def plan_hopper(self, inputs: Inputs, backward: bool) -> _plan_hopper.Variant | None:
         if inputs.extra_k is not None or self.spec.scale < SMALLEST_SCALE:
             return None
-        problem = problem_of(
-            self.spec, dict(zip("qkv", inputs[:3])), ("q", "k", "v"), False, inputs.q_offsets is not None
-        )
-        variant = _plan_hopper.plan(problem, backward, self.gpu, inputs.q.shape, inputs.k.shape)
-        if not (variant and (backend := _self_check.backend())):
-            return None
-        return (backend.Backward if backward else backend.Forward)(self.spec, self.gpu, variant)
+        given = dict(zip("qkv", inputs[:3]))
+        problem = problem_of(self.spec, given, tuple(given), False, inputs.q_offsets is not None)
+        return _plan_hopper.plan(problem, backward, self.gpu, inputs.q.shape, inputs.k.shape)
+
+    def specialised(self, variant: _plan_hopper.Variant, *arguments: Any) -> bool:
+        if self.made is None:
+            from . import _launch_hopper
+
+            kind = _launch_hopper.Backward if variant.transposed else _launch_hopper.Forward
+            self.made = kind(self.spec, self.gpu, variant)
+        self.made.run(*arguments, current_stream(self.index))
+        return True
 
     def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
         tf32 = self.fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -83,7 +88,7 @@ class Forward(Call):
         rows = inputs.q.shape[:-1]
         self.out = dense((*rows, inputs.v.shape[-1]), inputs.q.dtype)
         self.lse = dense(rows, torch.float32) if want_lse else None
-        self.hopper = self.specialised(inputs, False)
+        self.hopper = self.plan_hopper(inputs, False)
 
     def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
         """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
@@ -117,8 +122,7 @@ class Forward(Call):
                 return self(inputs)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
-        if self.hopper and _self_check.passes(out.device):
-            self.hopper.run(inputs[:3], out, lse, current_stream(self.index))
+        if self.hopper and _self_check.attempt(out.device, self.specialised, self.hopper, inputs[:3], out, lse):
             return out, lse
         if q_offsets is not None:  # No block owns the padding after the last sequence.
             out.zero_()
@@ -136,7 +140,7 @@ class Backward(Call):
         batch, *grid, heads, _ = inputs.q.shape
         _, (batch_stride, head_stride, *grid_strides), _ = dense((batch, heads, *grid, SUMMARY), torch.float32)
         self.summary = (batch, *grid, heads, SUMMARY), (batch_stride, *grid_strides[:-1], head_stride, 1), torch.float32
-        self.hopper = self.specialised(inputs, True)
+        self.hopper = self.plan_hopper(inputs, True)
 
     def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
         if self.index != current_device():
@@ -144,8 +148,8 @@ class Backward(Call):
                 return self.run(inputs, outcome)
         q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
         grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
-        if self.hopper and not _deterministic() and _self_check.passes(q.device):
-            self.hopper.run(inputs, outcome, grads, current_stream(self.index))
+        fused = self.hopper and not _deterministic()
+        if fused and _self_check.attempt(q.device, self.specialised, self.hopper, inputs, outcome, grads):
             return grads
         if q_offsets is not None:
             torch._foreach_zero_(grads)

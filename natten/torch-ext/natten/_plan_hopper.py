@@ -43,11 +43,8 @@ class Variant:
 
 def plan(problem: Problem, backward: bool, gpu: Gpu, q_shape: Sequence[int], k_shape: Sequence[int]) -> Variant | None:
     plain = problem.mappable and problem.element_size == 2 and not (problem.dilated or problem.packed)
-    if (
-        gpu.capability != (9, 0)
-        or not plain
-        or problem.dims not in ((128, 128), (128, 128) if backward else (256, 256))
-    ):
+    widths = (128,) if backward else (128, 256)
+    if gpu.capability != (9, 0) or not plain or problem.dims not in zip(widths, widths):
         return None
     variant = variant_of(problem.axes, problem.group, problem.dims[0], backward)
     rows, columns = (k_shape, q_shape) if backward else (q_shape, k_shape)
