@@ -132,10 +132,10 @@ def test_equal_scores_of_any_size_give_the_mean(kernel, gpu_path, dtype, size, s
     torch.testing.assert_close(lse.double(), expected[1] + score, rtol=2e-6, atol=1e-5)
 
 
-@pytest.mark.parametrize("step", [-3.0, -0.011, -0.004, 0.004, 0.011, 3.0])
+@pytest.mark.parametrize("step", [-0.3, -0.011, -0.004, 0.004, 0.011, 0.3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_scores_that_climb_or_fall_along_the_keys(kernel, gpu_path, step, dtype):
-    """So a row's largest score moves in every tile, in every few, or never."""
+    """A row's largest score moves in every tile, in every few, or never. Steeper ones outgrow fp32's precision."""
     q, k, v = random_qkv("cuda", queries=200, keys=1500, dim=128, dtype=dtype)
     q[..., 0], k[..., 0] = math.sqrt(128), step * torch.arange(1500, device="cuda")
     out, lse = kernel.hydra(q, k, v, return_lse=True)

@@ -147,6 +147,13 @@ def test_gradcheck_on_the_cpu(kernel):
     assert torch.autograd.gradcheck(function, [x.requires_grad_() for x in inputs])
 
 
+@pytest.mark.parametrize(("width", "dilation"), [(7, 1), (21, 1), (22, 1), (23, 1), (43, 2), (45, 2)])
+def test_a_box_that_spans_the_window_but_not_always_its_queries(kernel, triton_device, width, dilation):
+    """Boxes are 16 wide. Of a row of 22, the keys 8 to 15 are seen by the 17 queries from 5 on."""
+    inputs = random_inputs(triton_device, (8, width), heads=1, dim=32, dtype=torch.bfloat16)
+    check(kernel, inputs, 7, dilation=(1, dilation))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("grid", "dim", "window"),

@@ -18,6 +18,7 @@ from ._device.numerics import INTERPRETED
 from ._launcher import Launcher, Parameter, Type
 from ._plan import SUMMARY, Variant, plan
 from ._problem import Spec, ceil_div
+from ._tiling import spans_axis
 from ._tuning import Gpu, Problem, Role
 
 Tensors = tuple[Optional[Tensor], ...]
@@ -58,6 +59,9 @@ class Binding:
             variant = replace(variant, far=True)
 
         rows, columns = (given["k"], given["q"]) if role.transposed else (given["q"], given["k"])
+        last = spec.axes[-1], rows.shape[-3], variant.rows.sides[-1], variant.columns.sides[-1]
+        if variant.rank > 1 and spans_axis(*last, role.transposed):
+            variant = replace(variant, columns=replace(variant.columns, spanning=True))
         sequences = 0 if offsets is None else len(offsets) - 1
         axes = tuple(
             (own, other, axis.window, axis.dilation, ceil_div(ceil_div(own, axis.dilation), side) + sequences)

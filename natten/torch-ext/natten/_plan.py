@@ -28,6 +28,7 @@ class Shape:
     pitches: tuple[int, ...]
     size: int
     masks: Masks  # which boxes of a sweep get one
+    spanning: bool = False  # One box covers a sweep's last axis, so that axis's masks and offsets leave the loop.
 
     @staticmethod
     def of(sides: tuple[int, ...], masks: Masks = "always") -> Shape:

@@ -67,3 +67,19 @@ def _sweep(axis: Axis, rows: int, columns: int, transposed: bool) -> Sweep:
         boxes += ceil_div(stop - start, columns)
         uncut += max((shared_stop - start) // columns - ceil_div(shared_start - start, columns), 0)
     return Sweep(boxes / len(firsts), uncut / len(firsts))
+
+
+@lru_cache(maxsize=1024)
+def spans_axis(axis: Axis, length: int, rows: int, columns: int, transposed: bool) -> bool:
+    """Whether one box's side of `columns` covers all that a side of `rows` meets, everywhere along the axis."""
+    if axis.window + ceil_div(rows - 1, axis.stride) * axis.stride > columns:
+        return False
+    # Windows stay whole at the borders, so more queries see the keys near them. How many depends on the length.
+    for tokens in {length // axis.dilation, ceil_div(length, axis.dilation)} if transposed else ():
+        first_query: dict[int, int] = {}
+        for query in range(tokens):
+            keys = axis.keys(query, tokens)
+            for box in range(keys.start // rows, ceil_div(keys.stop, rows)):
+                if query - first_query.setdefault(box, query) >= columns:
+                    return False
+    return True

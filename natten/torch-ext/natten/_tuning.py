@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ._problem import Axis, power_of_two
-from ._tiling import best_tiling
+from ._tiling import best_tiling, spans_axis
 
 # From this many keys on, a forward call lasts long enough to pay for encoding tensor maps on the host.
 LARGE_WINDOW = 2048
@@ -103,11 +103,16 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
             return Tiles(128, 64, 8, 2, tma, 128)  # Taller boxes waste nothing here, and halve the reads.
         if tma:
             return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
-        return Tiles(64, 32, 4, 3) if wasteful or (short and width != 64) else Tiles(64, 64, 4, 3, False, lean)
+        spanning = len(problem.axes) > 1 and spans_axis(problem.axes[-1], 0, narrow.rows[-1], narrow.columns[-1], False)
+        small = wasteful or (short and (width != 64 or spanning))
+        return Tiles(64, 32, 4, 3) if small else Tiles(64, 64, 4, 3, False, lean)
     if role is Role.QUERIES:
         if wasteful or (short and width < (64 if tma else 128)):
             return Tiles(64, 32, 4, 3)
         return Tiles(64, 64, 4, 2, tma, None if tma else lean)
     if width == 128:
         return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)
-    return Tiles(64, 32, 4, 3) if short else Tiles(64, 64, 4, 3, tma and problem.large)
+    if short:  # Five blocks fit a multiprocessor with 96 registers.
+        simple = hopper and width <= 32 and problem.alignment == 8 and len(problem.axes) < 3
+        return Tiles(64, 32, 4, 3, False, 96 if simple else None)
+    return Tiles(64, 64, 4, 3, tma and problem.large)

@@ -173,7 +173,7 @@ def boxes_along(interval: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
 def sweep_length(spans: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
     """At least 1, and visibly so: ptxas makes the tensor cores wait at every instruction of a loop that may not run."""
     steps = 1
-    for AXIS in tl.static_range(len(spans)):
+    for AXIS in tl.static_range(len(spans) - SHAPE.spanning):
         _, joint, _ = spans[AXIS]
         steps *= boxes_along(joint, SHAPE.sides[AXIS])
     return tl.maximum(steps, 1)
@@ -187,7 +187,9 @@ def sweep_box(spans: tl.tuple, step: tl.tensor, SHAPE: tl.constexpr) -> Box:
     for AXIS in tl.static_range(len(spans) - 1, -1, -1):
         _, joint, _ = spans[AXIS]
         index = step
-        if AXIS > 0:
+        if SHAPE.spanning and AXIS == len(spans) - 1:
+            index = 0
+        elif AXIS > 0:
             step, index = divide(step, boxes_along(joint, SHAPE.sides[AXIS]))
         origin, limit = (joint[0] + index * SHAPE.sides[AXIS],) + origin, (joint[1],) + limit
     return Box(origin, limit)
