@@ -41,7 +41,7 @@ from .rings import (
     take_tile,
     ticket_ring,
     tiles_for,
-)  # fmt: skip
+)
 
 
 class Rings(NamedTuple):

@@ -32,7 +32,7 @@ from .rings import (
     take_tile,
     ticket_ring,
     tiles_for,
-)  # fmt: skip
+)
 from .softmax import soften
 
 
