@@ -117,7 +117,7 @@ def compile_all(kernel, driver):
 
 
 def compile_hopper(kernel, driver):
-    """What the warp-specialised kernels' self-check loads, and then every other option of theirs."""
+    """What the warp-specialised kernels' self-check loads, and then every other option that plans give them."""
     internal(kernel, "_self_check")._sample(torch.device("cpu"))
     force_path(kernel, setattr, hopper=True)
     options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}
@@ -129,7 +129,7 @@ def compile_hopper(kernel, driver):
         torch.tensor([0, 64], dtype=torch.int32),
         [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64, dim=96)],
     )
-    kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64, softcap=5.0).sum().backward()
+    kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64).sum().backward()
     return [entry for entry in driver.loaded if "hopper" in entry["name"]]
 
 

@@ -75,6 +75,7 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     problem, gpu = problem._replace(**changes), types.Gpu((9, 0), 132, SHARED_MEMORY[90])
     assert bool(planning.forward_variant(problem, gpu, keys, 1)) == forward
     assert getattr(planning.backward_variant(problem, gpu, keys), "members", None) == members
+    assert not planning.backward_variant(problem._replace(options=options._replace(softcap=30.0)), gpu, keys)
     assert not planning.forward_variant(problem, gpu._replace(capability=(10, 0)), keys, 1)
 
 

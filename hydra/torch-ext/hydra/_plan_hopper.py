@@ -75,6 +75,8 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
+    if problem.options.softcap:  # Its slopes take more registers, which Triton 3.9 spills.
+        return False
     enough = count_items(problem, keys) >= MIN_OCCUPANCY * gpu.multiprocessors
     return problem.block_d == 128 and enough and _span(problem, keys) >= MIN_SPAN
 

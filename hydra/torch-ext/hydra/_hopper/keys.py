@@ -134,10 +134,10 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
     """And the slope of their cap."""
     scores, first, slope = capped(products, job.gain, V), cursor[0], 1.0
+    if V.softcap:
+        slope = 1 - scores * scores
     if (first < sight.all_start) | (first + ROWS > sight.all_stop):
         scores = gl.where(within(first, sight.start, sight.stop, columns_of(scores)), scores, NEG_INF)
-    if V.softcap:
-        slope = gl.maximum(1 - scores * scores, 0.0)  # Hidden ones are -inf.
     return scores, slope
 
 

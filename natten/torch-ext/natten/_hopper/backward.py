@@ -156,13 +156,8 @@ def start_tile(
 
     scores, slope = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
     shift = rings.shifts.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
-    weights = gl.exp2(scores * (job.unit * LOG2E) + shift[None, :])
-    if len(gl.to_tensor(slope).shape) == 0:  # 1, without a cap
-        weights = settle(weights, rings.q, turn)
-        sloped = weights
-    else:  # There are no registers for both in fp32.
-        sloped, weights = weights * slope, weights.to(DTYPE)
-    d_scores = (sloped * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
+    weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
+    d_scores = (weights * slope * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 
     factors = as_operand(weights, DTYPE, V), as_operand(d_scores, DTYPE, V)
     LATER: gl.constexpr = grads is not None
