@@ -140,6 +140,13 @@ def build(project: Project, backend: str, sources: dict[str, bytes]) -> Path:
     return project.path / "build" / variant.name
 
 
+def test_copy(project: Project, variant: Path) -> int:
+    """Importing the variant itself would leave bytecode in it, which the builder uploads."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(variant, Path(folder, variant.name))
+        return run_pytest(project.path / "tests", [], {"KERNEL_VARIANT": str(copy), "PYTHONPATH": ""})  # no tool
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
@@ -155,8 +162,7 @@ def main() -> None:
         sources = source_set(alone)
         projects.write_tree(out / "sources" / kernel.name, sources)
         variant = build(alone, arguments.backend, sources)
-        variables = {"KERNEL_VARIANT": str(variant), "PYTHONPATH": ""}  # without the tool
-        if arguments.test and run_pytest(alone.path / "tests", [], variables):
+        if arguments.test and test_copy(alone, variant):
             sys.exit(f"tests failed for {kernel.name}")
 
 

@@ -36,8 +36,7 @@ def test_publish_uploads_what_the_builder_would_and_the_card_and_the_benchmark_r
     run(sys.executable, "-m", "hub_kernels", "publish", folder, **variables)
     # To a noarch kernel, `publish` has added the CUDA variant.
     ours = {path: data for path, data in hub.files(repo_id, "v1").items() if not path.startswith("build/torch-cuda/")}
-    # The builder also uploads the bytecode that importing the variant has left there.
-    assert ours == {path: data for path, data in hub.files("builder/kernel", "v1").items() if "__pycache__" not in path}
+    assert ours == hub.files("builder/kernel", "v1")
     assert hub.files(repo_id, "main") == hub.files("builder/kernel", "main")
 
     card = hub.files(repo_id, "main")["README.md"].decode()
@@ -56,8 +55,8 @@ def test_publish_uploads_what_the_builder_would_and_the_card_and_the_benchmark_r
     assert len(results) >= 2 and all(result.get("verified") or kernel == "overhead-mre" for result in results)
 
 
-def test_the_builders_ci_test_runs_tests_on_what_nix_sees(run, built, kernel):
-    (variant,) = (built / kernel / "build").glob("torch*-cpu*")
+def test_the_builders_ci_test_runs_tests_on_what_nix_sees(run, built, kernel, tmp_path):
+    (variant,) = shutil.copytree(built / kernel / "build", tmp_path / "build").glob("torch*-cpu*")
     variables = {"PYTHONPATH": variant, "LOCAL_KERNELS": f"owner/{kernel}={variant.parent}"}
     arguments = [str(built / "sources" / kernel / "tests"), "-m", "kernels_ci", "-p", "no:cacheprovider", "-q"]
     arguments += ["-k", "not interpreter"]  # A CPU torch comes without Triton.

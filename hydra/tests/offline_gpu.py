@@ -129,6 +129,7 @@ def compile_hopper(kernel, driver):
         torch.tensor([0, 64], dtype=torch.int32),
         [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64, dim=96)],
     )
+    kernel.flash_attn_varlen_func(*packed, cu, cu, 64, 64, softcap=5.0)
     kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64).sum().backward()
     return [entry for entry in driver.loaded if "hopper" in entry["name"]]
 

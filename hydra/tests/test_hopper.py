@@ -85,14 +85,14 @@ def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monk
     run()
 
 
-@pytest.mark.parametrize("kv_heads", [1, 2])
-def test_packed_sequences_keep_a_nan_to_themselves(kernel, few_blocks, kv_heads):
+@pytest.mark.parametrize(("kv_heads", "softcap"), [(1, 0.0), (2, 0.0), (1, 9.0), (2, 9.0)])
+def test_packed_sequences_keep_a_nan_to_themselves(kernel, few_blocks, kv_heads, softcap):
     @settings(max_examples=25)
     @given(st.lists(st.tuples(TOKENS | st.just(0), TOKENS | st.just(0)), min_size=2, max_size=6), st.booleans())
     def run(sizes, causal):
         cu_q, cu_k = (starts(lengths, "cuda") for lengths in zip((70, 70), *sizes, (70, 70), strict=True))
         q, k, v = (flip(x)[0] for x in random_qkv("cuda", 1, 2, kv_heads, int(cu_q[-1]), int(cu_k[-1]), 96))
-        weights, options = torch.randn_like(q), {"window_size": (300, 150), "softcap": 9.0}
+        weights, options = torch.randn_like(q), {"window_size": (300, 150), "softcap": softcap}
         for x in (q, k, v, weights):
             x[:70] = x[-70:] = torch.nan
 

@@ -48,7 +48,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
 def test_the_hopper_kernels_compile_without_spills(kernel):
     loaded = offline(kernel, 90, "compile_hopper")
     forward, backward = ([x["spilled"] for x in loaded if x["name"].endswith(name)] for name in ("forward", "backward"))
-    assert (len(forward), len(backward)) == (4, 2)
+    assert (len(forward), len(backward)) == (5, 2)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128
     assert not any(forward) or not version("triton").startswith("3.6.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _runtime, _scratch, _self_check
+from . import _runtime, _scratch
 from ._arguments import Extras, Options, heads_first, lse_shape
 from ._device.attention import hydra_attention
 from ._device.splits import hydra_merge_splits
@@ -22,6 +22,7 @@ from ._plan_hopper import forward_variant
 from ._problem import Layout, Problem
 from ._runtime import Strides, boxes, contiguous, dtypes_of, first_stride, layout_of, problem_of, wants_tf32
 from ._scales import scale_strides
+from ._self_check import Deferred
 
 READ_EXTRAS = Extras._fields.index("new_k")  # The others are for appending.
 FIRST_MAP, FIRST_EXTRA = 7, 9  # among the kernel's arguments
@@ -35,9 +36,17 @@ class Route(NamedTuple):
     merge: Launcher | None
 
 
-# The placement of q, k and v, the size of the dim that grows, and what follows from them: the strides, the route, the
-# splits, the floats and counters of scratch, the kernel's arguments from the tensor maps on, and Hopper's variant.
-Launch = tuple[Any, int, Strides, Route, int, int, int, tuple[object, ...], Any]
+class Launch(NamedTuple):
+    """What follows from its first two fields."""
+
+    placement: Any  # of q, k and v in memory
+    size: int  # of the dim that grows
+    strides: Strides
+    route: Route
+    splits: int
+    floats: int  # of scratch
+    numbers: tuple[object, ...]  # the kernel's arguments from the tensor maps on
+    hopper: Deferred | None
 
 
 class Attention:
@@ -64,7 +73,6 @@ class Attention:
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
         # Most calls lie in memory like the one before, and a model's layers all have as many keys.
         self.last: Launch | None = None
-        self.hopper: tuple[Launch | None, Any] = None, None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> tuple[Tensor, Tensor | None]:
         index, allocate = self.index, _runtime.allocate
@@ -85,17 +93,17 @@ class Attention:
         misaligned = (q_at | k_at | v_at) & 15 and (q_at & 15, k_at & 15, v_at & 15)
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and wants_tf32(self.dtype)
         last = self.last
-        if last is None or last[1] != size or last[0] != placement:
+        if last is None or last.size != size or last.placement != placement:
             last = self.last = self._launch(q, k, v, placement, size, last)
-        _, _, strides, (_, planned, attention, merge), splits, floats, counters, numbers, hopper = last
-        if hopper and _self_check.attempt(self.device, self._specialised, last, (q, k, v), extras, out, lse, stream):
+        _, _, strides, (_, planned, attention, merge), splits, floats, numbers, hopper = last
+        if hopper and hopper(q, k, v, extras, (out, lse)):
             return out, lse
 
         at = attention.pointer
         arguments: list[object] = [q_at, k_at, v_at] if at is ADDRESS else [q, at(k), at(v)]
         arguments += at(out), None if lse is None else at(lse)
-        if counters:
-            partials, zeros = _scratch.borrow(self.device, stream, floats, counters)
+        if planned.counters:
+            partials, zeros = _scratch.borrow(self.device, stream, floats, planned.counters)
             arguments += at(partials), at(zeros)
         elif merge:  # Another thread may launch on this stream between our two kernels, so they share no scratch.
             partials = allocate((floats,), (1,), torch.float32)
@@ -121,23 +129,17 @@ class Attention:
         return out, lse
 
     def _launch(self, q: Tensor, k: Tensor, v: Tensor, placement: Any, size: int, last: Launch | None) -> Launch:
-        strides, route = last[2:4] if last and last[0] == placement else self._route(q, k, v, placement[-1])
+        if last and last.placement == placement:
+            strides, route = last.strides, last.route
+        else:
+            strides, route = self._route(q, k, v, placement[-1])
         planned, cache = route.plan, self._cache(size)
         splits = planned.splits(cache[0])
         floats = planned.split_floats * splits if splits > 1 else 1
         numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
-        hopper = forward_variant(route.problem, self.gpu, size, splits) if self.cache_rows else None
-        return placement, size, strides, route, splits, floats, planned.counters, numbers, hopper
-
-    def _specialised(self, launch: Launch, qkv: tuple[Tensor, ...], extras: Extras, *rest: Any) -> bool:
-        made_for, call = self.hopper
-        if made_for is not launch:
-            from ._launch_hopper import Forward
-
-            call = Forward(launch[3].problem, self.gpu, launch[-1], qkv[0], qkv[1], extras, launch[2])
-            self.hopper = launch, call
-        call.run(qkv, extras, *rest)
-        return True
+        variant = forward_variant(route.problem, self.gpu, size if self.cache_rows else 0, splits)
+        hopper = variant and Deferred(self.device, "Forward", route.problem, self.gpu, variant, strides)
+        return Launch(placement, size, strides, route, splits, floats, numbers, hopper)
 
     def _cache(self, size: int) -> tuple[int, int, int]:
         """The kernels' `keys`, `cache_size` and `holders`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import _runtime, _self_check
+from . import _runtime
 from ._arguments import Extras, Options, Outcome, heads_first
 from ._device.key_gradients import hydra_key_gradients
 from ._device.query_gradients import hydra_query_gradients
@@ -16,6 +16,7 @@ from ._plan import gain_and_unit, plan_gradients
 from ._plan_hopper import backward_variant
 from ._problem import Gpu, Layout, Problem
 from ._runtime import Strides, boxes, contiguous, dtypes_of, first_stride, layout_of, problem_of
+from ._self_check import Deferred
 
 Gradients = Callable[[Tensor, Tensor, Tensor, Extras, Outcome], tuple[Tensor, ...]]
 
@@ -78,25 +79,16 @@ def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: 
     strides, layouts = zip(*(layout_of(heads_first(x, options), (0, 1, 2)) for x in (q, k, v, d_out)))
     problem = problem._replace(q_layout=min(layouts[0], layouts[3]), kv_layout=min(layouts[1:3]))
 
-    portable, made = Backward(problem, gpu, q, k, extras, outcome, strides, layouts), None
+    portable = Backward(problem, gpu, q, k, extras, outcome, strides, layouts)
     variant = None if options.deterministic else backward_variant(problem, gpu, heads_first(k, options).shape[2])
-
-    def fused(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
-        nonlocal made
-        if made is None:
-            from . import _launch_hopper
-
-            assert variant is not None
-            made = _launch_hopper.Backward(problem, gpu, variant, q, k, extras, outcome, strides)
-        return made.run(q, k, v, extras, outcome)
+    fused = variant and Deferred(q.device, "Backward", problem, gpu, variant, strides)
 
     def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
         if copied:
             outcome = outcome._replace(d_out=outcome.d_out.clone(memory_format=torch.contiguous_format))
         with torch.cuda.device_of(q):
             torch.cuda.is_current_stream_capturing()  # binds a context to autograd's thread, which tensor maps need
-            allowed = variant and not torch.are_deterministic_algorithms_enabled()
-            grads = _self_check.attempt(q.device, fused, q, k, v, extras, outcome) if allowed else None
+            grads = fused and not torch.are_deterministic_algorithms_enabled() and fused(q, k, v, extras, outcome)
             return grads or portable.run(q, k, v, extras, outcome)
 
     return run

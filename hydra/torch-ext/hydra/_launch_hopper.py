@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -23,19 +23,19 @@ from ._runtime import Strides, contiguous, dtypes_of, first_stride, tensor_map
 
 # The fields of a tensor map, but for its tensor.
 Fields = dict[str, Any]
+# The output and the lse.
+Results = tuple[Tensor, Optional[Tensor]]
 
 
 class Forward:
     """For the calls whose tensors lie in memory alike."""
 
     def __init__(
-        self, problem: Problem, gpu: Gpu, variant: Variant, q: Tensor, k: Tensor, extras: Extras, strides: Strides
-    ) -> None:
-        options = problem.options
-        q_shape, k_shape = (heads_first(x, options).shape for x in (q, k))
-        self.launcher = launcher_for(
-            hydra_hopper_forward, variant, q.device, dtypes_of((q, *extras)), options.return_lse
-        )
+        self, problem: Problem, gpu: Gpu, variant: Variant, strides: Strides,
+        q: Tensor, k: Tensor, extras: Extras, results: Results,
+    ) -> None:  # fmt: skip
+        q_shape, k_shape = (heads_first(x, problem.options).shape for x in (q, k))
+        self.launcher = launcher_for(hydra_hopper_forward, variant, q.device, dtypes_of((*results, *extras)))
         self.maps = (
             _boxes(q.dtype, q_shape, strides[:4], (ROWS, variant.block_d)),
             *(_clipped(q.dtype, k_shape, own, variant.block_n, variant) for own in (strides[4:8], strides[8:])),
@@ -51,20 +51,22 @@ class Forward:
             first_stride(extras.sinks),
         )
 
-    def run(self, qkv: Sequence[Tensor], extras: Extras, out: Tensor, lse: Tensor | None, stream: int) -> None:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, results: Results) -> Results:
         torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
-        counter = _scratch.borrow(out.device, stream, 1, 1)[1]
+        stream = _runtime.current_stream(q.get_device())
+        counter = _scratch.borrow(q.device, stream, 1, 1)[1]
         indices = extras.lengths, extras.sinks, extras.cache_rows, extras.leftpad, extras.q_starts, extras.k_starts
-        pointers = self.launcher.pointers((out, lse, counter, *indices))
-        self.launcher.launch(self.blocks, stream, (*_bind(self.maps, qkv), *pointers, *self.numbers))
+        pointers = self.launcher.pointers((*results, counter, *indices))
+        self.launcher.launch(self.blocks, stream, (*_bind(self.maps, (q, k, v)), *pointers, *self.numbers))
+        return results
 
 
 class Backward:
     """The same for the backward pass, whose fourth tensor is the output's gradient. Its caller binds a context."""
 
     def __init__(
-        self, problem: Problem, gpu: Gpu, variant: Variant, q: Tensor, k: Tensor, extras: Extras, outcome: Outcome,
-        strides: Sequence[Strides],
+        self, problem: Problem, gpu: Gpu, variant: Variant, strides: Sequence[Strides],
+        q: Tensor, k: Tensor, extras: Extras, outcome: Outcome,
     ) -> None:  # fmt: skip
         q_shape, k_shape = (heads_first(x, problem.options).shape for x in (q, k))
         (batch, heads, tokens, _), keys, width = q_shape, k_shape[2], variant.block_d

@@ -31,7 +31,7 @@ class Variant:
     gain: bool
     softcap: bool
     pass_rows: int = 32  # for a block of the kernels before and after the backward one
-    page_size: int = 0
+    page_size: int = 0  # for `sequence_at`
     warps: int = 4  # of the first consumer; the kernel adds the others
     stages: int = 2
     registers: int | None = None
@@ -47,7 +47,8 @@ def forward_variant(problem: Problem, gpu: Gpu, keys: int, splits: int) -> Varia
 def backward_variant(problem: Problem, gpu: Gpu, keys: int) -> Variant | None:
     options = problem.options
     gap = options.pinned and keys - problem.queries - options.behind > options.pinned  # of keys that no query sees
-    if gap or problem.block_d > 128 or not (backward_pays(problem, gpu, keys) and _possible(problem, gpu, keys)):
+    spills = problem.block_d > 128 or options.softcap  # The cap's slopes need more registers than there are.
+    if gap or spills or not (backward_pays(problem, gpu, keys) and _possible(problem, gpu, keys)):
         return None
     return variant_of(problem, team_size(problem, gpu, keys))
 
@@ -75,8 +76,6 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
-    if problem.options.softcap:  # Its slopes take more registers, which Triton 3.9 spills.
-        return False
     enough = count_items(problem, keys) >= MIN_OCCUPANCY * gpu.multiprocessors
     return problem.block_d == 128 and enough and _span(problem, keys) >= MIN_SPAN
 

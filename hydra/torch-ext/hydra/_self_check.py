@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton
@@ -24,6 +24,24 @@ TOLERANCE = 0.01  # of each result's norm; bf16 rounding stays below half of it
 
 _lock = threading.Lock()
 _verdict: bool | None = False if INTERPRETED else TESTED or None
+
+
+class Deferred:
+    """A call of `_launch_hopper`, prepared from its plan and its first arguments, where a failure is caught."""
+
+    def __init__(self, device: torch.device, kind: Literal["Forward", "Backward"], *planned: Any) -> None:
+        self.device, self.kind, self.planned = device, kind, planned
+        self.call: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return attempt(self.device, self._run, *arguments)
+
+    def _run(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+        if self.call is None:
+            from . import _launch_hopper
+
+            self.call = getattr(_launch_hopper, self.kind)(*self.planned, q, k, *rest)
+        return self.call.run(q, k, v, *rest)
 
 
 def attempt(device: torch.device, launch: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,9 +87,9 @@ def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
 
     problem, gpu = _runtime.problem_of(q, k, NO_EXTRAS, options), _runtime.describe(device)._replace(multiprocessors=3)
     results, strides = (torch.zeros_like(out), torch.zeros_like(lse)), [x.stride() for x in (q, k, v, d_out)]
-    forward = _launch_hopper.Forward(problem, gpu, variant_of(problem), q, k, NO_EXTRAS, sum(strides[:3], ()))
-    forward.run((q, k, v), NO_EXTRAS, *results, _runtime.current_stream(q.get_device()))
-    backward = _launch_hopper.Backward(problem, gpu, variant_of(problem, 1), q, k, NO_EXTRAS, outcome, strides)
+    forward = _launch_hopper.Forward(problem, gpu, variant_of(problem), sum(strides[:3], ()), q, k, NO_EXTRAS, results)
+    forward.run(q, k, v, NO_EXTRAS, results)
+    backward = _launch_hopper.Backward(problem, gpu, variant_of(problem, 1), strides, q, k, NO_EXTRAS, outcome)
     return list(zip((*results, *backward.run(q, k, v, NO_EXTRAS, outcome)), (out, lse, *grads)))
 
 

@@ -50,20 +50,28 @@ def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: t
 
 
 @triton.jit
-def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The batch row, KV head and row tile of a work item. Late tiles see the most keys, so they go first."""
+def tile_at(
+    item: tl.tensor, batch: Batch, heads: tl.tensor, section: tl.tensor, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """The batch row, head and row tile of a work item. Late tiles see the most keys, so they go first."""
     if batch.q_starts is not None:
-        tiles = batch.tokens * V.group // V.block_m + batch.size
-        kv_head, tile = interleave(item, kv_heads, tiles)
-        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, V.group, V.block_m)
+        tiles = batch.tokens * PER_TOKEN // BLOCK + batch.size
+        head, tile = interleave(item, heads, tiles, section)
+        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, PER_TOKEN, BLOCK)
     else:
-        stream, tile = item, item * 0
-        if not V.one_tile:
-            tiles = tl.cdiv(batch.tokens * V.group, V.block_m)
-            stream, tile = interleave(item, batch.size * kv_heads, tiles)
-            tile = tiles - 1 - tile
-        row, kv_head = stream // kv_heads, stream % kv_heads
-    return row, kv_head, tile
+        tiles = tl.cdiv(batch.tokens * PER_TOKEN, BLOCK)
+        stream, tile = interleave(item, batch.size * heads, tiles, section)
+        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile
+    return row, head, tile
+
+
+@triton.jit
+def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """`tile_at` for tiles that pack a KV head's group."""
+    if V.one_tile and batch.q_starts is None:
+        return item // kv_heads, item % kv_heads, item * 0
+    else:
+        return tile_at(item, batch, kv_heads, SECTION, V.group, V.block_m)
 
 
 @triton.jit

@@ -13,10 +13,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from .._device.memory import follow_previous_kernel
+from .._device.numerics import LOG2E
 from . import keys
 from .rings import (
     CONSUMERS,
-    LOG2E,
     ROWS,
     TILE,
     Queue,
@@ -28,7 +29,6 @@ from .rings import (
     barrier,
     claim,
     fill,
-    follow_previous_kernel,
     next_item,
     product_layout,
     publish,
@@ -73,7 +73,7 @@ def backward(job: keys.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> No
         tiles_for(maps[4], CONSUMERS),
     )
     fence_async_shared()
-    follow_previous_kernel()
+    follow_previous_kernel(V)
     gl.warp_specialize(
         [(consume, (job, maps[4], rings, 0, V)), (consume, (job, maps[4], rings, 1, V)),
          (produce, (job, maps, queue, rings, V))],
@@ -154,10 +154,10 @@ def start_tile(
     d_out = take_tile(rings.d_out, turn, ROWS, V)
     coming_excess = warpgroup_mma(v, d_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
 
-    scores, slope = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
+    scores = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
     shift = rings.shifts.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
     weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
-    d_scores = (weights * slope * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
+    d_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 
     factors = as_operand(weights, DTYPE, V), as_operand(d_scores, DTYPE, V)
     LATER: gl.constexpr = grads is not None

@@ -10,18 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from .._device.memory import follow_previous_kernel
+from .._device.numerics import LOG2E, NEG_INF
 from . import queries
 from .rings import (
     CONSUMERS,
-    LOG2E,
-    NEG_INF,
     ROWS,
     Queue,
     Ring,
     announce,
     as_operand,
     await_item,
-    follow_previous_kernel,
     next_item,
     product_layout,
     release,
@@ -53,7 +52,7 @@ def forward(job: queries.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> 
         ring_of(tiles_for(maps[2], V.stages), 1, CONSUMERS),
     )
     fence_async_shared()
-    follow_previous_kernel()
+    follow_previous_kernel(V)
     gl.warp_specialize(
         [(consume, (job, rings, 0, V)), (consume, (job, rings, 1, V)), (produce, (job, maps, queue, rings, V))],
         [4, 1],

@@ -11,9 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from .._device.geometry import Mask, interleave, key_sight
 from .._device.memory import heads_first_index, result_index
+from .._device.numerics import NEG_INF
 from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
 from .queries import Sight, capped, clipped_corner
-from .rings import NEG_INF, ROWS, TILE, columns_of, within
+from .rings import ROWS, TILE, columns_of, within
 
 
 class Job(NamedTuple):
@@ -131,14 +132,11 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """And the slope of their cap."""
-    scores, first, slope = capped(products, job.gain, V), cursor[0], 1.0
-    if V.softcap:
-        slope = 1 - scores * scores
+def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    scores, first = capped(products, job.gain, V), cursor[0]
     if (first < sight.all_start) | (first + ROWS > sight.all_stop):
         scores = gl.where(within(first, sight.start, sight.stop, columns_of(scores)), scores, NEG_INF)
-    return scores, slope
+    return scores
 
 
 @gluon.jit

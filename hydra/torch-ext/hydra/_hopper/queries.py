@@ -9,11 +9,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .._device.geometry import Mask, interleave, query_sight
+from .._device.geometry import Mask, query_sight, tile_at
 from .._device.memory import heads_first_index, result_index
-from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
+from .._device.numerics import LOG2E, NEG_INF
+from .._device.sequences import Batch, Sequence, sequence_at
 from .._device.softmax import Results, normalise
-from .rings import LOG2E, NEG_INF, ROWS, TILE, columns_of, within
+from .rings import ROWS, TILE, columns_of, within
 
 
 class Job(NamedTuple):
@@ -46,16 +47,8 @@ class Sight(NamedTuple):
 
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
-    batch, heads = job.batch, job.results.shape[0]
-    if batch.q_starts is not None:
-        tiles = batch.tokens // TILE + batch.size
-        head, tile = interleave(item, heads, tiles, job.section)
-        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, 1, TILE)
-    else:
-        tiles = gl.cdiv(batch.tokens, TILE)
-        stream, tile = interleave(item, batch.size * heads, tiles, job.section)
-        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile
-    sequence, first = sequence_at(batch, row, V), tile * TILE
+    row, head, tile = tile_at(item, job.batch, job.results.shape[0], job.section, 1, TILE)
+    sequence, first = sequence_at(job.batch, row, V), tile * TILE
     start = query_sight(sequence, first, job.mask)[0]
     stop = gl.maximum(query_sight(sequence, gl.minimum(first + TILE, sequence.queries) - 1, job.mask)[1], 0)
     start, pinned = gl.minimum(start, stop), 0

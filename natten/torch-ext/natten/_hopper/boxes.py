@@ -9,7 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .._device.geometry import boxes_along, divide, partners
-from .rings import NEG_INF, ROWS, columns_of, within
+from .._device.numerics import NEG_INF
+from .rings import ROWS, columns_of, within
 
 
 class Work(NamedTuple):

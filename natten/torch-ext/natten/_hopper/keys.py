@@ -5,8 +5,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .._device.numerics import NEG_INF
 from .boxes import Sight, Work, find_sight, find_work, hide, next_box, store_rows, tokens_of
-from .rings import NEG_INF, ROWS
+from .rings import ROWS
 
 
 class Job(NamedTuple):
@@ -69,9 +70,8 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """And their slope."""
-    return hide(products, sight, cursor[0], V), 1.0
+def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    return hide(products, sight, cursor[0], V)
 
 
 @gluon.jit

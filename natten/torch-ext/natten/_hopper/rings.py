@@ -13,8 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 # A work item's rows, the warpgroups that share them, and each one's.
 TILE, CONSUMERS, ROWS = gl.constexpr(128), gl.constexpr(2), gl.constexpr(64)
-LOG2E = gl.constexpr(1.4426950408889634)
-NEG_INF = gl.constexpr(float("-inf"))
 
 # Later releases of Triton renamed these two.
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -159,14 +157,6 @@ def await_item(tickets: Ring, turn: gl.tensor) -> gl.tensor:
     release(tickets, turn)
     # The shuffle shows ptxas that a warp agrees, so that it keeps what follows from the item in uniform registers.
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [item], gl.int32, False, 1)
-
-
-@gluon.jit
-def follow_previous_kernel() -> None:
-    """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
-    gl.inline_asm_elementwise(
-        "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
-    )
 
 
 @gluon.jit
