@@ -60,6 +60,8 @@ def test_the_hopper_kernels_compile_without_spills(kernel):
         (1, 8192, 8192, {}, True, 1),
         (8, 2048, 2048, {}, True, 4),
         (16, 512, 512, {}, True, None),
+        (1, 512, 512, {}, True, 1),
+        (1, 512, 512, {"kv_heads": 32}, True, None),
         (1, 256, 256, {}, False, None),
         (64, 4, 8192, {}, False, None),
         (1, 8192, 8192, {"head_dim": 256}, True, None),

@@ -76,8 +76,10 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
-    enough = count_items(problem, keys) >= MIN_OCCUPANCY * gpu.multiprocessors
-    return problem.block_d == 128 and enough and _span(problem, keys) >= MIN_SPAN
+    """In a few waves the portable kernels are slower too, the more so if they must sum a group's gradients in fp32."""
+    waves = count_items(problem, keys) / gpu.multiprocessors
+    least = MIN_SPAN if waves > 4 else MIN_SPAN // 2 if problem.group == 1 else TILE
+    return problem.block_d == 128 and waves >= MIN_OCCUPANCY and _span(problem, keys) >= least
 
 
 def team_size(problem: Problem, gpu: Gpu, keys: int) -> int:

@@ -92,6 +92,7 @@ def absorb(
     V: tl.constexpr,
 ) -> tl.tuple:
     acc, top, total, applied = state
+    total_parts, applied_parts = tl.zeros((V.rows.size, 4), tl.float32), tl.zeros((V.rows.size, 4), tl.float32)
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
         box = sweep_box(spans, step, SHAPE)
@@ -103,12 +104,23 @@ def absorb(
             acc, top, total = acc * decay[:, None], new_top, total * decay
             scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
         weights = tl.exp2(scores * unit)
-        total += tl.sum(weights, 1)
-        if not ONLINE:
+        if ONLINE:
+            total += tl.sum(weights, 1)
+        else:
+            total_parts += thread_sums(weights)
             # A dominant weight is not 1 here, so bf16 changes it. Unless that cancels, a sharp row misses its value by
             # an ulp, and its gradients, which are nearly 0, drown in the difference. Truncating is the cheap way to
             # know the applied weights, and its bias cancels too.
             weights = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-            applied += tl.sum(weights, 1)
+            applied_parts += thread_sums(weights)
         acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
-    return acc, top, total, total if ONLINE else applied
+    if ONLINE:
+        return acc, top, total, total
+    else:
+        return acc, top, total + tl.sum(total_parts, 1), applied + tl.sum(applied_parts, 1)
+
+
+@triton.jit
+def thread_sums(x: tl.tensor) -> tl.tensor:
+    """Four for each row of a product: one for each of the threads that hold it, so that none needs another's values."""
+    return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 3), 1)
