@@ -140,7 +140,7 @@ def build(project: Project, backend: str, sources: dict[str, bytes]) -> Path:
     return project.path / "build" / variant.name
 
 
-def test_copy(project: Project, variant: Path) -> int:
+def run_tests(project: Project, variant: Path) -> int:
     """Importing the variant itself would leave bytecode in it, which the builder uploads."""
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(variant, Path(folder, variant.name))
@@ -162,7 +162,7 @@ def main() -> None:
         sources = source_set(alone)
         projects.write_tree(out / "sources" / kernel.name, sources)
         variant = build(alone, arguments.backend, sources)
-        if arguments.test and test_copy(alone, variant):
+        if arguments.test and run_tests(alone, variant):
             sys.exit(f"tests failed for {kernel.name}")
 
 

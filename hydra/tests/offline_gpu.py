@@ -65,6 +65,7 @@ def compile_all(kernel, driver):
         "decode": (1, 32, 8, 1, 128, half),
         "decode batch": (16, 32, 8, 1, 128, half),
         "decode odd batch": (17, 32, 8, 1, 128, half),
+        "decode in pairs": (11, 32, 8, 1, 128, half),
         "decode many": (64, 32, 8, 1, 128, half),
         "prefill": (1, 8, 2, 8192, 128, half),
         "short prefill": (1, 8, 2, 500, 128, half),

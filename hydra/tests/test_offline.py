@@ -37,6 +37,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
             "decode",
             "decode batch",
             "decode odd batch",
+            "decode in pairs",
             "decode many",
             "paged decode",
             "prefill",
@@ -62,6 +63,7 @@ def test_the_hopper_kernels_compile_without_spills(kernel):
         (16, 512, 512, {}, True, None),
         (1, 512, 512, {}, True, 1),
         (1, 512, 512, {"kv_heads": 32}, True, None),
+        (8, 256, 256, {}, True, None),
         (1, 256, 256, {}, False, None),
         (64, 4, 8192, {}, False, None),
         (1, 8192, 8192, {"head_dim": 256}, True, None),
@@ -79,6 +81,17 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     assert getattr(planning.backward_variant(problem, gpu, keys), "members", None) == members
     assert not planning.backward_variant(problem._replace(options=options._replace(softcap=30.0)), gpu, keys)
     assert not planning.forward_variant(problem, gpu._replace(capability=(10, 0)), keys, 1)
+
+
+@pytest.mark.parametrize("multiprocessors", [46, 108, 132])
+@pytest.mark.parametrize(("heads", "dim", "page_size"), [(32, 128, 0), (32, 128, 16), (128, 64, 0), (256, 256, 0)])
+def test_a_long_decode_has_blocks_for_half_the_gpu_at_any_batch(kernel, multiprocessors, heads, dim, page_size):
+    types, plan = internal(kernel, "_problem"), internal(kernel, "_plan").plan
+    options = internal(kernel, "_arguments").Options(1000 if page_size else 2**30, 0, 0, 0, 0.1, 0, 1, 1, False, False)
+    rest = heads, 1, dim, 8, 2, False, *[types.Layout.MAPPABLE] * 2, options, bool(page_size), 0, page_size, False
+    for batch in range(2, 300):
+        planned = plan(types.Problem(batch, *rest), types.Gpu((9, 0), multiprocessors, SHARED_MEMORY[90], 3.35e12))
+        assert 2 * planned.items * planned.splits(2**17) >= multiprocessors, batch
 
 
 def test_the_direct_route_passes_what_triton_would(kernel):

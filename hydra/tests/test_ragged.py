@@ -34,6 +34,18 @@ def test_any_lengths_in_any_number_of_shares(kernel, triton_device, monkeypatch,
     run()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [11, 12, 21, 27, 42, 70])
+def test_a_window_too_short_to_share_over_pages(kernel, batch):
+    q, k, v = random_qkv("cuda", batch, 32, 8, 1, 1600, 128)
+    caches, table = paginate([flip(k), flip(v)], 16)
+    lengths = torch.randint(1601, (batch,), device="cuda", dtype=torch.int32)
+    out = kernel.flash_attn_with_kvcache(
+        flip(q), *caches, cache_seqlens=lengths, block_table=table, causal=True, window_size=(999, 0)
+    )
+    assert_right(flip(out), q, k, v, kv_lengths=lengths, sliding_window=1000)
+
+
 def test_more_rows_than_a_block_scans_at_once(kernel, triton_device):
     lengths = torch.randint(3, (260,), device=triton_device)
     lengths[258] = 900

@@ -138,7 +138,7 @@ class Attention:
         floats = planned.split_floats * splits if splits > 1 else 1
         numbers = *ABSENT, *strides, *planned.scalars, splits, *self.sizes, *cache, *self.extra_strides
         variant = forward_variant(route.problem, self.gpu, size if self.cache_rows else 0, splits)
-        hopper = variant and Deferred(self.device, "Forward", route.problem, self.gpu, variant, strides)
+        hopper = Deferred(self.device, "Forward", route.problem, self.gpu, variant, strides) if variant else None
         return Launch(placement, size, strides, route, splits, floats, numbers, hopper)
 
     def _cache(self, size: int) -> tuple[int, int, int]:

@@ -81,7 +81,7 @@ def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: 
 
     portable = Backward(problem, gpu, q, k, extras, outcome, strides, layouts)
     variant = None if options.deterministic else backward_variant(problem, gpu, heads_first(k, options).shape[2])
-    fused = variant and Deferred(q.device, "Backward", problem, gpu, variant, strides)
+    fused = Deferred(q.device, "Backward", problem, gpu, variant, strides) if variant else None
 
     def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
         if copied:

@@ -10,8 +10,8 @@ from ._problem import Gpu, Layout, Problem, ceil_div
 TILE, ROWS = 128, 64
 # The share of the tiles' rows, over all waves of blocks, that must be real to beat the portable kernels' split keys.
 MIN_OCCUPANCY = 0.57
-# Queries for each key, on average, from which the backward pass's fp32 sums pay, and from which a head is enough work.
-MIN_SPAN, LONG_SPAN = 1024, 1536
+# See `_span`. From here on, one query head is enough work for an item of the backward pass.
+LONG_SPAN = 1536
 # What the heads that run side by side may read again and again. More would not stay in the L2.
 SECTION_BYTES = 2**24
 # See `_hopper.queries.capped`.
@@ -76,9 +76,9 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
-    """In a few waves the portable kernels are slower too, the more so if they must sum a group's gradients in fp32."""
+    """Its fp32 sums need a long span to pay, unless waves are so few that the portable kernels lack blocks."""
     waves = count_items(problem, keys) / gpu.multiprocessors
-    least = MIN_SPAN if waves > 4 else MIN_SPAN // 2 if problem.group == 1 else TILE
+    least = 128 if waves <= 2 and problem.group > 1 else 512 if waves <= 4 else 1024
     return problem.block_d == 128 and waves >= MIN_OCCUPANCY and _span(problem, keys) >= least
 
 
@@ -103,6 +103,7 @@ def backward_section(problem: Problem, variant: Variant) -> int:
 
 
 def _span(problem: Problem, keys: int) -> int:
+    """Queries for each key, on average."""
     queries, length = (
         (problem.packed // problem.batch, keys // problem.batch) if problem.packed else (problem.queries, keys)
     )

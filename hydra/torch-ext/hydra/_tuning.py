@@ -116,16 +116,16 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
     if problem.full_fp32:
         return _in_waves(tiles(WIDE, 4), problem, units)
     if problem.rows <= 16 and (0.58 < load < 0.8 or 1 < load <= 4):  # One block to a multiprocessor ends unevenly.
-        pairs = 2 * units // problem.sequences
-        if pairs * load >= 1.75:
-            return Schedule(tiles(NARROW, 4), pairs, 192)
+        doubled = 2 * units // problem.sequences  # the splits for two
+        if doubled * load >= 1.75:
+            return Schedule(tiles(NARROW, 4), doubled, 192)
         if problem.row_bytes <= 256 and problem.page_size and load <= 1.6:  # More warps hide the addressing.
-            return Schedule(tiles(SMALL, 4), pairs + 1, 256)
+            return Schedule(tiles(SMALL, 4), doubled + 1, 256)
         if problem.row_bytes <= 256:  # Blocks of one warp all run at once, and each at the same pace.
             return Schedule(tiles(TINY, 1), 4 * units // problem.sequences, 64)
     if splits:  # at most one block per multiprocessor
         blocks = problem.sequences * splits
-        slowed = problem.rows > 16 and splits > 1 and blocks < 0.96 * units  # Split, so many rows draw a fifth less.
+        slowed = problem.rows > 16 and splits > 1 and blocks < 0.96 * units  # Such blocks draw a fifth less.
         fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
         single = tiles(NARROW if fills_bus and load < 0.95 and not problem.page_size else WIDE, 4)
         return Schedule(single, splits, single.keys)

@@ -41,7 +41,7 @@ class Reach(NamedTuple):
 
 
 @triton.jit
-def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: tl.tensor = SECTION) -> tl.tuple:
+def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tl.tuple:
     """The stream and the tile of a work item."""
     first = item // tiles // section * section
     width = tl.minimum(streams - first, section)
@@ -51,17 +51,18 @@ def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: t
 
 @triton.jit
 def tile_at(
-    item: tl.tensor, batch: Batch, heads: tl.tensor, section: tl.tensor, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tuple:
-    """The batch row, head and row tile of a work item. Late tiles see the most keys, so they go first."""
-    if batch.q_starts is not None:
-        tiles = batch.tokens * PER_TOKEN // BLOCK + batch.size
+    item: tl.tensor, starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, heads: tl.tensor, section: tl.tensor,
+    PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr, LATE_FIRST: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The batch row, head and tile of a work item. The longest go first: late tiles of queries, early ones of keys."""
+    if starts is not None:
+        tiles = tokens * PER_TOKEN // BLOCK + size
         head, tile = interleave(item, heads, tiles, section)
-        row, tile = packed_tile(batch.q_starts, batch.size, batch.tokens, tiles - 1 - tile, PER_TOKEN, BLOCK)
+        row, tile = packed_tile(starts, size, tokens, tiles - 1 - tile if LATE_FIRST else tile, PER_TOKEN, BLOCK)
     else:
-        tiles = tl.cdiv(batch.tokens * PER_TOKEN, BLOCK)
-        stream, tile = interleave(item, batch.size * heads, tiles, section)
-        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile
+        tiles = tl.cdiv(tokens * PER_TOKEN, BLOCK)
+        stream, tile = interleave(item, size * heads, tiles, section)
+        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile if LATE_FIRST else tile
     return row, head, tile
 
 
@@ -71,7 +72,7 @@ def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) 
     if V.one_tile and batch.q_starts is None:
         return item // kv_heads, item % kv_heads, item * 0
     else:
-        return tile_at(item, batch, kv_heads, SECTION, V.group, V.block_m)
+        return tile_at(item, batch.q_starts, batch.size, batch.tokens, kv_heads, SECTION, V.group, V.block_m, True)
 
 
 @triton.jit

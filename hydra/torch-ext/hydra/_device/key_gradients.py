@@ -9,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .geometry import Mask, interleave, key_sight, whole_tiles
+from .geometry import SECTION, Mask, key_sight, tile_at, whole_tiles
 from .memory import address, heads_first_index, inside, load_rows, result_rows, view
 from .numerics import LOG2E, dot, narrow
 from .query_gradients import score_gradients
-from .sequences import Batch, packed_tile, sequence_at
+from .sequences import Batch, sequence_at
 from .softmax import score
 from .specialisation import specialised_on
 from .sweep import Source, Tile, fetch
@@ -71,12 +71,7 @@ def hydra_key_gradients(
     """A block sums over `V.members` of a KV head's query heads. With fewer than all, `dk` and `dv` have more heads."""
     batch = Batch(lengths, None, None, None, q_starts, k_starts, lengths_stride, 0, size, tokens, keys, 0, 0, 0)
     teams = kv_heads * (V.group // V.members)
-    if q_starts is not None:
-        team, tile = interleave(tl.program_id(0), teams, keys // V.block_m + size)
-        row, tile = packed_tile(k_starts, size, keys, tile, 1, V.block_m)
-    else:
-        stream, tile = interleave(tl.program_id(0), size * teams, tl.cdiv(keys, V.block_m))
-        row, team = stream // teams, stream % teams
+    row, team, tile = tile_at(tl.program_id(0), k_starts, size, keys, teams, SECTION, 1, V.block_m, False)
     sequence, kv_head = sequence_at(batch, row, V), team * V.members // V.group
     owned = keys  # Slots past a row's length get zeros.
     if q_starts is not None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .._device.geometry import Mask, interleave, key_sight
+from .._device.geometry import Mask, key_sight, tile_at
 from .._device.memory import heads_first_index, result_index
 from .._device.numerics import NEG_INF
-from .._device.sequences import Batch, Sequence, packed_tile, sequence_at
+from .._device.sequences import Batch, Sequence, sequence_at
 from .queries import Sight, capped, clipped_corner
 from .rings import ROWS, TILE, columns_of, within
 
@@ -43,12 +43,7 @@ class Work(NamedTuple):
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
     batch, teams = job.batch, job.heads // V.members
-    if batch.q_starts is not None:
-        team, tile = interleave(item, teams, batch.keys // TILE + batch.size, job.section)
-        row, tile = packed_tile(batch.k_starts, batch.size, batch.keys, tile, 1, TILE)
-    else:
-        stream, tile = interleave(item, batch.size * teams, gl.cdiv(batch.keys, TILE), job.section)
-        row, team = stream // teams, stream % teams
+    row, team, tile = tile_at(item, batch.k_starts, batch.size, batch.keys, teams, job.section, 1, TILE, False)
     sequence, first = sequence_at(batch, row, V), tile * TILE
     seen_stop = gl.minimum(gl.maximum(gl.where(sequence.queries > 0, sequence.length, 0), first), first + TILE)
     seen_start = first

@@ -47,8 +47,9 @@ class Sight(NamedTuple):
 
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
-    row, head, tile = tile_at(item, job.batch, job.results.shape[0], job.section, 1, TILE)
-    sequence, first = sequence_at(job.batch, row, V), tile * TILE
+    batch, heads = job.batch, job.results.shape[0]
+    row, head, tile = tile_at(item, batch.q_starts, batch.size, batch.tokens, heads, job.section, 1, TILE, True)
+    sequence, first = sequence_at(batch, row, V), tile * TILE
     start = query_sight(sequence, first, job.mask)[0]
     stop = gl.maximum(query_sight(sequence, gl.minimum(first + TILE, sequence.queries) - 1, job.mask)[1], 0)
     start, pinned = gl.minimum(start, stop), 0
