@@ -85,7 +85,7 @@ def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monk
     run()
 
 
-@pytest.mark.parametrize(("kv_heads", "softcap"), [(1, 0.0), (2, 0.0), (1, 9.0), (2, 9.0)])
+@pytest.mark.parametrize(("kv_heads", "softcap"), [(1, None), (2, None), (1, 9.0), (2, 9.0)])
 def test_packed_sequences_keep_a_nan_to_themselves(kernel, few_blocks, kv_heads, softcap):
     @settings(max_examples=25)
     @given(st.lists(st.tuples(TOKENS | st.just(0), TOKENS | st.just(0)), min_size=2, max_size=6), st.booleans())
