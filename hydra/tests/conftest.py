@@ -71,6 +71,11 @@ def triton_device(request):
     return select(request)
 
 
+@pytest.fixture(params=["cpu", "interpreter", GPU_PATHS[0]])
+def portable_device(request):
+    return select(request)
+
+
 @pytest.fixture(params=["cpu", "interpreter", *GPU_PATHS])
 def device(request):
     return select(request)

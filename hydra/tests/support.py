@@ -62,6 +62,7 @@ def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
     gpu = internal(kernel, "_problem").Gpu(capability, multiprocessors, shared_memory)
     patch(dispatch, "_calls", {})
     patch(dispatch, "backend", lambda tensor: launch)
+    patch(internal(kernel, "_resident.cache"), "backend", lambda device: internal(kernel, "_resident.launch"))
     patch(runtime, "describe", lambda device: gpu)
     patch(runtime, "current_device", lambda: -1)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -103,3 +103,28 @@ def merge_states(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
 
         return _library.merge_states(outputs, lses)
     return _dispatch.merge(outputs, lses)
+
+
+def transformers_cache(
+    model: Any,
+    *,
+    budget: int,
+    max_tokens: int | None = None,
+    sink_tokens: int = 16,
+    recent_tokens: int = 128,
+    page_size: int = 16,
+    offload: bool = False,
+) -> Any:
+    """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., past_key_values=...)`.
+
+    The prompt is attended densely, and each generated token within the budget. Layers with a sliding window keep just
+    that window. This switches the model's attention to functions that use SDPA, or eager attention, for other caches.
+
+    Args:
+        max_tokens: Of the prompt and the answer. By default the model's `max_position_embeddings`, or none for a ring.
+        budget: This and the others are `ResidentCache`'s.
+    """
+    from ._transformers import make_cache  # imports transformers
+
+    sizes = {"budget": budget, "sink_tokens": sink_tokens, "recent_tokens": recent_tokens, "page_size": page_size}
+    return make_cache(model, max_tokens, offload, **sizes)

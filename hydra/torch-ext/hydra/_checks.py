@@ -33,8 +33,7 @@ def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names)
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first: bool, names: Names) -> None:
     named = named_tensors(q, k, v, extras, names)
     for name, tensor in named:
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
-            raise _not_dense(name, tensor)
+        check_dense(name, tensor)
     _check_leader("q", q)
     for name, tensor in named:
         if tensor.device != q.device:
@@ -49,20 +48,20 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first:
         ("sinks", extras.sinks, ANY_FLOAT, heads, "query head"),
     ):
         if tensor is not None:
-            _check_shape(names.get(name, name), tensor, dtypes, (size,), f"one value per {each}")
+            check_shape(names.get(name, name), tensor, dtypes, (size,), f"one value per {each}")
     for name, tensor in (("k_scale", extras.k_scales), ("v_scale", extras.v_scales)):
         if tensor is not None:
             check_scaled(name, k)
             shape = (
                 (batch, kv_heads) if tensor.ndim > 1 else tuple(tensor.shape) if tensor.numel() == 1 else (kv_heads,)
             )
-            _check_shape(name, tensor, ANY_FLOAT, shape, "or be one value, [kv_heads] or [batch, kv_heads]")
+            check_shape(name, tensor, ANY_FLOAT, shape, "or be one value, [kv_heads] or [batch, kv_heads]")
     if extras.new_k is not None or extras.new_v is not None or extras.cos is not None or extras.sin is not None:
         _check_append(q, k, extras)
 
     serving = extras.table, extras.cache_rows, extras.leftpad, extras.new_k
     forward_only = k.dtype == FP8 or any(x is not None for x in serving)
-    _refuse_gradients(named, "an FP8, paged, indexed, padded or appended cache" if forward_only else "")
+    refuse_gradients(named, "an FP8, paged, indexed, padded or appended cache" if forward_only else "")
 
 
 def check_scaled(name: str, k: Tensor) -> None:
@@ -86,12 +85,12 @@ def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names
     if starts is not None:
         batch = max(starts.numel() - 1, 0)
         for name, given in (("cu_seqlens_q", starts), ("cu_seqlens_k", extras.k_starts)):
-            _check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
+            check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
     if table is not None:
         if table.ndim != 2:
             raise ValueError(f"block_table must have shape [batch, pages], got {list(table.shape)}")
         rows = batch if extras.cache_rows is None else table.shape[0]
-        _check_shape("block_table", table, INDEX_DTYPES[:3], (rows, table.shape[1]), "a row for each sequence")
+        check_shape("block_table", table, INDEX_DTYPES[:3], (rows, table.shape[1]), "a row for each sequence")
         page_size = k.shape[1]
         if page_size < 1 or page_size & (page_size - 1):
             raise ValueError(f"{k_name} must have a page size that is a power of two, got {page_size}")
@@ -133,7 +132,7 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
         raise ValueError("cache_seqlens is missing: it says where to append k and v")
     tokens = min(new_k.shape[1], MAX_TOKENS) if new_k.ndim == 4 else 1
     for name, tensor in (("k", new_k), ("v", new_v)):
-        _check_shape(
+        check_shape(
             name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]"
         )
     if cos is None and sin is None:
@@ -147,10 +146,10 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
             f"columns, got shape {list(cos.shape)}"
         )
     for name, tensor in (("rotary_cos", cos), ("rotary_sin", sin)):
-        _check_shape(name, tensor, FLOAT_DTYPES, tuple(cos.shape), "like rotary_cos")
+        check_shape(name, tensor, FLOAT_DTYPES, tuple(cos.shape), "like rotary_cos")
 
 
-def _check_shape(name: str, x: Tensor | None, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], why: str) -> None:
+def check_shape(name: str, x: Tensor | None, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], why: str) -> None:
     if x is None:
         raise _not_dense(name, x)
     if x.dtype not in dtypes:
@@ -181,7 +180,7 @@ def check_states(
                 raise TypeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
             if tensor.device != first.device:
                 raise ValueError(f"{name} must be on {first.device} like outputs[0], got {tensor.device}")
-        _refuse_gradients(named, "")
+        refuse_gradients(named, "")
     return outputs, lses
 
 
@@ -208,9 +207,13 @@ def _tensor_list(name: str, value: Sequence[Tensor] | Tensor) -> list[Tensor]:
     if not value:
         raise ValueError(f"{name} must hold at least one tensor")
     for i, tensor in enumerate(value):
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
-            raise _not_dense(f"{name}[{i}]", tensor)
+        check_dense(f"{name}[{i}]", tensor)
     return list(value)
+
+
+def check_dense(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+        raise _not_dense(name, value)
 
 
 def _not_dense(name: str, value: object) -> TypeError:
@@ -218,7 +221,7 @@ def _not_dense(name: str, value: object) -> TypeError:
     return TypeError(f"{name} must be a dense tensor, got {got}")
 
 
-def _refuse_gradients(named: Sequence[tuple[str, Tensor]], forward_only: str) -> None:
+def refuse_gradients(named: Sequence[tuple[str, Tensor]], forward_only: str) -> None:
     """Forward-mode ones always, and the others if `forward_only` says what lacks them."""
     for name, tensor in named:
         if forward_only and tensor.requires_grad and torch.is_grad_enabled():

@@ -26,6 +26,14 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # as in `dot`
+        return narrow(a.to(tl.float32) * b.to(tl.float32), a.dtype)
+    else:
+        return a * b
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Accurate relative to the result: a soft cap multiplies any error near 0 by the cap."""
     square = x * x

@@ -1,0 +1,99 @@
+"""Scoring pages from the index: for each query row, the log2 of a page's sum of weights.
+
+The codes are never converted. Masked out of its byte, code `j` is the bit pattern of the bf16 `code * 4^j * 2^-133`,
+a subnormal that tensor cores take at full speed. A block's steps go into q, and its bases into one more product.
+"""
+
+import triton
+import triton.language as tl
+
+from ..memory import address, follow_previous_kernel, load_rows, view
+from ..numerics import INTERPRETED, LOG2E, NEG_INF, dot, finite_or_zero, multiply, narrow
+from ..specialisation import specialised_on
+from .layout import Budget, cells, census
+
+# On q, to keep its products with the codes within fp32's range. Products of q and a key then overflow from 2^67 on.
+BOOST = tl.constexpr(2.0**60)
+
+
+@triton.constexpr_function
+def unpacking(mask: int) -> str:
+    """PTX from four bytes to two pairs of 16 bits."""
+    widen = "{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x4140; prmt.b32 b, $2, 0, 0x4342;"
+    return f"{widen} and.b32 $0, a, {mask * 0x10001}; and.b32 $1, b, {mask * 0x10001}; }}"
+
+
+@triton.jit
+def code_scores(packed: tl.tensor, steps: tl.tensor, unit: tl.tensor, J: tl.constexpr) -> tl.tensor:
+    MASK: tl.constexpr = 3 << 2 * J
+    if INTERPRETED:  # It widens bf16 subnormals wrongly.
+        codes = ((packed & MASK).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:  # The compiler would widen the bytes one by one.
+        codes = tl.inline_asm_elementwise(unpacking(MASK), "=r,=r,r", [packed], tl.bfloat16, is_pure=True, pack=4)
+    return dot(codes, steps, None, "ieee") * (unit * 2.0 ** (133 - 60 - 2 * J))
+
+
+@triton.jit
+def page_scores(
+    packed: tl.tensor, base: tl.tensor, step: tl.tensor, q: tl.tensor, unit: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """`packed` has one row of each page in turn, so most of a page's sum stays within a thread."""
+    BYTES: tl.constexpr = V.page_size // 4
+    PAGES: tl.constexpr = V.block // V.page_size
+    steps = multiply(q, step[None, :]).T
+    a, b = code_scores(packed, steps, unit, 0), code_scores(packed, steps, unit, 1)
+    c, d = code_scores(packed, steps, unit, 2), code_scores(packed, steps, unit, 3)
+    bias = dot(tl.broadcast_to(base[None, :], V.block // 4, V.block_d), q.T, None, "ieee") * (unit / BOOST)
+    top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    total = tl.exp2(a - top) + tl.exp2(b - top) + tl.exp2(c - top) + tl.exp2(d - top)
+    top, total = (top + bias).reshape(BYTES, PAGES, V.rows), total.reshape(BYTES, PAGES, V.rows)
+    best = tl.max(top, 0)
+    return best + tl.log2(tl.sum(total * tl.exp2(top - best[None]), 0))
+
+
+@triton.jit
+def log2_sum(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Of `weights * 2^x`, over the first dim."""
+    top = finite_or_zero(tl.max(x, 0))
+    return top + tl.log2(tl.sum(weights * tl.exp2(x - top), 0))
+
+
+@specialised_on("q", "codes", "levels", "scores", "totals")
+def hydra_resident_score(
+    q: tl.tensor, lengths: tl.tensor, codes: tl.tensor, levels: tl.tensor, scores: tl.tensor, totals: tl.tensor,
+    q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, scale: tl.float32,
+    group: tl.int32, count: tl.int32, parts: tl.int32,
+    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, blocks: tl.int32,
+    V: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a tile of a stream's `count` query rows over every `parts`th block, and leaves their totals."""
+    PAGES: tl.constexpr = V.block // V.page_size
+    follow_previous_kernel(V)
+    tiles = tl.cdiv(count, V.rows)
+    item, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    stream, number = item // tiles, item % tiles * V.rows + tl.arange(0, V.rows)
+    _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
+
+    column = tl.arange(0, V.block_d)
+    real, q_view = column < V.head_dim, view(q, q_b, q_h, q_t, 1, True)
+    rows = address(q_view, stream // kv_heads, stream % kv_heads * group + number % group, number // group)
+    queries = load_rows(q_view, rows, number < count, V).to(tl.float32)
+    queries = narrow(queries * BOOST, tl.bfloat16)
+
+    byte, page = tl.arange(0, V.block // 4), tl.arange(0, PAGES)
+    byte = byte % PAGES * (V.page_size // 4) + byte // PAGES
+    codes = cells(codes, stream.to(tl.int64) * blocks * (V.block // 4) + byte, V)
+    levels += stream.to(tl.int64) * blocks * 2 * V.head_dim + column
+    scores += (item.to(tl.int64) * blocks * PAGES + page[:, None]) * V.rows + tl.arange(0, V.rows)
+    top, total = tl.full((PAGES, V.rows), NEG_INF, tl.float32), tl.zeros((PAGES, V.rows), tl.float32)
+    for block in tl.range(part, tl.where(dropped > 0, tl.cdiv(older, PAGES), 0), parts, num_stages=V.stages):
+        at = tl.cast(block, tl.int64)
+        packed = tl.load(codes + at * (V.block // 4 * V.head_dim), real[None, :], 0)
+        base = tl.load(levels + at * (2 * V.head_dim), real, 0)
+        step = tl.load(levels + at * (2 * V.head_dim) + V.head_dim, real, 0)
+        found = page_scores(packed, base, step, queries, scale * LOG2E, V)
+        found = tl.where(page[:, None] < older - block * PAGES, found, NEG_INF)
+        tl.store(scores + at * (PAGES * V.rows), found)
+        shift = finite_or_zero(tl.maximum(top, found))
+        top, total = tl.maximum(top, found), total * tl.exp2(top - shift) + tl.exp2(found - shift)
+    tl.store(totals + tl.program_id(0).to(tl.int64) * V.rows + tl.arange(0, V.rows), log2_sum(top, total))

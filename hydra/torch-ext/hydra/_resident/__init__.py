@@ -1,0 +1,1 @@
+"""`ResidentCache`: attention that reads a bounded number of tokens from a long context."""

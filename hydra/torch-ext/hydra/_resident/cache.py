@@ -1,0 +1,301 @@
+"""The public class. It checks arguments, guards the capacity, and hands the tokens that it holds to the attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from .. import _dispatch
+from .._api import hydra
+from .._checks import check_shape
+from .._flash import flash_attn_with_kvcache
+from .._scalars import count, flag, number, positive
+from . import checks, cpu
+from .state import NO_LIMIT, Shape
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _on_its_device(method: Method) -> Method:
+    """Also keeps the method out of traced graphs, which would miss its launches."""
+
+    @wraps(method)
+    def run(self: ResidentCache, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(run)(self, *args, **kwargs)
+        if _dispatch.traced():
+            raise NotImplementedError("a ResidentCache cannot be traced: capture it in a CUDA graph instead")
+        if self.device.index is None or self.device.index == torch.cuda.current_device():
+            return method(self, *args, **kwargs)
+        with torch.cuda.device(self.device):
+            return method(self, *args, **kwargs)
+
+    return cast(Method, run)
+
+
+class ResidentCache:
+    """A KV cache whose attention reads at most `budget` tokens for each KV head, however long the context.
+
+    Those are the first tokens, the recent ones, and the older pages to which a 2-bit copy of the keys gives most of the
+    query's attention. Attention is exact over them, so the result is approximate once a row outgrows the budget.
+
+    Args:
+        max_tokens: The most tokens of a row. It may be None for a ring.
+        budget: At least `sink_tokens + recent_tokens`. With exactly that, the cache is a ring that keeps nothing older.
+        sink_tokens: The first tokens, which are always read.
+        recent_tokens: The last tokens, which are always read. They include the query's own.
+        page_size: Tokens that are chosen together: a power of two from 4 to 256.
+        offload: Keep the pages in pinned host memory, and on the GPU only the index and twice the budget.
+        device: The current GPU by default, or the CPU if there is none.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        kv_heads: int,
+        head_dim: int,
+        max_tokens: int | None,
+        *,
+        budget: int,
+        sink_tokens: int = 16,
+        recent_tokens: int = 128,
+        page_size: int = 16,
+        offload: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        sizes = checks.size("batch", batch, 0), checks.size("kv_heads", kv_heads, 1), checks.check_head_dim(head_dim)
+        self._shape = Shape(*sizes, *checks.check_budget(max_tokens, budget, sink_tokens, recent_tokens, page_size))
+        self.dtype, self.device = checks.check_dtype(dtype), checks.check_device(device)
+        self._offload = flag("offload", offload)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        with torch.inference_mode(False):  # so that it can be written outside too
+            self._store = backend(self.device).Store(self._shape, self.dtype, self.device, self._offload)
+        self._state = state = self._store.state
+        self._bound = 0  # No row is longer, unless a graph has appended.
+        self._in_graph = False
+        if state.choice is not None:
+            held = state.pool or state
+            self._pages = [x.view(-1, self._shape.page_size, 1, self._shape.head_dim) for x in (held.keys, held.values)]
+
+    @property
+    def lengths(self) -> Tensor:
+        """int64 `[B]` on the device: the tokens appended to each row. Do not write to it."""
+        return self._state.lengths
+
+    @property
+    def overflowed(self) -> Tensor:
+        """bool `[B]` on the device: the rows for which a graph's replay had no room, until they are reset."""
+        return self._state.overflowed
+
+    @_on_its_device
+    def append(self, k: Tensor, v: Tensor, lengths: Tensor | None = None) -> None:
+        """Add tokens to the end of each row.
+
+        Args:
+            k: `[B, Hkv, T, D]`, already rotated.
+            v: Shaped like `k`.
+            lengths: `[B]` integers on the device: how many of each row's first tokens are real, clamped to `0..T`.
+
+        Raises:
+            ValueError: If a row would exceed `max_tokens`. No row changes then.
+        """
+        tokens = checks.check_tensors(self._shape, self._state.keys, lengths, k=k, v=v)
+        self._check_room(tokens, lengths)
+        self._append(k, v, lengths)
+
+    @_on_its_device
+    def attend(
+        self, q: Tensor, *, scale: float | None = None, softcap: float | None = None, return_lse: bool = False
+    ) -> Any:
+        """Attend from each row's newest tokens, `[B, H, Tq, D]`, within the budget. The options are `hydra`'s.
+
+        Several queries share one choice of pages, and each sees it up to its own position. They must all be among the
+        recent tokens, unless the budget still covers everything.
+        """
+        shape, tokens = self._shape, checks.check_tensors(self._shape, self._state.keys, q=q)
+        options = self._options(scale, softcap, return_lse)
+        if tokens > shape.recent and self._longest(exact=True) > shape.budget:
+            raise ValueError(f"q must have at most recent_tokens = {shape.recent} tokens, got {tokens}: use step()")
+        return self._attend(q, **options)
+
+    @_on_its_device
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, softcap: float | None = None
+    ) -> Tensor:
+        """Append and attend as if token by token, so each query has the whole budget, however a text is cut up.
+
+        Past the budget that is also how it runs, except in a ring. `prefill` is much faster for a prompt.
+        """
+        shape, tokens = self._shape, checks.check_tensors(self._shape, self._state.keys, q=q, k=k, v=v)
+        options = self._options(scale, softcap, False)
+        self._check_room(tokens, None)
+        if tokens <= 1:
+            self._append(k, v, None)
+            return self._attend(q, **options)
+        if shape.ring:
+            return self._prefill(q, k, v, None, shape.budget - shape.sinks, options)
+        counts = None
+        if self._capturing():  # A row takes the whole chunk or none of it.
+            fits = self.lengths <= shape.max_tokens - tokens
+            self.overflowed.logical_or_(~fits)
+            counts = fits * tokens
+        dense = tokens if shape.budget >= shape.max_tokens else min(max(shape.budget - self._longest(), 0), tokens)
+        outs = [self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options)] if dense else []
+        for token in range(dense, tokens):
+            self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), counts)
+            outs.append(self._attend(q.narrow(2, token, 1), **options))
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 2)
+
+    @_on_its_device
+    def prefill(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Tensor | None = None,
+        *,
+        sliding_window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """Append a prompt, and attend causally to it and to all that the cache holds, whatever the budget.
+
+        `lengths` is `append`'s, and padding gets zeros. The options are `hydra`'s, and the sinks stay visible. Unless
+        the cache is empty, this takes a passing copy of its tokens on the GPU.
+        """
+        tokens = checks.check_tensors(self._shape, self._state.keys, lengths, q=q, k=k, v=v)
+        window = None if sliding_window is None else count("sliding_window", sliding_window, 1)
+        options = self._options(scale, softcap, return_lse)
+        self._check_room(tokens, lengths)
+        return self._prefill(q, k, v, lengths, window, options)
+
+    @_on_its_device
+    def reset(self, rows: Tensor | Sequence[int] | int | None = None) -> None:
+        """Empty all rows, or those given by number, or by a bool mask `[B]`. A graph can read a mask on the device."""
+        marks = self.lengths, self.overflowed
+        if isinstance(rows, Tensor) and rows.dtype is torch.bool:
+            check_shape("rows", rows, (torch.bool,), (self._shape.batch,), "one value per batch row")
+            for x in marks:
+                x.masked_fill_(rows.to(self.device), 0)
+            return
+        for row in [slice(None)] if rows is None else checks.check_rows(rows, self._shape.batch):
+            for x in marks:
+                x[row].zero_()
+        if rows is None and not self._capturing():
+            self._bound = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ResidentCache:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        copy._allocate()
+        for target, source in zip(tree_leaves(copy._state), tree_leaves(self._state)):
+            if source is not None:
+                target.copy_(source)
+        copy._bound = self._longest()
+        return copy
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a ResidentCache cannot be pickled or shared, only copied with copy.deepcopy")
+
+    def _options(self, scale: float | None, softcap: float | None, return_lse: bool) -> dict[str, Any]:
+        return {
+            "scale": self._shape.head_dim**-0.5 if scale is None else number("scale", scale),
+            "softcap": positive("softcap", softcap, 0.0) or None,
+            "return_lse": flag("return_lse", return_lse),
+        }
+
+    def _capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _longest(self, exact: bool = False) -> int:
+        """A bound on the rows' lengths, whenever the work that is being queued runs."""
+        if self._capturing():
+            return self._shape.max_tokens
+        if exact or self._in_graph:
+            self._bound = max(self.lengths.tolist(), default=0)
+        return self._bound
+
+    def _check_room(self, tokens: int, counts: Tensor | None) -> None:
+        """Reads the lengths back only if the host cannot tell that there is room."""
+        limit = self._shape.max_tokens
+        if self._capturing() or limit == NO_LIMIT or self._longest() + tokens <= limit:
+            return
+        self._longest(exact=True)
+        new = [tokens] * self._shape.batch if counts is None else counts.long().clamp(0, tokens).tolist()
+        for row, (length, more) in enumerate(zip(self.lengths.tolist(), new)):
+            if length + more > limit:
+                raise ValueError(f"k adds {more} tokens to the {length} of row {row}, but max_tokens is {limit}")
+
+    def _append(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
+        if k.numel():
+            self._store.append(k.resolve_neg(), v.resolve_neg(), None if counts is None else counts.resolve_neg())
+            self._bound += k.shape[2]
+            self._in_graph |= self._capturing()
+
+    def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
+        shape, state, (batch, heads, tokens, dim) = self._shape, self._state, q.shape
+        if state.choice is None or not q.numel():
+            # One query sees all of a ring, so it needs no order.
+            keys, values = self._held(shape.slots) if shape.ring and tokens > 1 else (state.keys, state.values)
+            return hydra(q, keys, values, kv_lengths=self.lengths, scale=scale, softcap=softcap, return_lse=return_lse)
+        self._store.choose(q.resolve_neg(), scale)
+        table, ends, leftpad = state.choice
+        result = flash_attn_with_kvcache(
+            q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2), *self._pages, cache_seqlens=ends,
+            cache_leftpad=leftpad, block_table=table, softmax_scale=scale, causal=True, softcap=softcap or 0.0,
+            return_softmax_lse=return_lse, num_splits=SPLITS,
+        )  # fmt: skip
+        out = (result[0] if return_lse else result).transpose(1, 2).contiguous().view(q.shape)
+        return (out, result[1].view(batch, heads, tokens)) if return_lse else out
+
+    def _held(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """The first so many of the keys and values that each row holds, in order."""
+        shape, state = self._shape, self._state
+        if not shape.ring:
+            return state.keys.narrow(2, shape.pad, tokens), state.values.narrow(2, shape.pad, tokens)
+        slot = torch.arange(tokens, device=self.device)
+        evicted = (self.lengths[:, None] - shape.budget).clamp_(min=0)
+        slot = slot.where(slot < shape.sinks, (slot - shape.sinks + evicted) % (shape.budget - shape.sinks) + shape.sinks)
+        index = slot[:, None, :, None].expand(-1, shape.kv_heads, -1, shape.head_dim)
+        return state.keys.gather(2, index), state.values.gather(2, index)
+
+    def _prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, window: int | None, options: dict[str, Any]
+    ) -> Any:
+        shape, keys, values, ends = self._shape, k, v, None
+        token = torch.arange(q.shape[2], device=self.device)
+        if counts is not None:  # Padding follows the real tokens, so only a NaN in it could reach them.
+            padding = (token >= counts[:, None])[:, None, :, None]
+            keys, values = k.masked_fill(padding, 0), v.masked_fill(padding, 0)
+        if most := min(self._longest(), shape.max_tokens, shape.slots):
+            held = self.lengths.clamp(max=most)
+            index, ends = (held[:, None] + token)[:, None, :, None].expand(k.shape), held + len(token)
+            keys, values = (
+                torch.cat([old, new], 2).scatter_(2, index, new) for old, new in zip(self._held(most), (keys, values))
+            )
+        result = hydra(q, keys, values, kv_lengths=ends, sliding_window=window, sink_tokens=shape.sinks, **options)
+        self._append(k, v, counts)
+        if counts is not None:
+            for x, empty in zip(result if options["return_lse"] else [result], (0, -torch.inf)):
+                x.masked_fill_(padding if x.ndim == 4 else padding[..., 0], empty)
+        return result
+
+
+SPLITS = 0
+
+
+def backend(device: torch.device) -> Any:
+    if device.type != "cuda":
+        return cpu
+    from . import launch  # imports Triton, which CPU-only installations lack
+
+    return launch

@@ -1,0 +1,91 @@
+"""Checks of a cache's arguments. They read metadata only."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import MAX_TOKENS
+from .._checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_plain, check_shape, refuse_gradients
+from .._scalars import count
+from .state import NO_LIMIT, Shape
+
+PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)  # A byte of the index holds four tokens.
+
+
+def size(name: str, value: int, least: int) -> int:
+    if (number := count(name, value, least)) > MAX_TOKENS:
+        raise ValueError(f"{name} must be at most {MAX_TOKENS}, got {value}")
+    return number
+
+
+def check_budget(
+    max_tokens: int | None, budget: int, sink_tokens: int, recent_tokens: int, page_size: int
+) -> tuple[int, int, int, int, int]:
+    """The last five fields of `Shape`."""
+    sinks, recent = size("sink_tokens", sink_tokens, 0), size("recent_tokens", recent_tokens, 1)
+    budget = size("budget", budget, 1) if max_tokens is None else count("budget", budget, 1)
+    if budget < sinks + recent:
+        raise ValueError(f"budget must be at least sink_tokens + recent_tokens = {sinks + recent}, got {budget}")
+    page_size = count("page_size", page_size, 1)
+    if budget > sinks + recent and page_size not in PAGE_SIZES:
+        raise ValueError(f"page_size must be one of {PAGE_SIZES}, got {page_size}")
+    if max_tokens is None and budget > sinks + recent:
+        raise ValueError("max_tokens may be None only for a ring, whose budget is sink_tokens + recent_tokens")
+    return NO_LIMIT if max_tokens is None else size("max_tokens", max_tokens, 1), budget, sinks, recent, page_size
+
+
+def check_head_dim(head_dim: int) -> int:
+    if (head_dim := count("head_dim", head_dim, 1)) % 8 or head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
+    return head_dim
+
+
+def check_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+    return dtype
+
+
+def check_device(device: Any) -> torch.device:
+    """With its index."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be a CUDA device or the CPU, got {device!r}") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device must be one of this machine's CUDA devices or the CPU, got {device}")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **tensors: Tensor) -> int:
+    """Some of q, k and v, against the cache's keys. Returns their number of tokens."""
+    named = [*tensors.items(), *([] if lengths is None else [("lengths", lengths)])]
+    for name, x in named:
+        check_dense(name, x)
+        if x.device != like.device:
+            raise ValueError(f"{name} must be on the cache's device {like.device}, got {x.device}")
+    first = named[0][1]
+    tokens = min(first.shape[2], MAX_TOKENS) if first.ndim == 4 else 1
+    for name, x in tensors.items():
+        heads = x.shape[1] if name == "q" and x.ndim == 4 else shape.kv_heads
+        if heads % shape.kv_heads:
+            raise ValueError(f"q has {heads} heads, which is not a multiple of the cache's {shape.kv_heads} kv_heads")
+        check_shape(name, x, (like.dtype,), (shape.batch, heads, tokens, shape.head_dim), "[batch, heads, tokens, dim]")
+    if lengths is not None:
+        check_shape("lengths", lengths, INDEX_DTYPES, (shape.batch,), "one value per batch row")
+    check_plain(named)
+    refuse_gradients(named, "a ResidentCache")
+    return tokens
+
+
+def check_rows(rows: Any, batch: int) -> list[int]:
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    rows = [count("rows", row, 0) for row in (rows if isinstance(rows, (list, tuple, range, set)) else [rows])]
+    if any(row >= batch for row in rows):
+        raise ValueError(f"rows must be below the batch size {batch}, got {rows}")
+    return rows
