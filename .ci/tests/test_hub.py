@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from hub_kernels.project import Project
 AS_CPU_TORCH = "import torch; torch.version.cuda = None\n"
 KERNELS_BENCHMARK = """
 import sys
+from functools import partial
 from importlib.metadata import entry_points
 
 sys.argv = ["kernels", "benchmark", ".", "--iterations", "2", "--warmup", "0", "--output", {output!r}]
@@ -74,8 +76,8 @@ def test_transformers_takes_hydra_from_the_hub(run, hub, built, tmp_path):
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The newer huggingface_hub has one.
     # With any of these, `kernels` 0.16 writes a User-Agent that its HTTP client refuses. It goes to the loopback Hub.
     variables |= dict.fromkeys(["HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK"])
-    command = cache / "locked/bin/python", "-P", "-m", "pytest", "tests/test_transformers.py", "-q", "-m", "not gpu"
-    assert re.search(
-        r"\d+ passed, \d+ deselected", run(*command, cwd=copy, PYTHONPATH=cache / "transformers", **variables)
-    )
+    python = partial(run, cache / "locked/bin/python", "-P", cwd=copy, PYTHONPATH=cache / "transformers", **variables)
+    tests = "tests/test_transformers.py", "tests/test_resident_transformers.py"
+    assert re.search(r"\d+ passed, \d+ deselected", python("-m", "pytest", *tests, "-q", "-m", "not gpu"))
+    assert "73914" in python("example_generate.py", model)
     assert any(request.startswith("GET /kernels/someone/hydra/resolve/") for request in hub.requests)

@@ -32,8 +32,8 @@ def paged(kernel: ModuleType, name: str, batch: int, keys: int, page_size: int, 
     scales = {"k_scale": SCALE, "v_scale": SCALE} if dtype == FP8 else {}
 
     def inputs() -> Inputs:
-        pools = (_random(pages, page_size, KV_HEADS, dtype=dtype) for _ in range(2))
-        return _random(batch, 1, HEADS), *pools, torch.randperm(pages, device="cuda").int().view(batch, -1)
+        pools = (random(pages, page_size, KV_HEADS, dtype=dtype) for _ in range(2))
+        return random(batch, 1, HEADS), *pools, torch.randperm(pages, device="cuda").int().view(batch, -1)
 
     def judge(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Callable[[Tensor], float]:
         dense = (x.to(DTYPE)[table.long()].flatten(1, 2).transpose(1, 2) for x in (k, v))
@@ -50,8 +50,8 @@ def paged(kernel: ModuleType, name: str, batch: int, keys: int, page_size: int, 
 
 def fp8(kernel: ModuleType, keys: int) -> Workload:
     def inputs() -> Inputs:
-        k, v = (_random(1, KV_HEADS, keys, dtype=FP8) for _ in range(2))
-        return _random(1, HEADS, 1), k, v, k.to(DTYPE) * SCALE, v.to(DTYPE) * SCALE
+        k, v = (random(1, KV_HEADS, keys, dtype=FP8) for _ in range(2))
+        return random(1, HEADS, 1), k, v, k.to(DTYPE) * SCALE, v.to(DTYPE) * SCALE
 
     def run(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Tensor:
         return kernel.hydra(q, k, v, k_scale=SCALE, v_scale=SCALE)
@@ -75,7 +75,7 @@ def ragged(kernel: ModuleType, lengths: list[int]) -> Workload:
         for rows, length in runs:
             k[rows, :, :length].normal_()
             v[rows, :, :length].normal_()
-        return _random(batch, HEADS, 1), k, v, *(_random(1, KV_HEADS, sum(lengths)) for _ in range(2))
+        return random(batch, HEADS, 1), k, v, *(random(1, KV_HEADS, sum(lengths)) for _ in range(2))
 
     def by_length(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda q, k, v, *_: torch.cat([attention(q[r], k[r, :, :n], v[r, :, :n]) for r, n in runs])
@@ -113,6 +113,6 @@ def _workload(
     )
 
 
-def _random(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
+def random(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
     x = torch.randn(*shape, HEAD_DIM, device="cuda", dtype=DTYPE)
     return (x / SCALE).to(FP8) if dtype == FP8 else x

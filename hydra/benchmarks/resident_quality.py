@@ -69,7 +69,9 @@ class Trials:
         return found
 
     def perplexity(self, positions: list[float]) -> dict[Contender, float]:
-        texts = torch.tensor([self.manual[round(at * (len(self.manual) - self.tokens)) :][: self.tokens] for at in positions])
+        texts = torch.tensor(
+            [self.manual[round(at * (len(self.manual) - self.tokens)) :][: self.tokens] for at in positions]
+        )
         first, found = self.tokens - SCORED_TOKENS - 1, {}
         for contender, cache in self.caches(texts[:, :first]):
             print("perplexity with", *contender, file=sys.stderr)
@@ -96,7 +98,10 @@ def main() -> None:
         parser.error("--passkeys and --texts must be at least 1")
     if not 256 <= arguments.tokens <= 65536 or min(arguments.budgets) < 144:
         parser.error("--tokens must be from 256 to 65536, and --budgets at least 144, the sinks and the recent tokens")
-    trials, rng = Trials(_tool.load(arguments.repo), arguments.model, arguments.tokens, arguments.budgets), random.Random(0)
+    trials, rng = (
+        Trials(_tool.load(arguments.repo), arguments.model, arguments.tokens, arguments.budgets),
+        random.Random(0),
+    )
     found = [trials.passkey(depth, rng) for depth in spread(arguments.passkeys)]
     perplexity = trials.perplexity(spread(arguments.texts))
     print(f"| Attention | Budget | Passkeys of {len(found)} | Of those that dense finds | Perplexity | Over dense |")

@@ -92,6 +92,10 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
         import caches  # needs Triton
 
         yield from caches.workloads(kernel, suite)
+    if on_gpu and hasattr(kernel, "ResidentCache"):
+        import resident
+
+        yield from resident.workloads(kernel, suite)
 
 
 def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peers: bool = False) -> Workload:

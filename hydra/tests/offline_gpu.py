@@ -114,6 +114,17 @@ def compile_all(kernel, driver):
     record("paged fp8 prefill", lambda: kernel.flash_attn_with_kvcache(q, *fp8, **paged))
     record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))
+
+    def reside(heads, dim, dtype, **options):
+        q, k, v = random_qkv("cpu", 1, heads, 8, 1, 1, dim, dtype)
+        cache = kernel.ResidentCache(1, 8, dim, 2**17, dtype=dtype, device="cpu", **options)
+        cache.append(k, v)
+        if options["budget"] > 144:
+            cache._store.choose(q, 1.0)
+
+    record("resident", lambda: reside(32, 128, half, budget=4096, offload=True))
+    record("wide resident", lambda: reside(128, 256, full, budget=4096, page_size=256))
+    record("ring", lambda: reside(8, 80, half, budget=144))
     return found
 
 

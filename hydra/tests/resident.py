@@ -9,15 +9,8 @@ def make(kernel, k, max_tokens, **options):
 
 
 def tokens_read(cache, row, head):
-    """By the last `attend`, from the table that it gave the paged kernel."""
-    shape, state = cache._shape, cache._state
-    stream, size = row * shape.kv_heads + head, shape.page_size
-    end = int(state.choice.ends[stream])
-    pages = state.choice.table[stream, : -(-end // size)].long()
-    if state.pool:
-        pages = state.pool.holders.flatten()[pages]
-    slots = (pages[:, None] - stream * shape.pages) * size + torch.arange(size, device=pages.device)
-    return slots.flatten()[shape.pad : end] - shape.pad
+    read = cache.tokens_read()[row, head]
+    return read[read >= 0]
 
 
 def shares(q, keys, older, page_size, scale):
@@ -57,5 +50,5 @@ def assert_attends_right(cache, q, k, v, lengths=None, **options):
                 scale = options.get("scale", q.shape[-1] ** -0.5)
                 keys = k[row, head, shape.sinks : length]
                 share, slack = shares(q[heads].flatten(0, 2), keys, older, shape.page_size, scale)
-                assert share[~chosen].max() <= share[chosen].min() * 2 ** (1 / 32) * slack.exp() + 2**-63
+                assert share[~chosen].max() <= share[chosen].min() * 2 ** (1 / 32) * slack.exp() + 2**-31
     return out

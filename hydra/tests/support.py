@@ -67,7 +67,11 @@ def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
     patch(runtime, "current_device", lambda: -1)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
     patch(runtime, "current_stream", lambda index: 0)
-    patch(runtime, "allocate", lambda shape, strides, dtype: torch.full(shape, torch.nan, dtype=dtype))
+    patch(runtime, "allocate", lambda shape, strides, dtype: poisoned(shape, dtype))
+
+
+def poisoned(shape, dtype):
+    return torch.full(shape, torch.nan if dtype.is_floating_point else 999, dtype=dtype)
 
 
 def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):

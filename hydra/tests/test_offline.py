@@ -30,6 +30,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     loaded = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
     names = "attention", "merge_splits", "merge_states", "append", "query_gradients", "key_gradients"
+    names += tuple(f"resident_{name}" for name in ("store", "score", "rank", "list", "place", "fetch"))
     assert {entry["name"] for entry in kernels} == {f"hydra_{name}" for name in names}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
@@ -44,6 +45,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
             "short prefill",
         ]
         assert {name: loaded[name][0]["spilled"] for name in tuned} == dict.fromkeys(tuned, 0)
+        assert not any(entry["spilled"] for entry in loaded["resident"])
 
 
 def test_the_hopper_kernels_compile_without_spills(kernel):

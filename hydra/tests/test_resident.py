@@ -149,7 +149,9 @@ def test_prefill_is_dense_and_ignores_padding(kernel, device, offload):
             assert not out[row, :, count:].any() and (lse[row, :, count:] == -torch.inf).all()
             if count:
                 real, history = (slice(row, row + 1), slice(None), slice(count)), (slice(None), slice(lengths[row]))
-                assert_right((out[real].contiguous(), lse[real]), new[0][real], *(x[row][history][None] for x in (k, v)))
+                assert_right(
+                    (out[real].contiguous(), lse[real]), new[0][real], *(x[row][history][None] for x in (k, v))
+                )
     assert_attends_right(cache, q[:, :, :1], k, v, lengths)
 
 
@@ -191,7 +193,7 @@ def test_any_strides(kernel, device):
     caches[0].append(k, v)
     caches[1].append(shifted[1], v.mT.contiguous().mT, torch.full((4,), 999, device=device, dtype=torch.int16)[::4])
     assert_same_bits(caches[1].attend(q), caches[0].attend(q))
-    assert_right(caches[1].attend(shifted[0])[:, :2].contiguous(), q[:, :2], *(x[:, :1, tokens_read(caches[0], 0, 0)] for x in (k, v)))
+    assert_attends_right(caches[1], shifted[0], k, v)
 
 
 def test_a_copy_goes_its_own_way(kernel, device):

@@ -63,6 +63,7 @@ def test_drafts_see_what_the_ring_holds_in_order(kernel, device):
     cache, held = ring(kernel, k, 2, 8), [0, 1, *range(22, 30)]
     cache.append(k, v)
     assert_right(cache.attend(q), q, k[:, :, held], v[:, :, held])
+    assert cache.tokens_read().tolist() == [[held, held]]
 
 
 def test_a_budget_with_no_room_for_a_page_widens_the_window(kernel, device):

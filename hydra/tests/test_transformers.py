@@ -8,20 +8,11 @@ import os
 import pytest
 import torch
 from support import variant_under_test
+from tiny_models import KINDS, tiny_model, tiny_prompts
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 if not transformers.utils.is_kernels_available() or not variant_under_test():
     pytest.skip("needs a build, and a release of `kernels` that transformers accepts", allow_module_level=True)
-
-TINY = {
-    "vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2,
-}  # fmt: skip
-CONFIGS = {
-    "llama": {},
-    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
-    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
 
 
 @pytest.fixture
@@ -38,28 +29,13 @@ def device(request):
 
 def twins(kind, repo, device):
     """A tiny model on transformers' own attention, and the same on ours."""
-    models = []
-    for name in ("eager", repo):
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **TINY, **CONFIGS[kind])
-        )
-        model.set_attn_implementation(name, allow_all_kernels=True)
-        assert model.config._attn_implementation == name
-        models.append(model.to(device))
-    return models
-
-
-def prompts(device, padded):
-    tokens = torch.randint(3, 99, (3, 40), device=device)
-    padding = torch.tensor([0, 13, 37] if padded else [0, 0, 0], device=device)
-    return {"input_ids": tokens, "attention_mask": (torch.arange(40, device=device) >= padding[:, None]).long()}
+    return [tiny_model(kind, name, device) for name in ("eager", repo)]
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_gradients_equal_eager_ones(repo, device, kind, padded):
-    inputs, results = prompts(device, padded), []
+    inputs, results = tiny_prompts(device, (0, 13, 37) if padded else (0, 0, 0)), []
     for model in twins(kind, repo, device):
         logits = model(**inputs).logits[inputs["attention_mask"].bool()]
         logits.square().mean().backward()
@@ -68,9 +44,9 @@ def test_logits_and_gradients_equal_eager_ones(repo, device, kind, padded):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_generation_gives_the_eager_logits(repo, device, kind, padded):
-    inputs = prompts(device, padded)
+    inputs = tiny_prompts(device, (0, 13, 37) if padded else (0, 0, 0))
     options = {"max_new_tokens": 12, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     expected, actual = (model.eval().generate(**inputs, **options).logits for model in twins(kind, repo, device))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)

@@ -36,12 +36,16 @@ import sys
 from pathlib import Path
 from kernels import get_local_kernel
 
+sys.modules["transformers"] = None
 if sys.argv[2] == "cpu":
     sys.modules["triton"] = None  # A CPU build of torch comes without it.
 module = get_local_kernel(Path(sys.argv[1]), backend=sys.argv[2])
 if missing := [name for name in module.__all__ if not hasattr(module, name)]:
     sys.exit(f"__all__ names {missing}, which the module lacks")
 """
+
+# A kernel's adapter to transformers may import it. The `load` check fails if loading the package imports the adapter.
+OPTIONAL_IMPORT = ("_transformers.py", "transformers")
 
 
 def check_config(project: Project) -> Iterator[str]:
@@ -97,7 +101,7 @@ def check_imports(project: Project) -> Iterator[str]:
         for line, name in _absolute_imports(tree):
             if name == project.module:
                 yield f"{where}:{line}: import {name} relatively, since the loader renames the package"
-            elif name not in allowed:
+            elif name not in allowed and (where.name, name) != OPTIONAL_IMPORT:
                 yield f"{where}:{line}: {name} is not torch, triton, in the standard library or in python-depends"
     for where, tree in _parse(project, project.path / "tests"):
         for line, name in _absolute_imports(tree) if isinstance(tree, ast.AST) else ():

@@ -29,6 +29,7 @@ def test_a_finding_fails_the_command(tool, toy, edit):
         ("config", "build.toml", 'repo-id = "someone/toy-op"', "", "repo-id"),
         ("config", "flake.nix", "kernels/8", "kernels/9", "must pin kernel-builder"),
         ("imports", INIT, "__all__", "import numpy\n__all__", ":2: numpy is not"),
+        ("imports", INIT, "    return", "    import transformers\n    return", "transformers is not"),
         ("imports", INIT, "    return", "    from toy_op.a import b\n    return", "import toy_op relatively"),
         ("imports", INIT, "__all__", "match 1:\n    case 1: pass\n__all__", "not Python 3.9"),
         ("imports", "tests/test_toy.py", "import os", "import hub_kernels", "without the tool"),
@@ -39,6 +40,13 @@ def test_a_finding_fails_the_command(tool, toy, edit):
 def test_a_broken_rule_is_found(toy, edit, check, file, old, new, message):
     edit(toy / file, old, new)
     assert message in "\n".join(CHECKS[check](Project.open(toy)))
+
+
+def test_only_a_lazy_adapter_may_import_transformers(toy, edit):
+    (toy / "torch-ext/toy_op/_transformers.py").write_text("import transformers\n")
+    assert not list(CHECKS["imports"](Project.open(toy)))
+    edit(toy / INIT, "__all__", "from . import _transformers\n__all__")
+    assert "import of transformers halted" in next(CHECKS["load"](Project.open(toy)))
 
 
 @pytest.mark.parametrize("name", ["_ops.py", "toy_op", "json.py"])

@@ -132,9 +132,7 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
         raise ValueError("cache_seqlens is missing: it says where to append k and v")
     tokens = min(new_k.shape[1], MAX_TOKENS) if new_k.ndim == 4 else 1
     for name, tensor in (("k", new_k), ("v", new_v)):
-        check_shape(
-            name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]"
-        )
+        check_shape(name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]")
     if cos is None and sin is None:
         return
     if cos is None or sin is None:

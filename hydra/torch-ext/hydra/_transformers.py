@@ -41,10 +41,12 @@ class Layer(CacheLayerMixin):
         self.options, self.window, self.check_model = options, window, check_model
         self.seen = 0  # with the padding
         self.resident: ResidentCache
+        self.is_initialized: bool
 
     def lazy_initialization(self, k: Tensor, v: Tensor) -> None:
         if not self.is_initialized:
-            self.resident = ResidentCache(*k.shape[:2], k.shape[3], **self.options, dtype=k.dtype, device=k.device)
+            batch, heads, _, dim = k.shape
+            self.resident = ResidentCache(batch, heads, dim, **self.options, dtype=k.dtype, device=k.device)
             self.is_initialized = True
 
     def append(self, k: Tensor, v: Tensor) -> None:
@@ -89,7 +91,9 @@ class Layer(CacheLayerMixin):
             self.resident.reset()
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("a ResidentCache cannot reorder rows or drop tokens, as beam search and assistants do")
+        raise NotImplementedError(
+            "a ResidentCache cannot reorder rows or drop tokens, as beam search and assistants do"
+        )
 
     reorder_cache = crop = batch_repeat_interleave = batch_select_indices = refuse
 
@@ -101,7 +105,9 @@ def mask(fallback: str, **given: Any) -> Any:
         raise NotImplementedError("a ResidentCache takes causal masks only, and this model asks for another")
     real, seen, tokens = given.get("attention_mask"), given["kv_offset"], given["q_length"]
     if real is not None and real.shape[1] < seen + tokens:
-        raise ValueError(f"attention_mask must cover the {seen} cached tokens and {tokens} new ones, got {real.shape[1]}")
+        raise ValueError(
+            f"attention_mask must cover the {seen} cached tokens and {tokens} new ones, got {real.shape[1]}"
+        )
     if real is None or (real := real[:, seen : seen + tokens]).all():
         return Padding()
     return Padding(real.argsort(dim=1, descending=True, stable=True)[:, None, :, None], real.sum(1))
@@ -160,7 +166,7 @@ def make_cache(model: Any, max_tokens: int | None, offload: bool, **budget: int)
 
 
 def switch_attention(model: Any) -> str:
-    """To functions that leave other caches to transformers. The name is this package's own, as revisions can coexist."""
+    """To functions that leave other caches to transformers. Each loaded revision has a name of its own."""
     fallback = "sdpa" if model._supports_sdpa and not model.config._attn_implementation.endswith("eager") else "eager"
     name = f"{__package__}_resident_{fallback}"
     AttentionInterface.register(name, partial(attention, fallback))

@@ -34,6 +34,15 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    """In one instruction, with an absolute error near 2^-22."""
+    if INTERPRETED:
+        return tl.log2(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Accurate relative to the result: a soft cap multiplies any error near 0 by the cap."""
     square = x * x

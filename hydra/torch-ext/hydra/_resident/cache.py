@@ -15,7 +15,7 @@ from .._api import hydra
 from .._checks import check_shape
 from .._flash import flash_attn_with_kvcache
 from .._scalars import count, flag, number, positive
-from . import checks, cpu
+from . import checks, cpu, history
 from .state import NO_LIMIT, Shape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -148,7 +148,9 @@ class ResidentCache:
             self.overflowed.logical_or_(~fits)
             counts = fits * tokens
         dense = tokens if shape.budget >= shape.max_tokens else min(max(shape.budget - self._longest(), 0), tokens)
-        outs = [self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options)] if dense else []
+        outs = (
+            [self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options)] if dense else []
+        )
         for token in range(dense, tokens):
             self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), counts)
             outs.append(self._attend(q.narrow(2, token, 1), **options))
@@ -192,6 +194,10 @@ class ResidentCache:
                 x[row].zero_()
         if rows is None and not self._capturing():
             self._bound = 0
+
+    def tokens_read(self) -> Tensor:
+        """The positions that an `attend` or `step` has just read: int64 `[B, Hkv, N]`, rising, and then -1s."""
+        return history.tokens_read(self._shape, self._state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ResidentCache:
         copy = object.__new__(type(self))
@@ -244,53 +250,33 @@ class ResidentCache:
     def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
         shape, state, (batch, heads, tokens, dim) = self._shape, self._state, q.shape
         if state.choice is None or not q.numel():
-            # One query sees all of a ring, so it needs no order.
-            keys, values = self._held(shape.slots) if shape.ring and tokens > 1 else (state.keys, state.values)
-            return hydra(q, keys, values, kv_lengths=self.lengths, scale=scale, softcap=softcap, return_lse=return_lse)
+            k, v = state.keys, state.values  # One query sees all of a ring, so it needs no order.
+            if shape.ring and tokens > 1:
+                k, v = history.held(shape, state, shape.slots)
+            return hydra(q, k, v, kv_lengths=self.lengths, scale=scale, softcap=softcap, return_lse=return_lse)
         self._store.choose(q.resolve_neg(), scale)
-        table, ends, leftpad = state.choice
+        (k, v), (table, ends, leftpad) = self._pages, state.choice
         result = flash_attn_with_kvcache(
-            q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2), *self._pages, cache_seqlens=ends,
-            cache_leftpad=leftpad, block_table=table, softmax_scale=scale, causal=True, softcap=softcap or 0.0,
-            return_softmax_lse=return_lse, num_splits=SPLITS,
+            q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2), k, v, cache_seqlens=ends, cache_leftpad=leftpad,
+            block_table=table, softmax_scale=scale, causal=True, softcap=softcap or 0.0, num_splits=self._store.splits,
+            return_softmax_lse=return_lse,
         )  # fmt: skip
         out = (result[0] if return_lse else result).transpose(1, 2).contiguous().view(q.shape)
         return (out, result[1].view(batch, heads, tokens)) if return_lse else out
 
-    def _held(self, tokens: int) -> tuple[Tensor, Tensor]:
-        """The first so many of the keys and values that each row holds, in order."""
-        shape, state = self._shape, self._state
-        if not shape.ring:
-            return state.keys.narrow(2, shape.pad, tokens), state.values.narrow(2, shape.pad, tokens)
-        slot = torch.arange(tokens, device=self.device)
-        evicted = (self.lengths[:, None] - shape.budget).clamp_(min=0)
-        slot = slot.where(slot < shape.sinks, (slot - shape.sinks + evicted) % (shape.budget - shape.sinks) + shape.sinks)
-        index = slot[:, None, :, None].expand(-1, shape.kv_heads, -1, shape.head_dim)
-        return state.keys.gather(2, index), state.values.gather(2, index)
-
     def _prefill(
         self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, window: int | None, options: dict[str, Any]
     ) -> Any:
-        shape, keys, values, ends = self._shape, k, v, None
-        token = torch.arange(q.shape[2], device=self.device)
         if counts is not None:  # Padding follows the real tokens, so only a NaN in it could reach them.
-            padding = (token >= counts[:, None])[:, None, :, None]
-            keys, values = k.masked_fill(padding, 0), v.masked_fill(padding, 0)
-        if most := min(self._longest(), shape.max_tokens, shape.slots):
-            held = self.lengths.clamp(max=most)
-            index, ends = (held[:, None] + token)[:, None, :, None].expand(k.shape), held + len(token)
-            keys, values = (
-                torch.cat([old, new], 2).scatter_(2, index, new) for old, new in zip(self._held(most), (keys, values))
-            )
-        result = hydra(q, keys, values, kv_lengths=ends, sliding_window=window, sink_tokens=shape.sinks, **options)
+            padding = (torch.arange(q.shape[2], device=self.device) >= counts[:, None])[:, None, :, None]
+            k, v = k.masked_fill(padding, 0), v.masked_fill(padding, 0)
+        keys, values, ends = history.followed_by(self._shape, self._state, self._longest(), k, v)
+        mask: dict[str, Any] = {"kv_lengths": ends, "sliding_window": window, "sink_tokens": self._shape.sinks}
+        out, lse = hydra(q, keys, values, **mask | options | {"return_lse": True})
         self._append(k, v, counts)
         if counts is not None:
-            for x, empty in zip(result if options["return_lse"] else [result], (0, -torch.inf)):
-                x.masked_fill_(padding if x.ndim == 4 else padding[..., 0], empty)
-        return result
-
-
-SPLITS = 0
+            out, lse = out.masked_fill_(padding, 0), lse.masked_fill_(padding[..., 0], -torch.inf)
+        return (out, lse) if options["return_lse"] else out
 
 
 def backend(device: torch.device) -> Any:

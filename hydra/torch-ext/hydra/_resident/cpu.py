@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._problem import ceil_div
-from .state import RANKS, RANKS_PER_OCTAVE, Shape, State, allocate
+from .state import RANKS, RANKS_PER_OCTAVE, Shape, allocate
 
 SHIFTS = torch.arange(0, 8, 2, dtype=torch.uint8, device="cpu")[:, None]
 
 
 class Store:
+    splits = 0
+
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, offload: bool) -> None:
         self.shape, self.state = shape, allocate(shape, dtype, device, offload=False)
 

@@ -1,128 +1,85 @@
-"""The GPU backend. Grids follow from the cache's shape, never from its lengths, so one graph serves them all."""
+"""The GPU backend."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _runtime
-from .._device.resident.choose import hydra_resident_choose
+from .._device.resident.choose import hydra_resident_list, hydra_resident_rank
 from .._device.resident.pool import hydra_resident_fetch, hydra_resident_place
 from .._device.resident.score import hydra_resident_score
 from .._device.resident.store import hydra_resident_store
-from .._launcher import Launcher, launcher_for
-from .._problem import Layout, ceil_div, power_of_two
-from .state import INDEX_BLOCK, RANKS, Shape, allocate
+from .._launcher import launcher_for
+from .._problem import Layout, ceil_div
+from . import plan
+from .state import Shape, allocate
 
-SCORING_WARPS_PER_MULTIPROCESSOR = 16
-SCORING_STAGES = 3
-MAX_SCORING_PARTS = 1024  # for one stream, whose totals every ranking program reads
-RANKED_PAGES, RANKING_WARPS = 512, 16  # by one program
-MAX_SCAN = 8192
-FETCHING_PROGRAMS = 256  # with 8 KB in flight each, which is more than the bus needs
-
-
-@dataclass(frozen=True)
-class Variant:
-    head_dim: int
-    block_d: int
-    page_size: int
-    block: int
-    dependent_launch: bool
-    aligned: bool = False  # the new keys and values
-    rows: int = 1  # of q, in a tile
-    parts: int = 1
-    chunk: int = 1
-    scan: int = 1
-    warps: int = 4
-    stages: int = 1
-    registers: int | None = None
+Launch = Callable[..., None]
+SCRATCH = torch.float32, torch.float32, torch.int16, torch.int32
 
 
 class Store:
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, offload: bool) -> None:
-        self.gpu, self.device = _runtime.describe(device), device
+        self.gpu, self.device, self.dtype = _runtime.describe(device), device, dtype
         self.shape, self.state = shape, allocate(shape, dtype, device, offload)
-        page_size = INDEX_BLOCK if shape.ring else shape.page_size
-        block_d, block = max(power_of_two(shape.head_dim), 16), max(page_size, INDEX_BLOCK)
-        self.variant = Variant(shape.head_dim, block_d, page_size, block, self.gpu.capability == (9, 0))
-        self.launchers: dict[object, Launcher] = {}
-        # Kernels leave these at zero.
-        self.arrivals = self._zeros(shape.streams)
-        self.counts = self._zeros(0 if shape.ring else shape.streams * RANKS)
-        self.kept = self._zeros(self.state.pool.holders.numel() if self.state.pool else 0)
+        self.splits = plan.attention_splits(shape, self.gpu)
+        self.appends: dict[object, Launch] = {}
+        self.choices: dict[object, tuple[Launch, Launch, Launch, tuple[int, ...]]] = {}
+        self.arrivals = self._zeros(shape.batch)  # The kernel leaves them at zero, like `kept`.
+        if self.state.pool:
+            self.place, self.fetch = map(
+                self._bind, (hydra_resident_place, hydra_resident_fetch), plan.fetching(shape, self.gpu)
+            )
+            self.kept = self._zeros(shape.streams * shape.frames)
+            self.wanted, self.moves = (self._zeros(shape.streams * shape.width) for _ in range(2))
 
     def append(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
-        shape, state, tokens, block = self.shape, self.state, k.shape[2], self.variant.block
+        state, tokens = self.state, k.shape[2]
         (k_strides, k_layout), (v_strides, v_layout) = (_runtime.layout_of(x, (0, 1, 2)) for x in (k, v))
-        parts = ceil_div(tokens - 1, block) + 1
-        index, pool = state.sketch or (None, None), state.pool[:3] if state.pool else (None,) * 3
-        self._launch(
-            hydra_resident_store, shape.streams * parts,
-            (k, v, counts, state.lengths, state.overflowed, self.arrivals, state.keys, state.values, *index, *pool),
-            (*k_strides, *v_strides, _runtime.first_stride(counts), tokens, parts, shape.kv_heads, shape.max_tokens,
-             shape.sinks, shape.budget - shape.sinks, shape.slots, 0 if shape.ring else shape.blocks),
-            (k_layout > Layout.UNALIGNED, v_layout > Layout.UNALIGNED, None if counts is None else counts.dtype),
-            aligned=min(k_layout, v_layout) >= Layout.ROWS_ALIGNED, warps=8 if block * self.variant.block_d <= 8192 else 16,
-        )  # fmt: skip
+        given = k_layout, v_layout, None if counts is None else counts.dtype
+        if (launch := self.appends.get(given)) is None:
+            step = plan.storing(self.shape, self.gpu, aligned=min(k_layout, v_layout) >= Layout.ROWS_ALIGNED)
+            launch = self.appends[given] = self._bind(hydra_resident_store, step, *given, state.pool is None)
+        parts = ceil_div(tokens - 1, self.shape.block) + 1
+        index, pool = state.sketch or (None, None), state.pool[:3] if state.pool else (None, None, None)
+        tensors = k, v, counts, state.lengths, state.overflowed, self.arrivals, state.keys, state.values, *index, *pool
+        launch(tensors, *k_strides, *v_strides, _runtime.first_stride(counts), tokens, parts, times=parts)
 
     def choose(self, q: Tensor, scale: float) -> None:
-        shape, (lengths, *_, index, choice, pool) = self.shape, self.state
+        """Fills the state's `choice`."""
+        lengths, _, keys, values, index, choice, pool = self.state
         assert index is not None and choice is not None
         strides, layout = _runtime.layout_of(q, (0, 1, 2))
         if layout < Layout.ROWS_ALIGNED:
             return self.choose(q.clone(memory_format=torch.contiguous_format), scale)
-        group = q.shape[1] // shape.kv_heads
-        count = group * q.shape[2]
-        rows, warps = min(power_of_two(count), 16), shape.block // INDEX_BLOCK
-        items, room = shape.streams * ceil_div(count, rows), shape.blocks * shape.block // shape.page_size
-        most = SCORING_WARPS_PER_MULTIPROCESSOR * self.gpu.multiprocessors // warps // items
-        most = max(min(most, MAX_SCORING_PARTS * 4 // max(rows, 4)), 1)
-        parts = ceil_div(shape.blocks, ceil_div(shape.blocks, most))
-        chunks = ceil_div(room, RANKED_PAGES)
-        scores, totals = self._empty(items * room * rows, torch.float32), self._empty(items * parts * rows, torch.float32)
-        ranks = self._empty(shape.streams * chunks * RANKED_PAGES, torch.int16)
-        sizes = shape.kv_heads, shape.max_tokens, shape.budget, shape.sinks, shape.recent, shape.blocks
-        self._launch(
-            hydra_resident_score, items * parts, (q, lengths, *index, scores, totals),
-            (*strides[:3], scale, group, count, parts, *sizes), None,
-            rows=rows, warps=warps, stages=SCORING_STAGES,
-        )  # fmt: skip
-        self._launch(
-            hydra_resident_choose, shape.streams * chunks,
-            (lengths, scores, totals, ranks, self.counts, self.arrivals, choice.table, choice.ends),
-            (count, parts, *sizes, shape.pages, shape.width), None,
-            rows=rows, parts=power_of_two(most), chunk=RANKED_PAGES, scan=MAX_SCAN if chunks > 4 else min(4 * RANKED_PAGES, MAX_SCAN), warps=RANKING_WARPS,
-        )  # fmt: skip
+        if q.shape not in self.choices:
+            *steps, sizes = plan.choosing(self.shape, self.gpu, *q.shape[1:3])
+            kernels = hydra_resident_score, hydra_resident_rank, hydra_resident_list
+            self.choices[q.shape] = *map(self._bind, kernels, steps), sizes  # type: ignore[assignment]
+        score, rank, listing, sizes = self.choices[q.shape]
+        scores, totals, ranks, counts = (_runtime.allocate((size,), (1,), kind) for size, kind in zip(sizes, SCRATCH))
+        score((q, lengths, *index, scores, totals, counts), *strides[:3], scale)
+        rank((lengths, scores, totals, ranks, counts))
+        listing((lengths, ranks, counts, choice.table, choice.ends))
         if pool:
-            wanted, moves = (self._empty(choice.table.numel(), torch.int32) for _ in range(2))
-            self._launch(
-                hydra_resident_place, shape.streams, (choice.table, choice.ends, *pool[2:], self.kept, wanted, moves),
-                (shape.width, pool.holders.shape[1]), None, chunk=512, warps=16,
-            )  # fmt: skip
-            parts = min(ceil_div(FETCHING_PROGRAMS, shape.streams), shape.width)
-            self._launch(
-                hydra_resident_fetch, shape.streams * parts,
-                (self.state.keys, self.state.values, pool.keys, pool.values, pool.holders, pool.fetched, moves),
-                (shape.width, parts), None, chunk=2048,
-            )  # fmt: skip
+            self.place((choice.table, choice.ends, *pool[2:], self.kept, self.wanted, self.moves))
+            self.fetch((keys, values, pool.keys, pool.values, pool.holders, pool.fetched, self.moves))
 
-    def _launch(
-        self, kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...], given: object,
-        **changes: Any,
-    ) -> None:  # fmt: skip
-        """`given` is what Triton specialises on in the caller's tensors."""
-        key = kernel.__name__, given, *changes.values()
-        if (launcher := self.launchers.get(key)) is None:
-            variant, dtypes = replace(self.variant, **changes), _runtime.dtypes_of(tensors)
-            launcher = self.launchers[key] = launcher_for(kernel, variant, self.device, dtypes, given)
-        launcher.launch(programs, _runtime.current_stream(self.device.index), (*launcher.pointers(tensors), *numbers))
+    def _bind(self, kernel: Any, step: plan.Step, *specialisation: object) -> Launch:
+        launcher, index = (
+            launcher_for(kernel, step.variant, self.device, self.dtype, *specialisation),
+            self.device.index,
+        )
+
+        def launch(tensors: Sequence[Tensor | None], *numbers: float, times: int = 1) -> None:
+            arguments = *launcher.pointers(tensors), *numbers, *step.numbers
+            launcher.launch(step.programs * times, _runtime.current_stream(index), arguments)
+
+        return launch
 
     def _zeros(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.device)
-
-    def _empty(self, count: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(count, dtype=dtype, device=self.device)

@@ -17,8 +17,8 @@ from .pinned import pinned
 NO_LIMIT = 2**62
 # Tokens that share each channel's range in the index, unless a page is longer.
 INDEX_BLOCK = 64
-# Pages are ranked by their share of the attention, in steps of 2%, down to 2^-64 of it.
-RANKS, RANKS_PER_OCTAVE = 2048, 32
+# Pages are ranked by their share of the attention, in steps of 2%, down to 2^-32 of it.
+RANKS, RANKS_PER_OCTAVE = 1024, 32
 # With offload, the GPU has room for this many budgets, so that a page survives some steps that do not choose it.
 POOL_BUDGETS = 2
 
@@ -60,12 +60,17 @@ class Shape(NamedTuple):
         return min(ceil_div(self.pad + self.budget, self.page_size), self.pages)
 
     @property
+    def frames(self) -> int:
+        """The pages of a stream that the GPU holds, with offload."""
+        return min(POOL_BUDGETS * self.width, self.pages)
+
+    @property
     def block(self) -> int:
-        return max(INDEX_BLOCK, self.page_size)
+        return INDEX_BLOCK if self.ring else max(INDEX_BLOCK, self.page_size)
 
     @property
     def blocks(self) -> int:
-        return max(ceil_div(self.max_tokens - self.sinks, self.block), 1)
+        return 0 if self.ring else max(ceil_div(self.max_tokens - self.sinks, self.block), 1)
 
 
 class Index(NamedTuple):
@@ -113,7 +118,7 @@ def allocate(shape: Shape, dtype: torch.dtype, device: torch.device, offload: bo
 
     streams, size = shape.streams, (2, shape.batch, shape.kv_heads, shape.slots)
     counts = full(shape.batch, dtype=torch.int64), full(shape.batch, dtype=torch.bool)
-    offload = offload and not shape.ring
+    offload = offload and streams > 0 and not shape.ring
     keys, values = pinned((*size, shape.head_dim), dtype, device) if offload else empty(*size)
     if shape.ring:
         return State(*counts, keys, values, None, None, None)
@@ -122,7 +127,6 @@ def allocate(shape: Shape, dtype: torch.dtype, device: torch.device, offload: bo
     choice = Choice(full(streams, shape.width), full(streams), full(streams, value=shape.pad) if shape.pad else None)
     if not offload:
         return State(*counts, keys, values, index, choice, None)
-    frames = min(POOL_BUDGETS * shape.width, shape.pages)
-    maps = full(streams, shape.pages, value=-1), full(streams, frames, value=-1)
-    copies = empty(2, streams, frames * shape.page_size)
+    maps = full(streams, shape.pages, value=-1), full(streams, shape.frames, value=-1)
+    copies = empty(2, streams, shape.frames * shape.page_size)
     return State(*counts, keys, values, index, choice, Pool(copies[0], copies[1], *maps, full(streams), full(streams)))

@@ -1,11 +1,14 @@
-"""The cache's tensors as the kernels see them. `_resident.state` describes the layout."""
+"""How a row's tokens divide into pages. `_resident.state` describes the layout."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..._resident import state
 from ..sequences import read
+
+RANKS, RANKS_PER_OCTAVE = tl.constexpr(state.RANKS), tl.constexpr(state.RANKS_PER_OCTAVE)
 
 
 class Budget(NamedTuple):
@@ -21,9 +24,3 @@ def census(lengths: tl.tensor, row: tl.tensor, budget: Budget, V: tl.constexpr) 
     length = read(lengths + row, 0, budget.max_tokens)
     older = tl.maximum(length - budget.sinks - budget.recent, 0) // V.page_size
     return length, older, tl.cdiv(tl.maximum(length - budget.tokens, 0), V.page_size)
-
-
-@triton.jit
-def cells(base: tl.tensor, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Pointers to rows of a contiguous tensor whose last dim is the head dim."""
-    return base + row.to(tl.int64)[:, None] * V.head_dim + tl.arange(0, V.block_d)

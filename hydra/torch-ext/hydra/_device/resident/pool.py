@@ -3,7 +3,6 @@
 Frames are replaced in turn, from the hand on, passing over those whose page is chosen again.
 """
 
-import triton
 import triton.language as tl
 
 from ..memory import follow_previous_kernel

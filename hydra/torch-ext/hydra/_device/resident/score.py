@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from ..memory import address, follow_previous_kernel, load_rows, view
-from ..numerics import INTERPRETED, LOG2E, NEG_INF, dot, finite_or_zero, multiply, narrow
+from ..numerics import INTERPRETED, LOG2E, NEG_INF, dot, finite_or_zero, log2, multiply, narrow
 from ..specialisation import specialised_on
-from .layout import Budget, cells, census
+from .layout import RANKS, Budget, census
 
 # On q, to keep its products with the codes within fp32's range. Products of q and a key then overflow from 2^67 on.
 BOOST = tl.constexpr(2.0**60)
@@ -48,52 +48,54 @@ def page_scores(
     total = tl.exp2(a - top) + tl.exp2(b - top) + tl.exp2(c - top) + tl.exp2(d - top)
     top, total = (top + bias).reshape(BYTES, PAGES, V.rows), total.reshape(BYTES, PAGES, V.rows)
     best = tl.max(top, 0)
-    return best + tl.log2(tl.sum(total * tl.exp2(top - best[None]), 0))
+    return best + log2(tl.sum(total * tl.exp2(top - best[None]), 0))
 
 
 @triton.jit
 def log2_sum(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Of `weights * 2^x`, over the first dim."""
     top = finite_or_zero(tl.max(x, 0))
-    return top + tl.log2(tl.sum(weights * tl.exp2(x - top), 0))
+    return top + log2(tl.sum(weights * tl.exp2(x - top), 0))
 
 
-@specialised_on("q", "codes", "levels", "scores", "totals")
+@specialised_on("q", "codes", "levels", "scores", "totals", "counts")
 def hydra_resident_score(
     q: tl.tensor, lengths: tl.tensor, codes: tl.tensor, levels: tl.tensor, scores: tl.tensor, totals: tl.tensor,
-    q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, scale: tl.float32,
-    group: tl.int32, count: tl.int32, parts: tl.int32,
-    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, blocks: tl.int32,
-    V: tl.constexpr,
+    counts: tl.tensor, q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, scale: tl.float32,
+    group: tl.int32, blocks: tl.int32, count: tl.int32, parts: tl.int32, room: tl.int32,
+    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, V: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a tile of a stream's `count` query rows over every `parts`th block, and leaves their totals."""
+    """A program takes a tile of a stream's `count` query rows over every `parts`th block, and leaves their totals.
+
+    It also clears the `counts` of the next kernel.
+    """
     PAGES: tl.constexpr = V.block // V.page_size
-    follow_previous_kernel(V)
+    BYTES: tl.constexpr = V.block // 4 * V.head_dim
     tiles = tl.cdiv(count, V.rows)
     item, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     stream, number = item // tiles, item % tiles * V.rows + tl.arange(0, V.rows)
+    codes += stream.to(tl.int64) * blocks * BYTES
+    levels += stream.to(tl.int64) * blocks * 2 * V.head_dim
+    follow_previous_kernel(V)
     _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
-
-    column = tl.arange(0, V.block_d)
-    real, q_view = column < V.head_dim, view(q, q_b, q_h, q_t, 1, True)
+    q_view = view(q, q_b, q_h, q_t, 1, True)
     rows = address(q_view, stream // kv_heads, stream % kv_heads * group + number % group, number // group)
-    queries = load_rows(q_view, rows, number < count, V).to(tl.float32)
-    queries = narrow(queries * BOOST, tl.bfloat16)
+    queries = narrow(load_rows(q_view, rows, number < count, V).to(tl.float32) * BOOST, tl.bfloat16)
 
-    byte, page = tl.arange(0, V.block // 4), tl.arange(0, PAGES)
-    byte = byte % PAGES * (V.page_size // 4) + byte // PAGES
-    codes = cells(codes, stream.to(tl.int64) * blocks * (V.block // 4) + byte, V)
-    levels += stream.to(tl.int64) * blocks * 2 * V.head_dim + column
-    scores += (item.to(tl.int64) * blocks * PAGES + page[:, None]) * V.rows + tl.arange(0, V.rows)
+    byte, page, column = tl.arange(0, V.block // 4), tl.arange(0, PAGES)[:, None], tl.arange(0, V.block_d)
+    codes += (byte % PAGES * (V.page_size // 4) + byte // PAGES)[:, None] * V.head_dim + column
+    scores += (item.to(tl.int64) * room + page) * V.rows + tl.arange(0, V.rows)
     top, total = tl.full((PAGES, V.rows), NEG_INF, tl.float32), tl.zeros((PAGES, V.rows), tl.float32)
     for block in tl.range(part, tl.where(dropped > 0, tl.cdiv(older, PAGES), 0), parts, num_stages=V.stages):
-        at = tl.cast(block, tl.int64)
-        packed = tl.load(codes + at * (V.block // 4 * V.head_dim), real[None, :], 0)
-        base = tl.load(levels + at * (2 * V.head_dim), real, 0)
-        step = tl.load(levels + at * (2 * V.head_dim) + V.head_dim, real, 0)
+        at, real = tl.cast(block, tl.int64), column < V.head_dim
+        packed = tl.load(codes + at * BYTES, real[None, :], 0)
+        base = tl.load(levels + at * 2 * V.head_dim + column, real, 0)
+        step = tl.load(levels + (at * 2 + 1) * V.head_dim + column, real, 0)
         found = page_scores(packed, base, step, queries, scale * LOG2E, V)
-        found = tl.where(page[:, None] < older - block * PAGES, found, NEG_INF)
+        found = tl.where(page < older - block * PAGES, found, NEG_INF)
         tl.store(scores + at * (PAGES * V.rows), found)
         shift = finite_or_zero(tl.maximum(top, found))
         top, total = tl.maximum(top, found), total * tl.exp2(top - shift) + tl.exp2(found - shift)
     tl.store(totals + tl.program_id(0).to(tl.int64) * V.rows + tl.arange(0, V.rows), log2_sum(top, total))
+    if part == 0:
+        tl.store(counts + stream.to(tl.int64) * RANKS + tl.arange(0, RANKS), 0)
