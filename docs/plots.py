@@ -27,30 +27,47 @@ PLOTS = {
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
 }
 
-Ratios = dict[str, dict[str, float]]
-"""For each workload, every other contender's time over ours."""
+CONTEXT = "resident-cache"
+
+Figures = dict[str, dict[str, float]]
 
 
-def ratios(kernel: str) -> Ratios:
-    section = PAGE.read_text(encoding="utf-8").split(f"\n## {kernel}\n")[1]
+def table(heading: str) -> list[dict[str, str]]:
+    """The first one under it."""
+    section = PAGE.read_text(encoding="utf-8").split(f"# {heading}\n")[1]
     lines = takewhile(bool, section[section.index("\n|") + 1 :].splitlines())
-    titles, _, *rows = ([cell.strip(" `") for cell in line.split("|")] for line in lines)
+    titles, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(reversed(list(zip(titles, row, strict=True)))) for row in rows]
+
+
+def number(cell: str) -> float:
+    return float(cell.split()[0].replace(",", ""))
+
+
+def ratios(kernel: str) -> Figures:
+    """For each workload, every other contender's time over ours."""
     ours, others = PLOTS[kernel]
     found = {}
-    for row in rows:
-        cells = dict(reversed(list(zip(titles, row, strict=True))))
-        times = {title: float(cells[title].split()[0].replace(",", "")) for title in (ours, *others) if cells[title]}
+    for cells in table(kernel):
+        times = {title: number(cells[title]) for title in (ours, *others) if cells[title]}
         label = cells["Workload"] + (", eager call" if cells.get("Clock") == "call" else "")
         found[label] = {title: times[title] / times[ours] for title in others if title in times}
     return found
 
 
-def checksum(data: Ratios) -> str:
+def figures(plot: str) -> Figures:
+    if plot != CONTEXT:
+        return ratios(plot)
+    rows = table("Against the context's length")
+    return {title: {row["Tokens"]: number(row[title]) for row in rows} for title in reversed(rows[0])}
+
+
+def checksum(data: Figures) -> str:
     """Stored in the picture, so that a test can tell whether it is current."""
     return hashlib.sha256(repr(data).encode()).hexdigest()
 
 
-def draw(kernel: str, data: Ratios) -> Figure:
+def draw(kernel: str, data: Figures) -> Figure:
     figure = Figure(figsize=(8, 1.3 + 0.2 * len(data)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1, label=kernel)
@@ -66,12 +83,29 @@ def draw(kernel: str, data: Ratios) -> Figure:
     return figure
 
 
+def draw_context(data: Figures) -> Figure:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    time, memory = figure.subplots(1, 2)
+    tokens = list(data["Tokens"].values())
+    for title in list(data)[1:]:
+        axes = memory if title.endswith(" MB") else time
+        axes.loglog(tokens, list(data[title].values()), "o-", label=title.removesuffix(" MB"))
+    for axes, label in ((time, "µs for one layer on an H100"), (memory, "MB of GPU memory for one layer")):
+        axes.set(xlabel="Tokens of context, in units of 1,024", ylabel=label)
+        axes.set_xticks(tokens, [f"{count / 1024:g}" for count in tokens])
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.grid(alpha=0.3)
+    figure.legend(handles=time.lines, loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
 def main() -> None:
-    for kernel in PLOTS:
-        data, picture, notes = ratios(kernel), io.BytesIO(), PngImagePlugin.PngInfo()
-        draw(kernel, data).savefig(picture, format="png", dpi=110)
+    for plot in (*PLOTS, CONTEXT):
+        data, picture, notes = figures(plot), io.BytesIO(), PngImagePlugin.PngInfo()
+        (draw_context(data) if plot == CONTEXT else draw(plot, data)).savefig(picture, format="png", dpi=110)
         notes.add_text("checksum", checksum(data))
-        Image.open(picture).save(PAGE.parent / "plots" / f"{kernel}.png", pnginfo=notes, optimize=True)
+        Image.open(picture).save(PAGE.parent / "plots" / f"{plot}.png", pnginfo=notes, optimize=True)
 
 
 if __name__ == "__main__":

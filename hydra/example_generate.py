@@ -20,7 +20,7 @@ text = f"{manual[:2000]}\nThe pass key is 73914. Remember it.\n{manual[2000:8000
 chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "The pass key is"}]
 inputs = tokenizer.apply_chat_template(chat, continue_final_message=True, return_tensors="pt").to(device)
 
-cache = kernel.transformers_cache(model, budget=512, offload=True)
+cache = kernel.transformers_cache(model, budget=512, max_tokens=4096, offload=True)
 tokens = model.generate(**inputs, past_key_values=cache, max_new_tokens=7, do_sample=False)
 prompt = inputs["input_ids"].shape[1]
 print(f"After {prompt} tokens, the pass key is{tokenizer.decode(tokens[0, prompt:])}")

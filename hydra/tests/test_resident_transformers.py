@@ -104,3 +104,36 @@ def test_what_it_cannot_do_is_refused(kernel):
     model.set_attn_implementation("eager")
     with pytest.raises(ValueError, match="attn_implementation has changed"):
         model(**inputs, past_key_values=cache)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"sliding_window": 8}, "window"),
+        ("llama", {"is_causal": False}, "causal"),
+        ("mistral", {"sliding_window": 8, "is_causal": False}, "causal"),
+        ("diffllama", {}, "reuses keys"),
+    ],
+)
+@torch.no_grad()
+def test_attention_that_it_would_get_wrong_is_refused(kernel, kind, changes, message):
+    model = tiny_model(kind, "sdpa", "cpu", **changes).eval()
+    with pytest.raises(NotImplementedError, match=message):
+        model(**tiny_prompts("cpu"), past_key_values=kernel.transformers_cache(model, budget=200))
+
+
+def test_phi3_keeps_the_cache_for_a_long_prompt(kernel):
+    model = tiny_model("phi3", "sdpa", "cpu", original_max_position_embeddings=20).eval()
+    cache = kernel.transformers_cache(model, budget=200)
+    generate(model, tiny_prompts("cpu"), past_key_values=cache)
+    assert cache.get_seq_length() == 47
+
+
+def test_autocast_and_another_batch_after_a_reset(kernel):
+    model = tiny_model("llama", "sdpa", "cpu").eval()
+    cache = kernel.transformers_cache(model, budget=200)
+    for inputs in (tiny_prompts("cpu"), tiny_prompts("cpu", (0,))):
+        with torch.autocast("cpu"):
+            logits, expected = (generate(model, inputs, past_key_values=each)[:, 0] for each in (cache, None))
+        assert (logits - expected).norm() < 0.1 * expected.norm()
+        cache.reset()

@@ -13,12 +13,12 @@ KINDS = {
 }
 
 
-def tiny_model(kind, attention, device):
+def tiny_model(kind, attention, device, **changes):
     """Always with the same weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **KINDS[kind]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **KINDS.get(kind, {}), **changes))
     model.set_attn_implementation(attention, allow_all_kernels=True)
     assert model.config._attn_implementation == attention
     return model.to(device)

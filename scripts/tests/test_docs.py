@@ -31,10 +31,10 @@ def test_every_link_leads_somewhere():
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{page}: {path}#{anchor}"
 
 
-@pytest.mark.parametrize("kernel", plots["PLOTS"])
-def test_a_plot_shows_todays_table(kernel):
-    with Image.open(REPO / f"docs/plots/{kernel}.png") as picture:
-        assert picture.info["checksum"] == plots["checksum"](plots["ratios"](kernel)), "run docs/plots.py"
+@pytest.mark.parametrize("plot", [*plots["PLOTS"], plots["CONTEXT"]])
+def test_a_plot_shows_todays_table(plot):
+    with Image.open(REPO / f"docs/plots/{plot}.png") as picture:
+        assert picture.info["checksum"] == plots["checksum"](plots["figures"](plot)), "run docs/plots.py"
 
 
 def test_a_plot_divides_the_first_columns_of_their_titles(tmp_path, monkeypatch):

@@ -118,10 +118,12 @@ def transformers_cache(
     """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., past_key_values=...)`.
 
     The prompt is attended densely, and each generated token within the budget. Layers with a sliding window keep just
-    that window. This switches the model's attention to functions that use SDPA, or eager attention, for other caches.
+    that window, whatever the budget. This switches the model's attention to functions that use SDPA, or eager
+    attention, for other caches.
 
     Args:
-        max_tokens: Of the prompt and the answer. By default the model's `max_position_embeddings`, or none for a ring.
+        max_tokens: Of the prompt and the answer. Memory for all of them is taken at the first call. By default it is
+            the model's `max_position_embeddings`, or unlimited for a ring.
         budget: This and the others are `ResidentCache`'s.
     """
     from ._transformers import make_cache  # imports transformers

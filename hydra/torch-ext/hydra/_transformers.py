@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, get_layer_types_and_kwargs
-from transformers.masking_utils import causal_mask_function
 
 from ._resident.cache import ResidentCache
 from ._resident.checks import check_budget
@@ -27,10 +26,17 @@ class ResidentOffset(int):
 
 
 class Padding(NamedTuple):
-    """In place of a mask. Both are None if all new tokens are real."""
+    """In place of a mask. The tensors are None if all new tokens are real."""
 
+    window: int | None
     order: Tensor | None = None  # [B, 1, T, 1]: each row's real tokens first
     counts: Tensor | None = None
+
+
+class Layers(Cache):
+    def __bool__(self) -> bool:
+        """Phi-3 drops a true cache that holds less than a long prompt."""
+        return self.get_seq_length() > 0
 
 
 class Layer(CacheLayerMixin):
@@ -44,8 +50,8 @@ class Layer(CacheLayerMixin):
         self.is_initialized: bool
 
     def lazy_initialization(self, k: Tensor, v: Tensor) -> None:
-        if not self.is_initialized:
-            batch, heads, _, dim = k.shape
+        batch, heads, _, dim = k.shape
+        if not self.is_initialized or (not self.seen and batch != len(self.resident.lengths)):
             self.resident = ResidentCache(batch, heads, dim, **self.options, dtype=k.dtype, device=k.device)
             self.is_initialized = True
 
@@ -63,8 +69,11 @@ class Layer(CacheLayerMixin):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Padding, **options: Any) -> list[Tensor]:
         """The output, and the lse if `options` ask for it."""
+        window, order, counts = padding
+        if window != self.window:
+            raise NotImplementedError(f"the model's mask has the window {window}, but its config says {self.window}")
+        q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, rotating has widened them.
         self.lazy_initialization(k, v)
-        order, counts = padding
         if order is not None:
             q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
         if q.shape[2] > 1:
@@ -101,22 +110,32 @@ class Layer(CacheLayerMixin):
 def mask(fallback: str, **given: Any) -> Any:
     if not isinstance(given.get("kv_offset"), ResidentOffset):
         return AttentionMaskInterface()[fallback](**given)
-    if given.get("use_vmap") or (given["mask_function"] is not causal_mask_function and not given.get("local_size")):
-        raise NotImplementedError("a ResidentCache takes causal masks only, and this model asks for another")
     real, seen, tokens = given.get("attention_mask"), given["kv_offset"], given["q_length"]
+    if given.get("use_vmap") or (tokens > 1 and looks_ahead(**given)):
+        raise NotImplementedError("a ResidentCache takes causal masks only, and this model asks for another")
     if real is not None and real.shape[1] < seen + tokens:
         raise ValueError(
             f"attention_mask must cover the {seen} cached tokens and {tokens} new ones, got {real.shape[1]}"
         )
     if real is None or (real := real[:, seen : seen + tokens]).all():
-        return Padding()
-    return Padding(real.argsort(dim=1, descending=True, stable=True)[:, None, :, None], real.sum(1))
+        return Padding(given.get("local_size"))
+    return Padding(
+        given.get("local_size"), real.argsort(dim=1, descending=True, stable=True)[:, None, :, None], real.sum(1)
+    )
+
+
+def looks_ahead(
+    mask_function: Callable[..., Tensor], batch_size: int, kv_offset: int, q_length: int, device: Any, **_: Any
+) -> bool:
+    row = torch.arange(batch_size, device=device)[:, None]
+    query = torch.arange(kv_offset, kv_offset + q_length - 1, device=device)
+    return bool(mask_function(row, row * 0, query, query + 1).any())
 
 
 def attention(
     fallback: str, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any
 ) -> tuple[Tensor, Any]:
-    layer, ours = getattr(k, "resident_layer", None), isinstance(attention_mask, Padding)
+    layer, ours = vars(k).pop("resident_layer", None), isinstance(attention_mask, Padding)
     if layer is None and not ours:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         return AttentionInterface().get(fallback, eager)(module, q, k, v, attention_mask, **given)
@@ -124,7 +143,7 @@ def attention(
         raise ValueError("attention_mask must be [batch, tokens] or None for a ResidentCache")
     if layer is None or given.get("dropout") or given.get("position_bias") is not None:
         raise NotImplementedError(
-            f"a ResidentCache cannot serve {type(module).__name__}: it changes cached keys, or adds dropout or a bias"
+            f"a ResidentCache cannot serve {type(module).__name__}: it changes or reuses keys, or has dropout or a bias"
         )
     sinks = given.get("s_aux")
     options = {"scale": given.get("scaling"), "softcap": given.get("softcap"), "return_lse": sinks is not None}
@@ -140,7 +159,7 @@ def make_cache(model: Any, max_tokens: int | None, offload: bool, **budget: int)
     config = model.config.get_text_config(decoder=True)
     kinds = get_layer_types_and_kwargs(config)[0]
     plain = len(kinds) == config.num_hidden_layers and set(kinds) <= {"full_attention", "sliding_attention"}
-    if not plain or model.config.is_encoder_decoder or not model.is_backend_compatible():
+    if not plain or model.config.is_encoder_decoder or model._is_stateful or not model.is_backend_compatible():
         raise ValueError(
             "model must be a decoder that uses transformers' AttentionInterface, with full or sliding attention and "
             f"keys of its own in every layer, which {type(model).__name__} is not"
@@ -159,10 +178,10 @@ def make_cache(model: Any, max_tokens: int | None, offload: bool, **budget: int)
     def layer(kind: str) -> Layer:
         window = config.sliding_window if kind == "sliding_attention" else None
         if window is None or (max_tokens is not None and window >= max_tokens):
-            return Layer(options | budget, None, check_model)
+            return Layer(options | budget, window, check_model)
         return Layer(options | {"budget": window, "sink_tokens": 0, "recent_tokens": window}, window, check_model)
 
-    return Cache(layers=[layer(kind) for kind in kinds])
+    return Layers(layers=[layer(kind) for kind in kinds])
 
 
 def switch_attention(model: Any) -> str:

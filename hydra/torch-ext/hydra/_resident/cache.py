@@ -148,9 +148,9 @@ class ResidentCache:
             self.overflowed.logical_or_(~fits)
             counts = fits * tokens
         dense = tokens if shape.budget >= shape.max_tokens else min(max(shape.budget - self._longest(), 0), tokens)
-        outs = (
-            [self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options)] if dense else []
-        )
+        outs = []
+        if dense:
+            outs.append(self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options))
         for token in range(dense, tokens):
             self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), counts)
             outs.append(self._attend(q.narrow(2, token, 1), **options))
@@ -189,14 +189,16 @@ class ResidentCache:
             for x in marks:
                 x.masked_fill_(rows.to(self.device), 0)
             return
-        for row in [slice(None)] if rows is None else checks.check_rows(rows, self._shape.batch):
+        chosen = set(range(self._shape.batch) if rows is None else checks.check_rows(rows, self._shape.batch))
+        every = len(chosen) == self._shape.batch
+        for row in [slice(None)] if every else chosen:
             for x in marks:
                 x[row].zero_()
-        if rows is None and not self._capturing():
+        if every and not self._capturing():
             self._bound = 0
 
     def tokens_read(self) -> Tensor:
-        """The positions that an `attend` or `step` has just read: int64 `[B, Hkv, N]`, rising, and then -1s."""
+        """The positions that `attend` or a one-token `step` just read: int64 `[B, Hkv, N]`, rising, then -1s."""
         return history.tokens_read(self._shape, self._state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ResidentCache:
@@ -254,7 +256,8 @@ class ResidentCache:
             if shape.ring and tokens > 1:
                 k, v = history.held(shape, state, shape.slots)
             return hydra(q, k, v, kv_lengths=self.lengths, scale=scale, softcap=softcap, return_lse=return_lse)
-        self._store.choose(q.resolve_neg(), scale)
+        # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
+        self._store.choose((q if tokens <= shape.recent else q[:, :, :1]).resolve_neg(), scale)
         (k, v), (table, ends, leftpad) = self._pages, state.choice
         result = flash_attn_with_kvcache(
             q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2), k, v, cache_seqlens=ends, cache_leftpad=leftpad,
@@ -271,8 +274,8 @@ class ResidentCache:
             padding = (torch.arange(q.shape[2], device=self.device) >= counts[:, None])[:, None, :, None]
             k, v = k.masked_fill(padding, 0), v.masked_fill(padding, 0)
         keys, values, ends = history.followed_by(self._shape, self._state, self._longest(), k, v)
-        mask: dict[str, Any] = {"kv_lengths": ends, "sliding_window": window, "sink_tokens": self._shape.sinks}
-        out, lse = hydra(q, keys, values, **mask | options | {"return_lse": True})
+        given: dict[str, Any] = {**options, "return_lse": True, "sink_tokens": self._shape.sinks}
+        out, lse = hydra(q, keys, values, kv_lengths=ends, sliding_window=window, **given)
         self._append(k, v, counts)
         if counts is not None:
             out, lse = out.masked_fill_(padding, 0), lse.masked_fill_(padding[..., 0], -torch.inf)

@@ -31,9 +31,8 @@ class Store:
         self.choices: dict[object, tuple[Launch, Launch, Launch, tuple[int, ...]]] = {}
         self.arrivals = self._zeros(shape.batch)  # The kernel leaves them at zero, like `kept`.
         if self.state.pool:
-            self.place, self.fetch = map(
-                self._bind, (hydra_resident_place, hydra_resident_fetch), plan.fetching(shape, self.gpu)
-            )
+            place, fetch = plan.fetching(shape, self.gpu)
+            self.place, self.fetch = self._bind(hydra_resident_place, place), self._bind(hydra_resident_fetch, fetch)
             self.kept = self._zeros(shape.streams * shape.frames)
             self.wanted, self.moves = (self._zeros(shape.streams * shape.width) for _ in range(2))
 
@@ -70,10 +69,8 @@ class Store:
             self.fetch((keys, values, pool.keys, pool.values, pool.holders, pool.fetched, self.moves))
 
     def _bind(self, kernel: Any, step: plan.Step, *specialisation: object) -> Launch:
-        launcher, index = (
-            launcher_for(kernel, step.variant, self.device, self.dtype, *specialisation),
-            self.device.index,
-        )
+        launcher = launcher_for(kernel, step.variant, self.device, self.dtype, *specialisation)
+        index = self.device.index
 
         def launch(tensors: Sequence[Tensor | None], *numbers: float, times: int = 1) -> None:
             arguments = *launcher.pointers(tensors), *numbers, *step.numbers
