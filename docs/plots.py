@@ -96,7 +96,7 @@ def draw_context(data: Figures) -> Figure:
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.grid(alpha=0.3)
-    figure.legend(handles=time.lines, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(handles=time.lines, loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

@@ -14,7 +14,7 @@ from hub_kernels.bench import clocks
 from hub_kernels.bench.machine import card
 from hub_kernels.bench.measure import Meter
 
-COLUMNS = "Tokens", "Dense", "Resident", "Offload", "Offload, cold", "Dense MB", "Resident MB", "Offload MB"
+COLUMNS = "Tokens", "Dense", "Resident", "Offload", "Offload, cold", "Copy", "Dense MB", "Resident MB", "Offload MB"
 APPENDS, SPARE_TOKENS = 16, 2**19  # in a graph, and for all its replays
 
 
@@ -24,7 +24,7 @@ def times(kernel: ModuleType, keys: int) -> list[float]:
     for row in rows:
         if row.wrong:
             sys.exit(f"error: {row.workload} at {keys} tokens: {row.wrong}")
-    return [rows[0].peers_us["hydra, dense"], *(row.us or 0 for row in rows)]
+    return [rows[0].peers_us["hydra, dense"], *(row.us or 0 for row in rows), rows[2].floor_us or 0]
 
 
 def megabytes(kernel: ModuleType, keys: int) -> list[float]:

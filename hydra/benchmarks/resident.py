@@ -59,8 +59,15 @@ def workload(kernel: ModuleType, keys: int, mode: Mode) -> Workload:
         bytes=KV_HEADS * (index_bytes + token_bytes),
         clocks=("device",) if mode else ("device", "call"),
         peers=peers,
+        floor=plain_copy(KV_HEADS * token_bytes) if mode == "offload-cold" else None,
         peer_judge=lambda q, k, v, _: output_judge(reference(q, k, v)[0], DTYPE),
     )
+
+
+def plain_copy(size: int) -> Callable[..., Tensor]:
+    """Of one piece of pinned memory to the GPU."""
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return lambda *_: host.to("cuda", non_blocking=True)
 
 
 def judge(q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Callable[[Tensor], float]:
