@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter
+from matplotlib.ticker import FormatStrFormatter, LogLocator
 from PIL import Image, PngImagePlugin
 
 PAGE = Path(__file__).with_name("benchmarks.md")
@@ -94,6 +94,7 @@ def draw_context(data: Figures) -> Figure:
         axes.set(xlabel="Tokens of context, in units of 1,024", ylabel=label)
         axes.set_xticks(tokens, [f"{count / 1024:g}" for count in tokens])
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.grid(alpha=0.3)
     figure.legend(handles=time.lines, loc="outside upper center", ncols=5, frameon=False)

@@ -32,7 +32,7 @@ class Variant:
     scan: int = 1  # ranks that it counts at a time
     warps: int = 4
     stages: int = 1
-    registers: int | None = None
+    registers: int | None = None  # Left to itself, ptxas spills the storing kernel to stay within 96.
 
 
 class Step(NamedTuple):
@@ -58,9 +58,8 @@ def storing(shape: Shape, gpu: Gpu, aligned: bool) -> Step:
     variant = _variant(shape, gpu)
     chunk, window = min(STORED_ELEMENTS // shape.block, variant.block_d), shape.budget - shape.sinks
     numbers = shape.kv_heads, shape.max_tokens, shape.sinks, window, shape.slots, shape.blocks
-    return Step(
-        replace(variant, aligned=aligned, chunk=chunk), shape.streams * ceil_div(shape.head_dim, chunk), numbers
-    )
+    variant = replace(variant, aligned=aligned, chunk=chunk, registers=255)
+    return Step(variant, shape.streams * ceil_div(shape.head_dim, chunk), numbers)
 
 
 def choosing(shape: Shape, gpu: Gpu, heads: int, queries: int) -> Choosing:
