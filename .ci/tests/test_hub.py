@@ -17,7 +17,6 @@ from hub_kernels.project import Project
 AS_CPU_TORCH = "import torch; torch.version.cuda = None\n"
 KERNELS_BENCHMARK = """
 import sys
-from functools import partial
 from importlib.metadata import entry_points
 
 sys.argv = ["kernels", "benchmark", ".", "--iterations", "2", "--warmup", "0", "--output", {output!r}]
