@@ -4,9 +4,7 @@ import copy
 
 import pytest
 import torch
-from tiny_models import KINDS, tiny_model, tiny_prompts
-
-transformers = pytest.importorskip("transformers", minversion="5.17")
+from tiny_models import KINDS, tiny_model, tiny_prompts, transformers
 
 SMALL = {"sink_tokens": 2, "recent_tokens": 6, "page_size": 4}
 

@@ -8,9 +8,8 @@ import os
 import pytest
 import torch
 from support import variant_under_test
-from tiny_models import KINDS, tiny_model, tiny_prompts
+from tiny_models import KINDS, tiny_model, tiny_prompts, transformers
 
-transformers = pytest.importorskip("transformers", minversion="5.17")
 if not transformers.utils.is_kernels_available() or not variant_under_test():
     pytest.skip("needs a build, and a release of `kernels` that transformers accepts", allow_module_level=True)
 

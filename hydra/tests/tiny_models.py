@@ -1,6 +1,9 @@
-"""Models and prompts for the tests that need transformers."""
+"""Models and prompts for the tests that need transformers. Importing this skips them where it is missing."""
 
+import pytest
 import torch
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
 
 TINY = {
     "vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0,
@@ -15,10 +18,9 @@ KINDS = {
 
 def tiny_model(kind, attention, device, **changes):
     """Always with the same weights."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY, **KINDS.get(kind, {}), **changes))
+    config = transformers.AutoConfig.for_model(kind, **TINY, **KINDS.get(kind, {}), **changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     model.set_attn_implementation(attention, allow_all_kernels=True)
     assert model.config._attn_implementation == attention
     return model.to(device)
