@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _calls
-from ._problem import Inputs, Outcome, Spec
+from ._problem import Inputs, Outcome, Spec, differentiated
+
+FIELDS, RPB = len(Inputs._fields), Inputs._fields.index("rpb")
 
 
 class Attend(torch.autograd.Function):
@@ -24,7 +26,7 @@ class Attend(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         if forward_ad._current_level >= 0:
             refuse_tangents((grad_out, grad_lse))
-        return None, None, *differentiate(ctx, grad_out, grad_lse, _gradients)
+        return None, None, *differentiate(ctx, ctx.needs_input_grad[2:], grad_out, grad_lse, _gradients)
 
 
 class _Gradients(torch.autograd.Function):
@@ -32,7 +34,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, spec: Spec, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(_calls.backward(spec, Inputs(*tensors[:7]), Outcome(*tensors[7:])))
+        return tuple(_calls.backward(spec, Inputs(*tensors[:FIELDS]), Outcome(*tensors[FIELDS:])))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:
@@ -56,13 +58,18 @@ def save(ctx: Any, spec: Spec, inputs: tuple[Tensor | None, ...], results: tuple
 
 
 def differentiate(
-    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, gradients: Callable[[Spec, Inputs, Outcome], Any]
+    ctx: Any,
+    needed: tuple[bool, ...],
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+    gradients: Callable[[Spec, Inputs, Outcome], Any],
 ) -> tuple[Tensor | None, ...]:
-    """One entry for each field of `Inputs`."""
-    *inputs, out, lse = ctx.saved_tensors
+    """One entry for each field of `Inputs`, as in `needed`."""
+    *tensors, out, lse = ctx.saved_tensors
+    spec, inputs = ctx.spec._replace(rpb_gradient=True) if needed[RPB] else ctx.spec, Inputs(*tensors)
     outcome = Outcome(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-    grads = gradients(ctx.spec, Inputs(*inputs), outcome)
-    return (*grads, *[None] * (len(inputs) - len(grads)))
+    grads = dict(zip(differentiated(spec, inputs), gradients(spec, inputs, outcome)))
+    return tuple(map(grads.get, Inputs._fields))
 
 
 def refuse_second_order(*_: Any) -> NoReturn:

@@ -25,7 +25,7 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
-    """The gradients of q, k and v, and of the additional keys and values if there are any."""
+    """The gradients of the fields that `differentiated` names."""
     if outcome.grad_out.stride(-1) != 1:  # as from `out.sum()`; reading it in place would be slower than a copy
         outcome = outcome._replace(grad_out=outcome.grad_out.contiguous())
     signature = "backward", spec, *placement(inputs + outcome)

@@ -23,6 +23,7 @@ def check_neighborhood(
     stride: Any,
     dilation: Any,
     is_causal: Any,
+    circular: Any,
     scale: Any,
     backend: Any,
     kernel_schedule: Any,
@@ -32,13 +33,12 @@ def check_neighborhood(
     for index, length in enumerate(grid):
         _same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
     _check_additional(inputs)
-    axes = check_window(len(grid), kernel_size, stride, dilation, is_causal)
-    for index, axis in enumerate(axes):
-        if axis.window * axis.dilation > grid[index]:
-            raise ValueError(
-                f"kernel_size x dilation must fit in the grid, but axis {index} has length {grid[index]} and "
-                f"kernel_size {axis.window} x dilation {axis.dilation} is {axis.window * axis.dilation}"
-            )
+    axes = check_window(len(grid), kernel_size, stride, dilation, is_causal, circular)
+    check_fit(axes, grid)
+    if inputs.rpb is not None:
+        check_bias("rpb", inputs.rpb, inputs.q, inputs.q.shape[-2], axes)
+    if inputs.padding is not None:
+        _check_padding(inputs.padding, inputs.q)
     # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
     if backend is not None and any(axis.window < length for axis, length in zip(axes, grid)):
         _check_backend(backend, "fna")
@@ -56,20 +56,49 @@ def check_attention(inputs: Inputs, is_causal: Any, scale: Any, backend: Any, ke
     return Spec((full_axis(is_causal),), _scale(scale, inputs.q))
 
 
-def check_window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any) -> tuple[Axis, ...]:
+def check_window(
+    rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any = False
+) -> tuple[Axis, ...]:
     windows = _sizes("kernel_size", kernel_size, rank, 2)
     strides = _sizes("stride", 1 if stride is None else stride, rank, 1)
     dilations = _sizes("dilation", 1 if dilation is None else dilation, rank, 1)
-    causal = _per_axis("is_causal", False if is_causal is None else is_causal, rank)
+    causal, wraps = _flags("is_causal", is_causal, rank), _flags("circular", circular, rank)
     for index in range(rank):
-        if not isinstance(causal[index], bool):
-            raise ValueError(f"is_causal must be a bool or {rank} of them, but axis {index} has {causal[index]!r}")
+        if causal[index] and wraps[index]:
+            raise ValueError(f"circular and is_causal exclude each other, but axis {index} has both")
         if strides[index] > windows[index]:
             raise ValueError(
                 f"stride must not exceed kernel_size, but axis {index} has "
                 f"stride {strides[index]} and kernel_size {windows[index]}"
             )
-    return tuple(Axis(windows[i], strides[i], dilations[i], causal[i]) for i in range(rank))
+    return tuple(Axis(windows[i], strides[i], dilations[i], causal[i], wraps[i]) for i in range(rank))
+
+
+def check_fit(axes: tuple[Axis, ...], grid: Sequence[int]) -> None:
+    for index, axis in enumerate(axes):
+        if axis.window * axis.dilation > grid[index]:
+            raise ValueError(
+                f"kernel_size x dilation must fit in the grid, but axis {index} has length {grid[index]} and "
+                f"kernel_size {axis.window} x dilation {axis.dilation} is {axis.window * axis.dilation}"
+            )
+        if axis.circular and axis.stride > 1 and grid[index] % (axis.stride * axis.dilation):
+            raise ValueError(
+                f"a circular axis with a stride must be a multiple of stride x dilation long, but axis {index} has "
+                f"length {grid[index]}, stride {axis.stride} and dilation {axis.dilation}"
+            )
+
+
+def check_bias(name: str, bias: Any, q: Tensor, heads: int, axes: tuple[Axis, ...]) -> None:
+    check_dense(name, bias)
+    shape = [heads, *[2 * axis.window - 1 for axis in axes]]
+    if list(bias.shape) != shape:
+        raise ValueError(
+            f"{name} must have shape {shape}: the query's heads, then 2 x kernel_size - 1 for each axis; "
+            f"got {list(bias.shape)}"
+        )
+    if bias.dtype not in (*GPU_DTYPES, torch.float64):
+        raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, got {bias.dtype}")
+    _same("the device", name, bias.device, "query", q.device)
 
 
 def check_dense(name: str, x: Any) -> None:
@@ -125,6 +154,17 @@ def _check_additional(inputs: Inputs) -> None:
     _same("the number of tokens", "additional_values", extra_v.shape[1], "additional_keys", extra_k.shape[1])
 
 
+def _check_padding(padding: Any, q: Tensor) -> None:
+    check_dense("key_padding_mask", padding)
+    if padding.dtype is not torch.bool:
+        raise ValueError(f"key_padding_mask must be a bool tensor, True for the keys to ignore; got {padding.dtype}")
+    if list(padding.shape) != list(q.shape[:-2]):
+        raise ValueError(
+            f"key_padding_mask must have shape [batch, *grid], here {list(q.shape[:-2])}, got {list(padding.shape)}"
+        )
+    _same("the device", "key_padding_mask", padding.device, "query", q.device)
+
+
 def _check_like_query(name: str, x: Tensor, q: Tensor) -> None:
     _same("the dtype", name, x.dtype, "query", q.dtype)
     _same("the device", name, x.device, "query", q.device)
@@ -145,6 +185,14 @@ def _per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:
     if len(value) != rank:
         raise ValueError(f"{name} must have one entry for each of the {rank} grid axes, got {len(value)}: {value!r}")
     return value
+
+
+def _flags(name: str, value: Any, rank: int) -> Sequence[bool]:
+    flags = _per_axis(name, False if value is None else value, rank)
+    for index, flag in enumerate(flags):
+        if not isinstance(flag, bool):
+            raise ValueError(f"{name} must be a bool or {rank} of them, but axis {index} has {flag!r}")
+    return flags
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _calls
-from ._autograd import Attend, refuse_tangents
+from ._autograd import RPB, Attend, refuse_tangents
 from ._calls import plain, recorded
 from ._problem import Inputs, Spec
 
@@ -42,14 +42,14 @@ def attend(
     if _compiling():
         return _through_operator(check, tensors, settings)
     if _autocasting():
-        tensors = tuple(map(_autocast, tensors))
-    q, k, v, extra_k, extra_v, q_offsets, _ = tensors
+        tensors = _autocast_inputs(tensors)
+    q, k, v, extra_k, extra_v, rpb, padding, q_offsets, _ = tensors
     # Not the settings themselves: lists have no hash, and True == 1 == 1.0, but only one of them is a stride.
     try:
         request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
     except ValueError:  # a `torch.Size`, say
         request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
-    if extra_k is None and extra_v is None and q_offsets is None and not _dispatch_modes():
+    if extra_k is extra_v is rpb is padding is q_offsets is None and not _dispatch_modes():
         for matches, run, shortcut in _calls.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
@@ -89,7 +89,12 @@ def _attend_in_general(
     return results
 
 
-def _autocast(x: Any) -> Any:
+def _autocast_inputs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The bias keeps its dtype, since it is added to scores in fp32."""
+    return *[autocast(x) for x in tensors[:RPB]], *tensors[RPB:]
+
+
+def autocast(x: Any) -> Any:
     """As torch treats its own attention."""
     if isinstance(x, Tensor) and x.is_floating_point() and x.dtype is not torch.float64 and (x.is_cuda or x.is_cpu):
         device = x.device.type
@@ -100,7 +105,7 @@ def _autocast(x: Any) -> Any:
 def _through_operator(
     check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
-    inputs = Inputs(*[_autocast(x) for x in tensors])
+    inputs = Inputs(*_autocast_inputs(tensors))
     spec = check(inputs, *settings)
     from . import _library  # needs a build
 

@@ -120,7 +120,7 @@ class Forward(Call):
         if self.index != current_device():
             with torch.cuda.device(self.index):
                 return self(inputs)
-        q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
+        q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets = inputs
         out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
         if self.hopper and _self_check.attempt(out.device, self.specialised, self.hopper, inputs[:3], out, lse):
             return out, lse
@@ -146,7 +146,7 @@ class Backward(Call):
         if self.index != current_device():
             with torch.cuda.device(self.index):
                 return self.run(inputs, outcome)
-        q, k, v, extra_k, extra_v, q_offsets, k_offsets = inputs
+        q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets = inputs
         grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
         fused = self.hopper and not _deterministic()
         if fused and _self_check.attempt(q.device, self.specialised, self.hopper, inputs, outcome, grads):

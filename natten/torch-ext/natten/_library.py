@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _autograd, _calls
 from ._cpu import working_dtype
 from ._ops import add_op_namespace_prefix
-from ._problem import Axis, Inputs, Outcome, Spec
+from ._problem import Axis, Inputs, Outcome, Spec, differentiated
 
 
 def attend(inputs: Inputs, spec: Spec) -> tuple[Tensor, Tensor]:
@@ -18,7 +18,7 @@ def attend(inputs: Inputs, spec: Spec) -> tuple[Tensor, Tensor]:
 
 
 def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
-    return backward(*inputs, *outcome, _flatten(spec), spec.scale)
+    return backward(*inputs, *outcome, _flatten(spec), spec.scale, spec.rpb_gradient)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("forward"), mutates_args=())
@@ -28,12 +28,15 @@ def forward(
     v: Tensor,
     extra_k: Tensor | None,
     extra_v: Tensor | None,
+    rpb: Tensor | None,
+    padding: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
     axes: list[int],
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    return _calls.forward(_unflatten(axes, scale), Inputs(q, k, v, extra_k, extra_v, q_offsets, k_offsets))
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets)
+    return _calls.forward(_unflatten(axes, scale), inputs)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("backward"), mutates_args=())
@@ -43,6 +46,8 @@ def backward(
     v: Tensor,
     extra_k: Tensor | None,
     extra_v: Tensor | None,
+    rpb: Tensor | None,
+    padding: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
     out: Tensor,
@@ -51,9 +56,10 @@ def backward(
     grad_lse: Tensor | None,
     axes: list[int],
     scale: float,
+    rpb_gradient: bool,
 ) -> list[Tensor]:
-    inputs = Inputs(q, k, v, extra_k, extra_v, q_offsets, k_offsets)
-    return _calls.backward(_unflatten(axes, scale), inputs, Outcome(out, lse, grad_out, grad_lse))
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets)
+    return _calls.backward(_unflatten(axes, scale, rpb_gradient), inputs, Outcome(out, lse, grad_out, grad_lse))
 
 
 @forward.register_fake
@@ -63,7 +69,8 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Ten
 
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:5] if x is not None]
+    spec, inputs = _unflatten(*arguments[-3:]), Inputs(*arguments[: _autograd.FIELDS])
+    return [x.new_empty(x.shape) for x in differentiated(spec, inputs).values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -71,7 +78,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *_autograd.differentiate(ctx, grad_out, grad_lse, gradients), None, None
+    return *_autograd.differentiate(ctx, ctx.needs_input_grad, grad_out, grad_lse, gradients), None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
@@ -79,10 +86,10 @@ backward.register_autograd(_autograd.refuse_second_order)
 
 
 def _flatten(spec: Spec) -> list[int]:
-    return [x for axis in spec.axes for x in (axis.window, axis.stride, axis.dilation, int(axis.causal))]
+    return [x for axis in spec.axes for x in (*axis[:3], int(axis.causal), int(axis.circular))]
 
 
-def _unflatten(axes: list[int], scale: float) -> Spec:
-    return Spec(
-        tuple(Axis(axes[i], axes[i + 1], axes[i + 2], bool(axes[i + 3])) for i in range(0, len(axes), 4)), scale
-    )
+def _unflatten(numbers: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
+    each = (numbers[first : first + 5] for first in range(0, len(numbers), 5))
+    axes = (Axis(window, stride, gap, bool(causal), bool(circular)) for window, stride, gap, causal, circular in each)
+    return Spec(tuple(axes), scale, rpb_gradient)

@@ -17,6 +17,7 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     causal: bool
+    circular: bool = False
 
     @property
     def lag(self) -> int:
@@ -24,8 +25,11 @@ class Axis(NamedTuple):
         return self.window - self.stride if self.causal else self.window // 2 - self.stride // 2
 
     def keys(self, query: int, keys: int) -> range:
-        """Those of `keys` that `query` sees."""
-        start = max(min(query // self.stride * self.stride - self.lag, keys - self.window), 0)
+        """Those of `keys` that `query` sees. On a circular axis they run past both ends."""
+        start = query // self.stride * self.stride - self.lag
+        if self.circular:
+            return range(start, start + self.window)
+        start = max(min(start, keys - self.window), 0)
         return range(start, min(query + 1 if self.causal else start + self.window, keys))
 
 
@@ -36,6 +40,7 @@ def full_axis(causal: bool = False) -> Axis:
 class Spec(NamedTuple):
     axes: tuple[Axis, ...]
     scale: float
+    rpb_gradient: bool = False  # whether a backward pass computes it
 
 
 class Inputs(NamedTuple):
@@ -44,8 +49,16 @@ class Inputs(NamedTuple):
     v: Tensor
     extra_k: Tensor | None = None
     extra_v: Tensor | None = None
+    rpb: Tensor | None = None
+    padding: Tensor | None = None  # True for the keys that nobody sees
     q_offsets: Tensor | None = None  # of packed sequences: int32 or int64, dense
     k_offsets: Tensor | None = None
+
+
+def differentiated(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
+    """The fields whose gradients a backward pass returns, in order."""
+    fields = zip(Inputs._fields, inputs[: 6 if spec.rpb_gradient else 5])
+    return {name: x for name, x in fields if x is not None}
 
 
 class Outcome(NamedTuple):

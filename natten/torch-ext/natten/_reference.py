@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +24,31 @@ def axis_mask(length: int, window: int, stride: int, dilation: int, causal: bool
     return near & (key % dilation == group)
 
 
+def ring_slots(length: int, window: int, stride: int, dilation: int, queries: Tensor) -> Tensor:
+    """`[len(queries), length]` on a circular axis: where a pair is in the bias table, or -1 if it does not meet."""
+    slots = queries.new_full((len(queries), length), -1)
+    leader = stride // 2 - queries // dilation % stride
+    steps = leader[:, None] + torch.arange(-(window // 2), (window + 1) // 2, device=queries.device)
+    return slots.scatter(1, (queries[:, None] + steps * dilation) % length, steps + window - 1)
+
+
+def axis_slots(
+    grid: Sequence[int], queries: Tensor | None, *window: int | Sequence[int]
+) -> Iterator[tuple[int, Tensor]]:
+    """For each axis, the bias table's size and what `ring_slots` gives, whether or not the axis is circular."""
+    if queries is None:
+        queries = torch.arange(math.prod(grid))
+    settings = [[x] * len(grid) if isinstance(x, int) else x for x in window]
+    for axis, length in enumerate(grid):
+        size, step, gap, causal, circular = (setting[axis] for setting in settings)
+        own = queries // math.prod(grid[axis + 1 :]) % length
+        if circular:
+            yield 2 * size - 1, ring_slots(length, size, step, gap, own)
+        else:
+            slots = (torch.arange(length, device=own.device) - own[:, None]) // gap + size - 1
+            yield 2 * size - 1, slots.masked_fill(~axis_mask(length, size, step, gap, bool(causal), own), -1)
+
+
 def neighborhood_mask(
     grid: Sequence[int],
     kernel_size: int | Sequence[int],
@@ -31,17 +56,30 @@ def neighborhood_mask(
     dilation: int | Sequence[int] = 1,
     is_causal: bool | Sequence[bool] = False,
     queries: Tensor | None = None,
+    circular: bool | Sequence[bool] = False,
 ) -> Tensor:
     """`[queries, tokens]` over the flattened grid, for the given flat indices or for all."""
-    if queries is None:
-        queries = torch.arange(math.prod(grid))
-    settings = [[x] * len(grid) if isinstance(x, int) else x for x in (kernel_size, stride, dilation, is_causal)]
-    mask = torch.ones(len(queries), 1, dtype=torch.bool, device=queries.device)
-    for axis, length in enumerate(grid):
-        window, step, gap, causal = (setting[axis] for setting in settings)
-        along = axis_mask(length, window, step, gap, bool(causal), queries // math.prod(grid[axis + 1 :]) % length)
+    mask, *others = (x >= 0 for _, x in axis_slots(grid, queries, kernel_size, stride, dilation, is_causal, circular))
+    for along in others:
         mask = (mask[:, :, None] & along[:, None, :]).flatten(1)
     return mask
+
+
+def position_bias(
+    rpb: Tensor,
+    grid: Sequence[int],
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] = 1,
+    dilation: int | Sequence[int] = 1,
+    is_causal: bool | Sequence[bool] = False,
+    queries: Tensor | None = None,
+    circular: bool | Sequence[bool] = False,
+) -> Tensor:
+    """`[H, queries, tokens]`. It means something only where `neighborhood_mask` is True."""
+    (_, slots), *others = axis_slots(grid, queries, kernel_size, stride, dilation, is_causal, circular)
+    for size, along in others:
+        slots = (slots[:, :, None] * size + along[:, None, :]).flatten(1)
+    return rpb.flatten(1)[:, slots.clamp(min=0).to(rpb.device)]
 
 
 def masked_attention(
@@ -52,16 +90,22 @@ def masked_attention(
     scale: float | None = None,
     additional_keys: Tensor | None = None,
     additional_values: Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Output and lse, computed in the inputs' dtype. Tensors are `[B, *grid, H, D]`; `mask` is queries by keys."""
-    shape, mask = q.shape[:-1], mask.to(q.device)
+    shape, mask = q.shape[:-1], mask.to(q.device)[None]
     q, k, v = (x.flatten(1, -3) for x in (q, k, v))
+    if key_padding_mask is not None:
+        mask = mask & ~key_padding_mask.flatten(1)[:, None]
     if additional_keys is not None and additional_values is not None:
         k, v = torch.cat([k, additional_keys], 1), torch.cat([v, additional_values], 1)
-        mask = torch.cat([mask, mask.new_ones(len(mask), additional_keys.shape[1])], 1)
+        mask = torch.cat([mask, mask.new_ones(*mask.shape[:2], additional_keys.shape[1])], 2)
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bqhk", q, k) * (scale or q.shape[-1] ** -0.5)
-    blind = ~mask.any(1)[:, None]  # Such a query gets zeros, and an lse of -inf.
-    scores = scores.masked_fill(~(mask | blind)[:, None], -math.inf)
-    out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v).masked_fill(blind[:, None], 0)
+    if bias is not None:
+        scores = scores + torch.nn.functional.pad(bias, (0, k.shape[1] - bias.shape[2])).transpose(0, 1)
+    blind = ~mask.any(2, keepdim=True)  # Such a query gets zeros, and an lse of -inf.
+    scores = scores.masked_fill(~(mask | blind)[:, :, None], -math.inf)
+    out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v).masked_fill(blind[..., None], 0)
     return out.reshape(*shape, v.shape[-1]), scores.logsumexp(-1).masked_fill(blind, -math.inf).reshape(shape)

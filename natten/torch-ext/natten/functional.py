@@ -40,11 +40,17 @@ def neighborhood_attention_generic(
     kernel_schedule: str | None = None,
     torch_compile: bool = False,
     return_lse: bool = False,
+    *,
+    rpb: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    circular: Flags = False,
+    xformers_kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """Attend from each token of a grid to a window of tokens around it. `na1d`, `na2d` and `na3d` are this function.
 
     The window arguments take one value for all axes or one for each. At a border the window shifts, and keeps its size.
-    The arguments from `attention_kwargs` to `torch_compile` tune NATTEN's own back ends, and have no effect here.
+    The arguments from `attention_kwargs` to `torch_compile`, and `xformers_kwargs`, tune NATTEN's own back ends, and
+    have no effect here.
 
     Args:
         query: `[B, *grid, H, D]` with 1 to 3 grid axes and any strides, in bf16, fp16, fp32 or, on the CPU, fp64.
@@ -58,12 +64,17 @@ def neighborhood_attention_generic(
         additional_keys: `[B, N, Hkv, D]`, which every query sees, in the same softmax.
         additional_values: `[B, N, Hkv, Dv]`.
         return_lse: Also return the natural log of the softmax's denominator, `[B, *grid, H]` in fp32 (fp64 for fp64).
+        rpb: `[H, 2 * K1 - 1, ...]` for window sizes `K`, in any of those dtypes: a bias that is added to the scaled
+            scores. Along each axis its index is `(key - query) / dilation + K - 1`.
+        key_padding_mask: bool `[B, *grid]`, True for the keys that no query sees, whatever they hold. Windows do not
+            move. A query that is left without keys gets zeros, and an lse of `-inf`.
+        circular: Along such an axis, the window wraps around the border instead of shifting.
 
     Returns:
         A contiguous `[B, *grid, H, Dv]`, or `(output, lse)`. Both are differentiable once.
     """
-    tensors = query, key, value, additional_keys, additional_values, None, None
-    settings = kernel_size, stride, dilation, is_causal, scale, backend, kernel_schedule
+    tensors = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None
+    settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
     results = attend(check_neighborhood, tensors, settings, return_lse)
     return results if return_lse else results[0]
 
@@ -120,7 +131,7 @@ def attention(
         query, key, (seqlens_Q, seqlens_KV), (cumulative_seqlen_Q, cumulative_seqlen_KV), (max_seqlen_Q, max_seqlen_KV)
     )
     settings = is_causal, scale, backend, kernel_schedule
-    results = attend(check_attention, (query, key, value, None, None, *offsets), settings, return_lse)
+    results = attend(check_attention, (query, key, value, None, None, None, None, *offsets), settings, return_lse)
     return results if return_lse else results[0]
 
 

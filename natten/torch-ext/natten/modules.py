@@ -28,7 +28,7 @@ class _NeighborhoodAttention(nn.Module):
         """The window arguments are those of `na2d`. The rows of `qkv` are ordered `(3, num_heads, head_dim)`."""
         super().__init__()
         axes = check_window(self.na_dim, kernel_size, stride, dilation, is_causal)
-        self.kernel_size, self.stride, self.dilation, self.is_causal = zip(*axes)
+        self.kernel_size, self.stride, self.dilation, self.is_causal, _ = zip(*axes)
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ValueError(f"num_heads must be a positive divisor of embed_dim, got {num_heads} and {embed_dim}")
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
