@@ -2,23 +2,10 @@
 
 import pytest
 import torch
+from cases import geometries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, bind, check, force_tiles, random_inputs, reference, with_gradients
-
-LONGEST = {1: 70, 2: 13, 3: 7}
-
-
-@st.composite
-def geometries(draw, rank):
-    axes = []
-    for _ in range(rank):
-        length = draw(st.integers(2, LONGEST[rank]))
-        dilation = draw(st.just(1) | st.integers(1, min(length // 2, 4 if rank == 1 else 2)))
-        window = draw(st.integers(2, length // dilation))
-        axes.append((length, window, draw(st.just(1) | st.integers(1, window)), dilation, draw(st.booleans())))
-    grid, *window = zip(*axes, strict=True)
-    return grid, dict(zip(["kernel_size", "stride", "dilation", "is_causal"], window, strict=True))
 
 
 @pytest.mark.kernels_ci

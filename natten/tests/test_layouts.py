@@ -2,24 +2,9 @@
 
 import pytest
 import torch
+from cases import VIEWS, embedded
 from support import assert_same_bits, bind, check, deterministic, internal, random_inputs, with_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
-
-
-def embedded(x):
-    """The same values, with NaN on every side."""
-    padding = [8, 8] + [1, 1] * (x.ndim - 1)
-    return torch.nn.functional.pad(x, padding, value=torch.nan)[(*[slice(1, -1)] * (x.ndim - 1), slice(8, -8))]
-
-
-VIEWS = {
-    "packed": lambda x: torch.stack([x * torch.nan, x, x * torch.nan], -3).select(-3, 1),
-    "heads first": lambda x: x.movedim(-2, 1).contiguous().movedim(1, -2),
-    "axes swapped": lambda x: x.transpose(1, -3).contiguous().transpose(1, -3),
-    "channels first": lambda x: x.movedim((-2, -1), (1, 2)).contiguous().movedim((1, 2), (-2, -1)),
-    "shifted": lambda x: torch.cat([x.new_full((1,), torch.nan), x.flatten()])[1:].view(x.shape),
-    "embedded": embedded,
-}
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import math
-from dataclasses import is_dataclass, replace
-from functools import cache
-from typing import Any, Optional
+from dataclasses import replace
+from typing import Optional
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ._device.backward import natten_key_gradients, natten_query_gradients
 from ._device.forward import natten_forward
-from ._device.numerics import INTERPRETED
-from ._launcher import Launcher, Parameter, Type
-from ._plan import SUMMARY, Variant, plan
+from ._launcher import Type, launcher_for
+from ._layouts import (
+    INT32_LIMIT,
+    TYPE_NAMES,
+    alignment_of,
+    count_blocks,
+    mappable,
+    pointer_type,
+    reach,
+    stride_types,
+    strides_of,
+    tensor_map,
+)
+from ._plan import SUMMARY, plan
 from ._problem import Spec, ceil_div
 from ._tiling import spans_axis
 from ._tuning import Gpu, Problem, Role
@@ -31,14 +40,6 @@ KERNELS = {
 }
 # The parameters that have no head dim.
 SCALARS = {"lse", "grad_lse"}
-TYPE_NAMES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
-INT32_LIMIT = 2**31
 
 
 class Binding:
@@ -51,11 +52,11 @@ class Binding:
         kernel = KERNELS[role]
         names, offsets = kernel.arg_names[: len(tensors) - 2], tensors[-1]
         given = {name: x for name, x in zip(names, tensors) if x is not None}
-        strides = {name: _strides(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
+        strides = {name: strides_of(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
         streamed = ("q", "grad_out", "summary") if role.transposed else ("k", "v")
         problem = problem_of(spec, given, streamed, tf32, offsets is not None)
         variant = plan(problem, role, gpu)
-        if any(_reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
+        if any(reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
             variant = replace(variant, far=True)
 
         rows, columns = (given["k"], given["q"]) if role.transposed else (given["q"], given["k"])
@@ -69,9 +70,7 @@ class Binding:
         )
         heads, extras = rows.shape[-2], given["extra_k"].shape[1] if "extra_k" in given else 0
         boxes = math.prod(dilation * tiles for *_, dilation, tiles in axes)
-        self.blocks = len(rows) * heads * boxes * variant.parts * splits
-        if self.blocks >= INT32_LIMIT:
-            raise ValueError(f"query of shape {list(given['q'].shape)} needs more blocks than a GPU can launch")
+        self.blocks = count_blocks(len(rows) * heads * boxes * variant.parts * splits, given["q"])
         self.maps = [
             (names.index(name), *tensor_map(given[name]), [1, *variant.columns.sides, dim.tile])
             for name, dim in zip(streamed, (variant.qk, variant.v, variant.summary))
@@ -86,10 +85,10 @@ class Binding:
             *(pointer_type(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
             *(Type(f"tensordesc<{TYPE_NAMES[given[names[index]].dtype]}{box}>") for index, *_, box in self.maps),
             *no_maps,
-            *(_stride_types(strides[name], divisors[name]) if name in given else None for name in names),
+            *(stride_types(strides[name], divisors[name]) if name in given else None for name in names),
             ((integer,) * 5,) * len(axes), integer, integer, integer, integer, Type("fp32"),
         )  # fmt: skip
-        self.launcher = _launcher(kernel, parameters, variant, rows.device)
+        self.launcher = launcher_for(kernel, parameters, variant, rows.device)
 
     def with_tensor_maps(self, tensors: Tensors) -> tuple[object, ...]:
         torch.cuda.is_current_stream_capturing()  # binds a context to a new thread, which tensor maps need
@@ -98,7 +97,7 @@ class Binding:
 
 def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
     q, k, v = given["q"], given["k"], given["v"]
-    alignment = min(_alignment(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
+    alignment = min(alignment_of(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
     return Problem(
         axes=spec.axes,
         dims=(k.shape[-1], v.shape[-1]),
@@ -107,55 +106,7 @@ def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], 
         bf16=q.dtype is torch.bfloat16,
         tf32=tf32,
         alignment=alignment,
-        mappable=alignment == 8 and all(_mappable(given[name]) for name in streamed),
+        mappable=alignment == 8 and all(mappable(given[name]) for name in streamed),
         packed=packed,
         negative_scale=spec.scale < 0,
     )
-
-
-def _strides(x: Tensor) -> tuple[int, ...]:
-    """The stride of a dim of size 1 is arbitrary, and must not spoil the alignment."""
-    return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride()))
-
-
-def _alignment(x: Tensor, element_size: int) -> int:
-    *outer, inner = _strides(x)
-    return math.gcd(16 // element_size, x.data_ptr() // x.element_size(), x.shape[-1], *outer) if inner == 1 else 1
-
-
-def _mappable(x: Tensor) -> bool:
-    shape, strides = tensor_map(x)
-    return x.numel() > 0 and max(shape) < INT32_LIMIT and all(strides)
-
-
-def tensor_map(x: Tensor) -> tuple[list[int], list[int]]:
-    """Shape and strides of `[batch, *grid, lane]`, where a lane runs through all the heads of a token."""
-    lane = (x.shape[-2] - 1) * x.stride(-2) + x.shape[-1]
-    return [*x.shape[:-2], lane], [*(stride if size > 1 else 8 for size, stride in zip(x.shape[:-2], x.stride())), 1]
-
-
-def _reach(x: Tensor, strides: tuple[int, ...]) -> int:
-    """A bound on the offsets within one head of one batch row."""
-    *grid, _, dim = strides[1:]
-    return sum(length * stride for length, stride in zip(x.shape[1:], grid)) + x.shape[-1] * dim
-
-
-def pointer_type(x: Tensor | None, alignment: int) -> Parameter:
-    return None if x is None else Type(f"*{TYPE_NAMES[x.dtype]}", min(alignment * x.element_size(), 16))
-
-
-def _stride_types(strides: tuple[int, ...], alignment: int) -> Parameter:
-    return *(Type("i64", alignment) for _ in strides[1:]), Type("i64")
-
-
-@cache
-def _launcher(kernel: Any, parameters: tuple[Parameter, ...], variant: Variant, device: torch.device) -> Launcher:
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
-    return Launcher(kernel, parameters, constants_of(variant), launch_pdl=variant.dependent_launch, **options)
-
-
-def constants_of(value: Any) -> Any:
-    """The compiler takes a field for a constant only if it is wrapped."""
-    if INTERPRETED or not is_dataclass(value) or isinstance(value, type):
-        return value
-    return replace(value, **{name: tl.constexpr(constants_of(field)) for name, field in vars(value).items()})

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Optional, Union
 
 import torch
 from torch import Tensor
 
 from ._problem import MAX_LENGTH, Axis, Inputs, Spec, full_axis
+
+Sizes = Union[int, Sequence[int]]
+Flags = Optional[Union[bool, Sequence[bool]]]
 
 GPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BACKENDS = ("cutlass", "hopper", "blackwell", "flex")
@@ -31,7 +34,7 @@ def check_neighborhood(
     _check_qkv(inputs, (4, 5, 6), "[batch, *grid, heads, head_dim] with 1 to 3 grid axes")
     grid = inputs.q.shape[1:-2]
     for index, length in enumerate(grid):
-        _same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
+        check_same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
     _check_additional(inputs)
     axes = check_window(len(grid), kernel_size, stride, dilation, is_causal, circular)
     check_fit(axes, grid)
@@ -74,12 +77,12 @@ def check_window(
     return tuple(Axis(windows[i], strides[i], dilations[i], causal[i], wraps[i]) for i in range(rank))
 
 
-def check_fit(axes: tuple[Axis, ...], grid: Sequence[int]) -> None:
+def check_fit(axes: tuple[Axis, ...], grid: Sequence[int], hint: str = "") -> None:
     for index, axis in enumerate(axes):
         if axis.window * axis.dilation > grid[index]:
             raise ValueError(
                 f"kernel_size x dilation must fit in the grid, but axis {index} has length {grid[index]} and "
-                f"kernel_size {axis.window} x dilation {axis.dilation} is {axis.window * axis.dilation}"
+                f"kernel_size {axis.window} x dilation {axis.dilation} is {axis.window * axis.dilation}{hint}"
             )
         if axis.circular and axis.stride > 1 and grid[index] % (axis.stride * axis.dilation):
             raise ValueError(
@@ -98,7 +101,7 @@ def check_bias(name: str, bias: Any, q: Tensor, heads: int, axes: tuple[Axis, ..
         )
     if bias.dtype not in (*GPU_DTYPES, torch.float64):
         raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, got {bias.dtype}")
-    _same("the device", name, bias.device, "query", q.device)
+    check_same("the device", name, bias.device, "query", q.device)
 
 
 def check_dense(name: str, x: Any) -> None:
@@ -122,15 +125,15 @@ def _check_qkv(inputs: Inputs, ranks: tuple[int, ...], form: str) -> None:
         check_dense(name, x)
         if x.ndim not in ranks:
             raise ValueError(f"{name} must have shape {form}, got {list(x.shape)}")
-        _same("the rank", name, x.ndim, "query", q.ndim)
+        check_same("the rank", name, x.ndim, "query", q.ndim)
         _check_like_query(name, x, q)
         if x.shape[-2] == 0 or x.shape[-1] == 0:
             raise ValueError(f"{name} must have at least one head and one dim, got shape {list(x.shape)}")
     check_supported("query", q)
-    _same("the head dim", "key", k.shape[-1], "query", q.shape[-1])
-    _same("the number of heads", "value", v.shape[-2], "key", k.shape[-2])
+    check_same("the head dim", "key", k.shape[-1], "query", q.shape[-1])
+    check_same("the number of heads", "value", v.shape[-2], "key", k.shape[-2])
     for index in range(q.ndim - 3):
-        _same(f"the length of axis {index}", "value", v.shape[1 + index], "key", k.shape[1 + index])
+        check_same(f"the length of axis {index}", "value", v.shape[1 + index], "key", k.shape[1 + index])
     if q.shape[-2] % k.shape[-2]:
         raise ValueError(f"query has {q.shape[-2]} heads, which is not a multiple of key's {k.shape[-2]}")
 
@@ -149,9 +152,9 @@ def _check_additional(inputs: Inputs) -> None:
         if x.ndim != 4:
             raise ValueError(f"{name} must have shape [batch, tokens, heads, head_dim], got {list(x.shape)}")
         _check_like_query(name, x, inputs.q)
-        _same("the number of heads", name, x.shape[-2], model_name, model.shape[-2])
-        _same("the head dim", name, x.shape[-1], model_name, model.shape[-1])
-    _same("the number of tokens", "additional_values", extra_v.shape[1], "additional_keys", extra_k.shape[1])
+        check_same("the number of heads", name, x.shape[-2], model_name, model.shape[-2])
+        check_same("the head dim", name, x.shape[-1], model_name, model.shape[-1])
+    check_same("the number of tokens", "additional_values", extra_v.shape[1], "additional_keys", extra_k.shape[1])
 
 
 def _check_padding(padding: Any, q: Tensor) -> None:
@@ -162,19 +165,19 @@ def _check_padding(padding: Any, q: Tensor) -> None:
         raise ValueError(
             f"key_padding_mask must have shape [batch, *grid], here {list(q.shape[:-2])}, got {list(padding.shape)}"
         )
-    _same("the device", "key_padding_mask", padding.device, "query", q.device)
+    check_same("the device", "key_padding_mask", padding.device, "query", q.device)
 
 
 def _check_like_query(name: str, x: Tensor, q: Tensor) -> None:
-    _same("the dtype", name, x.dtype, "query", q.dtype)
-    _same("the device", name, x.device, "query", q.device)
-    _same("the batch size", name, x.shape[0], "query", q.shape[0])
+    check_same("the dtype", name, x.dtype, "query", q.dtype)
+    check_same("the device", name, x.device, "query", q.device)
+    check_same("the batch size", name, x.shape[0], "query", q.shape[0])
     for index, length in enumerate(x.shape[1:-2]):
         if length > MAX_LENGTH:
             raise ValueError(f"{name} has length {length} along axis {index}, and the limit is {MAX_LENGTH}")
 
 
-def _same(what: str, name: str, value: object, other_name: str, other: object) -> None:
+def check_same(what: str, name: str, value: object, other_name: str, other: object) -> None:
     if value != other:
         raise ValueError(f"{name} and {other_name} must agree in {what}, got {value} and {other}")
 

@@ -62,8 +62,7 @@ def _attend_in_general(
     request: tuple[Any, ...], inputs: Inputs, settings: tuple[Any, ...], want_lse: bool
 ) -> tuple[Tensor, Any]:
     check, given = request[0], [x for x in inputs if x is not None]
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("natten does not support torch.func transforms: use torch.autograd, and a batch dim")
+    refuse_transforms()
     if recorded() or not all(map(plain, given)):
         return _through_operator(check, inputs, settings)
     tracked = any(x.requires_grad for x in given)
@@ -87,6 +86,11 @@ def _attend_in_general(
         entry = guard.check, run, run.shortcut() if hasattr(run, "shortcut") else None
         _calls.remember(request, (entry, *guards[: MAX_GUARDS - 1]))
     return results
+
+
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("natten does not support torch.func transforms: use torch.autograd, and a batch dim")
 
 
 def _autocast_inputs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:

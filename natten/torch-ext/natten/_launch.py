@@ -44,6 +44,10 @@ def describe(device: torch.device) -> Gpu:
     return Gpu((properties.major, properties.minor), properties.multi_processor_count)
 
 
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     """The arguments of `allocate` for a contiguous tensor."""
     return tuple(shape), torch.empty(shape, device="meta").stride(), dtype
@@ -73,7 +77,7 @@ class Call:
         return True
 
     def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
-        tf32 = self.fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = self.fp32 and tf32_allowed()
         binding = self.bindings.get((role, tf32))
         if binding is None:
             binding = self.bindings[role, tf32] = Binding(role, spec, self.gpu, tensors, tf32, splits)

@@ -13,9 +13,9 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
-from ._binding import constants_of, pointer_type, tensor_map
 from ._hopper.kernels import natten_begin_backward, natten_end_backward, natten_hopper_backward, natten_hopper_forward
-from ._launcher import Launcher, Parameter, Type
+from ._launcher import Launcher, Parameter, Type, constants_of
+from ._layouts import pointer_type, tensor_map
 from ._plan_hopper import ROWS, Variant
 from ._problem import Inputs, Outcome, Spec, ceil_div
 from ._tuning import Gpu

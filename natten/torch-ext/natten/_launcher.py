@@ -8,6 +8,7 @@ internals, so a probe tries it before its first use.
 from __future__ import annotations
 
 import warnings
+from dataclasses import is_dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -71,6 +72,19 @@ class Launcher:
             self.direct = wrapper.launch, (*head, metadata, None, None, None, None, None, *types), True
         else:
             self.direct = wrapper.launch, (*head, None, None, metadata, None, None, None), False
+
+
+@cache
+def launcher_for(kernel: Any, parameters: tuple[Parameter, ...], variant: Any, device: torch.device) -> Launcher:
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
+    return Launcher(kernel, parameters, constants_of(variant), launch_pdl=variant.dependent_launch, **options)
+
+
+def constants_of(value: Any) -> Any:
+    """The compiler takes a field for a constant only if it is wrapped."""
+    if INTERPRETED or not is_dataclass(value) or isinstance(value, type):
+        return value
+    return replace(value, **{name: tl.constexpr(constants_of(field)) for name, field in vars(value).items()})
 
 
 def _compile(

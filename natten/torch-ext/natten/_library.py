@@ -10,15 +10,15 @@ from torch import Tensor
 from . import _autograd, _calls
 from ._cpu import working_dtype
 from ._ops import add_op_namespace_prefix
-from ._problem import Axis, Inputs, Outcome, Spec, differentiated
+from ._problem import Inputs, Outcome, Spec, differentiated, flatten_axes, unflatten_axes
 
 
 def attend(inputs: Inputs, spec: Spec) -> tuple[Tensor, Tensor]:
-    return forward(*inputs, _flatten(spec), spec.scale)
+    return forward(*inputs, flatten_axes(spec.axes), spec.scale)
 
 
 def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
-    return backward(*inputs, *outcome, _flatten(spec), spec.scale, spec.rpb_gradient)
+    return backward(*inputs, *outcome, flatten_axes(spec.axes), spec.scale, spec.rpb_gradient)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("forward"), mutates_args=())
@@ -36,7 +36,7 @@ def forward(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets)
-    return _calls.forward(_unflatten(axes, scale), inputs)
+    return _calls.forward(_spec(axes, scale), inputs)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("backward"), mutates_args=())
@@ -59,7 +59,7 @@ def backward(
     rpb_gradient: bool,
 ) -> list[Tensor]:
     inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets)
-    return _calls.backward(_unflatten(axes, scale, rpb_gradient), inputs, Outcome(out, lse, grad_out, grad_lse))
+    return _calls.backward(_spec(axes, scale, rpb_gradient), inputs, Outcome(out, lse, grad_out, grad_lse))
 
 
 @forward.register_fake
@@ -69,12 +69,12 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Ten
 
 @backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    spec, inputs = _unflatten(*arguments[-3:]), Inputs(*arguments[: _autograd.FIELDS])
+    spec, inputs = _spec(*arguments[-3:]), Inputs(*arguments[: _autograd.FIELDS])
     return [x.new_empty(x.shape) for x in differentiated(spec, inputs).values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _autograd.save(ctx, _unflatten(*inputs[-2:]), inputs[:-2], output)
+    _autograd.save(ctx, _spec(*inputs[-2:]), inputs[:-2], output)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -85,11 +85,5 @@ forward.register_autograd(_differentiate, setup_context=_save)
 backward.register_autograd(_autograd.refuse_second_order)
 
 
-def _flatten(spec: Spec) -> list[int]:
-    return [x for axis in spec.axes for x in (*axis[:3], int(axis.causal), int(axis.circular))]
-
-
-def _unflatten(numbers: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
-    each = (numbers[first : first + 5] for first in range(0, len(numbers), 5))
-    axes = (Axis(window, stride, gap, bool(causal), bool(circular)) for window, stride, gap, causal, circular in each)
-    return Spec(tuple(axes), scale, rpb_gradient)
+def _spec(axes: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
+    return Spec(unflatten_axes(axes), scale, rpb_gradient)

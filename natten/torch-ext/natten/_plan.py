@@ -102,7 +102,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         warps=tiles.warps,
         stages=tiles.stages,
         registers=tiles.registers,
-        precision=precision(problem),
+        precision=precision(problem.element_size, problem.tf32),
         negative_scale=problem.negative_scale,
         optimistic=role is Role.FORWARD and problem.bf16 and dense and qk.parts == 1,
         heads_first=not problem.large,  # A small window streams memory in order; a large one keeps a head in the L2.

@@ -37,6 +37,16 @@ def full_axis(causal: bool = False) -> Axis:
     return Axis(MAX_LENGTH, 1, 1, causal)
 
 
+def flatten_axes(axes: tuple[Axis, ...]) -> list[int]:
+    """For an operator, whose arguments cannot nest."""
+    return [x for axis in axes for x in (*axis[:3], int(axis.causal), int(axis.circular))]
+
+
+def unflatten_axes(numbers: list[int]) -> tuple[Axis, ...]:
+    each = (numbers[first : first + 5] for first in range(0, len(numbers), 5))
+    return tuple(Axis(window, stride, gap, bool(causal), bool(wraps)) for window, stride, gap, causal, wraps in each)
+
+
 class Spec(NamedTuple):
     axes: tuple[Axis, ...]
     scale: float

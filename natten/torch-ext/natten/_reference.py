@@ -38,7 +38,7 @@ def axis_slots(
     """For each axis, the bias table's size and what `ring_slots` gives, whether or not the axis is circular."""
     if queries is None:
         queries = torch.arange(math.prod(grid))
-    settings = [[x] * len(grid) if isinstance(x, int) else x for x in window]
+    settings = _per_axis(grid, *window)
     for axis, length in enumerate(grid):
         size, step, gap, causal, circular = (setting[axis] for setting in settings)
         own = queries // math.prod(grid[axis + 1 :]) % length
@@ -109,3 +109,60 @@ def masked_attention(
     scores = scores.masked_fill(~(mask | blind)[:, :, None], -math.inf)
     out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v).masked_fill(blind[..., None], 0)
     return out.reshape(*shape, v.shape[-1]), scores.logsumexp(-1).masked_fill(blind, -math.inf).reshape(shape)
+
+
+def window_keys(
+    grid: Sequence[int],
+    kernel_size: int | Sequence[int],
+    dilation: int | Sequence[int],
+    is_causal: bool | Sequence[bool],
+) -> tuple[Tensor, Tensor]:
+    """`[tokens, slots]`: the key in each slot of each window, and whether the query sees it."""
+    keys, seen = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1, dtype=torch.bool)
+    for length, window, gap, causal in zip(grid, *_per_axis(grid, kernel_size, dilation, is_causal)):
+        along = axis_mask(length, window, 1, gap, bool(causal), torch.arange(length))
+        met, key = (x[:, :window] for x in along.sort(descending=True, stable=True))
+        keys = (keys[:, None, :, None] * length + key[:, None]).flatten(2).flatten(0, 1)
+        seen = (seen[:, None, :, None] & met[:, None]).flatten(2).flatten(0, 1)
+    return keys, seen
+
+
+def window_scores(
+    query: Tensor,
+    key: Tensor,
+    kernel_size: int | Sequence[int],
+    dilation: int | Sequence[int] = 1,
+    additional_keys: Tensor | None = None,
+    is_causal: bool | Sequence[bool] = False,
+    rpb: Tensor | None = None,
+) -> Tensor:
+    """What `na2d_qk` and its kin compute."""
+    grid, q = query.shape[2:-1], query.flatten(2, -2)
+    keys, seen = (x.to(q.device) for x in window_keys(grid, kernel_size, dilation, is_causal))
+    scores = q @ key.flatten(2, -2).mT
+    if rpb is not None:
+        scores = scores + position_bias(rpb, grid, kernel_size, 1, dilation, is_causal)
+    scores = scores.gather(3, keys.expand(*q.shape[:2], -1, -1)).masked_fill(~seen, -math.inf)
+    if additional_keys is not None:
+        scores = torch.cat([scores, q @ additional_keys.mT], 3)
+    return scores.unflatten(2, grid)
+
+
+def window_sums(
+    attn: Tensor,
+    value: Tensor,
+    kernel_size: int | Sequence[int],
+    dilation: int | Sequence[int] = 1,
+    additional_values: Tensor | None = None,
+    is_causal: bool | Sequence[bool] = False,
+) -> Tensor:
+    """What `na2d_av` and its kin compute."""
+    grid, weights = value.shape[2:-1], attn.flatten(2, -2)
+    keys, seen = (x.to(value.device) for x in window_keys(grid, kernel_size, dilation, is_causal))
+    near, far = weights[..., : keys.shape[1]].masked_fill(~seen, 0), weights[..., keys.shape[1] :]
+    out = torch.einsum("bhqs,bhqsd->bhqd", near, value.flatten(2, -2)[:, :, keys])
+    return (out if additional_values is None else out + far @ additional_values).unflatten(2, grid)
+
+
+def _per_axis(grid: Sequence[int], *settings: int | Sequence[int]) -> list[Sequence[int]]:
+    return [[x] * len(grid) if isinstance(x, int) else x for x in settings]

@@ -61,11 +61,11 @@ class Tiles(NamedTuple):
     registers: int | None = None  # a limit for each thread, so that more blocks share a multiprocessor
 
 
-def precision(problem: Problem) -> str:
+def precision(element_size: int, tf32: bool) -> str:
     """Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores."""
-    if problem.element_size == 2:
+    if element_size == 2:
         return "ieee"
-    return "tf32" if problem.tf32 else "bf16x6"
+    return "tf32" if tf32 else "bf16x6"
 
 
 def dim_tiles(problem: Problem, role: Role) -> list[int]:

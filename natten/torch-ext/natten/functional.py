@@ -1,20 +1,60 @@
-"""The functions, with the signatures of NATTEN 0.21."""
+"""The functions, with the signatures of NATTEN 0.21, and the unfused ones of earlier releases."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Optional, Union
+from typing import Any
 
 from torch import Tensor
 
 from . import _merge, _packing
-from ._checks import check_attention, check_neighborhood
+from ._checks import Flags, Sizes, check_attention, check_neighborhood
 from ._dispatch import attend
+from ._unfused.functions import (
+    na1d_av,
+    na1d_qk,
+    na1d_qk_with_bias,
+    na2d_av,
+    na2d_qk,
+    na2d_qk_with_bias,
+    na3d_av,
+    na3d_qk,
+    natten1dav,
+    natten1dqk,
+    natten1dqkrpb,
+    natten2dav,
+    natten2dqk,
+    natten2dqkrpb,
+    natten3dav,
+    natten3dqk,
+    natten3dqkrpb,
+)
 
-__all__ = ["attention", "merge_attentions", "na1d", "na2d", "na3d", "neighborhood_attention_generic"]
-
-Sizes = Union[int, Sequence[int]]
-Flags = Optional[Union[bool, Sequence[bool]]]
+__all__ = [
+    "attention",
+    "merge_attentions",
+    "na1d",
+    "na1d_av",
+    "na1d_qk",
+    "na1d_qk_with_bias",
+    "na2d",
+    "na2d_av",
+    "na2d_qk",
+    "na2d_qk_with_bias",
+    "na3d",
+    "na3d_av",
+    "na3d_qk",
+    "natten1dav",
+    "natten1dqk",
+    "natten1dqkrpb",
+    "natten2dav",
+    "natten2dqk",
+    "natten2dqkrpb",
+    "natten3dav",
+    "natten3dqk",
+    "natten3dqkrpb",
+    "neighborhood_attention_generic",
+]
 
 
 def neighborhood_attention_generic(

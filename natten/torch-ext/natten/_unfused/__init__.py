@@ -1,0 +1,1 @@
+"""The two halves of attention as operations of their own, with the weights between them in memory."""

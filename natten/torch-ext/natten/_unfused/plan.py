@@ -1,0 +1,85 @@
+"""What the kernels are compiled for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .._plan import Dim, Shape
+from .._problem import Axis, ceil_div, power_of_two
+from .._tuning import Gpu, precision
+from .products import SCATTER, SCORES, Product
+
+TABLE_TILE = 2048  # weights that a block adds to its sums at a time
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The fields that the fused kernels' `Variant` has too mean the same."""
+
+    rank: int
+    windows: tuple[int, ...]
+    slot_pitches: tuple[int, ...]
+    strides: tuple[int, ...]
+    causal: tuple[bool, ...]
+    any_causal: bool
+    dilated: bool
+    transposed: bool
+    dim: Dim
+    parts: int
+    rows: Shape
+    columns: Shape
+    lines: int  # of the grid, and the tokens of each, in a tile for the bias table
+    run: int
+    warps: int
+    precision: str
+    heads_first: bool
+    dependent_launch: bool
+    far: bool
+    stages: int = 1
+    registers: int | None = None
+    packed: bool = False
+    split: bool = False
+
+
+def plan(
+    product: Product, dim: int, element_size: int, dense: bool, heads_first: bool, far: bool, tf32: bool, gpu: Gpu
+) -> Variant:
+    axes, windows = product.axes, Shape.of(tuple(axis.window for axis in product.axes))
+    columns = _sides(axes)
+    # In fp32, 64 rows would meet the fault of ptxas that `schedule` describes.
+    rows = (columns[0] // 2, *columns[1:]) if element_size == 4 and math.prod(columns) == 64 else columns
+    tile = min(max(power_of_two(dim), 16), 256 // element_size)
+    run = TABLE_TILE if len(axes) == 1 else 64
+    return Variant(
+        rank=len(axes),
+        windows=windows.sides,
+        slot_pitches=windows.pitches,
+        strides=(1,) * len(axes),
+        causal=tuple(axis.causal for axis in axes),
+        any_causal=any(axis.causal for axis in axes),
+        dilated=any(axis.dilation > 1 for axis in axes),
+        transposed=product.kind == SCATTER,
+        dim=Dim(dim, tile, ceil_div(dim, tile), dense),
+        parts=1 if product.kind == SCORES else ceil_div(dim, tile),
+        rows=Shape.of(rows),
+        columns=Shape.of(columns),
+        lines=TABLE_TILE // run,
+        run=run,
+        warps=4 if math.prod(columns) == 64 else 1,
+        precision=precision(element_size, tf32),
+        heads_first=heads_first,
+        dependent_launch=gpu.capability == (9, 0),
+        far=far,
+    )
+
+
+def _sides(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    """Of a box of 16 or 64 tokens, which grows along the axis whose window it covers least."""
+    sides = [1] * len(axes)
+    for size in (16, 64):
+        while math.prod(sides) < size:
+            sides[max(reversed(range(len(axes))), key=lambda at: axes[at].window / sides[at])] *= 2
+        if all(side >= axis.window for side, axis in zip(sides, axes)):
+            break
+    return tuple(sides)

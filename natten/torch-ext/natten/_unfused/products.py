@@ -1,0 +1,58 @@
+"""The products, and their derivatives.
+
+Summing `weights[query, slot] * (a[query] . b[key in that slot])` gives a form that is linear in each of three tensors.
+The first three kinds of product are its derivatives, so the gradients of each are the other two.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._problem import Axis
+
+SCORES = 0  # from queries and keys, and a bias table
+GATHER = 1  # a sum for each query, from weights and keys
+SCATTER = 2  # a sum for each key, from weights and queries
+TABLE = 3  # a sum for each entry of a bias table, from weights
+
+
+class Product(NamedTuple):
+    """Its operands are `[B, H, *grid, last]`."""
+
+    kind: int
+    axes: tuple[Axis, ...]
+    hidden: float = 0.0  # the score in a causal window's slots after the query
+
+    def result(self, x: Tensor, y: Tensor | None) -> tuple[tuple[int, ...], torch.dtype]:
+        """Its shape and dtype."""
+        windows = [axis.window for axis in self.axes]
+        if y is None:
+            return (x.shape[1], *[2 * window - 1 for window in windows]), torch.promote_types(x.dtype, torch.float32)
+        return (*x.shape[:-1], math.prod(windows) if self.kind == SCORES else y.shape[-1]), x.dtype
+
+
+def save(ctx: Any, product: Product, x: Tensor, y: Tensor | None) -> None:
+    ctx.product = product
+    x_needed, y_needed = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(x if y_needed else None, y if x_needed else None)
+
+
+def differentiate(ctx: Any, grad: Tensor, multiply: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    """The gradients of both operands and of the bias table."""
+    (kind, axes, _), (x, y) = ctx.product, ctx.saved_tensors
+    if kind == TABLE:
+        raise NotImplementedError("natten has no second-order derivatives through the gradient of rpb")
+    recipes = {
+        SCORES: [(GATHER, grad, y), (SCATTER, grad, x), (TABLE, grad, None)],
+        GATHER: [(SCORES, grad, y), (SCATTER, x, grad), None],
+        SCATTER: [(SCORES, y, grad), (GATHER, x, grad), None],
+    }
+    return tuple(
+        multiply(Product(recipe[0], axes), *recipe[1:]) if recipe and needed else None
+        for recipe, needed in zip(recipes[kind], ctx.needs_input_grad)
+    )
