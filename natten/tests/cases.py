@@ -7,15 +7,18 @@ LONGEST = {1: 70, 2: 13, 3: 7}
 
 
 @st.composite
-def geometries(draw, rank):
+def geometries(draw, rank, wrap=False):
     axes = []
     for _ in range(rank):
         length = draw(st.integers(2, LONGEST[rank]))
         dilation = draw(st.just(1) | st.integers(1, min(length // 2, 4 if rank == 1 else 2)))
         window = draw(st.integers(2, length // dilation))
-        axes.append((length, window, draw(st.just(1) | st.integers(1, window)), dilation, draw(st.booleans())))
+        stride, causal = draw(st.just(1) | st.integers(1, window)), draw(st.booleans())
+        circular = wrap and not causal and draw(st.sampled_from([True, True, False]))
+        length += -length % (stride * dilation) if circular and stride > 1 else 0
+        axes.append((length, window, stride, dilation, causal, circular))
     grid, *window = zip(*axes, strict=True)
-    return grid, dict(zip(["kernel_size", "stride", "dilation", "is_causal"], window, strict=True))
+    return grid, dict(zip(["kernel_size", "stride", "dilation", "is_causal", "circular"], window, strict=True))
 
 
 def embedded(x):

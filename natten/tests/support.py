@@ -8,6 +8,7 @@ import shutil
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,11 +120,11 @@ def random_inputs(device, grid, batch=1, heads=2, kv_heads=None, dim=16, v_dim=N
 
 
 def bind(function, *window, **options):
-    """A function of what `random_inputs` returns."""
+    """A function of what `random_inputs` returns, perhaps followed by a bias table."""
 
-    def call(q, k, v, extra_k=None, extra_v=None):
-        extras = {} if extra_k is None else {"additional_keys": extra_k, "additional_values": extra_v}
-        return function(q, k, v, *window, **extras, **options)
+    def call(q, k, v, *more):
+        names = ["additional_keys", "additional_values"] * (len(more) // 2) + ["rpb"] * (len(more) % 2)
+        return function(q, k, v, *window, **dict(zip(names, more, strict=True)), **options)
 
     return call
 
@@ -147,7 +148,7 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def assert_right(function, inputs, mask, scale=None):
+def assert_right(function, inputs, mask, scale=None, bias_of=None, key_padding_mask=None):
     """Judge the output, lse and gradients of `function` by dense attention under `mask` in fp64.
 
     Weights and results are each rounded once, by half an eps at most. So a result's RMS error must be within an eps of
@@ -156,7 +157,12 @@ def assert_right(function, inputs, mask, scale=None):
     """
     dtype = inputs[0].dtype
     actual = with_gradients(function, inputs)
-    dense = bind(reference.masked_attention, mask, scale)
+
+    @bind
+    def dense(*qkv, rpb=None, **extras):
+        bias = None if rpb is None else bias_of(rpb)
+        return reference.masked_attention(*qkv, mask, scale, **extras, bias=bias, key_padding_mask=key_padding_mask)
+
     exact = [x.double() for x in inputs]
     grad_out, grad_lse = (x.double() for x in seeded_like(actual[:2]))
     grad_lse -= (grad_out * (actual[0] - dense(*exact)[0])).sum(-1)
@@ -165,15 +171,18 @@ def assert_right(function, inputs, mask, scale=None):
     assert actual[0].is_contiguous()
     assert actual[1].dtype == torch.promote_types(dtype, torch.float32)
     torch.testing.assert_close(actual.pop(1).double(), expected.pop(1), rtol=1e-5, atol=2e-5)
-    for name, got, wanted in zip(["out", "dq", "dk", "dv", "extra dk", "extra dv"], actual, expected, strict=False):
-        assert (got.shape, got.dtype, got.device) == (wanted.shape, dtype, wanted.device), name
+    names = ["out", "dq", "dk", "dv", *["extra dk", "extra dv"] * (len(inputs) > 4), "drpb"]
+    for name, got, wanted, like in zip(names, actual, expected, [inputs[0], *inputs], strict=False):
+        assert (got.shape, got.dtype, got.device) == (wanted.shape, like.dtype, wanted.device), name
         if got.numel():
             error = (got - wanted).abs()
             assert error.max() <= 2 * eps * max(wanted.abs().max(), 0.5), name
             assert error.norm() <= eps * max(wanted.norm(), 0.05 * got.numel() ** 0.5), name
 
 
-def check(kernel, inputs, kernel_size, scale=None, **window):
-    mask = reference.neighborhood_mask(inputs[0].shape[1:-2], kernel_size, **window)
-    function = bind(kernel.neighborhood_attention_generic, kernel_size, scale=scale, return_lse=True, **window)
-    assert_right(function, inputs, mask, scale)
+def check(kernel, inputs, kernel_size, scale=None, key_padding_mask=None, **window):
+    geometry = {"grid": inputs[0].shape[1:-2], "kernel_size": kernel_size, **window}
+    options = {"scale": scale, "key_padding_mask": key_padding_mask, "return_lse": True}
+    function = bind(kernel.neighborhood_attention_generic, kernel_size, **options, **window)
+    bias_of = partial(reference.position_bias, **geometry)
+    assert_right(function, inputs, reference.neighborhood_mask(**geometry), scale, bias_of, key_padding_mask)

@@ -39,23 +39,29 @@ KERNELS = {
     Role.EXTRA_KEYS: natten_key_gradients,
 }
 # The parameters that have no head dim.
-SCALARS = {"lse", "grad_lse"}
+SCALARS = {"lse", "grad_lse", "padding"}
 
 
 class Binding:
-    """`tensors` are the kernel's pointer parameters in order, which end with the offsets of packed sequences.
+    """`tensors` are the kernel's pointer parameters in order. They end with the bias and the offsets of sequences.
 
     Every kernel goes on with the tensor maps of what it sweeps over, the strides of each tensor, and the same scalars.
     """
 
     def __init__(self, role: Role, spec: Spec, gpu: Gpu, tensors: Tensors, tf32: bool, splits: int) -> None:
         kernel = KERNELS[role]
-        names, offsets = kernel.arg_names[: len(tensors) - 2], tensors[-1]
-        given = {name: x for name, x in zip(names, tensors) if x is not None}
-        strides = {name: strides_of(x) + ((0,) if name in SCALARS else ()) for name, x in given.items()}
+        names, offsets = [name for name in kernel.arg_names if f"{name}_strides" in kernel.arg_names], tensors[-1]
+        pointers = {name: x for name, x in zip(kernel.arg_names, tensors) if x is not None}
+        given = {name: x for name, x in pointers.items() if name in names}
+        rank = len(spec.axes) + 3
+        strides = {name: (*strides_of(x), 0, 0)[:rank] for name, x in given.items()}
         streamed = ("q", "grad_out", "summary") if role.transposed else ("k", "v")
         problem = problem_of(spec, given, streamed, tf32, offsets is not None)
+        problem = problem._replace(biased="table" in pointers, bias_gradient="bins" in pointers)
         variant = plan(problem, role, gpu)
+        if "bins" in pointers:
+            variant = replace(variant, table=replace(variant.table, copies=pointers["bins"].shape[1]))
+        self.table = variant.table
         if any(reach(given[name], strides[name]) >= INT32_LIMIT for name in given):
             variant = replace(variant, far=True)
 
@@ -82,7 +88,10 @@ class Binding:
         divisors = dict.fromkeys(given, problem.alignment) | dict.fromkeys(SCALARS, 1) | {"summary": SUMMARY}
         integer = Type("i32")
         parameters = (
-            *(pointer_type(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
+            *(
+                Type("*fp32") if name == "table" and problem.biased else pointer_type(x, divisors.get(name, 1))
+                for name, x in zip(kernel.arg_names, tensors)
+            ),
             *(Type(f"tensordesc<{TYPE_NAMES[given[names[index]].dtype]}{box}>") for index, *_, box in self.maps),
             *no_maps,
             *(stride_types(strides[name], divisors[name]) if name in given else None for name in names),
@@ -98,6 +107,8 @@ class Binding:
 def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
     q, k, v = given["q"], given["k"], given["v"]
     alignment = min(alignment_of(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
+    # A tensor map neither wraps around nor leaves tokens out.
+    by_address = any(axis.circular for axis in spec.axes) or ("padding" in given and "k" in streamed)
     return Problem(
         axes=spec.axes,
         dims=(k.shape[-1], v.shape[-1]),
@@ -106,7 +117,8 @@ def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], 
         bf16=q.dtype is torch.bfloat16,
         tf32=tf32,
         alignment=alignment,
-        mappable=alignment == 8 and all(mappable(given[name]) for name in streamed),
+        mappable=alignment == 8 and not by_address and all(mappable(given[name]) for name in streamed),
         packed=packed,
         negative_scale=spec.scale < 0,
+        padded="padding" in given,
     )

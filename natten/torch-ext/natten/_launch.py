@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _plan_hopper, _self_check
+from . import _launch_bias, _plan_hopper, _self_check
 from ._binding import Binding, Tensors, problem_of
 from ._device.merge import natten_merge
 from ._plan import SUMMARY
@@ -61,7 +61,7 @@ class Call:
         self.made: Any = None  # the call on Hopper's kernels
 
     def plan_hopper(self, inputs: Inputs, backward: bool) -> _plan_hopper.Variant | None:
-        if inputs.extra_k is not None or self.spec.scale < SMALLEST_SCALE:
+        if any(x is not None for x in (inputs.extra_k, inputs.rpb, inputs.padding)) or self.spec.scale < SMALLEST_SCALE:
             return None
         given = dict(zip("qkv", inputs[:3]))
         problem = problem_of(self.spec, given, tuple(given), False, inputs.q_offsets is not None)
@@ -76,14 +76,20 @@ class Call:
         self.made.run(*arguments, current_stream(self.index))
         return True
 
-    def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> None:
+    def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> Binding:
         tf32 = self.fp32 and tf32_allowed()
         binding = self.bindings.get((role, tf32))
         if binding is None:
             binding = self.bindings[role, tf32] = Binding(role, spec, self.gpu, tensors, tf32, splits)
         if binding.blocks:
+            if binding.table:
+                *first, rpb, q_offsets, k_offsets = tensors
+                copy = allocate((len(rpb) * binding.table.length,), (1,), torch.float32)
+                _launch_bias.copy_table(rpb, copy, binding.table, current_stream(self.index))
+                tensors = *first, copy, q_offsets, k_offsets
             rest = binding.with_tensor_maps(tensors) if binding.maps else binding.rest
             binding.launcher.launch(binding.blocks, current_stream(self.index), tensors, rest)
+        return binding
 
 
 class Forward(Call):
@@ -106,7 +112,7 @@ class Forward(Call):
         ):
             return None
         index, out_layout, lse_layout = self.index, self.out, self.lse
-        launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, *binding.rest)
+        launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, None, *binding.rest)
 
         def run(q: int, k: int, v: int) -> tuple[Tensor, Tensor | None]:
             if index != current_device():
@@ -114,7 +120,7 @@ class Forward(Call):
                     return run(q, k, v)
             out = allocate(*out_layout)
             lse = allocate(*lse_layout) if lse_layout else None
-            pointers = q, k, v, None, None, out.data_ptr(), None if lse is None else lse.data_ptr()
+            pointers = q, k, v, None, None, None, out.data_ptr(), None if lse is None else lse.data_ptr()
             launch(blocks, current_stream(index), pointers + rest)
             return out, lse
 
@@ -132,7 +138,7 @@ class Forward(Call):
             out.zero_()
             if lse is not None:
                 lse.fill_(-math.inf)
-        self.launch(FORWARD, self.spec, (q, k, v, extra_k, extra_v, out, lse, q_offsets, k_offsets))
+        self.launch(FORWARD, self.spec, (q, k, v, extra_k, extra_v, padding, out, lse, rpb, q_offsets, k_offsets))
         return out, lse
 
 
@@ -145,6 +151,9 @@ class Backward(Call):
         _, (batch_stride, head_stride, *grid_strides), _ = dense((batch, heads, *grid, SUMMARY), torch.float32)
         self.summary = (batch, *grid, heads, SUMMARY), (batch_stride, *grid_strides[:-1], head_stride, 1), torch.float32
         self.hopper = self.plan_hopper(inputs, True)
+        if inputs.rpb is not None and spec.rpb_gradient:
+            self.bins = dense(_launch_bias.bins_shape(inputs.rpb, inputs.q), torch.int64)
+            self.grad_rpb = dense(inputs.rpb.shape, inputs.rpb.dtype)
 
     def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
         if self.index != current_device():
@@ -158,11 +167,16 @@ class Backward(Call):
         if q_offsets is not None:
             torch._foreach_zero_(grads)
         summary = allocate(*self.summary)
-        offsets, shared = (q_offsets, k_offsets), (outcome.grad_out, summary)
-        self.launch(Role.QUERIES, self.spec, (q, k, v, extra_k, extra_v, *outcome, grad_q, summary, *offsets))
-        self.launch(Role.KEYS, self.spec, (q, k, v, *shared, grad_k, grad_v, *offsets))
+        bins = allocate(*self.bins).zero_() if self.spec.rpb_gradient else None
+        last, shared = (rpb, q_offsets, k_offsets), (outcome.grad_out, summary)
+        tensors = q, k, v, extra_k, extra_v, padding, *outcome, grad_q, summary, bins, *last
+        table = self.launch(Role.QUERIES, self.spec, tensors).table
+        self.launch(Role.KEYS, self.spec, (q, k, v, padding, *shared, grad_k, grad_v, *last))
         if extra_k is not None and extra_v is not None:
             grads += self._extra_gradients(q, extra_k, extra_v, shared)
+        if bins is not None and table:
+            grads.append(allocate(*self.grad_rpb))
+            _launch_bias.finish_gradient(bins, grads[-1], table, current_stream(self.index))
         return grads
 
     def _extra_gradients(self, q: Tensor, k: Tensor, v: Tensor, shared: Tensors) -> list[Tensor]:
@@ -176,7 +190,7 @@ class Backward(Call):
         line = (*(1 for _ in grid[1:]), extras)
         sums = [allocate(*dense((batch * splits, *line, *x.shape[2:]), torch.float32)) for x in (k, v)]
         spec = Spec((full_axis(),) * len(grid), self.spec.scale)
-        tensors = q, k.unflatten(1, line), v.unflatten(1, line), *shared, *sums, None, None
+        tensors = q, k.unflatten(1, line), v.unflatten(1, line), None, *shared, *sums, None, None, None
         self.launch(Role.EXTRA_KEYS, spec, tensors, splits)
         return [total.view(batch, splits, *x.shape[1:]).sum(1).to(x.dtype) for total, x in zip(sums, (k, v))]
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from ._problem import ceil_div
+from ._problem import Axis, ceil_div
 from ._tiling import best_tiling
 from ._tuning import Gpu, Problem, Role, dim_tiles, precision, schedule
 
 # Floats in what the queries' backward kernel leaves for the keys'. Two are used; a tensor map needs 16 bytes.
 SUMMARY = 4
+
+# Tokens along the last axis of both boxes, whose diagonals one matrix product sums for the bias's gradient.
+BIAS_RUN = 8
 
 # A mask behind a branch costs twice as much as one that is always there.
 MOSTLY_UNCUT = 0.5
@@ -28,11 +31,31 @@ class Shape:
     pitches: tuple[int, ...]
     size: int
     masks: Masks  # which boxes of a sweep get one
+    circular: tuple[bool, ...]  # the axes along which a box may run past an end
+    padded: bool = False  # Some of its tokens may be padding.
     spanning: bool = False  # One box covers a sweep's last axis, so that axis's masks and offsets leave the loop.
 
     @staticmethod
     def of(sides: tuple[int, ...], masks: Masks = "always") -> Shape:
-        return Shape(sides, tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides))), math.prod(sides), masks)
+        pitches = tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides)))
+        return Shape(sides, pitches, math.prod(sides), masks, (False,) * len(sides))
+
+
+@dataclass(frozen=True)
+class Table:
+    """One head's position bias, as the kernels read it."""
+
+    rank: int
+    shape: Shape
+    margin: int  # zeros on each side, as far as any pair of a box of rows and a box of columns reaches
+    length: int
+    copies: int = 1  # of the sums for its gradient
+
+    @staticmethod
+    def of(axes: tuple[Axis, ...], rows: tuple[int, ...], columns: tuple[int, ...]) -> Table:
+        shape = Shape.of(tuple(2 * axis.window - 1 for axis in axes))
+        margin = sum((row + column) * pitch for row, column, pitch in zip(rows, columns, shape.pitches))
+        return Table(len(axes), shape, margin, shape.size + 2 * margin)
 
 
 @dataclass(frozen=True)
@@ -63,6 +86,8 @@ class Variant:
     rows: Shape
     columns: Shape
     extras: Shape  # of the additional keys, as columns
+    biased: bool
+    table: Table | None
     warps: int
     stages: int
     registers: int | None
@@ -79,11 +104,14 @@ class Variant:
 @lru_cache(maxsize=1024)
 def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
     tiles = schedule(problem, role, gpu)
-    tiling = best_tiling(problem.axes, tiles.rows, tiles.columns, role.transposed)
+    tiling = best_tiling(
+        problem.axes, tiles.rows, tiles.columns, role.transposed, BIAS_RUN if problem.bias_gradient else 1
+    )
     rows = (*(1 for _ in problem.axes[1:]), tiles.rows) if role is Role.EXTRA_KEYS else tiling.rows
     masks: Masks = "never" if tiling.exact else "edges" if tiling.uncut >= MOSTLY_UNCUT else "always"
     dense, hopper = problem.alignment > 1, gpu.capability == (9, 0)
     qk, v = (Dim(size, tile, ceil_div(size, tile), dense) for size, tile in zip(problem.dims, dim_tiles(problem, role)))
+    circular, padded = tuple(axis.circular for axis in problem.axes), problem.padded and not role.transposed
     return Variant(
         rank=len(problem.axes),
         strides=tuple(axis.stride for axis in problem.axes),
@@ -97,8 +125,10 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         summary=Dim(SUMMARY, SUMMARY, 1, True),
         parts={Role.FORWARD: v.parts, Role.QUERIES: qk.parts}.get(role, max(qk.parts, v.parts)),
         rows=Shape.of(rows),
-        columns=Shape.of(tiling.columns, masks),
+        columns=replace(Shape.of(tiling.columns, masks), circular=circular, padded=padded),
         extras=Shape.of((min(tiles.columns, 64),)),
+        biased=problem.biased,
+        table=Table.of(problem.axes, rows, tiling.columns) if problem.biased else None,
         warps=tiles.warps,
         stages=tiles.stages,
         registers=tiles.registers,
@@ -107,6 +137,6 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         optimistic=role is Role.FORWARD and problem.bf16 and dense and qk.parts == 1,
         heads_first=not problem.large,  # A small window streams memory in order; a large one keeps a head in the L2.
         tma=tiles.tma,
-        dependent_launch=hopper,
+        dependent_launch=hopper and not problem.biased,  # The compiler may move the table's loads before the wait.
         split=role is Role.EXTRA_KEYS,
     )

@@ -26,7 +26,9 @@ class Sweep(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool) -> Tiling:
+def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool, run: int = 1) -> Tiling:
+    """The last side of both boxes is at least `run`."""
+
     def cost(choice: tuple[Sides, Sides]) -> tuple[float, ...]:
         own, other = choice
         steps = math.prod(_sweep(*along, transposed).boxes for along in zip(axes, own, other))
@@ -34,7 +36,7 @@ def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: boo
         # A thread holds two columns of every eight, so its masks are cheapest if the last side is 8.
         return steps, volume, abs(math.log2(other[-1]) - 3), max(other), -own[-1], -other[-1]
 
-    own, other = min(product(_factorings(rows, len(axes)), _factorings(columns, len(axes))), key=cost)
+    own, other = min(product(_factorings(rows, len(axes), run), _factorings(columns, len(axes), run)), key=cost)
     exact = not transposed and all(
         axis.stride % row_side == 0 and axis.window % column_side == 0 and axis.window < MAX_LENGTH and not axis.causal
         for axis, row_side, column_side in zip(axes, own, other)
@@ -43,9 +45,9 @@ def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: boo
     return Tiling(own, other, boxes * columns, uncut / boxes, exact)
 
 
-def _factorings(size: int, rank: int) -> list[Sides]:
+def _factorings(size: int, rank: int, run: int) -> list[Sides]:
     powers = [1 << exponent for exponent in range(size.bit_length())]
-    return [sides for sides in product(powers, repeat=rank) if math.prod(sides) == size]
+    return [sides for sides in product(powers, repeat=rank) if math.prod(sides) == size and sides[-1] >= run]
 
 
 @lru_cache(maxsize=1024)
@@ -75,7 +77,9 @@ def spans_axis(axis: Axis, length: int, rows: int, columns: int, transposed: boo
     if axis.window + ceil_div(rows - 1, axis.stride) * axis.stride > columns:
         return False
     # Windows stay whole at the borders, so more queries see the keys near them. How many depends on the length.
-    for tokens in {length // axis.dilation, ceil_div(length, axis.dilation)} if transposed else ():
+    for tokens in (
+        {length // axis.dilation, ceil_div(length, axis.dilation)} if transposed and not axis.circular else ()
+    ):
         first_query: dict[int, int] = {}
         for query in range(tokens):
             keys = axis.keys(query, tokens)

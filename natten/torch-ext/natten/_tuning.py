@@ -42,10 +42,17 @@ class Problem(NamedTuple):
     mappable: bool  # tensor maps can describe the inputs
     packed: bool
     negative_scale: bool
+    padded: bool = False
+    biased: bool = False
+    bias_gradient: bool = False  # This kernel computes it.
 
     @property
     def large(self) -> bool:
         return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW
+
+    @property
+    def options(self) -> bool:
+        return self.padded or self.biased or any(axis.circular for axis in self.axes)
 
     @property
     def dilated(self) -> bool:
@@ -80,7 +87,7 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
     if problem.element_size == 4:
         # From 64 rows on, the three parts would be register operands of Hopper's asynchronous products, whose registers
         # ptxas before 13.3 may reuse too early.
-        return Tiles(32, 32, 4, 2) if width == 128 else Tiles(32, 16, 2, 2)
+        return Tiles(32, 32, 4, 2) if width == 128 or problem.bias_gradient else Tiles(32, 16, 2, 2)
     if problem.alignment == 1:  # Loads go through registers.
         return Tiles(64, 32, 4, 2)
     if max(problem.dims) > width:
@@ -93,13 +100,14 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
     wasteful = narrow.visited <= 0.8 * usual.visited or usual.visited <= 128
     short = wasteful or usual.visited <= 400
     # Four blocks fit a multiprocessor with 128 registers, which only simple addressing can spare.
-    lean = 128 if hopper and width == 64 and problem.alignment == 8 and len(problem.axes) < 3 else None
+    simple = hopper and problem.alignment == 8 and len(problem.axes) < 3 and not problem.options
+    lean = 128 if simple and width == 64 else None
 
     if role is Role.FORWARD:
         tma = tma and problem.large
         if width == 256:
             return Tiles(128, 64, 8, 2, tma) if tma else Tiles(64, 32, 4, 2)
-        if tma and width == 128 and best_tiling(problem.axes, 128, 64, False).exact:
+        if tma and width == 128 and not problem.options and best_tiling(problem.axes, 128, 64, False).exact:
             return Tiles(128, 64, 8, 2, tma, 128)  # Taller boxes waste nothing here, and halve the reads.
         if tma:
             return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
@@ -113,6 +121,5 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
     if width == 128:
         return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)
     if short:  # Five blocks fit a multiprocessor with 96 registers.
-        simple = hopper and width <= 32 and problem.alignment == 8 and len(problem.axes) < 3
-        return Tiles(64, 32, 4, 3, False, 96 if simple else None)
+        return Tiles(64, 32, 4, 3, False, 96 if simple and width <= 32 else None)
     return Tiles(64, 64, 4, 3, tma and problem.large)

@@ -8,8 +8,9 @@ in bf16 have fp32's range, so for most scores they need none of that. A block th
 import triton
 import triton.language as tl
 
-from .geometry import Block, Lattice, find_block, sweep_box, sweep_length, whole_span
-from .memory import View, follow_previous_kernel, load, store, store_scalars, view
+from .bias import logits
+from .geometry import Block, find_block, sweep_box, sweep_length, whole_line
+from .memory import View, follow_previous_kernel, load, store, store_scalars, view, without_padding
 from .numerics import LN2, LOG2E, NEG_INF, dot
 from .products import Rows, hold, visible_products
 
@@ -18,12 +19,12 @@ SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
 
 @triton.jit
 def natten_forward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor, padding: tl.tensor,
     out: tl.tensor, lse: tl.tensor,
-    q_offsets: tl.tensor, k_offsets: tl.tensor,
+    table: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor,
     k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, extra_k_strides: tl.tuple, extra_v_strides: tl.tuple,
-    out_strides: tl.tuple, lse_strides: tl.tuple,
+    padding_strides: tl.tuple, out_strides: tl.tuple, lse_strides: tl.tuple,
     axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
     V: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,37 +43,56 @@ def natten_forward(
         if pending:
             state = empty_state(NEG_INF if ONLINE else 0.0, V)
             state = absorb(
-                state, queries, keys, values, k_boxes, v_boxes, block.spans, block, unit, V.columns, ONLINE, V
-            )
+                state, queries, keys, values, k_boxes, v_boxes, table, padding, padding_strides,
+                block.spans, block, unit, V.columns, ONLINE, V,
+            )  # fmt: skip
             if extra_k is not None:
-                flat, spans = Lattice((0,), (1,)), (whole_span(extras, V),)
+                flat, spans = whole_line(extras, V)
                 far_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
                 far_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
                 state = absorb(
-                    state, queries, far_keys, far_values, None, None, spans, block, unit, V.extras, ONLINE, V
+                    state,
+                    queries,
+                    far_keys,
+                    far_values,
+                    None,
+                    None,
+                    None,
+                    None,
+                    None,
+                    spans,
+                    block,
+                    unit,
+                    V.extras,
+                    ONLINE,
+                    V,
                 )
             if not ONLINE:
-                pending = out_of_range(state)
+                pending = out_of_range(state, V)
 
-    acc, top, total, applied = state
+    acc, top, total, applied, _ = state
     result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
     store(view(out, out_strides, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
-        logarithm = (top * unit + tl.log2(total)) * LN2
+        logarithm = ((top if V.biased else top * unit) + tl.log2(total)) * LN2
         store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, logarithm, V)
 
 
 @triton.jit
 def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """Each row's weighted sum of values, the score that has weight 1, and its sum of weights: exact, and as applied."""
+    """Each row's weighted sum of values, the score that has weight 1, its sum of weights, exact and as applied, and
+    its largest score, which tells a row without keys from one whose weights vanish."""
     total = tl.zeros((V.rows.size,), tl.float32)
-    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total, total
+    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total, total, total + NEG_INF
 
 
 @triton.jit
-def out_of_range(state: tl.tuple) -> tl.tensor:
-    acc, _, _, applied = state
-    safe = (applied > SMALLEST_SUM) & (tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM)
+def out_of_range(state: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    acc, _, _, applied, largest = state
+    safe = applied > SMALLEST_SUM
+    if V.columns.padded:
+        safe |= largest == NEG_INF
+    safe &= tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM
     return tl.min(safe.to(tl.int32)) == 0
 
 
@@ -84,6 +104,9 @@ def absorb(
     values: View,
     k_boxes: tl.tensor_descriptor,
     v_boxes: tl.tensor_descriptor,
+    table: tl.tensor,
+    padding: tl.tensor,
+    padding_strides: tl.tuple,
     spans: tl.tuple,
     block: Block,
     unit: tl.tensor,
@@ -91,22 +114,27 @@ def absorb(
     ONLINE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    acc, top, total, applied = state
+    acc, top, total, applied, largest = state
     total_parts, applied_parts = tl.zeros((V.rows.size, 4), tl.float32), tl.zeros((V.rows.size, 4), tl.float32)
+    largest_parts, late_unit = total_parts + NEG_INF, 1.0 if V.biased else unit
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
-        box = sweep_box(spans, step, SHAPE)
+        box = without_padding(sweep_box(spans, step, SHAPE), padding, padding_strides, block, block.columns, SHAPE, V)
         scores, _ = visible_products(queries, keys, k_boxes, spans, box, 0, SHAPE, V)
+        if V.biased:
+            scores = logits(scores, unit, table, block.head, block.box, box, V)
         if ONLINE:
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == NEG_INF, 0.0, new_top)
-            decay = tl.exp2((top - base) * unit)
+            decay = tl.exp2((top - base) * late_unit)
             acc, top, total = acc * decay[:, None], new_top, total * decay
             scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
-        weights = tl.exp2(scores * unit)
+        weights = tl.exp2(scores * late_unit)
         if ONLINE:
             total += tl.sum(weights, 1)
         else:
+            if V.columns.padded:
+                largest_parts = tl.maximum(largest_parts, tl.max(tl.max(by_thread(scores), 3), 1))
             total_parts += thread_sums(weights)
             # A dominant weight is not 1 here, so bf16 changes it. Unless that cancels, a sharp row misses its value by
             # an ulp, and its gradients, which are nearly 0, drown in the difference. Truncating is the cheap way to
@@ -115,12 +143,18 @@ def absorb(
             applied_parts += thread_sums(weights)
         acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
     if ONLINE:
-        return acc, top, total, total
+        return acc, top, total, total, top
     else:
-        return acc, top, total + tl.sum(total_parts, 1), applied + tl.sum(applied_parts, 1)
+        largest = tl.maximum(largest, tl.max(largest_parts, 1))
+        return acc, top, total + tl.sum(total_parts, 1), applied + tl.sum(applied_parts, 1), largest
+
+
+@triton.jit
+def by_thread(x: tl.tensor) -> tl.tensor:
+    """Dim 2 runs over the four threads that hold a row of a product, so none needs another's values for the others."""
+    return x.reshape(x.shape[0], x.shape[1] // 8, 4, 2)
 
 
 @triton.jit
 def thread_sums(x: tl.tensor) -> tl.tensor:
-    """Four for each row of a product: one for each of the threads that hold it, so that none needs another's values."""
-    return tl.sum(tl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 3), 1)
+    return tl.sum(tl.sum(by_thread(x), 3), 1)

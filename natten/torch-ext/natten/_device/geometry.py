@@ -3,6 +3,7 @@
 A block owns a box of tokens, its *rows*, and sweeps over boxes of the tokens that they meet, its *columns*. Rows are
 queries and columns are keys, except for the gradients of keys and values, where they swap. Along each axis, positions
 count within one dilation group. There a row meets an interval of columns, and both of its ends grow with the row.
+On a circular axis the intervals run past both ends, and only addresses wrap around.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,12 @@ import triton.language as tl
 
 
 class Lattice(NamedTuple):
-    """Position `p` along an axis is token `offset + p * dilation`."""
+    """Position `p` along an axis is token `offset + p * dilation`, which wraps around if the axis is circular."""
 
     offsets: tl.tuple
     dilations: tl.tuple
+    lengths: tl.tuple  # positions before it wraps
+    tokens: tl.tuple
 
 
 class Box(NamedTuple):
@@ -23,6 +26,7 @@ class Box(NamedTuple):
 
     origin: tl.tuple
     limit: tl.tuple
+    kept: tl.tensor  # False for the tokens that are padding
 
 
 class Block(NamedTuple):
@@ -48,7 +52,14 @@ def partners(
     else:
         lag = (window >> 1) - STRIDE // 2
     last_start = keys - window
-    if V.transposed:
+    if V.columns.circular[AXIS]:
+        if V.transposed:  # Division truncates, so it must not see a negative number.
+            start = (row + lag + (STRIDE - window % STRIDE)) // STRIDE * STRIDE - window // STRIDE * STRIDE
+            stop = ((row + lag) // STRIDE + 1) * STRIDE
+        else:
+            start = row // STRIDE * STRIDE - lag
+            stop = start + window
+    elif V.transposed:
         stop = tl.where(row >= last_start, queries, tl.minimum(((row + lag) // STRIDE + 1) * STRIDE, queries))
         if V.causal[AXIS]:
             start = tl.minimum(row, queries)
@@ -92,10 +103,10 @@ def find_block(
         index, split = divide(index, splits)
     if V.heads_first:
         index, head = divide(index, heads)
-    origin, limit, spans, row_bases, column_bases, dilations = (), (), (), (), (), ()
+    origin, limit, spans, row_bases, column_bases, dilations, tokens = (), (), (), (), (), (), ()
     for AXIS in tl.static_range(V.rank - 1, -1, -1):
         rows, columns, window, dilation, tiles = axes[AXIS]
-        row_base, column_base = 0, 0
+        row_base, column_base, tokens = 0, 0, (rows,) + tokens
         if V.dilated:
             index, row_base = divide(index, dilation)
             column_base = row_base
@@ -115,8 +126,9 @@ def find_block(
         dilations = (dilation,) + dilations
     if not V.heads_first:
         index, head = divide(index, heads)
-    row_lattice, column_lattice = Lattice(row_bases, dilations), Lattice(column_bases, dilations)
-    return Block(index, head, part, split, Box(origin, limit), spans, row_lattice, column_lattice)
+    row_lattice = Lattice(row_bases, dilations, limit, tokens)
+    column_lattice = Lattice(column_bases, dilations, limit, tokens)
+    return Block(index, head, part, split, Box(origin, limit, True), spans, row_lattice, column_lattice)
 
 
 @triton.jit
@@ -135,10 +147,10 @@ def span_of(
 
 
 @triton.jit
-def whole_span(columns: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """For columns that every row meets."""
+def whole_line(columns: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The lattice and the spans of columns that every row meets."""
     start = tl.zeros((V.rows.size,), tl.int32)
-    return (start, start + columns), (0, columns), (0, columns)
+    return Lattice((0,), (1,), (columns,), (columns,)), (((start, start + columns), (0, columns), (0, columns)),)
 
 
 @triton.jit
@@ -192,7 +204,7 @@ def sweep_box(spans: tl.tuple, step: tl.tensor, SHAPE: tl.constexpr) -> Box:
         elif AXIS > 0:
             step, index = divide(step, boxes_along(joint, SHAPE.sides[AXIS]))
         origin, limit = (joint[0] + index * SHAPE.sides[AXIS],) + origin, (joint[1],) + limit
-    return Box(origin, limit)
+    return Box(origin, limit, True)
 
 
 @triton.jit

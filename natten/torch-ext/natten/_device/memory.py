@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .geometry import Box, Lattice, coordinate
+from .geometry import Block, Box, Lattice, coordinate
 from .numerics import narrow
 
 
@@ -18,6 +18,8 @@ class View(NamedTuple):
     dim_step: tl.tensor
     batch: tl.tensor
     head_offset: tl.tensor
+    lengths: tl.tuple
+    laps: tl.tuple  # from a token to itself, once around an axis
 
 
 @triton.jit
@@ -32,11 +34,13 @@ def follow_previous_kernel(V: tl.constexpr) -> None:
 def view(tensor: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, lattice: Lattice) -> View:
     """`strides` are those of `[batch, *grid, head, dim]`."""
     head_offset = head.to(tl.int64) * strides[len(strides) - 2]
-    offset, steps = batch.to(tl.int64) * strides[0] + head_offset, ()
+    offset, steps, laps = batch.to(tl.int64) * strides[0] + head_offset, (), ()
     for AXIS in tl.static_range(len(strides) - 3):
         offset += tl.cast(lattice.offsets[AXIS], tl.int64) * strides[1 + AXIS]
         steps += (tl.cast(lattice.dilations[AXIS], tl.int64) * strides[1 + AXIS],)
-    return View(tensor + offset, steps, strides[len(strides) - 1], batch, head_offset.to(tl.int32))
+        laps += (tl.cast(lattice.tokens[AXIS], tl.int64) * strides[1 + AXIS],)
+    dim_step = strides[len(strides) - 1]
+    return View(tensor + offset, steps, dim_step, batch, head_offset.to(tl.int32), lattice.lengths, laps)
 
 
 @triton.jit
@@ -48,7 +52,10 @@ def locate(source: View, box: Box, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.t
         corner += box.origin[AXIS] * source.steps[AXIS].to(INDEX)
         offset += coordinate(SHAPE, AXIS) * source.steps[AXIS].to(INDEX)
         inside &= coordinate(SHAPE, AXIS) < box.limit[AXIS] - box.origin[AXIS]
-    return corner, offset, inside
+        if SHAPE.circular[AXIS]:
+            place, lap = box.origin[AXIS] + coordinate(SHAPE, AXIS), source.laps[AXIS].to(INDEX)
+            offset += tl.where(place < 0, lap, tl.where(place < source.lengths[AXIS], 0, -lap))
+    return corner, offset, inside & box.kept
 
 
 @triton.jit
@@ -92,9 +99,27 @@ def store(target: View, box: Box, part: tl.tensor, tile: tl.tensor, DIM: tl.cons
 
 
 @triton.jit
-def load_scalars(source: View, box: Box, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+def load_scalars(source: View, box: Box, OTHER: tl.constexpr, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     corner, offset, inside = locate(source, box, SHAPE, V)
-    return tl.load(source.base + (corner + offset), inside, 0.0)
+    return tl.load(source.base + (corner + offset), inside, OTHER)
+
+
+@triton.jit
+def without_padding(
+    box: Box,
+    padding: tl.tensor,
+    strides: tl.tuple,
+    block: Block,
+    lattice: Lattice,
+    SHAPE: tl.constexpr,
+    V: tl.constexpr,
+) -> Box:
+    """A box of keys, whose padded tokens load as zeros: a weight of 0 would not hide a NaN."""
+    if padding is not None:
+        flags = load_scalars(view(padding, strides, block.batch, block.head, lattice), box, 0, SHAPE, V)
+        return Box(box.origin, box.limit, flags == 0)
+    else:
+        return box
 
 
 @triton.jit

@@ -144,7 +144,7 @@ def corner(block: Block, fold: Fold, CORNER: tl.constexpr, V: tl.constexpr) -> t
         origin += (fold.origin[AXIS] + (CORNER >> AXIS & 1) * V.columns.sides[AXIS],)
         limit += (block.spans[AXIS][1][1],)
         chosen &= fold.later[AXIS] if CORNER >> AXIS & 1 else ~fold.later[AXIS]
-    return Box(origin, limit), chosen
+    return Box(origin, limit, True), chosen
 
 
 @triton.jit

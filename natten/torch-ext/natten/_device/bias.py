@@ -1,0 +1,116 @@
+"""The position bias: its table, its part in the scores, and its gradient.
+
+Kernels read a copy of the table in fp32 and base 2, with margins of zeros around each head's entries. A pair's entry is
+then a term for its key less one for its query, and needs no bounds check even if the two do not meet.
+
+Blocks add to the gradient in any order, so they add integers, which is exact. A number goes to one of `BINS` sums by
+the high bits of its exponent, and the last counts those that are not finite.
+"""
+
+import triton
+import triton.language as tl
+
+from .._plan import BIAS_RUN
+from .geometry import Block, Box, divide
+from .numerics import INTERPRETED, LOG2E, dot, narrow
+
+BINS = tl.constexpr(17)
+RUN = tl.constexpr(BIAS_RUN)
+BLOCK = tl.constexpr(128)  # entries for a block of the kernels that copy the table and finish its gradient
+
+
+@triton.jit
+def natten_bias_table(rpb: tl.tensor, table: tl.tensor, strides: tl.tuple, T: tl.constexpr) -> None:
+    head, chunk = divide(tl.program_id(0), (T.length + BLOCK - 1) // BLOCK)
+    place = chunk * BLOCK + tl.arange(0, BLOCK)
+    entry, source = place - T.margin, rpb + head.to(tl.int64) * strides[0]
+    for AXIS in tl.static_range(T.rank):
+        source += entry // T.shape.pitches[AXIS] % T.shape.sides[AXIS] * tl.cast(strides[1 + AXIS], tl.int64)
+    values = tl.load(source, (entry >= 0) & (entry < T.shape.size), 0.0).to(tl.float32)
+    tl.store(table + head.to(tl.int64) * T.length + place, values * LOG2E, place < T.length)
+
+
+@triton.jit
+def logits(
+    scores: tl.tensor, unit: tl.tensor, table: tl.tensor, head: tl.tensor, rows: Box, columns: Box, V: tl.constexpr
+) -> tl.tensor:
+    """`scores * unit`, plus the bias if there is a table. Nothing later can fuse with it and round differently."""
+    bias = tl.zeros_like(scores)
+    if table is not None:
+        row_terms, column_terms = terms(V.rows.size, 1, V.rows, V), terms(V.columns.size, 1, V.columns, V)
+        if not V.transposed:
+            row_terms, column_terms = -row_terms, -column_terms
+        corner = table + head.to(tl.int64) * V.table.length + (V.table.margin + first_entry(rows, columns, V))
+        entries = (corner + row_terms)[:, None] - column_terms[None, :]
+        if INTERPRETED:
+            bias = tl.load(entries)
+        else:  # `tl.load` would read in a layout of its own, and reach the scores' through shared memory.
+            addresses = entries.to(tl.int64)
+            bias = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [addresses], tl.float32, True, 1)
+    return tl.fma(scores, unit, bias)
+
+
+@triton.jit
+def first_entry(rows: Box, columns: Box, V: tl.constexpr) -> tl.tensor:
+    """Of the pair at the origins of two boxes."""
+    distance = 0
+    for AXIS in tl.static_range(V.rank):
+        distance += (columns.origin[AXIS] - rows.origin[AXIS]) * V.table.shape.pitches[AXIS]
+    return V.table.shape.size // 2 + (-distance if V.transposed else distance)
+
+
+@triton.jit
+def terms(COUNT: tl.constexpr, STEP: tl.constexpr, SHAPE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """Of every `STEP`th token of a box: how many entries of the table it is from the first."""
+    token, total = tl.arange(0, COUNT) * STEP, tl.zeros((COUNT,), tl.int32)
+    for AXIS in tl.static_range(V.rank):
+        total += token // SHAPE.pitches[AXIS] % SHAPE.sides[AXIS] * V.table.shape.pitches[AXIS]
+    return total
+
+
+@triton.jit
+def add_gradient(
+    bins: tl.tensor, grad_scores: tl.tensor, block: Block, columns: Box, DTYPE: tl.constexpr, V: tl.constexpr
+) -> None:
+    """`bins` is one head's `[BINS, entries]`, and `grad_scores` is queries by keys."""
+    ROWS: tl.constexpr = V.rows.size // RUN
+    COLUMNS: tl.constexpr = V.columns.size // RUN
+    squares = narrow(grad_scores, DTYPE).reshape(ROWS, RUN, COLUMNS, RUN).permute(0, 2, 1, 3)
+    cell, distance = tl.arange(0, RUN * RUN)[:, None], tl.arange(0, 2 * RUN)[None, :] - RUN
+    diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 1.0, 0.0), DTYPE)
+    sums = dot(
+        squares.reshape(ROWS * COLUMNS, RUN * RUN), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V
+    )
+    apart = terms(COLUMNS, RUN, V.columns, V)[None, :] - terms(ROWS, RUN, V.rows, V)[:, None]
+    entry = first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance
+
+    bits = sums.to(tl.int32, bitcast=True)
+    exponent = bits >> 23 & 255
+    digits = bits & 0x7FFFFF | 0x800000
+    amount = tl.where((bits < 0) & (exponent < 255), -digits, digits).to(tl.int64) << (exponent & 15)
+    place = tl.where(exponent == 255, BINS - 1, exponent >> 4) * V.table.shape.size + entry
+    wanted = (exponent > 0) & (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
+    tl.atomic_add(bins + place, amount, wanted, sem="relaxed")
+
+
+@triton.jit
+def own_bins(bins: tl.tensor, block: Block, heads: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`bins` is `[heads, copies, BINS, entries]`. A head's boxes take the copies in turn."""
+    box, _ = divide(tl.program_id(0), V.parts * (heads if V.heads_first else 1))
+    return bins + (block.head.to(tl.int64) * V.table.copies + box % V.table.copies) * BINS * V.table.shape.size
+
+
+@triton.jit
+def natten_bias_gradient(bins: tl.tensor, grad: tl.tensor, T: tl.constexpr) -> None:
+    head, chunk = divide(tl.program_id(0), (T.shape.size + BLOCK - 1) // BLOCK)
+    entry, level = chunk * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BINS - 1)[:, None]
+    inside, first = entry < T.shape.size, bins + head.to(tl.int64) * T.copies * BINS * T.shape.size + entry
+    sums, broken = tl.zeros((BINS - 1, BLOCK), tl.float64), tl.zeros((BLOCK,), tl.int64)
+    for _ in tl.range(T.copies, loop_unroll_factor=4):
+        sums += tl.load(first[None, :] + level * T.shape.size, inside[None, :], 0).to(tl.float64)
+        broken |= tl.load(first + (BINS - 1) * T.shape.size, inside, 0)
+        first += BINS * T.shape.size
+    # A unit of the first bin is 2 ** -150, and fp64's exponent is biased by 1023.
+    units = ((16 * level + 1023 - 150).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+    total = tl.where(broken == 0, tl.sum(sums * units, 0).to(tl.float32), float("nan"))
+    tl.store(grad + head.to(tl.int64) * T.shape.size + entry, narrow(total, grad.dtype.element_ty), inside)

@@ -1,0 +1,42 @@
+"""The small launches around a kernel that takes a position bias."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._device.bias import BINS, BLOCK, natten_bias_gradient, natten_bias_table
+from ._launcher import Launcher, Parameter, Type, constants_of
+from ._layouts import pointer_type
+from ._plan import Table
+from ._problem import ceil_div
+
+# Blocks that add to a small table's gradient would queue for the same addresses, so it has several copies.
+SMALL_TABLE, COPIES = 2**14, 8
+# A sum has 24 bits to spare, and a query is part of one term at most.
+QUERIES_PER_COPY = 2**23
+
+
+def bins_shape(rpb: Tensor, q: Tensor) -> tuple[int, ...]:
+    copies = max(COPIES if rpb.numel() <= SMALL_TABLE else 1, ceil_div(math.prod(q.shape[:-2]), QUERIES_PER_COPY))
+    return len(rpb), copies, BINS.value, rpb[0].numel()
+
+
+def copy_table(rpb: Tensor, copy: Tensor, table: Table, stream: int) -> None:
+    parameters = pointer_type(rpb, 1), pointer_type(copy, 1), (Type("i64"),) * rpb.ndim
+    launcher = _launcher(natten_bias_table, parameters, table, rpb.device)
+    launcher.launch(len(rpb) * ceil_div(table.length, BLOCK.value), stream, (rpb, copy), (rpb.stride(),))
+
+
+def finish_gradient(bins: Tensor, grad: Tensor, table: Table, stream: int) -> None:
+    launcher = _launcher(natten_bias_gradient, (pointer_type(bins, 1), pointer_type(grad, 1)), table, grad.device)
+    launcher.launch(len(grad) * ceil_div(table.shape.size, BLOCK.value), stream, (bins, grad), ())
+
+
+@cache
+def _launcher(kernel: Any, parameters: tuple[Parameter, ...], table: Table, device: torch.device) -> Launcher:
+    return Launcher(kernel, parameters, constants_of(table))
