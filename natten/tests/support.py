@@ -69,7 +69,11 @@ def pretend_gpu(kernel, patch, capability):
     patch(launch, "current_device", lambda: -1)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
     patch(launch, "current_stream", lambda index: 0)
-    patch(launch, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]).fill_(torch.nan))
+    patch(launch, "allocate", poisoned)
+
+
+def poisoned(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype).fill_(torch.nan if dtype.is_floating_point else -1)
 
 
 def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **changes):

@@ -38,8 +38,8 @@ KERNELS = {
     Role.KEYS: natten_key_gradients,
     Role.EXTRA_KEYS: natten_key_gradients,
 }
-# The parameters that have no head dim.
-SCALARS = {"lse", "grad_lse", "padding"}
+# The parameters that have no head dim, and how many of `[batch, *grid, head, dim]` they lack.
+SCALARS = {"lse": 1, "grad_lse": 1, "padding": 2}
 
 
 class Binding:
@@ -53,8 +53,7 @@ class Binding:
         names, offsets = [name for name in kernel.arg_names if f"{name}_strides" in kernel.arg_names], tensors[-1]
         pointers = {name: x for name, x in zip(kernel.arg_names, tensors) if x is not None}
         given = {name: x for name, x in pointers.items() if name in names}
-        rank = len(spec.axes) + 3
-        strides = {name: (*strides_of(x), 0, 0)[:rank] for name, x in given.items()}
+        strides = {name: strides_of(x) + (0,) * SCALARS.get(name, 0) for name, x in given.items()}
         streamed = ("q", "grad_out", "summary") if role.transposed else ("k", "v")
         problem = problem_of(spec, given, streamed, tf32, offsets is not None)
         problem = problem._replace(biased="table" in pointers, bias_gradient="bins" in pointers)

@@ -47,7 +47,7 @@ def differentiate(ctx: Any, grad: Tensor, multiply: Callable[..., Tensor]) -> tu
     (kind, axes, _), (x, y) = ctx.product, ctx.saved_tensors
     if kind == TABLE:
         raise NotImplementedError("natten has no second-order derivatives through the gradient of rpb")
-    recipes = {
+    recipes: dict[int, list[Any]] = {
         SCORES: [(GATHER, grad, y), (SCATTER, grad, x), (TABLE, grad, None)],
         GATHER: [(SCORES, grad, y), (SCATTER, x, grad), None],
         SCATTER: [(SCORES, y, grad), (GATHER, x, grad), None],
