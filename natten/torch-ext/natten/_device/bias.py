@@ -4,7 +4,7 @@ Kernels read a copy of the table in fp32 and base 2, with margins of zeros aroun
 then a term for its key less one for its query, and needs no bounds check even if the two do not meet.
 
 Blocks add to the gradient in any order, so they add integers, which is exact. A number goes to one of `BINS` sums by
-the high bits of its exponent, and the last counts those that are not finite.
+the high bits of its exponent.
 """
 
 import triton
@@ -14,7 +14,8 @@ from .._plan import BIAS_RUN
 from .geometry import Block, Box, divide
 from .numerics import INTERPRETED, LOG2E, dot, narrow
 
-BINS = tl.constexpr(17)
+BINS = tl.constexpr(16)
+HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
 RUN = tl.constexpr(BIAS_RUN)
 BLOCK = tl.constexpr(128)  # entries for a block of the kernels that copy the table and finish its gradient
 
@@ -77,7 +78,7 @@ def add_gradient(
     COLUMNS: tl.constexpr = V.columns.size // RUN
     squares = narrow(grad_scores, DTYPE).reshape(ROWS, RUN, COLUMNS, RUN).permute(0, 2, 1, 3)
     cell, distance = tl.arange(0, RUN * RUN)[:, None], tl.arange(0, 2 * RUN)[None, :] - RUN
-    diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 1.0, 0.0), DTYPE)
+    diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 2.0**-HEADROOM, 0.0), DTYPE)
     sums = dot(
         squares.reshape(ROWS * COLUMNS, RUN * RUN), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V
     )
@@ -85,12 +86,9 @@ def add_gradient(
     entry = first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance
 
     bits = sums.to(tl.int32, bitcast=True)
-    exponent = bits >> 23 & 255
-    digits = bits & 0x7FFFFF | 0x800000
-    amount = tl.where((bits < 0) & (exponent < 255), -digits, digits).to(tl.int64) << (exponent & 15)
-    place = tl.where(exponent == 255, BINS - 1, exponent >> 4) * V.table.shape.size + entry
-    wanted = (exponent > 0) & (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
-    tl.atomic_add(bins + place, amount, wanted, sem="relaxed")
+    amount = ((bits & ~((BINS - 1) << 27)) + (150 << 23)).to(tl.float32, bitcast=True).to(tl.int64)
+    wanted = (bits & 255 << 23 != 0) & (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
+    tl.atomic_add(bins + ((bits >> 27 & (BINS - 1)) * V.table.shape.size + entry), amount, wanted, sem="relaxed")
 
 
 @triton.jit
@@ -103,14 +101,12 @@ def own_bins(bins: tl.tensor, block: Block, heads: tl.tensor, V: tl.constexpr) -
 @triton.jit
 def natten_bias_gradient(bins: tl.tensor, grad: tl.tensor, T: tl.constexpr) -> None:
     head, chunk = divide(tl.program_id(0), (T.shape.size + BLOCK - 1) // BLOCK)
-    entry, level = chunk * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BINS - 1)[:, None]
+    entry, level = chunk * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BINS)[:, None]
     inside, first = entry < T.shape.size, bins + head.to(tl.int64) * T.copies * BINS * T.shape.size + entry
-    sums, broken = tl.zeros((BINS - 1, BLOCK), tl.float64), tl.zeros((BLOCK,), tl.int64)
-    for _ in tl.range(T.copies, loop_unroll_factor=4):
-        sums += tl.load(first[None, :] + level * T.shape.size, inside[None, :], 0).to(tl.float64)
-        broken |= tl.load(first + (BINS - 1) * T.shape.size, inside, 0)
-        first += BINS * T.shape.size
+    sums = tl.zeros((BINS, BLOCK), tl.float64)
+    for copy in tl.range(T.copies, loop_unroll_factor=4):
+        sums += tl.load(first[None, :] + (copy * BINS + level) * T.shape.size, inside[None, :], 0).to(tl.float64)
     # A unit of the first bin is 2 ** -150, and fp64's exponent is biased by 1023.
-    units = ((16 * level + 1023 - 150).to(tl.int64) << 52).to(tl.float64, bitcast=True)
-    total = tl.where(broken == 0, tl.sum(sums * units, 0).to(tl.float32), float("nan"))
+    units = ((16 * level + 1023 - 150 + HEADROOM).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+    total = tl.sum(tl.where((level == BINS - 1) & (sums != 0), float("nan"), sums * units), 0).to(tl.float32)
     tl.store(grad + head.to(tl.int64) * T.shape.size + entry, narrow(total, grad.dtype.element_ty), inside)

@@ -117,7 +117,10 @@ def without_padding(
     """A box of keys, whose padded tokens load as zeros: a weight of 0 would not hide a NaN."""
     if padding is not None:
         flags = load_scalars(view(padding, strides, block.batch, block.head, lattice), box, 0, SHAPE, V)
-        return Box(box.origin, box.limit, flags == 0)
+        # Packed into one word, the flags reach each thread in every layout for the price of a shift.
+        WORD: tl.constexpr = tl.uint32 if SHAPE.size <= 32 else tl.uint64
+        places = tl.arange(0, SHAPE.size).to(WORD)
+        return Box(box.origin, box.limit, tl.sum((flags != 0).to(WORD) << places) >> places & 1 == 0)
     else:
         return box
 

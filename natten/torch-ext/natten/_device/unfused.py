@@ -21,7 +21,7 @@ class Fold(NamedTuple):
     """One piece, along each axis. Its tiles are queries by keys, whichever of them are the rows."""
 
     origin: tl.tuple  # of the first box
-    later: tl.tuple  # whether a pair's column is in the second box
+    later: tl.tuple  # rows by columns: whether the column is in the second box
     queries: tl.tuple
     keys: tl.tuple
     slots: tl.tuple
@@ -75,12 +75,21 @@ def natten_weighted_sums(
     counts, total = count_pieces(block, V)
     for piece in range(total):
         fold = fold_piece(block, piece, counts, V)
-        tile = tl.load(locate_weights(source, fold, V), fold.met, 0.0)
+        if V.trick == 2:
+            at = locate_weights(source, fold, V).to(tl.int64)
+            tile = tl.inline_asm_elementwise("{.reg .pred p; setp.ne.b32 p, $2, 0; mov.b16 $0, 0; @p ld.global.nc.b16 $0, [$1];}", "=h,l,r", [at, fold.met.to(tl.int32)], weights.dtype.element_ty, True, 1)
+        else:
+            tile = tl.load(locate_weights(source, fold, V), fold.met, 0.0)
+        if V.transposed:
+            tile = tile.T
+        if V.trick == 1:
+            eye = tl.arange(0, V.columns.size)[:, None] == tl.arange(0, V.columns.size)[None, :]
+            tile = dot(tile, eye.to(tile.dtype), tl.zeros(tile.shape, tl.float32), V).to(tile.dtype)
         for CORNER in tl.static_range(2**V.rank):
             box, chosen = corner(block, fold, CORNER, V)
             share = tl.where(chosen, tile, tl.zeros_like(tile))
             summands = load(columns, None, box, block.part, V.columns, V.dim, V)
-            acc = dot(share.T if V.transposed else share, summands, acc, V)
+            acc = dot(share, summands, acc, V)
     store(view(out, out_strides, block.batch, block.head, block.rows), block.box, block.part, acc, V.dim, V)
 
 
@@ -125,7 +134,8 @@ def fold_piece(block: Block, piece: tl.tensor, counts: tl.tuple, V: tl.constexpr
             query, key, slot = row, column, column - start
         exists &= (row < length) & (slot < V.windows[AXIS])
         met &= (row < length) & (column >= start) & (column < stop)
-        origin, later = origin + (first,), later + (second,)
+        origin += (first,)
+        later += (coordinate(V.columns, AXIS)[None, :] < lead(block, AXIS, V)[:, None],)
         queries, keys, slots = queries + (query,), keys + (key,), slots + (slot,)
     return Fold(origin, later, queries, keys, slots, exists, met)
 

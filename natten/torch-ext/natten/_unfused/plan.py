@@ -37,6 +37,7 @@ class Variant:
     dependent_launch: bool
     far: bool
     stages: int = 1
+    trick: int = 0
     registers: int | None = None
     packed: bool = False
     split: bool = False
