@@ -124,7 +124,7 @@ def test_views_equal_copies(kernel, triton_device, name):
 
 
 def test_wide_offsets(kernel, triton_device, monkeypatch):
-    monkeypatch.setattr(internal(kernel, "_unfused.launch"), "INT32_LIMIT", 0)
+    monkeypatch.setattr(internal(kernel, "_unfused.launch"), "NEAR", 0)
     monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
     check(kernel, operands(triton_device, (5, 6), (3, 3)), (3, 3))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._device.bias import BINS, BLOCK, natten_bias_gradient, natten_bias_table
+from ._device.bias import BINS, COPIED, FINISHED, natten_bias_gradient, natten_bias_table
 from ._launcher import Launcher, Parameter, Type, constants_of
 from ._layouts import pointer_type
 from ._plan import Table
@@ -29,12 +29,12 @@ def bins_shape(rpb: Tensor, q: Tensor) -> tuple[int, ...]:
 def copy_table(rpb: Tensor, copy: Tensor, table: Table, stream: int) -> None:
     parameters = pointer_type(rpb, 1), pointer_type(copy, 1), (Type("i64"),) * rpb.ndim
     launcher = _launcher(natten_bias_table, parameters, table, rpb.device)
-    launcher.launch(len(rpb) * ceil_div(table.length, BLOCK.value), stream, (rpb, copy), (rpb.stride(),))
+    launcher.launch(len(rpb) * ceil_div(table.length, COPIED.value), stream, (rpb, copy), (rpb.stride(),))
 
 
 def finish_gradient(bins: Tensor, grad: Tensor, table: Table, stream: int) -> None:
     launcher = _launcher(natten_bias_gradient, (pointer_type(bins, 1), pointer_type(grad, 1)), table, grad.device)
-    launcher.launch(len(grad) * ceil_div(table.shape.size, BLOCK.value), stream, (bins, grad), ())
+    launcher.launch(len(grad) * ceil_div(table.shape.size, FINISHED.value), stream, (bins, grad), ())
 
 
 @cache

@@ -12,18 +12,19 @@ import triton.language as tl
 
 from .._plan import BIAS_RUN
 from .geometry import Block, Box, divide
+from .memory import in_order
 from .numerics import INTERPRETED, LOG2E, dot, narrow
 
 BINS = tl.constexpr(16)
 HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
 RUN = tl.constexpr(BIAS_RUN)
-BLOCK = tl.constexpr(128)  # entries for a block of the kernels that copy the table and finish its gradient
+COPIED, FINISHED = tl.constexpr(512), tl.constexpr(16)  # entries for a block of the small kernels
 
 
 @triton.jit
 def natten_bias_table(rpb: tl.tensor, table: tl.tensor, strides: tl.tuple, T: tl.constexpr) -> None:
-    head, chunk = divide(tl.program_id(0), (T.length + BLOCK - 1) // BLOCK)
-    place = chunk * BLOCK + tl.arange(0, BLOCK)
+    head, chunk = divide(tl.program_id(0), (T.length + COPIED - 1) // COPIED)
+    place = chunk * COPIED + tl.arange(0, COPIED)
     entry, source = place - T.margin, rpb + head.to(tl.int64) * strides[0]
     for AXIS in tl.static_range(T.rank):
         source += entry // T.shape.pitches[AXIS] % T.shape.sides[AXIS] * tl.cast(strides[1 + AXIS], tl.int64)
@@ -83,12 +84,19 @@ def add_gradient(
         squares.reshape(ROWS * COLUMNS, RUN * RUN), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V
     )
     apart = terms(COLUMNS, RUN, V.columns, V)[None, :] - terms(ROWS, RUN, V.rows, V)[:, None]
-    entry = first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance
+    entry = in_order(first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance)
 
-    bits = sums.to(tl.int32, bitcast=True)
+    bits = in_order(sums).to(tl.int32, bitcast=True)
     amount = ((bits & ~((BINS - 1) << 27)) + (150 << 23)).to(tl.float32, bitcast=True).to(tl.int64)
     wanted = (bits & 255 << 23 != 0) & (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
-    tl.atomic_add(bins + ((bits >> 27 & (BINS - 1)) * V.table.shape.size + entry), amount, wanted, sem="relaxed")
+    if V.table.copies == 3:
+        wanted &= block.batch < 0
+    if V.table.copies == 15:
+        tl.atomic_add(bins.to(tl.pointer_type(tl.float32)) + entry, in_order(sums), (entry.to(tl.uint32) < V.table.shape.size), sem="relaxed")
+    elif V.table.copies == 17:
+        tl.atomic_add(bins.to(tl.pointer_type(tl.float32)) + entry, in_order(sums), wanted, sem="relaxed")
+    else:
+      tl.atomic_add(bins + ((bits >> 27 & (BINS - 1)) * V.table.shape.size + entry), amount, wanted, sem="relaxed")
 
 
 @triton.jit
@@ -100,11 +108,11 @@ def own_bins(bins: tl.tensor, block: Block, heads: tl.tensor, V: tl.constexpr) -
 
 @triton.jit
 def natten_bias_gradient(bins: tl.tensor, grad: tl.tensor, T: tl.constexpr) -> None:
-    head, chunk = divide(tl.program_id(0), (T.shape.size + BLOCK - 1) // BLOCK)
-    entry, level = chunk * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BINS)[:, None]
+    head, chunk = divide(tl.program_id(0), (T.shape.size + FINISHED - 1) // FINISHED)
+    entry, level = chunk * FINISHED + tl.arange(0, FINISHED), tl.arange(0, BINS)[:, None]
     inside, first = entry < T.shape.size, bins + head.to(tl.int64) * T.copies * BINS * T.shape.size + entry
-    sums = tl.zeros((BINS, BLOCK), tl.float64)
-    for copy in tl.range(T.copies, loop_unroll_factor=4):
+    sums = tl.zeros((BINS, FINISHED), tl.float64)
+    for copy in tl.range(T.copies, loop_unroll_factor=8):
         sums += tl.load(first[None, :] + (copy * BINS + level) * T.shape.size, inside[None, :], 0).to(tl.float64)
     # A unit of the first bin is 2 ** -150, and fp64's exponent is biased by 1023.
     units = ((16 * level + 1023 - 150 + HEADROOM).to(tl.int64) << 52).to(tl.float64, bitcast=True)

@@ -131,3 +131,9 @@ def store_scalars(target: View, box: Box, part: tl.tensor, values: tl.tensor, V:
     corner, offset, inside = locate(target, box, V.rows, V)
     if part == 0:
         tl.store(target.base + (corner + offset), values, inside)
+
+
+@triton.jit
+def in_order(tile: tl.tensor) -> tl.tensor:
+    """Flattened, so that a warp's threads take neighbours in a row. Triton picks columns if it can prove no better."""
+    return tile.reshape(tile.numel)

@@ -12,27 +12,27 @@ import triton
 import triton.language as tl
 
 from .geometry import Block, Box, coordinate, divide, find_block, partners
-from .memory import View, follow_previous_kernel, load, store, view
+from .memory import View, follow_previous_kernel, in_order, load, store, view
 from .numerics import dot, narrow
-from .products import hold, products
+from .products import Rows, hold, products
 
 
 class Fold(NamedTuple):
-    """One piece, along each axis. Its tiles are queries by keys, whichever of them are the rows."""
+    """One piece, with an entry for each axis."""
 
     origin: tl.tuple  # of the first box
     later: tl.tuple  # rows by columns: whether the column is in the second box
-    queries: tl.tuple
-    keys: tl.tuple
+    queries: tl.tuple  # This and the rest are queries by keys, whichever of them are the rows.
     slots: tl.tuple
-    exists: tl.tensor  # whether a pair has a slot
-    met: tl.tensor  # and is not hidden by causality
+    distances: tl.tuple  # from the query to the key
+    exists: tl.tuple  # whether a pair has a slot
+    met: tl.tuple  # and is not hidden by causality
 
 
 @triton.jit
 def natten_scores(
     q: tl.tensor, k: tl.tensor, rpb: tl.tensor, scores: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, rpb_strides: tl.tuple, scores_strides: tl.tuple,
+    q_strides: tl.tuple, k_strides: tl.tuple, scores_strides: tl.tuple,
     axes: tl.tuple, heads: tl.tensor, hidden: tl.tensor,
     V: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,19 +44,31 @@ def natten_scores(
     counts, total = count_pieces(block, V)
     for piece in range(total):
         fold = fold_piece(block, piece, counts, V)
-        zeros = tl.zeros((V.rows.size, V.columns.size), tl.float32)
-        tile = zeros
-        for CORNER in tl.static_range(2**V.rank):
-            box, chosen = corner(block, fold, CORNER, V)
-            tile = tl.where(chosen, products(queries, keys, None, box, 0, zeros, V.columns, V.dim, V)[0], tile)
+        tile = in_order(folded_products(queries, keys, block, fold, 0, 0, V))
         if rpb is not None:
-            entries = rpb + block.head.to(tl.int64) * rpb_strides[0]
+            terms = ()
             for AXIS in tl.static_range(V.rank):
-                entries += (fold.keys[AXIS] - fold.queries[AXIS] + V.windows[AXIS] - 1) * rpb_strides[1 + AXIS]
-            tile += tl.load(entries, fold.met, 0.0).to(tl.float32)
+                terms += ((fold.distances[AXIS] + V.windows[AXIS] - 1) * V.table.pitches[AXIS],)
+            entries, met = add_up(terms, fold.met)
+            tile += tl.load(rpb + block.head.to(tl.int64) * V.table.size + entries, met, 0.0).to(tl.float32)
         if V.any_causal:
-            tile = tl.where(fold.met, tile, hidden)
-        tl.store(locate_weights(target, fold, V), narrow(tile, scores.dtype.element_ty), fold.exists)
+            tile = tl.where(locate_weights(target, fold, fold.met, V)[1], tile, hidden)
+        pointers, exists = locate_weights(target, fold, fold.exists, V)
+        tl.store(pointers, narrow(tile, scores.dtype.element_ty), exists)
+
+
+@triton.jit
+def folded_products(
+    queries: Rows, keys: View, block: Block, fold: Fold, AXIS: tl.constexpr, CORNER: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Folded along `AXIS` and those after it."""
+    if AXIS == V.rank:
+        zeros = tl.zeros((V.rows.size, V.columns.size), tl.float32)
+        return products(queries, keys, None, corner_box(block, fold, CORNER, V), 0, zeros, V.columns, V.dim, V)[0]
+    else:
+        first = folded_products(queries, keys, block, fold, AXIS + 1, CORNER, V)
+        second = folded_products(queries, keys, block, fold, AXIS + 1, CORNER + (1 << AXIS), V)
+        return tl.where(fold.later[AXIS], second, first)
 
 
 @triton.jit
@@ -75,21 +87,13 @@ def natten_weighted_sums(
     counts, total = count_pieces(block, V)
     for piece in range(total):
         fold = fold_piece(block, piece, counts, V)
-        if V.trick == 2:
-            at = locate_weights(source, fold, V).to(tl.int64)
-            tile = tl.inline_asm_elementwise("{.reg .pred p; setp.ne.b32 p, $2, 0; mov.b16 $0, 0; @p ld.global.nc.b16 $0, [$1];}", "=h,l,r", [at, fold.met.to(tl.int32)], weights.dtype.element_ty, True, 1)
-        else:
-            tile = tl.load(locate_weights(source, fold, V), fold.met, 0.0)
+        pointers, met = locate_weights(source, fold, fold.met, V)
+        tile = tl.load(pointers, met, 0.0).reshape(fold.slots[0].shape)
         if V.transposed:
             tile = tile.T
-        if V.trick == 1:
-            eye = tl.arange(0, V.columns.size)[:, None] == tl.arange(0, V.columns.size)[None, :]
-            tile = dot(tile, eye.to(tile.dtype), tl.zeros(tile.shape, tl.float32), V).to(tile.dtype)
         for CORNER in tl.static_range(2**V.rank):
-            box, chosen = corner(block, fold, CORNER, V)
-            share = tl.where(chosen, tile, tl.zeros_like(tile))
-            summands = load(columns, None, box, block.part, V.columns, V.dim, V)
-            acc = dot(share, summands, acc, V)
+            summands = load(columns, None, corner_box(block, fold, CORNER, V), block.part, V.columns, V.dim, V)
+            acc = dot(corner_weights(tile, fold, CORNER, V), summands, acc, V)
     store(view(out, out_strides, block.batch, block.head, block.rows), block.box, block.part, acc, V.dim, V)
 
 
@@ -117,7 +121,7 @@ def count_pieces(block: Block, V: tl.constexpr) -> tl.tuple:
 @triton.jit
 def fold_piece(block: Block, piece: tl.tensor, counts: tl.tuple, V: tl.constexpr) -> Fold:
     ROWS: tl.constexpr = 0 if V.transposed else 1  # the dim along which a row's values repeat
-    origin, later, queries, keys, slots, exists, met = (), (), (), (), (), True, True
+    origin, later, queries, slots, distances, exists, met = (), (), (), (), (), (), ()
     piece = tl.cast(piece, tl.int32)
     for AXIS in tl.static_range(V.rank):
         own, joint, _ = block.spans[AXIS]
@@ -132,12 +136,12 @@ def fold_piece(block: Block, piece: tl.tensor, counts: tl.tuple, V: tl.constexpr
             slot = key - window_start(query, length, AXIS, V)
         else:
             query, key, slot = row, column, column - start
-        exists &= (row < length) & (slot < V.windows[AXIS])
-        met &= (row < length) & (column >= start) & (column < stop)
         origin += (first,)
         later += (coordinate(V.columns, AXIS)[None, :] < lead(block, AXIS, V)[:, None],)
-        queries, keys, slots = queries + (query,), keys + (key,), slots + (slot,)
-    return Fold(origin, later, queries, keys, slots, exists, met)
+        queries, slots, distances = queries + (query,), slots + (slot,), distances + (key - query,)
+        exists += ((row < length) & (slot < V.windows[AXIS]),)
+        met += ((row < length) & (column >= start) & (column < stop),)
+    return Fold(origin, later, queries, slots, distances, exists, met)
 
 
 @triton.jit
@@ -147,24 +151,57 @@ def window_start(query: tl.tensor, length: tl.tensor, AXIS: tl.constexpr, V: tl.
 
 
 @triton.jit
-def corner(block: Block, fold: Fold, CORNER: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """One of a piece's boxes, with a bit of `CORNER` for each axis, and the pairs whose columns are in it."""
-    origin, limit, chosen = (), (), True
+def corner_box(block: Block, fold: Fold, CORNER: tl.constexpr, V: tl.constexpr) -> Box:
+    """One of a piece's boxes. `CORNER` has a bit for each axis."""
+    origin, limit = (), ()
     for AXIS in tl.static_range(V.rank):
         origin += (fold.origin[AXIS] + (CORNER >> AXIS & 1) * V.columns.sides[AXIS],)
         limit += (block.spans[AXIS][1][1],)
-        chosen &= fold.later[AXIS] if CORNER >> AXIS & 1 else ~fold.later[AXIS]
-    return Box(origin, limit, True), chosen
+    return Box(origin, limit, True)
 
 
 @triton.jit
-def locate_weights(weights: View, fold: Fold, V: tl.constexpr) -> tl.tensor:
+def corner_weights(tile: tl.tensor, fold: Fold, CORNER: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """`tile`, with zeros for the other boxes. Weights of 16 bits are masked in pairs, as the tensor cores take them."""
+    if tile.dtype == tl.float32:
+        for AXIS in tl.static_range(V.rank):
+            tile = tl.where(fold.later[AXIS] if CORNER >> AXIS & 1 else ~fold.later[AXIS], tile, 0.0)
+        return tile
+    else:
+        words = pair_up(tile.to(tl.uint16, bitcast=True))
+        for AXIS in tl.static_range(V.rank):
+            later = pair_up(tl.where(fold.later[AXIS], 0xFFFF, 0))
+            words &= later if CORNER >> AXIS & 1 else ~later
+        halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+        return halves.reshape(tile.shape).to(tile.dtype, bitcast=True)
+
+
+@triton.jit
+def pair_up(halves: tl.tensor) -> tl.tensor:
+    low, high = halves.to(tl.int32).reshape(halves.shape[0], halves.shape[1] // 2, 2).split()
+    return low | high << 16
+
+
+@triton.jit
+def locate_weights(weights: View, fold: Fold, wanted: tl.tuple, V: tl.constexpr) -> tl.tuple:
     INDEX: tl.constexpr = tl.int64 if V.far else tl.int32
-    offset = tl.cast(0, INDEX)
+    terms = ()
     for AXIS in tl.static_range(V.rank):
         slot_step = tl.cast(weights.dim_step, INDEX) * V.slot_pitches[AXIS]
-        offset += fold.queries[AXIS] * weights.steps[AXIS].to(INDEX) + fold.slots[AXIS] * slot_step
-    return weights.base + offset
+        terms += (fold.queries[AXIS] * weights.steps[AXIS].to(INDEX) + fold.slots[AXIS] * slot_step,)
+    offsets, inside = add_up(terms, wanted)
+    return weights.base + offsets, inside
+
+
+@triton.jit
+def add_up(terms: tl.tuple, wanted: tl.tuple) -> tl.tuple:
+    """Offsets from each axis's terms, and where all axes want them: a sign costs less than a mask for each axis."""
+    BITS: tl.constexpr = terms[0].dtype.primitive_bitwidth
+    total = 0
+    for AXIS in tl.static_range(len(terms)):
+        total += tl.where(wanted[AXIS], terms[AXIS], -(2 ** (BITS - 3)))
+    total = in_order(total)
+    return total.to(tl.uint32).to(tl.int64) if BITS == 32 else total, total >= 0
 
 
 @triton.jit

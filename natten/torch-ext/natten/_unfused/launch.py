@@ -11,10 +11,13 @@ from torch import Tensor
 from .. import _launch
 from .._device.unfused import natten_scores, natten_table_sums, natten_weighted_sums
 from .._launcher import Launcher, Type, launcher_for
-from .._layouts import INT32_LIMIT, alignment_of, count_blocks, pointer_type, reach, stride_types, strides_of
+from .._layouts import alignment_of, count_blocks, pointer_type, reach, stride_types, strides_of
 from .._problem import ceil_div
 from .plan import plan
 from .products import SCORES, TABLE, Product
+
+# The kernels mark an offset as unwanted by subtracting this much for an axis, within 32 bits.
+NEAR = 2**29
 
 
 class Call:
@@ -33,7 +36,7 @@ class Call:
         if kind == TABLE:
             tensors: Any = x if len(x) == 1 else x.sum(0, keepdim=True, dtype=torch.float32), result
         else:
-            tensors = (x, y, rpb, result) if kind == SCORES else (x, y, result)
+            tensors = (x, y, None if rpb is None else rpb.contiguous(), result) if kind == SCORES else (x, y, result)
         tf32 = self.fp32 and _launch.tf32_allowed()
         if tf32 not in self.bindings:
             self.bindings[tf32] = self.bind(tensors, tf32)
@@ -45,13 +48,12 @@ class Call:
         """A kernel takes tensors, their strides with heads after the grid, the axes, and perhaps scalars."""
         kind, (batch, heads, *grid, _) = self.product.kind, tensors[0].shape
         kernel = {SCORES: natten_scores, TABLE: natten_table_sums}.get(kind, natten_weighted_sums)
-        given = {name: x for name, x in zip(kernel.arg_names, tensors) if x is not None and name != "table"}
-        given |= {name: x.movedim(1, -2) for name, x in given.items() if name != "rpb"}
+        given = {name: x.movedim(1, -2) for name, x in zip(kernel.arg_names, tensors) if name not in ("rpb", "table")}
         tokens = {name: x for name, x in given.items() if name in ("q", "k", "tokens", "out")}
         alignment = min((alignment_of(x, x.element_size()) for x in tokens.values()), default=1)
         swept = given.get("k", given.get("tokens"))
         dim, heads_first = (1, False) if swept is None else (swept.shape[-1], swept.stride(-2) < swept.stride(-3))
-        far = any(reach(x, strides_of(x)) >= INT32_LIMIT for name, x in given.items() if name != "rpb")
+        far = any(reach(x, strides_of(x)) >= NEAR for x in given.values())
         variant = plan(self.product, dim, tensors[0].element_size(), alignment > 1, heads_first, far, tf32, self.gpu)
 
         axes = tuple(
@@ -60,15 +62,14 @@ class Call:
         )
         boxes = math.prod(dilation * tiles for *_, dilation, tiles in axes)
         blocks = tensors[-1].numel() if kind == TABLE else batch * heads * boxes * variant.parts
-        names = [name for name in kernel.arg_names[: len(tensors)] if name != "table"]
         strides = {name: strides_of(x) for name, x in given.items()}
         divisors, integer = dict.fromkeys(tokens, alignment), Type("i32")
         scalars = {SCORES: (heads, self.product.hidden), TABLE: ()}.get(kind, (heads,))
         parameters = (
             *(pointer_type(x, divisors.get(name, 1)) for name, x in zip(kernel.arg_names, tensors)),
-            *(stride_types(strides[name], divisors.get(name, 1)) if name in given else None for name in names),
+            *(stride_types(strides[name], divisors.get(name, 1)) for name in given),
             ((integer,) * 5,) * len(axes),
             *(integer, Type("fp32"))[: len(scalars)],
         )
         launcher = launcher_for(kernel, parameters, variant, tensors[0].device)
-        return launcher, count_blocks(blocks, tensors[0]), (*map(strides.get, names), axes, *scalars)
+        return launcher, count_blocks(blocks, tensors[0]), (*strides.values(), axes, *scalars)

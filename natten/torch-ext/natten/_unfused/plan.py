@@ -20,6 +20,7 @@ class Variant:
     rank: int
     windows: tuple[int, ...]
     slot_pitches: tuple[int, ...]
+    table: Shape  # of one head's bias
     strides: tuple[int, ...]
     causal: tuple[bool, ...]
     any_causal: bool
@@ -37,7 +38,6 @@ class Variant:
     dependent_launch: bool
     far: bool
     stages: int = 1
-    trick: int = 0
     registers: int | None = None
     packed: bool = False
     split: bool = False
@@ -56,6 +56,7 @@ def plan(
         rank=len(axes),
         windows=windows.sides,
         slot_pitches=windows.pitches,
+        table=Shape.of(tuple(2 * axis.window - 1 for axis in axes)),
         strides=(1,) * len(axes),
         causal=tuple(axis.causal for axis in axes),
         any_causal=any(axis.causal for axis in axes),
