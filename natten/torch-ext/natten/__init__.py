@@ -1,6 +1,7 @@
 """Neighborhood attention in 1, 2 and 3 dimensions: an independent implementation of NATTEN's API."""
 
 from . import context, functional, layers, modules
+from ._sharded import sharded_na
 from .context import (
     allow_flex_compile,
     allow_flex_compile_backprop,
@@ -55,6 +56,7 @@ __all__ = [
     "na3d",
     "neighborhood_attention_generic",
     "set_memory_usage_preference",
+    "sharded_na",
     "use_deterministic_algorithms",
     "use_kv_parallelism_in_fused_na",
 ]
