@@ -4,6 +4,7 @@ from . import layers
 from ._api import hydra, merge_states, transformers_cache
 from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._resident.cache import ResidentCache
+from ._sharded import sharded_decode
 
 __all__ = [
     "ResidentCache",
@@ -13,5 +14,6 @@ __all__ = [
     "hydra",
     "layers",
     "merge_states",
+    "sharded_decode",
     "transformers_cache",
 ]
