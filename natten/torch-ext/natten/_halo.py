@@ -53,6 +53,15 @@ def routes_of(axis: Axis, lengths: tuple[int, ...], rank: int, device: torch.dev
     return Routes(patches[rank].length, patches[rank].slab, borrowed, lent)
 
 
+def connect(ranks: Ranks, slab: Tensor) -> None:
+    """NCCL's first operation needs all ranks, and an exchange may leave some out.
+
+    `Ranks.agree` has seen to that, unless it could run on the host.
+    """
+    if "cpu" in ranks.backends and ranks.carrier("key", slab).type != "cpu":
+        ranks.gather(slab.new_zeros(1, dtype=torch.uint8))
+
+
 def padded(routes: Routes, dim: int, slab: Tensor) -> Tensor:
     """The patch, with zeros for its halo."""
     return pad(slab, (0, 0) * (slab.ndim - 1 - dim) + (routes.slab.start, routes.length - routes.slab.stop))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._checks import check_dense, check_fit, check_window
-from ._halo import Exchange, cropped, padded, routes_of
+from ._halo import Exchange, connect, cropped, padded, routes_of
 from ._problem import Axis
 from ._ranks import Ranks, Terms, tensor_terms
 from .functional import Sizes, neighborhood_attention_generic
@@ -62,6 +62,7 @@ def sharded_na(
     check_fit(axes, [*query.shape[1:dim], sum(lengths), *query.shape[dim + 1 : -2]])
     routes = routes_of(axes[axis], lengths, ranks.rank, query.device)
     tensors = {name: call[name] for name in SPLIT[1:] if call[name] is not None}
+    connect(ranks, key)
     if not routes.idle:
         tensors = dict(zip(tensors, Exchange.apply(ranks, routes, dim, *tensors.values())))
         query = padded(routes, dim, query)
