@@ -1,0 +1,32 @@
+"""What hydra's and natten's functions for several GPUs have in common."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REPO = Path(__file__).parents[2]
+KERNELS = ("hydra", "natten")
+
+
+@pytest.mark.parametrize("path", ["{0}/torch-ext/{0}/_ranks.py", "{0}/tests/cluster.py"])
+def test_both_have_the_same_copy(path):
+    assert len({(REPO / path.format(kernel)).read_text() for kernel in KERNELS}) == 1
+
+
+@pytest.mark.parametrize(("kernel", "line"), [("hydra", "put [24, 8320] bytes"), ("natten", "sent 49,152 bytes")])
+def test_the_example_runs_under_torchrun(tool, tmp_path, kernel, line):
+    folder = shutil.copytree(
+        REPO / kernel, tmp_path / kernel, ignore=shutil.ignore_patterns("build", ".*", "__pycache__")
+    )
+    assert tool("build", folder).status == 0
+    torchrun = "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
+    command = sys.executable, "-m", *torchrun, folder / "example_sharded.py"
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert f"rank 1 {line}" in result.stdout
