@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from kernels import Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
+from plain_module import assert_as_plain
 from support import reference
 
 pytestmark = pytest.mark.kernels_ci
@@ -43,3 +44,32 @@ def test_outputs_and_gradients_stay(kernel, device, grid):
     kernelized(module, kernel.layers.NeighborhoodAttention, device, Mode.TRAINING | Mode.TORCH_COMPILE)
     assert module.forward.__func__ is kernel.layers.NeighborhoodAttention.forward
     torch.testing.assert_close(results(), wanted, rtol=1e-4, atol=1e-4)
+
+
+@use_kernel_forward_from_hub("NeighborhoodAttention")
+class Old(torch.nn.Module):
+    """With the attributes of NATTEN 0.14's, to which a test adds."""
+
+    def __init__(self, **attributes):
+        super().__init__()
+        self.num_heads, self.head_dim, self.scale, self.kernel_size, self.dilation = 2, 12, 0.4, 3, 2
+        self.qkv, self.proj, self.proj_drop = torch.nn.Linear(24, 72), torch.nn.Linear(24, 24), torch.nn.Dropout(0)
+        self.rpb, self.attn_drop = torch.nn.Parameter(torch.randn(2, 5, 5)), torch.nn.Dropout(0)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+def test_an_old_module_keeps_its_bias_and_its_padding(kernel, device):
+    module = kernelized(Old(window_size=6).to(device), kernel.layers.NeighborhoodAttention, device, Mode.TRAINING)
+    assert_as_plain(module, torch.randn(1, 4, 7, 24, device=device), 3, dilation=2, padded=(6, 7))
+
+
+@pytest.mark.parametrize("attn_drop", [torch.nn.Dropout(1.0), 1.0], ids=["module", "rate"])
+def test_an_old_module_keeps_its_dropout(kernel, attn_drop):
+    module = kernelized(Old(attn_drop=attn_drop), kernel.layers.NeighborhoodAttention, "cpu", Mode.TRAINING)
+    x = torch.randn(1, 6, 7, 24)
+    torch.testing.assert_close(module.train()(x), module.proj.bias.expand_as(x))
+    module.stride = 2
+    with pytest.raises(ValueError, match="attn_drop"):
+        module(x)
+    assert_as_plain(module.eval(), x, 3, stride=2, dilation=2)

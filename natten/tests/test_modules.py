@@ -1,9 +1,13 @@
 """The layers, and training with them."""
 
 import copy
+import io
+import re
+import warnings
 
 import pytest
 import torch
+from plain_module import assert_as_plain, plain_forward
 from support import assert_same_bits, bind, random_inputs, reference, with_gradients
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -40,8 +44,190 @@ def test_bad_layers(kernel):
     for shape in ((1, 6, 8), (1, 6, 6, 9)):
         with pytest.raises(ValueError, match="x must have shape"):
             layer(torch.zeros(shape))
-    with pytest.raises(RuntimeError, match="rpb"):  # An old checkpoint's position bias is not dropped silently.
-        layer.load_state_dict({**layer.state_dict(), "rpb": torch.zeros(2, 5, 5)})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dim": 8}, TypeError, "dim is the old name of embed_dim"),
+        ({"embed_dim": None}, TypeError, "embed_dim, num_heads and kernel_size are required"),
+        ({"bias": True, "rel_pos_bias": False}, ValueError, "bias and rel_pos_bias"),
+        ({"rel_pos_bias": "yes"}, ValueError, "rel_pos_bias must be a bool"),
+        *(({"attn_drop": rate}, ValueError, "attn_drop must be") for rate in (-0.1, 1.5, "0.1", True, torch.nan)),
+        ({"attn_drop": 0.1, "stride": 2}, ValueError, "attn_drop .* stride 2"),
+        ({"attn_drop": 0.1, "kernel_size": (3, 4)}, ValueError, "attn_drop .* axis 1 has kernel_size 4"),
+        ({"attn_drop": 0.1, "is_causal": True, "rel_pos_bias": True}, ValueError, "attn_drop .* is_causal True"),
+    ],
+    ids=str,
+)
+def test_bad_legacy_keywords(kernel, options, error, message):
+    with pytest.raises(error, match=message):
+        kernel.NeighborhoodAttention2D(**{"embed_dim": 8, "num_heads": 2, "kernel_size": 3} | options)
+
+
+def old_checkpoint(*table):
+    shapes = {"qkv.weight": (72, 24), "qkv.bias": (72,), "proj.weight": (24, 24), "proj.bias": (24,)}
+    state = {name: torch.randn(shape) / 5 for name, shape in shapes.items()}
+    return {"rpb": torch.randn(table), **state} if table else state
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize(
+    ("grid", "options"),
+    [((13,), {"bias": True}), ((6, 7), {"rel_pos_bias": True}), ((6, 6, 7), {"rel_pos_bias": True, "attn_drop": 0})],
+    ids=str,
+)
+def test_an_old_checkpoint_loads_with_its_bias(kernel, device, grid, options):
+    layer = getattr(kernel, f"NeighborhoodAttention{len(grid)}D")(24, 2, 3, dilation=2, **options)
+    state = old_checkpoint(2, *[5] * len(grid))
+    assert list(layer.state_dict()) == list(state) and "rel_pos_bias=True" in repr(layer) and layer.rpb.any()
+    layer.load_state_dict(state)
+    assert_same_bits(layer.state_dict(), state)
+    assert_as_plain(layer.to(device), torch.randn(1, *grid, 24, device=device), 3, dilation=2)
+
+
+def test_oneformers_call_has_a_bias_and_pads(kernel, device):
+    options = {"qkv_bias": True, "qk_scale": None, "attn_drop": 0.0, "proj_drop": 0.0}
+    layer = kernel.NeighborhoodAttention2D(24, kernel_size=3, dilation=None, num_heads=2, **options)
+    layer.load_state_dict(old_checkpoint(2, 5, 5))
+    assert_as_plain(layer.to(device), torch.randn(2, 2, 5, 24, device=device), 3, padded=(3, 5))
+
+
+@pytest.mark.parametrize(
+    ("options", "has_bias", "pads"),
+    [
+        ({"embed_dim": 8}, False, False),
+        ({"dim": 8}, True, True),
+        ({"embed_dim": 8, "attn_drop": 0.0}, True, True),
+        ({"embed_dim": 8, "bias": True}, True, True),
+        ({"dim": 8, "bias": False}, False, True),
+        ({"dim": 8, "rel_pos_bias": True}, True, False),
+        ({"dim": 8, "rel_pos_bias": False}, False, False),
+        ({"dim": 8, "is_causal": True}, False, False),
+        ({"dim": 8, "stride": 2}, False, False),
+        ({"dim": 8, "kernel_size": 4}, False, False),
+        ({"dim": 8, "kernel_size": (3, 3)}, False, False),
+    ],
+    ids=str,
+)
+def test_the_keywords_tell_which_release_a_call_is_for(kernel, options, has_bias, pads):
+    layer = kernel.NeighborhoodAttention2D(**{"num_heads": 2, "kernel_size": 3, "dilation": 2} | options)
+    assert ("rpb" in layer.state_dict()) == has_bias
+    short = torch.randn(1, 9, 4, 8)
+    if pads:
+        assert_as_plain(layer, short, 3, dilation=2, padded=(9, 6))
+    else:
+        with pytest.raises(ValueError, match="must fit in the grid"):
+            layer(short)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"rel_pos_bias": False}, {"rel_pos_bias": True}], ids=str)
+def test_a_bias_without_a_place_is_never_dropped(kernel, options, strict):
+    def model(layer):
+        return torch.nn.ModuleDict({"blocks": torch.nn.Sequential(layer)})
+
+    state = {f"blocks.0.{name}": x for name, x in old_checkpoint(2, 5, 9).items()}
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.rpb") as caught:
+        model(kernel.NeighborhoodAttention2D(24, 2, 3, **options)).load_state_dict(state, strict=strict)
+    advice = re.search(r"NeighborhoodAttention2D\(.*rel_pos_bias=True\)", str(caught.value))[0]
+    model(eval(advice.replace("...", "1"), vars(kernel).copy())).load_state_dict(state)
+
+
+def test_a_bias_that_fits_no_window(kernel):
+    with pytest.raises(RuntimeError, match=r"rpb must have shape .* got \[2, 4\]"):
+        kernel.NeighborhoodAttention1D(24, 2, 3).load_state_dict(old_checkpoint(2, 4), strict=False)
+
+
+def test_only_a_guessed_bias_may_be_missing_from_a_checkpoint(kernel):
+    state, x = old_checkpoint(), torch.randn(1, 9, 24)
+    guessed, without = kernel.NeighborhoodAttention1D(24, 2, 3, attn_drop=0.0), kernel.NeighborhoodAttention1D(24, 2, 3)
+    guessed.load_state_dict(state)
+    without.load_state_dict(state)
+    torch.testing.assert_close(guessed(x), without(x))
+    with pytest.raises(RuntimeError, match=r"Missing .*rpb"):
+        kernel.NeighborhoodAttention1D(24, 2, 3, rel_pos_bias=True).load_state_dict(state)
+
+    table = torch.randn(2, 5)
+    guessed.load_state_dict({"rpb": table}, strict=False)
+    assert guessed.load_state_dict(state, strict=False).missing_keys == ["rpb"]
+    assert_same_bits(guessed.rpb.data, table)
+
+
+def test_the_positional_argument_that_was_dilation_is_stride(kernel):
+    q, k, v = random_inputs("cpu", (12,))
+    rpb = torch.randn(2, 5)
+    assert_same_bits(kernel.na1d(q, k, v, 3, 2, rpb=rpb), kernel.na1d(q, k, v, 3, stride=2, rpb=rpb))
+    with pytest.warns(UserWarning, match="fourth positional argument, 2, is read as stride") as caught:
+        layer = kernel.NeighborhoodAttention1D(24, 2, 3, 2, rel_pos_bias=True)
+    assert caught[0].filename == __file__
+    assert_as_plain(layer, torch.randn(1, 12, 24), 3, stride=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert kernel.NeighborhoodAttention1D(24, 2, 3, 2).stride == (2,)
+        kernel.NeighborhoodAttention1D(24, 2, 3, 1, rel_pos_bias=True)
+        kernel.NeighborhoodAttention1D(24, 2, 3, stride=2, rel_pos_bias=True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(24, 2, 3, 1, True), (24, 2, 3, 1, False, True), (24, 3, 2, True)],
+    ids=["0.14.6's bias", "0.17's is_causal", "0.14.4's qkv_bias"],
+)
+def test_longer_positional_calls_of_old_releases_raise(kernel, arguments):
+    with pytest.raises(ValueError, match=r"(stride|dilation) must be an int"):
+        kernel.NeighborhoodAttention1D(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("grid", "options"),
+    [((13,), {"is_causal": True}), ((6, 7), {"rel_pos_bias": True}), ((6, 6, 7), {"bias": True})],
+    ids=str,
+)
+def test_attention_dropout_acts_on_the_weights_in_training(kernel, device, monkeypatch, grid, options):
+    def scaled(x, p, *_):
+        seen.append((x.shape, p))
+        return x / (1 - p)
+
+    layer = getattr(kernel, f"NeighborhoodAttention{len(grid)}D")(24, 2, 3, dilation=2, attn_drop=0.5, **options)
+    x, seen = torch.randn(1, *grid, 24, device=device), []
+    window = {"dilation": 2, "is_causal": "is_causal" in options}
+    torch.testing.assert_close(layer.to(device).eval()(x), plain_forward(layer, x, 3, **window))
+    monkeypatch.setattr(torch.nn.functional, "dropout", scaled)
+    assert_as_plain(layer.train(), x, 3, gain=2, **window)
+    assert seen[0] == ((1, 2, *grid, 3 ** len(grid)), 0.5)
+
+
+def test_attention_dropout_is_random_and_unbiased(kernel):
+    layer, x = kernel.NeighborhoodAttention1D(8, 2, 3, attn_drop=0.25), torch.randn(1, 6, 8)
+    samples = layer(x.expand(4000, -1, -1))
+    assert samples.std(0).min() > 0.01
+    torch.testing.assert_close(samples.mean(0), layer.eval()(x)[0], rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("attn_drop", [0.0, 1.0])
+def test_a_legacy_module_compiles_and_autocasts(kernel, attn_drop):
+    torch._dynamo.reset()
+    layer = kernel.NeighborhoodAttention2D(8, 2, 3, bias=True, attn_drop=attn_drop)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        for shape in ((1, 2, 5, 8), (1, 4, 6, 8)):
+            x = torch.randn(shape)
+            assert_same_bits(with_gradients(compiled, [x]), with_gradients(layer, [x]))
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": True}], ids=str)
+def test_pickling(kernel, options):
+    layer, file = kernel.NeighborhoodAttention1D(24, 2, 3, **options), io.BytesIO()
+    if not options:  # A pickle may have no more than these.
+        names = {"kernel_size", "stride", "dilation", "is_causal", "embed_dim", "num_heads", "head_dim", "scale"}
+        assert vars(layer).keys() - vars(torch.nn.Module()).keys() == names
+        assert list(layer._modules) == ["qkv", "proj", "proj_drop"] and not layer._parameters
+    torch.save(layer, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    loaded.load_state_dict(layer.state_dict())
+    assert repr(loaded) == repr(layer)
+    assert_as_plain(loaded, torch.randn(1, 9, 24), 3)
 
 
 def test_autocast_casts_mixed_inputs(kernel, device):

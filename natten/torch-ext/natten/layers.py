@@ -6,14 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .modules import _NeighborhoodAttention
+from . import _module_forward
 
 
 class NeighborhoodAttention(nn.Module):
-    """For a module with the attributes of NATTEN 0.21's `NeighborhoodAttention1D`, `2D` or `3D`."""
+    """For a module with the attributes of NATTEN's `NeighborhoodAttention1D`, `2D` or `3D`, from 0.14 on.
+
+    It applies the module's `rpb` and `attn_drop`, if it has them.
+    """
 
     has_backward = True
     can_torch_compile = True
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        return _NeighborhoodAttention.forward(self, x)
+        return _module_forward.forward(self, x)
