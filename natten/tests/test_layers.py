@@ -54,9 +54,12 @@ class Old(torch.nn.Module):
         super().__init__()
         self.num_heads, self.head_dim, self.scale, self.kernel_size, self.dilation = 2, 12, 0.4, 3, 2
         self.qkv, self.proj, self.proj_drop = torch.nn.Linear(24, 72), torch.nn.Linear(24, 24), torch.nn.Dropout(0)
-        self.rpb, self.attn_drop = torch.nn.Parameter(torch.randn(2, 5, 5)), torch.nn.Dropout(0)
+        self.rpb = torch.nn.Parameter(torch.randn(2, 5, 5))
         for name, value in attributes.items():
             setattr(self, name, value)
+
+    def forward(self, x):
+        raise NotImplementedError
 
 
 def test_an_old_module_keeps_its_bias_and_its_padding(kernel, device):
