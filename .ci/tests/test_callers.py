@@ -50,7 +50,7 @@ def test_dinat_of_transformers_4_57_raises_before_it_reaches_natten(call, wheel)
 
 def test_dinat_of_transformers_5_17_is_refused_for_its_layout(call, wheel):
     output = call("dinat", wheel, "transformers")
-    assert output.startswith("5.17.") and "raises in natten: " in output and "heads" in output
+    assert output.startswith("5.17.") and "raises in natten: " in output and "heads-first" in output
 
 
 def test_allin1_on_the_wheel(call, wheel):

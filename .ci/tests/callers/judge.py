@@ -40,8 +40,9 @@ def compare(model, forward, shape, owners, **plain):
     x = torch.randn(shape, device=DEVICE)
     out, grads = results(model, forward, x)
     plain = {name: mock.Mock(side_effect=function) for name, function in plain.items()}
-    with mock.patch.multiple(owners, **plain):
-        wanted_out, wanted_grads = results(model, forward, x)
+    for owner in owners:
+        vars(owner).update(plain)
+    wanted_out, wanted_grads = results(model, forward, x)
     assert all(function.called for function in plain.values()) and grads.keys() == wanted_grads.keys()
 
     # The gradient of the keys' bias is zero but for rounding.
