@@ -19,10 +19,11 @@ print(hydra.hydra(x, x, x).mean().item(), kernel_lab.vector_add(x, x).mean().ite
 print(blockwise_fp8_producers.quantize_fp8_block128_bf16(x)[1].mean().item())
 """
 NATTEN = """
-import importlib.util, shutil, torch, natten
+import importlib.metadata, importlib.util, shutil, torch, natten
 from natten.functional import na2d
 
 assert not importlib.util.find_spec("kernels") and not any(map(shutil.which, ["cc", "gcc", "c++", "nvcc"]))
+assert importlib.metadata.version("natten") == natten.__version__  # how transformers 4 finds it
 zeros, values = torch.zeros(1, 4, 4, 1, 8), torch.arange(4.0).view(1, 4, 1, 1, 1).expand(1, 4, 4, 1, 8)
 print(natten.__version__, [round(x, 4) for x in na2d(zeros, zeros, values, 3)[0, :, 0, 0, 0].tolist()])
 """

@@ -56,7 +56,6 @@ def test_bad_layers(kernel):
         *(({"attn_drop": rate}, ValueError, "attn_drop must be") for rate in (-0.1, 1.5, "0.1", True, torch.nan)),
         ({"attn_drop": 0.1, "stride": 2}, ValueError, "attn_drop .* stride 2"),
         ({"attn_drop": 0.1, "kernel_size": (3, 4)}, ValueError, "attn_drop .* axis 1 has kernel_size 4"),
-        ({"attn_drop": 0.1, "is_causal": True, "rel_pos_bias": True}, ValueError, "attn_drop .* is_causal True"),
     ],
     ids=str,
 )
@@ -181,7 +180,11 @@ def test_longer_positional_calls_of_old_releases_raise(kernel, arguments):
 
 @pytest.mark.parametrize(
     ("grid", "options"),
-    [((13,), {"is_causal": True}), ((6, 7), {"rel_pos_bias": True}), ((6, 6, 7), {"bias": True})],
+    [
+        ((13,), {"is_causal": True, "rel_pos_bias": True}),
+        ((6, 7), {"rel_pos_bias": False}),
+        ((6, 6, 7), {"bias": True}),
+    ],
     ids=str,
 )
 def test_attention_dropout_acts_on_the_weights_in_training(kernel, device, monkeypatch, grid, options):

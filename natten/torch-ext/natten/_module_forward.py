@@ -34,13 +34,13 @@ def forward(module: Any, x: Tensor) -> Tensor:
     return module.proj_drop(module.proj(out.flatten(-2)))
 
 
-def check_droppable(axes: tuple[Axis, ...], has_bias: bool) -> None:
+def check_droppable(axes: tuple[Axis, ...]) -> None:
     """Only the unfused operators show the weights."""
     for index, axis in enumerate(axes):
-        if axis.window % 2 == 0 or axis.stride > 1 or (axis.causal and has_bias):
+        if axis.window % 2 == 0 or axis.stride > 1:
             raise ValueError(
-                f"attn_drop above 0 needs an odd kernel_size, no stride, and no position bias on a causal window, but "
-                f"axis {index} has kernel_size {axis.window}, stride {axis.stride} and is_causal {axis.causal}"
+                f"attn_drop above 0 needs an odd kernel_size and no stride, but axis {index} has "
+                f"kernel_size {axis.window} and stride {axis.stride}"
             )
 
 
@@ -60,7 +60,7 @@ def _padded(x: Tensor, axes: tuple[Axis, ...]) -> Tensor:
 
 
 def _with_dropout(q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None, axes: tuple[Axis, ...], rate: float) -> Tensor:
-    check_droppable(axes, rpb is not None)
+    check_droppable(axes)
     qk, av = (
         (functional.na1d_qk, functional.na1d_av),
         (functional.na2d_qk, functional.na2d_av),

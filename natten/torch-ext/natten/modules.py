@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _module_forward
-from ._checks import check_window
+from ._checks import Flags, Sizes, check_window
 from ._module_legacy import Legacy, check_saved_bias, read_keywords, warns_of_positional_stride
-from .functional import Flags, Sizes
 
 __all__ = ["NeighborhoodAttention1D", "NeighborhoodAttention2D", "NeighborhoodAttention3D"]
 
@@ -68,7 +67,7 @@ class _NeighborhoodAttention(nn.Module):
         self.proj_drop = nn.Dropout(proj_drop)
         if legacy := read_keywords(kernel_size, axes, dim, bias, rel_pos_bias, attn_drop):
             if legacy.attn_drop:
-                _module_forward.check_droppable(axes, legacy.bias)
+                _module_forward.check_droppable(axes)
             self._add_legacy_state(legacy)
 
     def _add_legacy_state(self, legacy: Legacy) -> None:
