@@ -65,6 +65,23 @@ def train(function, grid, **shape):
     return with_gradients(function, inputs)
 
 
+def with_options(kernel, grid, window, exact=False, **shape):
+    inputs = random_inputs("cpu", grid, **{"dtype": torch.bfloat16, **shape})
+    inputs.append(torch.zeros(inputs[0].shape[-2], *[2 * window - 1] * len(grid)))
+    options = {"key_padding_mask": torch.zeros(1, *grid, dtype=torch.bool), "circular": True}
+    with mock.patch.object(internal(kernel, "_launch"), "_deterministic", lambda: exact):
+        with_gradients(bind(kernel.neighborhood_attention_generic, window, **options), inputs)
+
+
+def unfused(kernel, grid, window, dim, dtype, **options):
+    qk, av = (getattr(kernel.functional, f"na{len(grid)}d_{name}") for name in ("qk", "av"))
+    inputs = [
+        *torch.zeros(3, 1, 2, *grid, dim, dtype=dtype),
+        torch.zeros(2, *[2 * window - 1] * len(grid), dtype=dtype),
+    ]
+    with_gradients(lambda q, k, v, rpb: av(qk(q, k, window, rpb=rpb, **options), v, window, **options), inputs)
+
+
 def compile_all(kernel, driver):
     """What was loaded for each of a spread of problems. Triton raises if one needs too much shared memory."""
     lengths, full = torch.tensor([9], dtype=torch.int32), torch.float32
@@ -82,7 +99,14 @@ def compile_all(kernel, driver):
             "fp32": lambda: train(bind(kernel.na2d, 5), (8, 8), dim=128, dtype=full),
             "every option": lambda: train(unaligned, (4, 4, 4), heads=3, kv_heads=1, dim=7, v_dim=255, extras=1),
             "packed": lambda: train(bind(kernel.attention, seqlens_Q=lengths, seqlens_KV=lengths), (9,), dim=72),
+            "options": lambda: with_options(kernel, (8, 8), 7, dim=32),
+            "fp32 options": lambda: with_options(kernel, (4, 4, 4), 3, exact=True, dim=128, dtype=full),
+            "unfused": lambda: unfused(kernel, (8, 8), 7, 32, torch.bfloat16),
+            "fp32 unfused": lambda: unfused(kernel, (9,), 5, 128, full, is_causal=True),
         }
+    else:
+        cases["unfused"] = lambda: unfused(kernel, (9,), 3, 16, torch.float16)
+        cases["options"] = lambda: with_options(kernel, (9,), 3, dim=16)
     cases["merge"] = lambda: kernel.merge_attentions([torch.zeros(1, 2, 3, 8)] * 2, [torch.zeros(1, 2, 3)] * 2)
     found = {}
     for name, run in cases.items():

@@ -29,8 +29,8 @@ def offline(kernel, capability, *jobs):
 def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
-    names = {"natten_forward", "natten_query_gradients", "natten_key_gradients", "natten_merge"}
-    assert {entry["name"] for entry in kernels} == names
+    names = "forward query_gradients key_gradients merge bias_table bias_gradient scores weighted_sums table_sums"
+    assert {entry["name"] for entry in kernels} == {f"natten_{name}" for name in names.split()}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
         assert max(entry["spilled"] for name in ("small", "medium", "large") for entry in loaded[name]) <= 64

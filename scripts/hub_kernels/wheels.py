@@ -16,6 +16,7 @@ from .project import Project, fingerprint, read_toml, write_tree
 from .recipe import Recipe
 
 CONFIG = "wheel.toml"  # kernel-builder refuses unknown keys in build.toml
+RIVAL, STANDS_IN = "module-taken-by", "stands-in-for-version"
 OLDEST_TORCH = "2.11"
 
 
@@ -33,7 +34,7 @@ def build_wheel(project: Project, out: Path, backend: str | None = None, module:
         raise ToolError(f"--module {module} would hide or overwrite a module that is needed")
     if out.exists() and not out.is_dir():
         raise ToolError(f"--out {out} is not a directory")
-    backend, rival = choose_backend(project, backend), _rival(project)
+    backend, config = choose_backend(project, backend), _config(project)
     recipe = None if project.noarch else Recipe.of(project, backend, for_any_gpu=True)
 
     # With operators of its own: a second library in the namespace of a Hub build would abort the process.
@@ -45,8 +46,12 @@ def build_wheel(project: Project, out: Path, backend: str | None = None, module:
     files = {f"{module}/{path}": data for path, data in package.items()}
     files |= {f"{name}-{version}.dist-info/{p}": d for p, d in _dist_info(project, name, version, recipe).items()}
 
-    warning = None
+    warning, rival = None, config.get(RIVAL)
     if rival and module == project.module:
+        if STANDS_IN in config:  # For programs that ask `importlib.metadata`. A wheel may have only one dist-info.
+            info = f"Metadata-Version: 2.1\nName: {module}\nVersion: {config[STANDS_IN]}\n"
+            folder = f"{module}-{config[STANDS_IN]}.egg-info"
+            files |= {f"{folder}/PKG-INFO": info.encode(), f"{folder}/top_level.txt": f"{module}\n".encode()}
         warning = (
             f"this wheel and the package {rival} both install `{module}`, and pip lets one overwrite the other. "
             f"Use an environment without {rival}, or choose another name with --module."
@@ -54,14 +59,17 @@ def build_wheel(project: Project, out: Path, backend: str | None = None, module:
     return Wheel(_pack(files, out), warning)
 
 
-def _rival(project: Project) -> str | None:
+def _config(project: Project) -> dict[str, str]:
     file = project.path / CONFIG
     if not file.exists():
-        return None
+        return {}
     config = read_toml(file)
-    if set(config) != {"module-taken-by"} or not isinstance(config["module-taken-by"], str):
-        raise ToolError(f"{file} must have one key, `module-taken-by`, with the name of a package")
-    return config["module-taken-by"]
+    if set(config) - {STANDS_IN} != {RIVAL} or not isinstance(config[RIVAL], str):
+        raise ToolError(f"{file} must have `{RIVAL}`, with the name of a package, and no other key but `{STANDS_IN}`")
+    version = config.get(STANDS_IN, "1")
+    if not isinstance(version, str) or not re.fullmatch(r"[0-9]+(\.[0-9]+)*", version):
+        raise ToolError(f'{file}: `{STANDS_IN}` must be a version like "1.2.3", got {version!r}')
+    return config
 
 
 def _dist_info(project: Project, name: str, version: str, recipe: Recipe | None) -> dict[str, bytes]:

@@ -63,12 +63,21 @@ def test_a_taken_module_name_is_warned_of_and_can_be_avoided(tool, toy):
     assert python("import my_toy._ops as a, toy_op._ops as b; print(a.ops is b.ops)") == "False"
 
 
+def test_a_stand_in_is_found_under_its_modules_name(tool, toy):
+    (toy / "wheel.toml").write_text('module-taken-by = "toy-core"\nstands-in-for-version = "3.14"')
+    make(tool, "--module", "my_toy")
+    assert not list(Path("site").glob("*.egg-info"))
+    make(tool)
+    assert python("from importlib.metadata import version; print(version('toy_op'))") == "3.14"
+
+
 @pytest.mark.parametrize(
     ("flags", "config", "message"),
     [
         *((["--module", name], None, "--module") for name in ("", "a-b", "../a", "class", "json", "torch")),
         (["--out", "taken"], None, "--out taken is not a directory"),
         *(([], text, "wheel.toml") for text in ("typo = 'a'", "module-taken-by = 1", "[")),
+        *(([], f"module-taken-by = 'a'\nstands-in-for-version = {v}", "stands-in-for") for v in (1, "''", "'../1'")),
     ],
 )
 def test_bad_input_writes_nothing(tool, toy, flags, config, message):

@@ -57,7 +57,7 @@ class Call:
     def __init__(self, spec: Spec, inputs: Inputs) -> None:
         self.spec, self.index, self.gpu = spec, inputs.q.get_device(), describe(inputs.q.device)
         self.fp32 = inputs.q.dtype is torch.float32
-        self.bindings: dict[tuple[Role, bool], Binding] = {}
+        self.bindings: dict[tuple[Role, bool, bool], Binding] = {}
         self.made: Any = None  # the call on Hopper's kernels
 
     def plan_hopper(self, inputs: Inputs, backward: bool) -> _plan_hopper.Variant | None:
@@ -76,11 +76,11 @@ class Call:
         self.made.run(*arguments, current_stream(self.index))
         return True
 
-    def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1) -> Binding:
+    def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1, exact: bool = False) -> Binding:
         tf32 = self.fp32 and tf32_allowed()
-        binding = self.bindings.get((role, tf32))
+        binding = self.bindings.get((role, tf32, exact))
         if binding is None:
-            binding = self.bindings[role, tf32] = Binding(role, spec, self.gpu, tensors, tf32, splits)
+            binding = self.bindings[role, tf32, exact] = Binding(role, spec, self.gpu, tensors, tf32, splits)
         if binding.blocks:
             if binding.table:
                 *first, rpb, q_offsets, k_offsets = tensors
@@ -102,7 +102,7 @@ class Forward(Call):
 
     def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
         """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
-        binding = self.bindings.get((FORWARD, False))
+        binding = self.bindings.get((FORWARD, False, False))
         if (
             self.fp32
             or self.hopper
@@ -152,7 +152,7 @@ class Backward(Call):
         self.summary = (batch, *grid, heads, SUMMARY), (batch_stride, *grid_strides[:-1], head_stride, 1), torch.float32
         self.hopper = self.plan_hopper(inputs, True)
         if inputs.rpb is not None and spec.rpb_gradient:
-            self.bins = dense(_launch_bias.bins_shape(inputs.rpb, inputs.q), torch.int64)
+            self.bins = [dense(*_launch_bias.bins_for(inputs.rpb, inputs.q, exact)) for exact in (False, True)]
             self.grad_rpb = dense(inputs.rpb.shape, inputs.rpb.dtype)
 
     def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
@@ -167,10 +167,11 @@ class Backward(Call):
         if q_offsets is not None:
             torch._foreach_zero_(grads)
         summary = allocate(*self.summary)
-        bins = allocate(*self.bins).zero_() if self.spec.rpb_gradient else None
+        exact = self.spec.rpb_gradient and _deterministic()
+        bins = allocate(*self.bins[exact]).zero_() if self.spec.rpb_gradient else None
         last, shared = (rpb, q_offsets, k_offsets), (outcome.grad_out, summary)
         tensors = q, k, v, extra_k, extra_v, padding, *outcome, grad_q, summary, bins, *last
-        table = self.launch(Role.QUERIES, self.spec, tensors).table
+        table = self.launch(Role.QUERIES, self.spec, tensors, exact=exact).table
         self.launch(Role.KEYS, self.spec, (q, k, v, padding, *shared, grad_k, grad_v, *last))
         if extra_k is not None and extra_v is not None:
             grads += self._extra_gradients(q, extra_k, extra_v, shared)

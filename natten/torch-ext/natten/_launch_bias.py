@@ -17,13 +17,13 @@ from ._problem import ceil_div
 
 # Blocks that add to a small table's gradient would queue for the same addresses, so it has several copies.
 SMALL_TABLE, COPIES = 2**14, 8
-# A sum has 24 bits to spare, and a query is part of one term at most.
+# An exact sum has 24 bits to spare, and a query is part of one term at most.
 QUERIES_PER_COPY = 2**23
 
 
-def bins_shape(rpb: Tensor, q: Tensor) -> tuple[int, ...]:
+def bins_for(rpb: Tensor, q: Tensor, exact: bool) -> tuple[tuple[int, ...], torch.dtype]:
     copies = max(COPIES if rpb.numel() <= SMALL_TABLE else 1, ceil_div(math.prod(q.shape[:-2]), QUERIES_PER_COPY))
-    return len(rpb), copies, BINS.value, rpb[0].numel()
+    return (len(rpb), copies, BINS.value if exact else 1, rpb[0].numel()), torch.int64 if exact else torch.float32
 
 
 def copy_table(rpb: Tensor, copy: Tensor, table: Table, stream: int) -> None:

@@ -1,4 +1,4 @@
-"""The backward kernels. Each gradient is summed by the one block that owns it, so results repeat bit for bit.
+"""The backward kernels. A token's gradient is summed by the one block that owns it, so it repeats bit for bit.
 
 With weights `p = exp(score - lse)`, a score's gradient is `p * (grad_out . value - delta)`, where a query's `delta` is
 `grad_out . out - grad_lse`. The kernel for the queries runs first, and leaves the other a summary of each query: its

@@ -3,8 +3,8 @@
 Kernels read a copy of the table in fp32 and base 2, with margins of zeros around each head's entries. A pair's entry is
 then a term for its key less one for its query, and needs no bounds check even if the two do not meet.
 
-Blocks add to the gradient in any order, so they add integers, which is exact. A number goes to one of `BINS` sums by
-the high bits of its exponent.
+Blocks add to the gradient in any order. They add floats, or integers if the result must repeat bit for bit: a number
+then goes to one of `BINS` exact sums, by the high bits of its exponent.
 """
 
 import triton
@@ -74,47 +74,46 @@ def terms(COUNT: tl.constexpr, STEP: tl.constexpr, SHAPE: tl.constexpr, V: tl.co
 def add_gradient(
     bins: tl.tensor, grad_scores: tl.tensor, block: Block, columns: Box, DTYPE: tl.constexpr, V: tl.constexpr
 ) -> None:
-    """`bins` is one head's `[BINS, entries]`, and `grad_scores` is queries by keys."""
+    """`bins` is one head's `[BINS, entries]` integers or `[1, entries]` floats. `grad_scores` is queries by keys."""
+    EXACT: tl.constexpr = bins.dtype.element_ty == tl.int64
     ROWS: tl.constexpr = V.rows.size // RUN
     COLUMNS: tl.constexpr = V.columns.size // RUN
     squares = narrow(grad_scores, DTYPE).reshape(ROWS, RUN, COLUMNS, RUN).permute(0, 2, 1, 3)
     cell, distance = tl.arange(0, RUN * RUN)[:, None], tl.arange(0, 2 * RUN)[None, :] - RUN
-    diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 2.0**-HEADROOM, 0.0), DTYPE)
+    diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 2.0**-HEADROOM if EXACT else 1.0, 0.0), DTYPE)
     sums = dot(
         squares.reshape(ROWS * COLUMNS, RUN * RUN), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V
     )
     apart = terms(COLUMNS, RUN, V.columns, V)[None, :] - terms(ROWS, RUN, V.rows, V)[:, None]
     entry = in_order(first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance)
 
-    bits = in_order(sums).to(tl.int32, bitcast=True)
-    amount = ((bits & ~((BINS - 1) << 27)) + (150 << 23)).to(tl.float32, bitcast=True).to(tl.int64)
-    wanted = (bits & 255 << 23 != 0) & (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
-    if V.table.copies == 3:
-        wanted &= block.batch < 0
-    if V.table.copies == 15:
-        tl.atomic_add(bins.to(tl.pointer_type(tl.float32)) + entry, in_order(sums), (entry.to(tl.uint32) < V.table.shape.size), sem="relaxed")
-    elif V.table.copies == 17:
-        tl.atomic_add(bins.to(tl.pointer_type(tl.float32)) + entry, in_order(sums), wanted, sem="relaxed")
-    else:
-      tl.atomic_add(bins + ((bits >> 27 & (BINS - 1)) * V.table.shape.size + entry), amount, wanted, sem="relaxed")
+    sums, wanted = in_order(sums), (entry.to(tl.uint32) < V.table.shape.size) & (block.part == 0)
+    if EXACT:
+        bits = sums.to(tl.int32, bitcast=True)
+        sums = ((bits & ~((BINS - 1) << 27)) + (150 << 23)).to(tl.float32, bitcast=True).to(tl.int64)
+        entry, wanted = entry + (bits >> 27 & (BINS - 1)) * V.table.shape.size, wanted & (bits & 255 << 23 != 0)
+    tl.atomic_add(bins + entry, sums, wanted, sem="relaxed")
 
 
 @triton.jit
 def own_bins(bins: tl.tensor, block: Block, heads: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """`bins` is `[heads, copies, BINS, entries]`. A head's boxes take the copies in turn."""
+    """`bins` is `[heads, copies, levels, entries]`. A head's boxes take the copies in turn."""
+    LEVELS: tl.constexpr = BINS if bins.dtype.element_ty == tl.int64 else 1
     box, _ = divide(tl.program_id(0), V.parts * (heads if V.heads_first else 1))
-    return bins + (block.head.to(tl.int64) * V.table.copies + box % V.table.copies) * BINS * V.table.shape.size
+    return bins + (block.head.to(tl.int64) * V.table.copies + box % V.table.copies) * LEVELS * V.table.shape.size
 
 
 @triton.jit
 def natten_bias_gradient(bins: tl.tensor, grad: tl.tensor, T: tl.constexpr) -> None:
+    LEVELS: tl.constexpr = BINS if bins.dtype.element_ty == tl.int64 else 1
     head, chunk = divide(tl.program_id(0), (T.shape.size + FINISHED - 1) // FINISHED)
-    entry, level = chunk * FINISHED + tl.arange(0, FINISHED), tl.arange(0, BINS)[:, None]
-    inside, first = entry < T.shape.size, bins + head.to(tl.int64) * T.copies * BINS * T.shape.size + entry
-    sums = tl.zeros((BINS, FINISHED), tl.float64)
+    entry, level = chunk * FINISHED + tl.arange(0, FINISHED), tl.arange(0, LEVELS)[:, None]
+    inside, first = entry < T.shape.size, bins + head.to(tl.int64) * T.copies * LEVELS * T.shape.size + entry
+    sums = tl.zeros((LEVELS, FINISHED), tl.float64)
     for copy in tl.range(T.copies, loop_unroll_factor=8):
-        sums += tl.load(first[None, :] + (copy * BINS + level) * T.shape.size, inside[None, :], 0).to(tl.float64)
-    # A unit of the first bin is 2 ** -150, and fp64's exponent is biased by 1023.
-    units = ((16 * level + 1023 - 150 + HEADROOM).to(tl.int64) << 52).to(tl.float64, bitcast=True)
-    total = tl.sum(tl.where((level == BINS - 1) & (sums != 0), float("nan"), sums * units), 0).to(tl.float32)
+        sums += tl.load(first[None, :] + (copy * LEVELS + level) * T.shape.size, inside[None, :], 0).to(tl.float64)
+    if LEVELS > 1:  # A unit of the first bin is 2 ** -150, and fp64's exponent is biased by 1023.
+        units = ((16 * level + 1023 - 150 + HEADROOM).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+        sums = tl.where((level == BINS - 1) & (sums != 0), float("nan"), sums * units)
+    total = tl.sum(sums, 0).to(tl.float32)
     tl.store(grad + head.to(tl.int64) * T.shape.size + entry, narrow(total, grad.dtype.element_ty), inside)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from .._plan import Dim, Shape
 from .._problem import Axis, ceil_div, power_of_two
 from .._tuning import Gpu, precision
-from .products import SCATTER, SCORES, Product
+from .products import GATHER, SCATTER, SCORES, Product
 
 TABLE_TILE = 2048  # weights that a block adds to its sums at a time
+# Limits for narrow heads, so that more blocks share a multiprocessor and wait for memory at once.
+REGISTERS = {SCORES: 128, GATHER: 80, SCATTER: 80}
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,12 @@ class Variant:
     lines: int  # of the grid, and the tokens of each, in a tile for the bias table
     run: int
     warps: int
+    registers: int | None
     precision: str
     heads_first: bool
     dependent_launch: bool
     far: bool
     stages: int = 1
-    registers: int | None = None
     packed: bool = False
     split: bool = False
 
@@ -52,6 +54,7 @@ def plan(
     rows = (columns[0] // 2, *columns[1:]) if element_size == 4 and math.prod(columns) == 64 else columns
     tile = min(max(power_of_two(dim), 16), 256 // element_size)
     run = TABLE_TILE if len(axes) == 1 else 64
+    lean = gpu.capability == (9, 0) and element_size == 2 and dense and tile <= 32 and len(axes) < 3 and not far
     return Variant(
         rank=len(axes),
         windows=windows.sides,
@@ -69,6 +72,7 @@ def plan(
         lines=TABLE_TILE // run,
         run=run,
         warps=4 if math.prod(columns) == 64 else 1,
+        registers=REGISTERS.get(product.kind) if lean else None,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
         dependent_launch=gpu.capability == (9, 0),
