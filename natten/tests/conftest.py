@@ -25,7 +25,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "kernels_ci: the subset that kernel-builder's `ci-test` runs")
     # The interpreter computes with NumPy, which remarks on infinities that the kernels discard.
-    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|numpy)")
+    config.addinivalue_line(
+        "filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|numpy|quick_interpreter)"
+    )
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:(triton|torch)")
 
 

@@ -72,12 +72,32 @@ BAD_NEIGHBORHOODS = [
     ({**EXTRAS, "additional_keys": zeros(2, 3, 4, 16)}, ValueError, "additional_keys .* heads, got 4 and 2"),
     ({**EXTRAS, "additional_values": zeros(2, 3, 2, 16)}, ValueError, "additional_values .* dim, got 16 and 24"),
     ({**EXTRAS, "additional_values": zeros(2, 4, 2, 24)}, ValueError, "additional_values .* tokens, got 4 and 3"),
+    ({"rpb": [0.0]}, TypeError, "rpb must be a tensor"),
+    ({"rpb": zeros(2, 5, 5)}, ValueError, r"rpb must have shape \[4, 5, 5\]"),
+    ({"rpb": zeros(4, 25)}, ValueError, r"rpb must have shape \[4, 5, 5\]"),
+    ({"rpb": zeros(4, 5, 5).long()}, ValueError, "rpb must be .* got torch.int64"),
+    ({"rpb": zeros(4, 5, 5, device="meta")}, ValueError, "rpb and query .* device"),
+    ({"key_padding_mask": True}, TypeError, "key_padding_mask must be a tensor"),
+    ({"key_padding_mask": zeros(2, 6, 8)}, ValueError, "key_padding_mask must be a bool tensor"),
+    ({"key_padding_mask": zeros(2, 48).bool()}, ValueError, r"key_padding_mask .* here \[2, 6, 8\]"),
+    ({"key_padding_mask": zeros(2, 6, 8, device="meta").bool()}, ValueError, "key_padding_mask and query .* device"),
+    ({"circular": 1}, ValueError, "circular must be a bool"),
+    ({"circular": (True,)}, ValueError, "circular .* 2 grid axes, got 1"),
+    ({"circular": True, "is_causal": (False, True)}, ValueError, "circular and is_causal .* axis 1"),
+    ({"circular": True, "stride": 3}, ValueError, "circular axis .* axis 1 has length 8, stride 3"),
 ]
 
 
 @pytest.mark.parametrize(("changes", "error", "message"), BAD_NEIGHBORHOODS)
 def test_bad_neighborhoods_on_the_cpu(kernel, changes, error, message):
-    for earlier in ({}, {"kernel_size": (3, 3)}, {"is_causal": (False, False)}, EXTRAS):  # They must not vouch for it.
+    options = {"rpb": zeros(4, 5, 5), "key_padding_mask": zeros(2, 6, 8).bool(), "circular": True}
+    for earlier in (
+        {},
+        {"kernel_size": (3, 3)},
+        {"is_causal": (False, False)},
+        EXTRAS,
+        options,
+    ):  # None vouches for it.
         kernel.na2d(**good() | earlier)
     with pytest.raises(error, match=message):
         kernel.na2d(**good() | changes)

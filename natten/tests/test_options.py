@@ -1,11 +1,30 @@
 """The position bias, the padding mask and circular axes."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases import embedded, geometries
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, bind, check, force_tiles, internal, random_inputs, with_gradients
+from support import (
+    DTYPES,
+    assert_same_bits,
+    bind,
+    check,
+    deterministic,
+    force_tiles,
+    internal,
+    random_inputs,
+    with_gradients,
+)
+
+
+@pytest.fixture(params=["floats", "exact"])
+def either_sum(request):
+    """The two ways to sum the bias's gradient."""
+    with deterministic(request.param == "exact"):
+        yield
 
 
 def table(q, *window, dtype=torch.float32):
@@ -53,6 +72,7 @@ def test_all_options_at_once(kernel, device, dtype):
     check(kernel, inputs, (4, 3), -0.3, mask, stride=(3, 1), dilation=(1, 2), circular=True)
 
 
+@pytest.mark.usefixtures("either_sum")
 def test_wide_heads_and_offsets(kernel, triton_device, monkeypatch):
     force_tiles(kernel, monkeypatch, 32, 32, far=True)
     inputs = random_inputs(triton_device, (21,), heads=1, dim=136, dtype=torch.float16)
@@ -110,9 +130,10 @@ def test_a_frozen_bias_and_a_bias_trained_alone(kernel, device):
     rpb = table(q, 3)
     *others, grad_rpb = with_gradients(bind(kernel.na1d, 3), [q, k, v, rpb])
     torch.testing.assert_close(with_gradients(bind(kernel.na1d, 3, rpb=rpb), [q, k, v]), others)
-    assert_same_bits(with_gradients(lambda rpb: kernel.na1d(q, k, v, 3, rpb=rpb), [rpb])[1], grad_rpb)
+    torch.testing.assert_close(with_gradients(lambda rpb: kernel.na1d(q, k, v, 3, rpb=rpb), [rpb])[1], grad_rpb)
 
 
+@pytest.mark.usefixtures("either_sum")
 def test_the_bias_gradient_at_any_magnitude(kernel, device):
     inputs = random_inputs(device, (9,), dtype=torch.bfloat16)
     inputs.append(table(inputs[0], 3))
@@ -128,11 +149,15 @@ def test_the_bias_gradient_at_any_magnitude(kernel, device):
 
 
 @pytest.mark.gpu
-def test_the_bias_gradient_repeats_bit_for_bit(kernel):
+def test_the_bias_gradient_repeats_bit_for_bit_on_request(kernel):
     inputs = random_inputs("cuda", (56, 56), batch=16, heads=4, dim=32, dtype=torch.bfloat16)
     inputs.append(table(inputs[0], 7, 7))
-    first, *later = (with_gradients(bind(kernel.na2d, 7), inputs) for _ in range(4))
+    step = partial(with_gradients, bind(kernel.na2d, 7), inputs, inputs[:1])
+    in_any_order = step()[-1]
+    with deterministic():
+        first, *later = (step() for _ in range(4))
     assert_same_bits(later, [first] * 3)
+    assert (in_any_order - first[-1]).norm() < 1e-5 * first[-1].norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -141,9 +166,10 @@ def test_padded_keys_may_hold_anything(kernel, device, dtype):
     mask, rpb = padding(q), table(q, 3, 3)
     mask[:, 3:] = True
     function = bind(kernel.na2d, 3, key_padding_mask=mask, return_lse=True)
-    expected = with_gradients(function, [q, k, v, rpb])
-    k[mask], v[mask] = torch.nan, torch.inf
-    out, lse, _, grad_k, grad_v, _ = actual = with_gradients(function, [q, k, v, rpb])
+    with deterministic():
+        expected = with_gradients(function, [q, k, v, rpb])
+        k[mask], v[mask] = torch.nan, torch.inf
+        out, lse, _, grad_k, grad_v, _ = actual = with_gradients(function, [q, k, v, rpb])
     assert_same_bits(actual, expected)
     assert not any(x.any() for x in (out[:, 4:], grad_k[mask], grad_v[mask]))
     assert (lse[:, 4:] == -torch.inf).all()

@@ -41,6 +41,15 @@ def test_fullgraph_equals_eager(kernel, device, dynamic):
     torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(layer(kernel), arguments))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fullgraph_with_a_bias_padding_and_a_circular_axis(kernel, device, dynamic):
+    arguments = [*inputs(device), torch.randn(2, 5, 5, device=device)]
+    function = bind(kernel.na2d, 3, key_padding_mask=torch.rand(1, 4, 9, device=device) < 0.3, circular=(False, True))
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+    torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(function, arguments))
+
+
 def test_new_grids_settle_on_one_dynamic_graph(kernel):
     counter, module = CompileCounter(), kernel.NeighborhoodAttention2D(8, 2, 3, qk_scale=np.sqrt(0.3))
     compiled = torch.compile(module, fullgraph=True, backend=counter)
