@@ -58,6 +58,8 @@ def gpu_cases(suite: str) -> Iterator[Case]:
                 yield Case(kind, rows, dim, layout, clocks)
         if suite == "full":
             yield Case(kind, 51, 4096, served=True)
+            if kind.endswith("_norm"):  # Only one such row fits an SM.
+                yield Case(kind, 1792, 65536)
 
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import _tool
 import torch
+from cases import Case
 from torch.nn.functional import scaled_dot_product_attention
-from workloads import Case, workload
+from workloads import workload
 
 from hub_kernels.bench import Inputs, WrongResult
 from hub_kernels.bench.clocks import time_calls

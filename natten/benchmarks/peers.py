@@ -1,8 +1,9 @@
-"""What torch offers in place of neighborhood attention. Both read `[B, *grid, H, D]` through views."""
+"""What users could run in place of the fused kernels. All read `[B, *grid, H, D]` through views."""
 
 import math
 from collections.abc import Callable
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import pad
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 Sizes = tuple[int, ...]
 
+FULL_SDPA, FLEX, UNFUSED = "full SDPA", "FlexAttention", "unfused ops"
 BLOCK = 128  # FlexAttention's default
 
 
@@ -20,6 +22,17 @@ def heads_last(attention: Attention) -> Attention:
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = attention(*(x.flatten(1, -3).transpose(1, 2) for x in (q, k, v)))
         return out.transpose(1, 2).unflatten(1, q.shape[1:-2])
+
+    return run
+
+
+def two_ops(kernel: ModuleType, window: Sizes, dilation: Sizes) -> Attention:
+    """natten's unfused ops with a softmax between them, as NAF calls them."""
+    qk, av = (getattr(kernel.functional, f"na{len(window)}d_{name}") for name in ("qk", "av"))
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores = qk(q.movedim(-2, 1), k.movedim(-2, 1), window, dilation) * q.shape[-1] ** -0.5
+        return av(scores.softmax(-1), v.movedim(-2, 1), window, dilation).movedim(1, -2)
 
     return run
 

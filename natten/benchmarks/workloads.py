@@ -1,164 +1,99 @@
-"""natten's workloads and peers, for `hub-kernels bench`."""
+"""natten's workloads, for `hub-kernels bench`."""
 
 import math
-import runpy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import torch
-from peers import Attention, Sizes, flex, heads_last
+import unfused
+from cases import BACKBONE, CPU_CASES, GPU_CASES, SMALL, Case, Option, with_gradients
+from judges import Sample, dense
+from peers import FLEX, FULL_SDPA, UNFUSED, Attention, flex, heads_last, two_ops
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hub_kernels.bench import Inputs, Workload, WrongResult
-from hub_kernels.bench.workload import Clock, deterministically
-
-# From the source, so that the build under test does not judge itself.
-reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "natten" / "_reference.py"))
-
-FULL_SDPA = "full SDPA"
-# Of a token's norm, or of the RMS of those if that is larger. Rounding to bf16 costs about a third of its limit.
-MAX_TOKEN_ERROR = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 2e-5}
-REFERENCE_PAIRS = 2**27  # scores that the reference holds at once
-DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    batch: int
-    grid: Sizes
-    heads: int
-    head_dim: int
-    window: int | Sizes
-    stride: int | Sizes = 1
-    dilation: int | Sizes = 1
-    dtype: torch.dtype = torch.bfloat16
-    clocks: tuple[Clock, ...] = ("device",)
-    quick: bool = False
-    spread: float = 1.0  # the standard deviation of the scores
-    tasks: tuple[bool, ...] = (False, True)  # whether to train
-
-    @property
-    def geometry(self) -> list[Sizes]:
-        """The window, stride and dilation of each axis."""
-        return [(x,) * len(self.grid) if isinstance(x, int) else x for x in (self.window, self.stride, self.dilation)]
-
-
-GPU_CASES = [
-    Case("na-client-7", 1, (64, 64), 8, 64, 7, clocks=("device", "call"), quick=True),
-    Case("na-client-13", 1, (64, 64), 8, 64, 13),
-    Case("na-client-21", 1, (64, 64), 8, 64, 21),
-    Case("na-client-33", 1, (64, 64), 8, 64, 33, quick=True),
-    Case("na-backbone", 64, (56, 56), 4, 32, 7, quick=True),
-    Case("na-hourglass", 8, (128, 128), 4, 64, 7),
-    Case("na-dilated", 8, (128, 128), 4, 64, 7, dilation=4),
-    Case("na-volume", 1, (16, 64, 64), 8, 64, (3, 5, 5)),
-    Case("na-fp32", 1, (64, 64), 8, 64, 13, dtype=torch.float32),
-    Case("na-fp16", 1, (64, 64), 8, 64, 21, dtype=torch.float16, tasks=(False,)),
-    Case("na-huge-scores", 1, (64, 64), 8, 64, 21, spread=40.0, tasks=(False,)),
-    Case("na-sequence", 1, (32768,), 1, 128, 2048, quick=True),
-    Case("na-image", 1, (256, 256), 24, 128, 80, clocks=("call",)),
-    Case("na-image-strided", 1, (256, 256), 24, 128, 80, 16, clocks=("call",)),
-    Case("na-video", 1, (30, 48, 80), 24, 128, (18, 24, 24), clocks=("call",)),
-    Case("na-video-strided", 1, (30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), clocks=("call",)),
-]
-CPU_CASES = [
-    Case("na-small", 1, (32, 32), 2, 32, 7, dtype=torch.float32, quick=True),
-    Case("na-small-volume", 1, (6, 12, 12), 2, 32, (3, 5, 5), (1, 2, 2), (2, 1, 1), dtype=torch.float32),
-]
+from hub_kernels.bench import Inputs, Workload
+from hub_kernels.bench.workload import deterministically
 
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:
-    on_gpu = device.type == "cuda"
-    for case in GPU_CASES if on_gpu else CPU_CASES:
-        if case.quick or suite == "full":
-            peers = {FULL_SDPA: heads_last(scaled_dot_product_attention)}
-            if on_gpu and suite == "full":
-                window, stride, dilation = case.geometry
-                peers["FlexAttention"] = flex(case.grid, window, stride, dilation, device)
+    on_gpu, full = device.type == "cuda", suite == "full"
+    cases, base = (GPU_CASES, BACKBONE) if on_gpu else (CPU_CASES, SMALL)
+    legacy = full and hasattr(kernel.functional, "na2d_qk")  # The build under test may be an older one.
+    if legacy:
+        cases = cases + [replace(base, name=f"{base.name}-{x}", option=x, peers=()) for x in get_args(Option)]
+    for case in cases:
+        if case.quick or full:
+            window, stride, dilation = case.geometry
+            peers = {FULL_SDPA: heads_last(scaled_dot_product_attention)} if FULL_SDPA in case.peers else {}
+            if FLEX in case.peers and on_gpu and full:
+                peers[FLEX] = flex(case.grid, window, stride, dilation, device)
+            if UNFUSED in case.peers and legacy:
+                peers[UNFUSED] = two_ops(kernel, window, dilation)
             for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
-            if suite == "full" and case.head_dim == 128:  # the only rows that it changes
+            if full and (case.head_dim == 128 or case.option == "rpb"):  # the only rows that it changes
                 twin = workload(case, kernel, device, {}, train=True)
                 yield replace(twin, name=f"{twin.name}-deterministic", run=deterministically(twin.run))
+    if legacy:
+        yield from unfused.workloads(base, kernel, device)
 
 
 def workload(
     case: Case, kernel: ModuleType, device: torch.device, peers: dict[str, Attention], train: bool = False
 ) -> Workload:
-    """To train is to run forward and backward. The fourth input is then the output's gradient."""
+    """The inputs are q, k and v, then the bias table if there is one, and in training the output's gradient."""
     window, stride, dilation = case.geometry
-    attend, shape = kernel.neighborhood_attention_generic, (case.batch, *case.grid, case.heads, case.head_dim)
+    attend, rows = kernel.neighborhood_attention_generic, (case.batch, *case.grid, case.heads)
+    v_dim, biased, circular = case.v_dim or case.head_dim, case.option == "rpb", case.option == "circular"
+    padding = _padding(case, device) if case.option == "padded" else None
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, window, stride, dilation)
 
-    def inputs(count: int) -> list[Inputs]:
-        random = partial(torch.randn, shape, device=device, dtype=case.dtype)
-        return [(random() * case.spread, *(random() for _ in range(2 + train))) for _ in range(count)]
+    def with_option(q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None = None) -> Tensor:
+        return attend(q, k, v, window, stride, dilation, rpb=rpb, key_padding_mask=padding, circular=circular)
 
-    def task(attention: Attention) -> Callable[..., Any]:
-        return partial(_train, attention) if train else attention
+    def tokens(dim: int) -> Tensor:
+        if case.channels_first:
+            return random(case.batch, case.heads, dim, *case.grid).movedim((1, 2), (-2, -1))
+        return random(*rows, dim)
 
-    sizes = ["x".join(map(str, each)) for each in (case.grid, window, stride, dilation)]
+    def make_set() -> Inputs:
+        qkv = tokens(case.head_dim) * case.spread, tokens(case.head_dim), tokens(v_dim)
+        return *qkv, *([random(case.table)] if biased else []), *([tokens(v_dim)] if train else [])
+
+    def judge(*inputs: Tensor) -> Callable[[Any], float]:
+        sample = Sample(inputs[0], -2, biased)
+        operands, ignored = list(map(sample, inputs)), None if padding is None else padding[sample.rows]
+        grad = operands.pop() if train else None
+        return sample.judge(dense(operands, grad, case.geometry, ignored, circular))
+
+    def task(attention: Callable[..., Tensor]) -> Callable[..., Any]:
+        return partial(with_gradients, attention) if train else attention
+
+    random, elements = partial(torch.randn, device=device, dtype=case.dtype), math.prod(rows) * (case.head_dim + v_dim)
     return Workload(
         name=case.name + "-train" * train,
-        shape=f"B={case.batch} grid={sizes[0]} H={case.heads} D={case.head_dim} window={sizes[1]} stride={sizes[2]} "
-        f"dilation={sizes[3]} spread={case.spread:g} {DTYPE_NAMES[case.dtype]}",
-        inputs=inputs,
-        run=task(run),
-        judge=partial(_judge, case),
-        bytes=(8 if train else 4) * math.prod(shape) * case.dtype.itemsize,
+        shape=case.description,
+        inputs=lambda count: [make_set() for _ in range(count)],
+        run=task(with_option if case.option else plain),
+        judge=judge,
+        bytes=(4 if train else 2) * elements * case.dtype.itemsize,
         clocks=case.clocks[:1] if train else case.clocks,
         peers={name: task(peer) for name, peer in peers.items()},
-        flops=(14 if train else 4) * math.prod(shape) * math.prod(window),
+        flops=(7 if train else 2) * elements * math.prod(window),
         unjudged=[FULL_SDPA],
     )
 
 
-def _train(attention: Attention, q: Tensor, k: Tensor, v: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    out = attention(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, grad)
-
-
-def _judge(case: Case, *inputs: Tensor) -> Callable[[Any], float]:
-    """Judges every token of the first head of the first batch row, and of the last of the last."""
-    picks = sorted({(0, 0), (case.batch - 1, case.heads - 1)})
-
-    def pick(x: Tensor) -> Tensor:
-        return torch.stack([x[batch, ..., head, :] for batch, head in picks]).flatten(1, -2)[:, :, None].double()
-
-    expected, limit = _dense(case, *map(pick, inputs)), MAX_TOKEN_ERROR[case.dtype]
-
-    def error(results: Any) -> float:
-        worst = 0.0
-        for got, wanted in zip([results] if isinstance(results, Tensor) else results, expected, strict=True):
-            if got.shape != inputs[0].shape or got.dtype != case.dtype or not got.isfinite().all():
-                raise WrongResult(f"got {got.dtype} {list(got.shape)}, which must be finite and like the inputs")
-            norms = wanted.norm(dim=-1)
-            scale = norms.clamp(min=norms.square().mean().sqrt())
-            worst = max(worst, ((pick(got) - wanted).norm(dim=-1) / scale).max().item())
-        if worst > limit:
-            raise WrongResult(f"a token is off by {worst:.2g} of its norm; the limit is {limit}")
-        return worst
-
-    return error
-
-
-def _dense(case: Case, q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None = None) -> list[Tensor]:
-    leaves = [x.requires_grad_(grad is not None) for x in (q, k, v)]
-    tokens, outputs = q.shape[1], []
-    for queries in torch.arange(tokens, device=q.device).split(max(REFERENCE_PAIRS // tokens, 1)):
-        mask = reference["neighborhood_mask"](case.grid, *case.geometry, queries=queries)
-        keys = mask.any(0).nonzero().flatten()
-        out, _ = reference["masked_attention"](q[:, queries], k[:, keys], v[:, keys], mask[:, keys])
-        if grad is not None:
-            out.backward(grad[:, queries])
-        outputs.append(out.detach())
-    return [torch.cat(outputs, 1), *(x.grad for x in leaves if x.grad is not None)]
+def _padding(case: Case, device: torch.device) -> Tensor:
+    """A batch of images of different sizes: each fills from half to all of every axis."""
+    generator, padding = torch.Generator().manual_seed(0), torch.ones(case.batch, *case.grid, dtype=torch.bool)
+    for image in padding:
+        ends = (int(torch.randint(length // 2, length + 1, (), generator=generator)) for length in case.grid)
+        image[tuple(map(slice, ends))] = False
+    return padding.to(device)

@@ -97,7 +97,7 @@ def test_bad_neighborhoods_on_the_cpu(kernel, changes, error, message):
         {"is_causal": (False, False)},
         EXTRAS,
         options,
-    ):  # None vouches for it.
+    ):  # None may vouch.
         kernel.na2d(**good() | earlier)
     with pytest.raises(error, match=message):
         kernel.na2d(**good() | changes)

@@ -1,0 +1,77 @@
+"""Judging results against the reference in fp64."""
+
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from peers import Sizes
+from torch import Tensor
+
+from hub_kernels.bench import WrongResult
+
+# From the source, so that the build under test does not judge itself.
+reference = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "torch-ext/natten/_reference.py")))
+
+# Of a token's norm, or of the RMS of those if that is larger. Rounding to bf16 costs about a third of its limit.
+MAX_TOKEN_ERROR = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 2e-5}
+REFERENCE_PAIRS = 2**28  # scores that the reference holds at once
+
+
+class Sample:
+    """The first head of the first batch row and the last of the last, as a batch with one head.
+
+    With a bias table it is the last head of every batch row, since the table's gradient is a sum over them.
+    """
+
+    def __init__(self, like: Tensor, head_dim: int, biased: bool) -> None:
+        self.like, self.head_dim = like, head_dim
+        batch, last = len(like), like.shape[head_dim] - 1
+        self.picks = [(row, last) for row in range(batch)] if biased else sorted({(0, 0), (batch - 1, last)})
+        self.rows = [row for row, _ in self.picks]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim < self.like.ndim:  # the table
+            return x[-1:].double()
+        return torch.cat([x[row, None].narrow(self.head_dim, head, 1) for row, head in self.picks]).double()
+
+    def judge(self, expected: Sequence[Tensor]) -> Callable[[Any], float]:
+        dtype, limit = self.like.dtype, MAX_TOKEN_ERROR[self.like.dtype]
+
+        def error(results: Any) -> float:
+            worst = 0.0
+            for got, wanted in zip([results] if isinstance(results, Tensor) else results, expected, strict=True):
+                if self(got).shape != wanted.shape or got.dtype != dtype or not got.isfinite().all():
+                    raise WrongResult(f"got {got.dtype} {list(got.shape)}, which must be finite and like the inputs")
+                norms = wanted.norm(dim=-1)
+                scale = norms.clamp(min=norms.square().mean().sqrt())
+                worst = max(worst, ((self(got) - wanted).norm(dim=-1) / scale).max().item())
+            if worst > limit:
+                raise WrongResult(f"a token is off by {worst:.2g} of its norm; the limit is {limit}")
+            return worst
+
+        return error
+
+
+def dense(
+    operands: Sequence[Tensor], grad: Tensor | None, geometry: Sequence[Sizes], padding: Tensor | None, circular: bool
+) -> list[Tensor]:
+    """The output for q, k, v and perhaps a bias table, and then their gradients if there is a `grad`."""
+    q, k, v, *table = (x.requires_grad_(grad is not None) for x in operands)
+    grid, tokens, outputs = q.shape[1:-2], q.shape[1:-2].numel(), []
+    for queries in torch.arange(tokens, device=q.device).split(max(REFERENCE_PAIRS // (len(q) * tokens), 1)):
+        window = *geometry, False, queries, circular
+        mask = reference.neighborhood_mask(grid, *window)
+        keys = mask.any(0).nonzero().flatten()
+        out, _ = reference.masked_attention(
+            *(x.flatten(1, -3)[:, chosen] for x, chosen in ((q, queries), (k, keys), (v, keys))),
+            mask[:, keys],
+            bias=reference.position_bias(*table, grid, *window)[..., keys] if table else None,
+            key_padding_mask=None if padding is None else padding.flatten(1)[:, keys],
+        )
+        if grad is not None:
+            out.backward(grad.flatten(1, -3)[:, queries])
+        outputs.append(out.detach())
+    return [torch.cat(outputs, 1).unflatten(1, grid), *(x.grad for x in operands if x.grad is not None)]
