@@ -56,7 +56,7 @@ def source_set(project: Project) -> dict[str, bytes]:
 
 
 def as_edition_4(config: bytes, backend: str) -> bytes:
-    """crates.io's newest builder predates edition 5, which added three things to what these kernels use."""
+    """The builder of `.ci/setup` predates edition 5, which added three things to what these kernels use."""
     document: Any = tomlkit.parse(config).unwrap()
     del document["general"]["edition"]
     if "torch" in document:
@@ -125,7 +125,7 @@ def build(project: Project, backend: str, sources: dict[str, bytes]) -> Path:
             run(sys.executable, "setup.py", "build_kernel", f"--backends={backend}", cwd=folder)
         else:
             compile_library(project, backend, folder)
-        # The pinned builder no longer adds this package, which would hide natten's `natten.py`.
+        # The pinned builder does not add this package, which would hide natten's `natten.py`.
         (variant,) = (folder / "build").glob("torch*")
         shutil.rmtree(variant / project.module)
 

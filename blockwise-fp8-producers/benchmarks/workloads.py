@@ -12,8 +12,7 @@ import peers
 import torch
 from torch import Tensor
 
-from hub_kernels.bench import Inputs, Workload, WrongResult
-from hub_kernels.bench.workload import Clock
+from hub_kernels.bench import Clock, Inputs, Workload, WrongResult
 
 # From the source, so that the build under test does not judge itself.
 PACKAGE = Path(__file__).parents[1] / "torch-ext" / "blockwise_fp8_producers"

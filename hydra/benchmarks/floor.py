@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+BLOCK, PAGED_BLOCK = 512, 2048  # words. Larger blocks make up for the wait for a table's entry.
+
 
 @triton.jit
 def _read(
@@ -27,15 +29,15 @@ def _read(
     tl.store(sink, digest, digest == 0x7FC17FC1)
 
 
-def read(k: Tensor, v: Tensor, block: int = 512, warps: int = 4) -> None:
+def read(k: Tensor, v: Tensor) -> None:
     """`k` and `v` are `[B, Hkv, T, D]` with equal strides, and dense within a head."""
     k, v = (x.view(torch.int32).view(x.shape[0] * x.shape[1], -1) for x in (k, v))
     heads, words = k.shape
-    _read[triton.cdiv(words, block), heads](k, v, None, k.new_empty(1), k.stride(0), words, block, num_warps=warps)
+    _read[triton.cdiv(words, BLOCK), heads](k, v, None, k.new_empty(1), k.stride(0), words, BLOCK)
 
 
-def read_pages(k: Tensor, v: Tensor, table: Tensor, block: int = 2048) -> None:
-    """In the table's order. Its larger blocks make up for the wait for an entry."""
+def read_pages(k: Tensor, v: Tensor, table: Tensor) -> None:
+    """In the table's order."""
     k, v = (x.view(torch.int32).flatten(1) for x in (k, v))
     words = k.shape[1]
-    _read[triton.cdiv(words, block), table.numel()](k, v, table, k.new_empty(1), words, words, block)
+    _read[triton.cdiv(words, PAGED_BLOCK), table.numel()](k, v, table, k.new_empty(1), words, words, PAGED_BLOCK)

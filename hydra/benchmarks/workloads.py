@@ -10,8 +10,7 @@ from judges import gradient_judge, output_judge, reference
 from peers import decode_peers, draft_peers, last_keys, prefill_peers
 from torch import Tensor
 
-from hub_kernels.bench import Inputs, Workload
-from hub_kernels.bench.workload import Clock, deterministically
+from hub_kernels.bench import Clock, Inputs, Workload, deterministically
 
 DTYPE = torch.bfloat16
 

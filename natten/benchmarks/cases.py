@@ -8,7 +8,7 @@ import torch
 from peers import FLEX, FULL_SDPA, UNFUSED, Sizes
 from torch import Tensor
 
-from hub_kernels.bench.workload import Clock
+from hub_kernels.bench import Clock
 
 Option = Literal["rpb", "padded", "circular"]
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

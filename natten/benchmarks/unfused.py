@@ -37,8 +37,8 @@ def workloads(case: Case, kernel: ModuleType, device: torch.device) -> Iterator[
 def _workload(
     case: Case,
     name: str,
-    ours: Callable[..., Tensor],
-    exact: Callable[..., Tensor],
+    ours: Callable[..., Any],
+    exact: Callable[..., Any],
     shapes: list[tuple[int, ...]],
     device: torch.device,
     train: bool,
@@ -48,7 +48,7 @@ def _workload(
     # The backward pass reads the operands again and the result's gradient, and writes the operands' gradients.
     moved = 3 * sum(operands) + 2 * result if train else sum(operands) + result
     if train:
-        ours, exact = partial(with_gradients, ours), partial(with_gradients, exact)  # type: ignore[arg-type]
+        ours, exact = partial(with_gradients, ours), partial(with_gradients, exact)
 
     def make_set() -> Inputs:
         tensors = [torch.randn(shape, device=device, dtype=case.dtype) for shape in (shapes if train else shapes[:-1])]
@@ -56,7 +56,7 @@ def _workload(
 
     def judge(tensors: list[Tensor], *_: Tensor) -> Callable[[Any], float]:
         sample = Sample(tensors[0], 1, case.table in shapes)
-        expected: Any = exact(*map(sample, tensors))
+        expected = exact(*map(sample, tensors))
         return sample.judge(expected if train else [expected])
 
     return Workload(

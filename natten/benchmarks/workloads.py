@@ -15,8 +15,7 @@ from peers import FLEX, FULL_SDPA, UNFUSED, Attention, flex, heads_last, two_ops
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hub_kernels.bench import Inputs, Workload
-from hub_kernels.bench.workload import deterministically
+from hub_kernels.bench import Inputs, Workload, deterministically
 
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:

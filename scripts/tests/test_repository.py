@@ -110,8 +110,16 @@ def test_the_lock_covers_the_dependencies_by_name_and_version():
     assert [r.name for r in map(Requirement, wanted) if locked[r.name] not in r.specifier] == []
 
 
-@pytest.mark.parametrize("name", ["rings", "softmax", "forward", "backward"])
-def test_hydra_and_natten_have_the_same_hopper_pipeline(name):
-    """Each kernel stands alone, so it has its own copy."""
-    ours, theirs = (REPO / kernel / "torch-ext" / kernel / f"_hopper/{name}.py" for kernel in ("hydra", "natten"))
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(f"torch-ext/KERNEL/_hopper/{name}.py" for name in ("rings", "softmax", "forward", "backward")),
+        "torch-ext/KERNEL/_ranks.py",
+        "tests/cluster.py",
+        "tests/quick_interpreter.py",
+    ],
+)
+def test_hydra_and_natten_have_the_same_copy(path):
+    """Each kernel stands alone, so it has its own."""
+    ours, theirs = (REPO / kernel / path.replace("KERNEL", kernel) for kernel in ("hydra", "natten"))
     assert ours.read_text() == theirs.read_text()

@@ -1,4 +1,4 @@
-"""What hydra's and natten's functions for several GPUs have in common."""
+"""The examples of hydra's and natten's functions for several GPUs."""
 
 import os
 import shutil
@@ -9,12 +9,6 @@ from pathlib import Path
 import pytest
 
 REPO = Path(__file__).parents[2]
-KERNELS = ("hydra", "natten")
-
-
-@pytest.mark.parametrize("path", ["{0}/torch-ext/{0}/_ranks.py", "{0}/tests/cluster.py"])
-def test_both_have_the_same_copy(path):
-    assert len({(REPO / path.format(kernel)).read_text() for kernel in KERNELS}) == 1
 
 
 @pytest.mark.parametrize(("kernel", "line"), [("hydra", "put [24, 8320] bytes"), ("natten", "sent 49,152 bytes")])

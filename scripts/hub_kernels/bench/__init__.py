@@ -1,5 +1,5 @@
 """The benchmark harness. A kernel's `benchmarks/workloads.py` imports what it needs from here."""
 
-from .workload import Inputs, Workload, WrongResult
+from .workload import Clock, Inputs, Workload, WrongResult, deterministically
 
-__all__ = ["Inputs", "Workload", "WrongResult"]
+__all__ = ["Clock", "Inputs", "Workload", "WrongResult", "deterministically"]

@@ -40,7 +40,7 @@ def bench(
         files.write(json, results.to_json().encode())
     report.print_table(results, old)
     if plot:
-        files.write(plot, report.plot(results, plot.suffix[1:].lower()))
+        report.plot(results, plot)
     return not any(row.wrong for row in results.rows)
 
 

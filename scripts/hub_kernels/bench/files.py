@@ -38,11 +38,7 @@ def write(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def render(figure: "Figure", file_format: str) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=file_format, dpi=150)
-    return buffer.getvalue()
-
-
 def save_figure(figure: "Figure", path: Path) -> None:
-    write(path, render(figure, path.suffix[1:].lower()))
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=150)
+    write(path, buffer.getvalue())

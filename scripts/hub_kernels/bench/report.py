@@ -1,10 +1,12 @@
 """Results as a table and as a plot."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .files import render
+from .files import save_figure
 from .results import Results, Row
 
 
@@ -69,7 +71,7 @@ def _notes(results: Results, old: Results | None) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def plot(results: Results, file_format: str) -> bytes:
+def plot(results: Results, path: Path) -> None:
     """Each contender's time as a multiple of ours, one line per row."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -95,4 +97,4 @@ def plot(results: Results, file_format: str) -> bytes:
         axes.invert_yaxis()
         axes.grid(alpha=0.3)
         figure.legend(loc="outside lower center", ncols=4)
-        return render(figure, file_format)
+        save_figure(figure, path)
