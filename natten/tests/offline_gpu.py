@@ -128,7 +128,7 @@ def compile_hopper(kernel, driver):
 def repeat_addresses(kernel):
     """Results lie at the same address every time, which is another one for each dtype."""
     memory = cache(lambda dtype: torch.empty(2**22, dtype=dtype))
-    internal(kernel, "_launch").allocate = lambda shape, strides, dtype: memory(dtype).as_strided(shape, strides)
+    internal(kernel, "_runtime").allocate = lambda shape, strides, dtype: memory(dtype).as_strided(shape, strides)
 
 
 def launch_routes(kernel, driver):

@@ -61,15 +61,15 @@ def why_no_interpreter():
 
 
 def pretend_gpu(kernel, patch, capability):
-    calls, launch = internal(kernel, "_calls"), internal(kernel, "_launch")
+    calls, launch, runtime = (internal(kernel, name) for name in ("_calls", "_launch", "_runtime"))
     gpu = internal(kernel, "_tuning").Gpu(capability, 16)
     patch(calls, "known", {})
     patch(calls, "backend", lambda tensor: launch)
-    patch(launch, "describe", lambda device: gpu)
-    patch(launch, "current_device", lambda: -1)
+    patch(runtime, "describe", lambda device: gpu)
+    patch(runtime, "current_device", lambda: -1)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch(launch, "current_stream", lambda index: 0)
-    patch(launch, "allocate", poisoned)
+    patch(runtime, "current_stream", lambda index: 0)
+    patch(runtime, "allocate", poisoned)
 
 
 def poisoned(shape, strides, dtype):

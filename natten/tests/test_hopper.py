@@ -37,7 +37,7 @@ def large(heads=8, dim=128):
 @pytest.fixture
 def few_blocks(kernel, gpu_path, monkeypatch, request):
     """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
-    runtime, checker, attempts = internal(kernel, "_launch"), internal(kernel, "_self_check"), []
+    runtime, checker, attempts = internal(kernel, "_runtime"), internal(kernel, "_self_check"), []
     gpu, attempt = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.attempt
     monkeypatch.setattr(runtime, "describe", lambda device: gpu)
     monkeypatch.setattr(checker, "attempt", lambda *given: attempts.append(1) or attempt(*given))

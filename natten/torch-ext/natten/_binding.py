@@ -58,7 +58,7 @@ class Binding:
         problem = problem_of(spec, given, streamed, tf32, offsets is not None)
         problem = problem._replace(biased="table" in pointers, bias_gradient="bins" in pointers)
         variant = plan(problem, role, gpu)
-        if "bins" in pointers:
+        if variant.table and problem.bias_gradient:
             variant = replace(variant, table=replace(variant.table, copies=pointers["bins"].shape[1]))
         self.table = variant.table
         if any(reach(given[name], strides[name]) >= INT32_LIMIT for name in given):

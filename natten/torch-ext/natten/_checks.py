@@ -209,9 +209,13 @@ def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
     return sizes
 
 
-def _scale(scale: Any, q: Tensor) -> float:
+def check_scale_type(scale: Any) -> None:
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (float, int, Real))):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+
+
+def _scale(scale: Any, q: Tensor) -> float:
+    check_scale_type(scale)
     if not scale:
         return float(q.shape[-1]) ** -0.5
     if not MIN_SCALE < abs(float(scale)) < MAX_SCALE:

@@ -3,59 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _launch_bias, _plan_hopper, _self_check
+from . import _launch_bias, _plan_hopper, _runtime, _self_check
 from ._binding import Binding, Tensors, problem_of
-from ._device.merge import natten_merge
 from ._plan import SUMMARY
-from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis, power_of_two
-from ._tuning import Gpu, Role
+from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis
+from ._runtime import dense
+from ._tuning import Role
 from .context import are_deterministic_algorithms_enabled
-
-# The public equivalents each add a microsecond or more to a call.
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
-allocate = getattr(
-    torch._C._dynamo.guards,
-    "_empty_strided_cuda",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
-)
 
 # A split of the additional keys' gradients is worth a block if it has this many queries.
 QUERIES_PER_SPLIT = 256
-MERGE_ELEMENTS = 2048  # for each block
 SMALLEST_SCALE = 2.0**-126  # that is positive in fp32
 FORWARD = Role.FORWARD  # An enum's attributes are slow to read.
 
 
-@cache
-def describe(device: torch.device) -> Gpu:
-    properties: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip or properties.major < 8:
-        raise NotImplementedError(
-            f"query is on a {properties.name}, but natten needs an NVIDIA GPU of compute capability 8.0 or newer"
-        )
-    return Gpu((properties.major, properties.minor), properties.multi_processor_count)
-
-
-def tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    """The arguments of `allocate` for a contiguous tensor."""
-    return tuple(shape), torch.empty(shape, device="meta").stride(), dtype
-
-
 class Call:
     def __init__(self, spec: Spec, inputs: Inputs) -> None:
-        self.spec, self.index, self.gpu = spec, inputs.q.get_device(), describe(inputs.q.device)
+        self.spec, self.index, self.gpu = spec, inputs.q.get_device(), _runtime.describe(inputs.q.device)
         self.fp32 = inputs.q.dtype is torch.float32
         self.bindings: dict[tuple[Role, bool, bool], Binding] = {}
         self.made: Any = None  # the call on Hopper's kernels
@@ -73,22 +43,22 @@ class Call:
 
             kind = _launch_hopper.Backward if variant.transposed else _launch_hopper.Forward
             self.made = kind(self.spec, self.gpu, variant)
-        self.made.run(*arguments, current_stream(self.index))
+        self.made.run(*arguments, _runtime.current_stream(self.index))
         return True
 
     def launch(self, role: Role, spec: Spec, tensors: Any, splits: int = 1, exact: bool = False) -> Binding:
-        tf32 = self.fp32 and tf32_allowed()
+        tf32 = self.fp32 and _runtime.tf32_allowed()
         binding = self.bindings.get((role, tf32, exact))
         if binding is None:
             binding = self.bindings[role, tf32, exact] = Binding(role, spec, self.gpu, tensors, tf32, splits)
         if binding.blocks:
             if binding.table:
                 *first, rpb, q_offsets, k_offsets = tensors
-                copy = allocate((len(rpb) * binding.table.length,), (1,), torch.float32)
-                _launch_bias.copy_table(rpb, copy, binding.table, current_stream(self.index))
+                copy = _runtime.allocate((len(rpb) * binding.table.length,), (1,), torch.float32)
+                _launch_bias.copy_table(rpb, copy, binding.table, _runtime.current_stream(self.index))
                 tensors = *first, copy, q_offsets, k_offsets
             rest = binding.with_tensor_maps(tensors) if binding.maps else binding.rest
-            binding.launcher.launch(binding.blocks, current_stream(self.index), tensors, rest)
+            binding.launcher.launch(binding.blocks, _runtime.current_stream(self.index), tensors, rest)
         return binding
 
 
@@ -115,23 +85,23 @@ class Forward(Call):
         launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, None, *binding.rest)
 
         def run(q: int, k: int, v: int) -> tuple[Tensor, Tensor | None]:
-            if index != current_device():
+            if index != _runtime.current_device():
                 with torch.cuda.device(index):
                     return run(q, k, v)
-            out = allocate(*out_layout)
-            lse = allocate(*lse_layout) if lse_layout else None
+            out = _runtime.allocate(*out_layout)
+            lse = _runtime.allocate(*lse_layout) if lse_layout else None
             pointers = q, k, v, None, None, None, out.data_ptr(), None if lse is None else lse.data_ptr()
-            launch(blocks, current_stream(index), pointers + rest)
+            launch(blocks, _runtime.current_stream(index), pointers + rest)
             return out, lse
 
         return run
 
     def __call__(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
-        if self.index != current_device():
+        if self.index != _runtime.current_device():
             with torch.cuda.device(self.index):
                 return self(inputs)
         q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets = inputs
-        out, lse = allocate(*self.out), allocate(*self.lse) if self.lse else None
+        out, lse = _runtime.allocate(*self.out), _runtime.allocate(*self.lse) if self.lse else None
         if self.hopper and _self_check.attempt(out.device, self.specialised, self.hopper, inputs[:3], out, lse):
             return out, lse
         if q_offsets is not None:  # No block owns the padding after the last sequence.
@@ -156,19 +126,19 @@ class Backward(Call):
             self.grad_rpb = dense(inputs.rpb.shape, inputs.rpb.dtype)
 
     def run(self, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
-        if self.index != current_device():
+        if self.index != _runtime.current_device():
             with torch.cuda.device(self.index):
                 return self.run(inputs, outcome)
         q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets = inputs
-        grad_q, grad_k, grad_v = grads = [allocate(*layout) for layout in self.grads]
+        grad_q, grad_k, grad_v = grads = [_runtime.allocate(*layout) for layout in self.grads]
         fused = self.hopper and not _deterministic()
         if fused and _self_check.attempt(q.device, self.specialised, self.hopper, inputs, outcome, grads):
             return grads
         if q_offsets is not None:
             torch._foreach_zero_(grads)
-        summary = allocate(*self.summary)
+        summary = _runtime.allocate(*self.summary)
         exact = self.spec.rpb_gradient and _deterministic()
-        bins = allocate(*self.bins[exact]).zero_() if self.spec.rpb_gradient else None
+        bins = _runtime.allocate(*self.bins[exact]).zero_() if self.spec.rpb_gradient else None
         last, shared = (rpb, q_offsets, k_offsets), (outcome.grad_out, summary)
         tensors = q, k, v, extra_k, extra_v, padding, *outcome, grad_q, summary, bins, *last
         table = self.launch(Role.QUERIES, self.spec, tensors, exact=exact).table
@@ -176,8 +146,8 @@ class Backward(Call):
         if extra_k is not None and extra_v is not None:
             grads += self._extra_gradients(q, extra_k, extra_v, shared)
         if bins is not None and table:
-            grads.append(allocate(*self.grad_rpb))
-            _launch_bias.finish_gradient(bins, grads[-1], table, current_stream(self.index))
+            grads.append(_runtime.allocate(*self.grad_rpb))
+            _launch_bias.finish_gradient(bins, grads[-1], table, _runtime.current_stream(self.index))
         return grads
 
     def _extra_gradients(self, q: Tensor, k: Tensor, v: Tensor, shared: Tensors) -> list[Tensor]:
@@ -189,7 +159,7 @@ class Backward(Call):
             min(4 * self.gpu.multiprocessors // blocks, math.prod(grid) // max(QUERIES_PER_SPLIT, 4 * extras)), 1
         )
         line = (*(1 for _ in grid[1:]), extras)
-        sums = [allocate(*dense((batch * splits, *line, *x.shape[2:]), torch.float32)) for x in (k, v)]
+        sums = [_runtime.allocate(*dense((batch * splits, *line, *x.shape[2:]), torch.float32)) for x in (k, v)]
         spec = Spec((full_axis(),) * len(grid), self.spec.scale)
         tensors = q, k.unflatten(1, line), v.unflatten(1, line), None, *shared, *sums, None, None, None
         self.launch(Role.EXTRA_KEYS, spec, tensors, splits)
@@ -206,15 +176,3 @@ def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[...,
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:
     return Backward(spec, inputs).run
-
-
-def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    *shape, dim = outputs[0].shape
-    out, lse = outputs[0].new_empty(*shape, dim), outputs[0].new_empty(shape, dtype=torch.float32)
-    tile = min(power_of_two(dim), MERGE_ELEMENTS)
-    rows = MERGE_ELEMENTS // tile
-    with torch.cuda.device_of(out):
-        natten_merge[ceil_div(lse.numel(), rows), max(ceil_div(dim, tile), 1)](
-            tuple(outputs), tuple(x.contiguous() for x in lses), out, lse, lse.numel(), dim, rows, tile
-        )
-    return out, lse

@@ -20,7 +20,9 @@ MAX_FUSED_BRANCHES = 16
 def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     _check(outputs, lses)
     if _fusable(outputs, lses):
-        return _calls.backend(outputs[0]).merge(outputs, lses)
+        from . import _launch_merge  # imports Triton
+
+        return _launch_merge.merge(outputs, lses)
     dtype = _cpu.working_dtype(outputs[0])
     stacked = torch.stack([lse.to(dtype) for lse in lses])
     empty = stacked == -math.inf

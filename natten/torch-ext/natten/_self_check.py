@@ -53,7 +53,7 @@ def _compare(device: torch.device) -> None:
 
 def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
     """Both kinds' results for both passes, with whole, masked and partial tiles, and many work items for a block."""
-    from . import _launch, _launch_hopper
+    from . import _launch, _launch_hopper, _runtime
 
     generator, spec = torch.Generator(device).manual_seed(0), Spec((Axis(32, 16, 1, False), Axis(31, 1, 1, False)), 0.1)
     q, k, v, grad_out = torch.randn(4, 1, 37, 42, 2, 128, generator=generator, dtype=torch.bfloat16, device=device)
@@ -65,7 +65,7 @@ def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
     outcome = Outcome(out, lse, grad_out, None)
     expected = [out, lse, *backward.run(inputs, outcome)]
 
-    gpu, stream = forward.gpu._replace(multiprocessors=3), _launch.current_stream(forward.index)
+    gpu, stream = forward.gpu._replace(multiprocessors=3), _runtime.current_stream(forward.index)
     results = [torch.zeros_like(x) for x in expected]
     variants = [variant_of(spec.axes, 1, 128, transposed) for transposed in (False, True)]
     _launch_hopper.Forward(spec, gpu, variants[0]).run(inputs[:3], results[0], results[1], stream)

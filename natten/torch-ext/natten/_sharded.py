@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._checks import check_dense, check_fit, check_window
+from ._checks import check_dense, check_fit, check_same, check_scale_type, check_window
 from ._halo import Exchange, connect, cropped, padded, routes_of
 from ._problem import Axis
 from ._ranks import Ranks, Terms, tensor_terms
@@ -89,8 +89,7 @@ def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int
     _check_slab(tensors, axis)
     query, scale = call["query"], call["scale"]
     ranks.carrier("query", query)
-    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, Real)):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    check_scale_type(scale)
 
     device = query.device.type
     terms = {"the function": "sharded_na", "axis": str(axis), "the device of query": device}
@@ -110,8 +109,7 @@ def _check_slab(tensors: dict[str, Tensor], axis: int) -> None:
         check_dense(name, x)
         if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name} must be a plain tensor, such as a DTensor's to_local(); got a {type(x).__name__}")
-        if x.device != query.device:
-            raise ValueError(f"{name} and query must agree in the device, got {x.device} and {query.device}")
+        check_same("the device", name, x.device, "query", query.device)
     if not 4 <= query.ndim <= 6:
         raise ValueError(
             f"query must have shape [batch, *grid, heads, head_dim] with 1 to 3 grid axes, got {list(query.shape)}"

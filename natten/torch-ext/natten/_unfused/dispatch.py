@@ -38,7 +38,7 @@ def run(product: Product, *tensors: Any) -> Tensor:
     if call is None:
         from .launch import Call
 
-        call = _calls.remember(signature, Call(product, *tensors))
+        call = _calls.remember(signature, Call(product, *tensors[:2]))
     return call(*tensors)
 
 

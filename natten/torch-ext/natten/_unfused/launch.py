@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _launch
+from .. import _runtime
 from .._device.unfused import natten_scores, natten_table_sums, natten_weighted_sums
 from .._launcher import Launcher, Type, launcher_for
 from .._layouts import alignment_of, count_blocks, pointer_type, reach, stride_types, strides_of
@@ -21,27 +21,27 @@ NEAR = 2**29
 
 
 class Call:
-    def __init__(self, product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None) -> None:
-        self.product, self.index, self.gpu = product, x.get_device(), _launch.describe(x.device)
-        self.result, self.fp32 = _launch.dense(*product.result(x, y)), x.dtype is torch.float32
+    def __init__(self, product: Product, x: Tensor, y: Tensor | None) -> None:
+        self.product, self.index, self.gpu = product, x.get_device(), _runtime.describe(x.device)
+        self.result, self.fp32 = _runtime.dense(*product.result(x, y)), x.dtype is torch.float32
         self.bindings: dict[bool, tuple[Launcher, int, tuple[object, ...]]] = {}
 
     def __call__(self, x: Tensor, y: Tensor | None, rpb: Tensor | None) -> Tensor:
-        if self.index != _launch.current_device():
+        if self.index != _runtime.current_device():
             with torch.cuda.device(self.index):
                 return self(x, y, rpb)
-        kind, result = self.product.kind, _launch.allocate(*self.result)
+        kind, result = self.product.kind, _runtime.allocate(*self.result)
         if not x.numel():
             return result.zero_()
         if kind == TABLE:
             tensors: Any = x if len(x) == 1 else x.sum(0, keepdim=True, dtype=torch.float32), result
         else:
             tensors = (x, y, None if rpb is None else rpb.contiguous(), result) if kind == SCORES else (x, y, result)
-        tf32 = self.fp32 and _launch.tf32_allowed()
+        tf32 = self.fp32 and _runtime.tf32_allowed()
         if tf32 not in self.bindings:
             self.bindings[tf32] = self.bind(tensors, tf32)
         launcher, blocks, rest = self.bindings[tf32]
-        launcher.launch(blocks, _launch.current_stream(self.index), tensors, rest)
+        launcher.launch(blocks, _runtime.current_stream(self.index), tensors, rest)
         return result
 
     def bind(self, tensors: tuple[Any, ...], tf32: bool) -> tuple[Launcher, int, tuple[object, ...]]:
