@@ -18,6 +18,8 @@ from .numerics import INTERPRETED, LOG2E, dot, narrow
 BINS = tl.constexpr(16)
 HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
 RUN = tl.constexpr(BIAS_RUN)
+# The few sums of a small table may all cancel, and be left with the rounding of their terms, so that is added back.
+FEW_ENTRIES = tl.constexpr(100)
 COPIED, FINISHED = tl.constexpr(512), tl.constexpr(16)  # entries for a block of the small kernels
 
 
@@ -78,12 +80,12 @@ def add_gradient(
     EXACT: tl.constexpr = bins.dtype.element_ty == tl.int64
     ROWS: tl.constexpr = V.rows.size // RUN
     COLUMNS: tl.constexpr = V.columns.size // RUN
-    squares = narrow(grad_scores, DTYPE).reshape(ROWS, RUN, COLUMNS, RUN).permute(0, 2, 1, 3)
     cell, distance = tl.arange(0, RUN * RUN)[:, None], tl.arange(0, 2 * RUN)[None, :] - RUN
     diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 2.0**-HEADROOM if EXACT else 1.0, 0.0), DTYPE)
-    sums = dot(
-        squares.reshape(ROWS * COLUMNS, RUN * RUN), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V
-    )
+    rounded = narrow(grad_scores, DTYPE)
+    sums = dot(squares(rounded), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V)
+    if DTYPE != tl.float32 and V.table.shape.size < FEW_ENTRIES:
+        sums = dot(squares(narrow(grad_scores - rounded.to(tl.float32), DTYPE)), diagonals, sums, V)
     apart = terms(COLUMNS, RUN, V.columns, V)[None, :] - terms(ROWS, RUN, V.rows, V)[:, None]
     entry = in_order(first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance)
 
@@ -93,6 +95,13 @@ def add_gradient(
         sums = ((bits & ~((BINS - 1) << 27)) + (150 << 23)).to(tl.float32, bitcast=True).to(tl.int64)
         entry, wanted = entry + (bits >> 27 & (BINS - 1)) * V.table.shape.size, wanted & (bits & 255 << 23 != 0)
     tl.atomic_add(bins + entry, sums, wanted, sem="relaxed")
+
+
+@triton.jit
+def squares(tile: tl.tensor) -> tl.tensor:
+    """A row for each square of `RUN` queries by `RUN` keys."""
+    cut = tile.reshape(tile.shape[0] // RUN, RUN, tile.shape[1] // RUN, RUN).permute(0, 2, 1, 3)
+    return cut.reshape(tile.numel // (RUN * RUN), RUN * RUN)
 
 
 @triton.jit
