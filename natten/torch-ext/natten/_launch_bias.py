@@ -16,13 +16,13 @@ from ._plan import Table
 from ._problem import ceil_div
 
 # Blocks that add to a small table's gradient would queue for the same addresses, so it has several copies.
-SMALL_TABLE, COPIES = 2**14, 8
+CROWDED, COPIES = 2**14, 8
 # An exact sum has 24 bits to spare, and a query is part of one term at most.
 QUERIES_PER_COPY = 2**23
 
 
 def bins_for(rpb: Tensor, q: Tensor, exact: bool) -> tuple[tuple[int, ...], torch.dtype]:
-    copies = max(COPIES if rpb.numel() <= SMALL_TABLE else 1, ceil_div(math.prod(q.shape[:-2]), QUERIES_PER_COPY))
+    copies = max(COPIES if rpb.numel() <= CROWDED else 1, ceil_div(math.prod(q.shape[:-2]), QUERIES_PER_COPY))
     return (len(rpb), copies, BINS.value if exact else 1, rpb[0].numel()), torch.int64 if exact else torch.float32
 
 

@@ -11,6 +11,9 @@ from ._tiling import best_tiling, spans_axis
 
 # From this many keys on, a forward call lasts long enough to pay for encoding tensor maps on the host.
 LARGE_WINDOW = 2048
+# In a bias table with fewer entries, the gradient's sums may all cancel and be left with the rounding of their terms.
+# So a second product adds that back.
+SMALL_TABLE = 100
 
 
 class Role(IntEnum):
@@ -118,7 +121,8 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
         return Tiles(64, 32, 4, 3, False, six_blocks) if small else Tiles(64, 64, 4, 3, False, lean)
     if role is Role.QUERIES:
         if wasteful or (short and width < (64 if tma else 128)):
-            return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient else None)
+            one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= SMALL_TABLE
+            return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient and one_product else None)
         return Tiles(64, 64, 4, 2, tma, None if tma else lean)
     if width == 128:
         return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)

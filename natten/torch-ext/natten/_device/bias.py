@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .._plan import BIAS_RUN
+from .._tuning import SMALL_TABLE
 from .geometry import Block, Box, divide
 from .memory import in_order
 from .numerics import INTERPRETED, LOG2E, dot, narrow
@@ -18,8 +19,7 @@ from .numerics import INTERPRETED, LOG2E, dot, narrow
 BINS = tl.constexpr(16)
 HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
 RUN = tl.constexpr(BIAS_RUN)
-# The few sums of a small table may all cancel, and be left with the rounding of their terms, so that is added back.
-FEW_ENTRIES = tl.constexpr(100)
+FEW_ENTRIES = tl.constexpr(SMALL_TABLE)
 COPIED, FINISHED = tl.constexpr(512), tl.constexpr(16)  # entries for a block of the small kernels
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .._plan import Dim, Shape
 from .._problem import Axis, ceil_div, power_of_two
 from .._tuning import Gpu, precision
-from .products import GATHER, SCATTER, SCORES, Product
+from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
 TABLE_TILE = 2048  # weights that a block adds to its sums at a time
 # Limits for narrow heads, so that more blocks share a multiprocessor and wait for memory at once.
@@ -54,7 +54,8 @@ def plan(
     rows = (columns[0] // 2, *columns[1:]) if element_size == 4 and math.prod(columns) == 64 else columns
     tile = min(max(power_of_two(dim), 16), 256 // element_size)
     run = TABLE_TILE if len(axes) == 1 else 64
-    lean = gpu.capability == (9, 0) and element_size == 2 and dense and tile <= 32 and len(axes) < 3 and not far
+    simple = dense and len(axes) < 3 and not far and all(side >= axis.window for side, axis in zip(columns, axes))
+    lean = gpu.capability == (9, 0) and element_size == 2 and tile <= 32 and simple
     return Variant(
         rank=len(axes),
         windows=windows.sides,
@@ -71,7 +72,7 @@ def plan(
         columns=Shape.of(columns),
         lines=TABLE_TILE // run,
         run=run,
-        warps=4 if math.prod(columns) == 64 else 1,
+        warps=4 if math.prod(columns) == 64 or product.kind == TABLE else 1,
         registers=REGISTERS.get(product.kind) if lean else None,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
