@@ -67,6 +67,12 @@ def test_an_old_module_keeps_its_bias_and_its_padding(kernel, device):
     assert_as_plain(module, torch.randn(1, 4, 7, 24, device=device), 3, dilation=2, padded=(6, 7))
 
 
+def test_an_old_3d_module_keeps_its_first_axis(kernel):
+    old = Old(kernel_size_d=5, dilation_d=1, rpb=None)
+    module = kernelized(old, kernel.layers.NeighborhoodAttention, "cpu", Mode.TRAINING)
+    assert_as_plain(module, torch.randn(1, 6, 6, 7, 24), (5, 3, 3), dilation=(1, 2, 2))
+
+
 @pytest.mark.parametrize("attn_drop", [torch.nn.Dropout(1.0), 1.0], ids=["module", "rate"])
 def test_an_old_module_keeps_its_dropout(kernel, attn_drop):
     module = kernelized(Old(attn_drop=attn_drop), kernel.layers.NeighborhoodAttention, "cpu", Mode.TRAINING)

@@ -153,6 +153,29 @@ def test_only_a_guessed_bias_may_be_missing_from_a_checkpoint(kernel):
     assert_same_bits(guessed.rpb.data, table)
 
 
+def test_a_guessed_bias_on_the_meta_device_becomes_zeros(kernel):
+    with torch.device("meta"):
+        module = kernel.NeighborhoodAttention1D(dim=24, num_heads=2, kernel_size=3)
+    module.load_state_dict(old_checkpoint(), assign=True)
+    assert_same_bits(module.rpb.data, torch.zeros(2, 5))
+
+
+def test_the_first_axis_has_keywords_of_its_own(kernel):
+    module = kernel.NeighborhoodAttention3D(24, 2, 3, dilation=2, kernel_size_d=5, dilation_d=1)
+    assert (module.kernel_size, module.dilation, module.rpb.shape) == ((5, 3, 3), (1, 2, 2), (2, 9, 5, 5))
+    with pytest.raises(TypeError, match="kernel_size_d"):
+        kernel.NeighborhoodAttention2D(24, 2, 3, kernel_size_d=5)
+
+
+def test_a_subclass_may_use_the_legacy_attributes_names(kernel):
+    module, x = kernel.NeighborhoodAttention1D(24, 2, 3), torch.randn(1, 9, 24)
+    expected = module(x)
+    module.attn_drop, module.rpb, module.window_size = torch.nn.Dropout(0.5), torch.ones(7), 7
+    assert_same_bits(module(x), expected)
+    with pytest.raises(ValueError, match="must fit"):
+        module(x[:, :2])
+
+
 def test_the_positional_argument_that_was_dilation_is_stride(kernel):
     q, k, v = random_inputs("cpu", (12,))
     rpb = torch.randn(2, 5)

@@ -232,7 +232,7 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
         ("shape of key", {"key": x[..., :1, :], "value": x[..., :1, :]}),
         ("shape of value", {"value": x[..., :8]}),
         ("dtype of query", qkv(x.bfloat16())),
-        ("dtype of value", {"value": x.half()}),
+        ("value and query must agree in the dtype", {"value": x.half()}),
         ("on axis", {"axis": 1}),
         ("kernel_size", {"kernel_size": (3, 5)}),
         ("stride", {"stride": 2}),
@@ -246,13 +246,14 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
         ("additional_keys", {"additional_keys": x[:, 0], "additional_values": x[:, 0]}),
         ("key_padding_mask", {"key_padding_mask": x[..., 0, 0] > 0}),
         ("whether key needs a gradient", {"key": x.clone().requires_grad_()}),
-        ("key must have query's batch and grid", {"key": x[:, :3]}),
-        ("key_padding_mask must have query's", {"key_padding_mask": x[:, :3, :, 0, 0] > 0}),
+        ("value and key must agree in the length of axis 0", {"key": x[:, :3]}),
+        ("key_padding_mask must have shape", {"key_padding_mask": x[:, :3, :, 0, 0] > 0}),
         ("query must have shape", qkv(x[0, 0])),
         ("axis must be", {"axis": 2}),
         ("kernel_size must be at least 2", {"kernel_size": 1}),
     ]):  # fmt: skip
         refused([at % 3], ValueError, pattern, **changes)
+    refused([1], ValueError, "rpb must have shape", rpb=torch.zeros(2, 5, 4))  # and not just that the ranks differ
     refused([1], TypeError, "query must be a tensor", query=None)
     refused([2], TypeError, "scale must be a number", scale="1")
     refused([0], TypeError, "keyword argument 'window'", window=3)
@@ -261,6 +262,7 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
     everyone = range(3)
     refused(everyone, ValueError, "axis 0 has length 12 and kernel_size 13", kernel_size=(13, 3))
     refused(everyone, ValueError, "multiple of stride x dilation", kernel_size=5, stride=(5, 1), circular=True)
+    refused(everyone, NotImplementedError, "query must be bfloat16", **qkv(x.to(torch.int8)))
     refused(everyone, ValueError, "rpb must have shape", rpb=torch.zeros(2, 5, 4))
     refused(everyone, ValueError, "head dim", key=x[..., :8])
 

@@ -31,21 +31,28 @@ def check_neighborhood(
     backend: Any,
     kernel_schedule: Any,
 ) -> Spec:
+    spec = check_slab(inputs, scale, kernel_size, stride, dilation, is_causal, circular)
+    grid = inputs.q.shape[1:-2]
+    check_fit(spec.axes, grid)
+    # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
+    if backend is not None and any(axis.window < length for axis, length in zip(spec.axes, grid)):
+        _check_backend(backend, "fna")
+    _check_schedule(kernel_schedule)
+    return spec
+
+
+def check_slab(inputs: Inputs, scale: Any, *window: Any) -> Spec:
+    """What must hold for any part of a grid too."""
     _check_qkv(inputs, (4, 5, 6), "[batch, *grid, heads, head_dim] with 1 to 3 grid axes")
     grid = inputs.q.shape[1:-2]
     for index, length in enumerate(grid):
         check_same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
     _check_additional(inputs)
-    axes = check_window(len(grid), kernel_size, stride, dilation, is_causal, circular)
-    check_fit(axes, grid)
+    axes = check_window(len(grid), *window)
     if inputs.rpb is not None:
         check_bias("rpb", inputs.rpb, inputs.q, inputs.q.shape[-2], axes)
     if inputs.padding is not None:
         _check_padding(inputs.padding, inputs.q)
-    # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
-    if backend is not None and any(axis.window < length for axis, length in zip(axes, grid)):
-        _check_backend(backend, "fna")
-    _check_schedule(kernel_schedule)
     return Spec(axes, _scale(scale, inputs.q))
 
 
@@ -209,13 +216,9 @@ def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
     return sizes
 
 
-def check_scale_type(scale: Any) -> None:
+def _scale(scale: Any, q: Tensor) -> float:
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (float, int, Real))):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-
-
-def _scale(scale: Any, q: Tensor) -> float:
-    check_scale_type(scale)
     if not scale:
         return float(q.shape[-1]) ** -0.5
     if not MIN_SCALE < abs(float(scale)) < MAX_SCALE:

@@ -42,7 +42,7 @@ def attend(
     if _compiling():
         return _through_operator(check, tensors, settings)
     if _autocasting():
-        tensors = _autocast_inputs(tensors)
+        tensors = autocast_inputs(tensors)
     q, k, v, extra_k, extra_v, rpb, padding, q_offsets, _ = tensors
     # Not the settings themselves: lists have no hash, and True == 1 == 1.0, but only one of them is a stride.
     try:
@@ -93,7 +93,7 @@ def refuse_transforms() -> None:
         raise NotImplementedError("natten does not support torch.func transforms: use torch.autograd, and a batch dim")
 
 
-def _autocast_inputs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+def autocast_inputs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """The bias keeps its dtype, since it is added to scores in fp32."""
     return *[autocast(x) for x in tensors[:RPB]], *tensors[RPB:]
 
@@ -109,7 +109,7 @@ def autocast(x: Any) -> Any:
 def _through_operator(
     check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
-    inputs = Inputs(*_autocast_inputs(tensors))
+    inputs = Inputs(*autocast_inputs(tensors))
     spec = check(inputs, *settings)
     from . import _library  # needs a build
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import functional
 from ._checks import check_window
+from ._module_legacy import with_depth
 from ._problem import Axis
 
 
@@ -17,10 +18,14 @@ def forward(module: Any, x: Tensor) -> Tensor:
         raise ValueError(
             f"x must have shape [batch, *grid, {heads * head_dim}] with {rank} grid axes, got {list(x.shape)}"
         )
-    window = module.kernel_size, getattr(module, "stride", 1), module.dilation, getattr(module, "is_causal", False)
-    grid, rpb, rate = x.shape[1:-1], getattr(module, "rpb", None), _drop_rate(module)
+    # A subclass of natten's own modules may use the old attributes' names for something else.
+    old = module if getattr(module, "_legacy", True) else None
+    kernel_size = with_depth(module.kernel_size, getattr(old, "kernel_size_d", None))
+    dilation = with_depth(module.dilation, getattr(old, "dilation_d", None))
+    window = kernel_size, getattr(module, "stride", 1), dilation, getattr(module, "is_causal", False)
+    grid, rpb, rate = x.shape[1:-1], getattr(old, "rpb", None), _drop_rate(old)
 
-    pads = getattr(module, "window_size", None) is not None  # the mark of NATTEN's modules up to 0.15
+    pads = getattr(old, "window_size", None) is not None  # the mark of NATTEN's modules up to 0.15
     if pads:
         x = _padded(x, check_window(rank, *window))
     q, k, v = module.qkv(x).unflatten(-1, (3, heads, head_dim)).unbind(-3)

@@ -22,15 +22,20 @@ class Legacy(NamedTuple):
     attn_drop: float
 
 
+def with_depth(size: Any, depth: Any) -> Any:
+    """The 3-D module up to 0.15 has one size for its last two axes, and one that ends in `_d` for the first."""
+    return size if depth is None else (depth, size, size)
+
+
 def read_keywords(
-    kernel_size: Any, axes: tuple[Axis, ...], dim: Any, bias: Any, rel_pos_bias: Any, attn_drop: Any
+    kernel_size: Any, axes: tuple[Axis, ...], old_names: bool, bias: Any, rel_pos_bias: Any, attn_drop: Any
 ) -> Legacy | None:
-    """None for a call with no legacy keyword.
+    """None for a call with no legacy keyword. `old_names` is whether it has `dim`, or one that ends in `_d`.
 
     `bias` belongs to the releases up to 0.15, and `rel_pos_bias` to 0.17. Both have `dim` and `attn_drop`, so a call
     with only those is read as 0.15's if 0.15 had its window: a table of zeros does no harm to the other kind.
     """
-    if dim is None and bias is None and rel_pos_bias is None and attn_drop is None:
+    if not old_names and bias is None and rel_pos_bias is None and attn_drop is None:
         return None
     for name, flag in (("bias", bias), ("rel_pos_bias", rel_pos_bias)):
         if flag not in (None, False, True):
@@ -75,5 +80,5 @@ def check_saved_bias(module: Any, key: str, saved: Any) -> None:
         f"the checkpoint has a position bias, {key}, of shape {list(saved.shape)}, and this module has {mine}. "
         f"Construct it as NeighborhoodAttention{len(sizes)}D({module.embed_dim}, num_heads={saved.shape[0]}, "
         f"kernel_size={sizes}, dilation=..., rel_pos_bias=True), or with bias=True to also pad short inputs as NATTEN "
-        "0.15 did. Name the dilation: the fourth positional argument is now stride"
+        "0.15 did. Name the dilation: the fourth positional argument is stride"
     )

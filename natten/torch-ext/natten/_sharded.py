@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import check_dense, check_fit, check_same, check_scale_type, check_window
+from ._autograd import refuse_tangents
+from ._checks import check_fit, check_slab, check_window
+from ._dispatch import autocast_inputs, refuse_transforms
 from ._halo import Exchange, connect, cropped, padded, routes_of
-from ._problem import Axis
+from ._problem import Axis, Inputs
 from ._ranks import Ranks, Terms, tensor_terms
 from .functional import Sizes, neighborhood_attention_generic
 
@@ -82,14 +84,10 @@ def _axes(call: dict[str, Any]) -> tuple[Axis, ...]:
 
 
 def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int]:
-    """The terms cover all that `na2d` checks, except for what `_check_slab` does."""
-    tensors = {name: call[name] for name in (*SPLIT, *REPLICATED) if name in SPLIT[:3] or call[name] is not None}
-    if unknown := [name for name in call if name not in DEFAULTS]:
-        raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
-    _check_slab(tensors, axis)
+    """What this rank must have in common with the others, and its length."""
+    _check(call, axis)
     query, scale = call["query"], call["scale"]
     ranks.carrier("query", query)
-    check_scale_type(scale)
 
     device = query.device.type
     terms = {"the function": "sharded_na", "axis": str(axis), "the device of query": device}
@@ -103,22 +101,18 @@ def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int
     return terms, query.shape[1 + axis]
 
 
-def _check_slab(tensors: dict[str, Tensor], axis: int) -> None:
-    query = tensors["query"]
-    for name, x in tensors.items():
-        check_dense(name, x)
-        if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} must be a plain tensor, such as a DTensor's to_local(); got a {type(x).__name__}")
-        check_same("the device", name, x.device, "query", query.device)
-    if not 4 <= query.ndim <= 6:
-        raise ValueError(
-            f"query must have shape [batch, *grid, heads, head_dim] with 1 to 3 grid axes, got {list(query.shape)}"
-        )
-    if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < query.ndim - 3:
-        raise ValueError(f"axis must be one of the grid's axes, from 0 to {query.ndim - 4}, got {axis!r}")
-    for name, x in tensors.items():
-        slab = x.shape if name == "key_padding_mask" else x.shape[:-2]
-        if name in SPLIT and slab != query.shape[:-2]:
-            raise ValueError(
-                f"{name} must have query's batch and grid, {list(query.shape[:-2])}, got shape {list(x.shape)}"
-            )
+def _check(call: dict[str, Any], axis: int) -> None:
+    """All that one rank can check alone, before it sends anything."""
+    if unknown := [name for name in call if name not in DEFAULTS]:
+        raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
+    names = *SPLIT[:3], *REPLICATED, SPLIT[3]  # in the order of `Inputs`
+    for name in names:
+        kind = type(call[name])
+        if issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} must be a plain tensor, such as a DTensor's to_local(); got a {kind.__name__}")
+    tensors = *(call[name] for name in names), None, None
+    refuse_tangents(tensors)
+    refuse_transforms()
+    rank = len(check_slab(Inputs(*autocast_inputs(tensors)), call["scale"], *(call[name] for name in WINDOW)).axes)
+    if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < rank:
+        raise ValueError(f"axis must be one of the grid's axes, from 0 to {rank - 1}, got {axis!r}")
