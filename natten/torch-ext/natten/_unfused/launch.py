@@ -54,7 +54,8 @@ class Call:
         swept = given.get("k", given.get("tokens"))
         dim, heads_first = (1, False) if swept is None else (swept.shape[-1], swept.stride(-2) < swept.stride(-3))
         far = any(reach(x, strides_of(x)) >= NEAR for x in given.values())
-        variant = plan(self.product, dim, tensors[0].element_size(), alignment > 1, heads_first, far, tf32, self.gpu)
+        size, biased = tensors[0].element_size(), kind == SCORES and tensors[2] is not None
+        variant = plan(self.product, dim, size, biased, alignment > 1, heads_first, far, tf32, self.gpu)
 
         axes = tuple(
             (length, length, axis.window, axis.dilation, ceil_div(ceil_div(length, axis.dilation), side))

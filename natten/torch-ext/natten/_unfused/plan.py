@@ -12,7 +12,8 @@ from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
 TABLE_TILE = 2048  # weights that a block adds to its sums at a time
 # Limits for narrow heads, so that more blocks share a multiprocessor and wait for memory at once.
-REGISTERS = {SCORES: 128, GATHER: 80, SCATTER: 80}
+REGISTERS = {SCORES: 96, GATHER: 80, SCATTER: 80}
+REGISTERS_WITH_BIAS = 128
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,15 @@ class Variant:
 
 
 def plan(
-    product: Product, dim: int, element_size: int, dense: bool, heads_first: bool, far: bool, tf32: bool, gpu: Gpu
+    product: Product,
+    dim: int,
+    element_size: int,
+    biased: bool,
+    dense: bool,
+    heads_first: bool,
+    far: bool,
+    tf32: bool,
+    gpu: Gpu,
 ) -> Variant:
     axes, windows = product.axes, Shape.of(tuple(axis.window for axis in product.axes))
     columns = _sides(axes)
@@ -73,7 +82,7 @@ def plan(
         lines=TABLE_TILE // run,
         run=run,
         warps=4 if math.prod(columns) == 64 or product.kind == TABLE else 1,
-        registers=REGISTERS.get(product.kind) if lean else None,
+        registers=(REGISTERS_WITH_BIAS if biased else REGISTERS.get(product.kind)) if lean else None,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
         dependent_launch=gpu.capability == (9, 0),
