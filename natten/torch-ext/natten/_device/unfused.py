@@ -85,16 +85,23 @@ def natten_weighted_sums(
     columns = view(tokens, tokens_strides, block.batch, block.head, block.columns)
     acc = tl.zeros((V.rows.size, V.dim.tile), tl.float32)
     counts, total = count_pieces(block, V)
-    for piece in range(total):
-        fold = fold_piece(block, piece, counts, V)
-        pointers, met = locate_weights(source, fold, fold.met, V)
-        tile = tl.load(pointers, met, 0.0).reshape(fold.slots[0].shape)
-        if V.transposed:
-            tile = tile.T
-        for CORNER in tl.static_range(2**V.rank):
-            summands = load(columns, None, corner_box(block, fold, CORNER, V), block.part, V.columns, V.dim, V)
-            acc = dot(corner_weights(tile, fold, CORNER, V), summands, acc, V)
+    if V.peeled:
+        acc = add_piece(acc, source, columns, block, fold_piece(block, 0, counts, V), V)
+    for piece in range(1 if V.peeled else 0, total):
+        acc = add_piece(acc, source, columns, block, fold_piece(block, piece, counts, V), V)
     store(view(out, out_strides, block.batch, block.head, block.rows), block.box, block.part, acc, V.dim, V)
+
+
+@triton.jit
+def add_piece(acc: tl.tensor, source: View, columns: View, block: Block, fold: Fold, V: tl.constexpr) -> tl.tensor:
+    pointers, met = locate_weights(source, fold, fold.met, V)
+    tile = tl.load(pointers, met, 0.0).reshape(fold.slots[0].shape)
+    if V.transposed:
+        tile = tile.T
+    for CORNER in tl.static_range(2**V.rank):
+        summands = load(columns, None, corner_box(block, fold, CORNER, V), block.part, V.columns, V.dim, V)
+        acc = dot(corner_weights(tile, fold, CORNER, V), summands, acc, V)
+    return acc
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
 TABLE_TILE = 2048  # weights that a block adds to its sums at a time
 # Limits for narrow heads, so that more blocks share a multiprocessor and wait for memory at once.
-REGISTERS = {SCORES: 96, GATHER: 80, SCATTER: 80}
+REGISTERS = {SCORES: 96, GATHER: 80, SCATTER: 96}
 REGISTERS_WITH_BIAS = 128
 
 
@@ -37,6 +37,7 @@ class Variant:
     run: int
     warps: int
     registers: int | None
+    peeled: bool  # The first piece has code of its own, since only blocks at a border have more.
     precision: str
     heads_first: bool
     dependent_launch: bool
@@ -83,6 +84,7 @@ def plan(
         run=run,
         warps=4 if math.prod(columns) == 64 or product.kind == TABLE else 1,
         registers=(REGISTERS_WITH_BIAS if biased else REGISTERS.get(product.kind)) if lean else None,
+        peeled=lean and product.kind == SCATTER,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
         dependent_launch=gpu.capability == (9, 0),
