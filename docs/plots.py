@@ -51,7 +51,8 @@ def ratios(kernel: str) -> Figures:
     for cells in table(kernel):
         times = {title: number(cells[title]) for title in (ours, *others) if cells[title]}
         label = cells["Workload"] + (", eager call" if cells.get("Clock") == "call" else "")
-        found[label] = {title: times[title] / times[ours] for title in others if title in times}
+        if len(times) > 1:
+            found[label] = {title: times[title] / times[ours] for title in others if title in times}
     return found
 
 
