@@ -38,13 +38,22 @@ class Sample:
             return x[-1:].double()
         return torch.cat([x[row, None].narrow(self.head_dim, head, 1) for row, head in self.picks]).double()
 
+    def whole_shape(self, sample: Tensor) -> list[int]:
+        """Of the tensor that `sample` is taken from."""
+        heads = self.like.shape[self.head_dim]
+        if sample.ndim < self.like.ndim:
+            return [heads, *sample.shape[1:]]
+        shape = [len(self.like), *sample.shape[1:]]
+        shape[self.head_dim] = heads
+        return shape
+
     def judge(self, expected: Sequence[Tensor]) -> Callable[[Any], float]:
         dtype, limit = self.like.dtype, MAX_TOKEN_ERROR[self.like.dtype]
 
         def error(results: Any) -> float:
             worst = 0.0
             for got, wanted in zip([results] if isinstance(results, Tensor) else results, expected, strict=True):
-                if self(got).shape != wanted.shape or got.dtype != dtype or not got.isfinite().all():
+                if list(got.shape) != self.whole_shape(wanted) or got.dtype != dtype or not got.isfinite().all():
                     raise WrongResult(f"got {got.dtype} {list(got.shape)}, which must be finite and like the inputs")
                 got, wanted = self(got)[[0, -1]], wanted[[0, -1]]
                 norms = wanted.norm(dim=-1)

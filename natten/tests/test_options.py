@@ -128,9 +128,10 @@ def test_a_bias_of_minus_infinity_hides_a_key(kernel, device):
 def test_a_frozen_bias_and_a_bias_trained_alone(kernel, device):
     q, k, v = random_inputs(device, (9,), dtype=torch.float16)
     rpb = table(q, 3)
-    *others, grad_rpb = with_gradients(bind(kernel.na1d, 3), [q, k, v, rpb])
-    torch.testing.assert_close(with_gradients(bind(kernel.na1d, 3, rpb=rpb), [q, k, v]), others)
-    torch.testing.assert_close(with_gradients(lambda rpb: kernel.na1d(q, k, v, 3, rpb=rpb), [rpb])[1], grad_rpb)
+    with deterministic():
+        *others, grad_rpb = with_gradients(bind(kernel.na1d, 3), [q, k, v, rpb])
+        torch.testing.assert_close(with_gradients(bind(kernel.na1d, 3, rpb=rpb), [q, k, v]), others)
+        assert_same_bits(with_gradients(lambda rpb: kernel.na1d(q, k, v, 3, rpb=rpb), [rpb])[1], grad_rpb)
 
 
 @pytest.mark.usefixtures("either_sum")
