@@ -51,8 +51,7 @@ class Box:
             self.slots = _slots(stretches, inputs.rpb.shape[1:])
             near += inputs.rpb.flatten(1)[:, self.slots].unflatten(0, (self.kv_heads, -1))
         near.masked_fill_(hidden if inputs.padding is None else hidden | padded.mT, -math.inf)
-        self.lse = self.scores.logsumexp(-1, keepdim=True)
-        self.weights = self.scores.softmax(-1).masked_fill_(self.lse == -math.inf, 0)
+        self.weights = self.scores.softmax(-1).masked_fill_(self.scores.amax(-1, keepdim=True) == -math.inf, 0)
 
     def read(self, x: Tensor) -> Tensor:
         return x.flatten(1, -3).unflatten(2, (self.kv_heads, -1)).movedim(1, 3).to(self.dtype)
@@ -149,7 +148,7 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
     )
     for box in boxes(_unroll(spec, inputs), spec):
         add(out[box.queries], box.weights @ box.v)
-        add(lse[box.queries].zero_(), box.lse)
+        add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))
     return out, lse
 
 
