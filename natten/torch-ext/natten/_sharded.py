@@ -60,7 +60,7 @@ def sharded_na(
     lengths = ranks.agree(lambda: _describe(ranks, call, axis), query)
 
     # From here on, an error follows from what the ranks have in common, so they all raise it.
-    axes, dim = _axes(call), 1 + int(axis)
+    axes, dim = check_window(query.ndim - 3, *(call[name] for name in WINDOW)), 1 + int(axis)
     check_fit(axes, [*query.shape[1:dim], sum(lengths), *query.shape[dim + 1 : -2]])
     routes = routes_of(axes[axis], lengths, ranks.rank, query.device)
     tensors = {name: call[name] for name in SPLIT[1:] if call[name] is not None}
@@ -79,13 +79,9 @@ def sharded_na(
     return cropped(routes, dim, results).contiguous()
 
 
-def _axes(call: dict[str, Any]) -> tuple[Axis, ...]:
-    return check_window(call["query"].ndim - 3, *(call[name] for name in WINDOW))
-
-
 def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int]:
     """What this rank must have in common with the others, and its length."""
-    _check(call, axis)
+    axes = _check(call, axis)
     query, scale = call["query"], call["scale"]
     ranks.carrier("query", query)
 
@@ -93,7 +89,7 @@ def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int
     terms = {"the function": "sharded_na", "axis": str(axis), "the device of query": device}
     for name in (*SPLIT, *REPLICATED):
         terms |= tensor_terms(name, call[name], 1 + axis if name in SPLIT else None)
-    terms |= {name: str(values) for name, values in zip(WINDOW, zip(*_axes(call)))}
+    terms |= {name: str(values) for name, values in zip(WINDOW, zip(*axes))}
     terms |= {"scale": str(float(scale) if scale else None), "return_lse": str(bool(call["return_lse"]))}
     terms["autocast"] = str(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
     for name in ("key", "value"):
@@ -101,7 +97,7 @@ def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int
     return terms, query.shape[1 + axis]
 
 
-def _check(call: dict[str, Any], axis: int) -> None:
+def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
     """All that one rank can check alone, before it sends anything."""
     if unknown := [name for name in call if name not in DEFAULTS]:
         raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
@@ -113,6 +109,7 @@ def _check(call: dict[str, Any], axis: int) -> None:
     tensors = *(call[name] for name in names), None, None
     refuse_tangents(tensors)
     refuse_transforms()
-    rank = len(check_slab(Inputs(*autocast_inputs(tensors)), call["scale"], *(call[name] for name in WINDOW)).axes)
-    if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < rank:
-        raise ValueError(f"axis must be one of the grid's axes, from 0 to {rank - 1}, got {axis!r}")
+    axes = check_slab(Inputs(*autocast_inputs(tensors)), call["scale"], *(call[name] for name in WINDOW)).axes
+    if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < len(axes):
+        raise ValueError(f"axis must be one of the grid's axes, from 0 to {len(axes) - 1}, got {axis!r}")
+    return axes
