@@ -1,8 +1,8 @@
 """The producers' workloads, peers and floor, for `hub-kernels bench`."""
 
 import runpy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -31,6 +31,7 @@ KINDS = {
 }
 SINGLE_INPUT = [kind for kind, (_, inputs, _) in KINDS.items() if inputs == 1]
 LAYOUTS = {"row": "", "column": "-column", "packed_ue8m0": "-packed"}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Case:
     clocks: tuple[Clock, ...] = ("device",)
     served: bool = False
     """As in a model: each call follows a kernel that writes its first input, which is timed too."""
+    dtype: str = "bf16"
+    vector_dtype: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """More keywords for the producer. The peers take none, so such a case has no peers."""
 
     @property
     def name(self) -> str:
@@ -57,8 +62,6 @@ def gpu_cases(suite: str) -> Iterator[Case]:
                 yield Case(kind, rows, dim, layout, clocks)
         if suite == "full":
             yield Case(kind, 51, 4096, served=True)
-            if kind.endswith("_norm"):  # Only one such row fits an SM.
-                yield Case(kind, 1792, 65536)
 
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:
@@ -73,13 +76,18 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
     """A set of inputs is the op's tensors, its buffers by name, and the floor's source and target."""
     (op, inputs, vectors), layout = KINDS[case.kind], case.layout
     produce = getattr(kernel, f"{op}_fp8_block128_bf16")
+    if case.options:
+        produce = partial(produce, **case.options)
+    dtype, vector_dtype = DTYPES[case.dtype], DTYPES[case.vector_dtype or case.dtype]
     has_sum, groups = case.kind == "residual_rms", case.dim // 128
     row_bytes = (2 * inputs + 1 + 2 * has_sum) * case.dim + (groups if layout == "packed_ue8m0" else 4 * groups)
-    moved = case.rows * row_bytes + 2 * vectors * case.dim
+    moved = case.rows * row_bytes + vector_dtype.itemsize * vectors * case.dim
 
     def make_set() -> Inputs:
-        shapes = [(case.rows, case.dim)] * inputs + [(case.dim,)] * vectors
-        tensors = tuple(torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes)
+        tensors = (
+            *(torch.randn(case.rows, case.dim, device=device, dtype=dtype) for _ in range(inputs)),
+            *(torch.randn(case.dim, device=device, dtype=vector_dtype) for _ in range(vectors)),
+        )
         results = produce(*tensors, scale_layout=layout)
         buffers = dict(zip(("scale", "output", "residual_out"), reversed(results), strict=False))
         source = torch.empty(moved // 8, device=device, dtype=torch.int32).random_()
@@ -104,24 +112,24 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
         rivals["torch.compile"] = as_peer(peers.compiled(op, layout))
     return Workload(
         name=case.name,
-        shape=f"{case.rows}x{case.dim} bf16 {layout}",
+        shape=f"{case.rows}x{case.dim} {case.dtype} {layout}",
         inputs=lambda count: [make_set() for _ in range(count)],
         run=in_context(run),
-        judge=partial(_judge, op, layout, op == "quantize"),
-        peer_judge=partial(_judge, op, layout, False),
+        judge=partial(_judge, case, op == "quantize"),
+        peer_judge=partial(_judge, case, False),
         bytes=moved,
         clocks=case.clocks,
-        peers=rivals,
+        peers={} if case.options else rivals,
         floor=in_context(floor),
     )
 
 
-def _judge(
-    op: str, layout: str, exact: bool, tensors: Inputs, buffers: dict[str, Tensor], _: Inputs
-) -> Callable[[Any], float]:
+def _judge(case: Case, exact: bool, tensors: Inputs, buffers: dict[str, Tensor], _: Inputs) -> Callable[[Any], float]:
     """The error is the share of codes that differ from the reference's."""
-    packed = layout == "packed_ue8m0"
-    wanted_codes, wanted_scales = reference.quantize(reference.values(op, *tensors), packed)
+    op, packed = KINDS[case.kind][0], case.layout == "packed_ue8m0"
+    wanted_codes, wanted_scales = reference.quantize(reference.values(op, *tensors, **case.options), packed)
+    # Rounding a peak the other way moves it by a whole step of the input's type, and it may be rounded twice.
+    scale_error = 2 * torch.finfo(tensors[0].dtype).eps if case.options.get("round_intermediate") else MAX_SCALE_ERROR
 
     def error(results: Any) -> float:
         *total, codes, scales = results
@@ -135,7 +143,7 @@ def _judge(
             )
             off = (words[0] != words[1])[:, : wanted_scales.shape[1]]
         else:
-            off = ~((scales - wanted_scales).abs() <= (0 if exact else MAX_SCALE_ERROR) * wanted_scales)
+            off = ~((scales - wanted_scales).abs() <= (0 if exact else scale_error) * wanted_scales)
         if off.float().mean() > (MAX_SCALE_ERROR if packed and not exact else 0):
             raise WrongResult(f"{off.sum().item()} scales are wrong")
         steps = reference.steps_apart(codes, wanted_codes).unflatten(-1, (-1, 128)).masked_fill_(off[..., None], 0)

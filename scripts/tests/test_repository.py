@@ -88,6 +88,48 @@ def test_the_fp8_bench_script_prints_its_csv(checkout, monkeypatch):
     assert len(rows) == 12
 
 
+def test_hydras_shape_sweep_checks_and_times_its_cases(checkout):
+    code = """
+from bench_shapes import *
+from bench_shapes import _tool
+
+decoding, prefill = (list(rows.values()) for rows in TABLES.values())
+meter, kernel = Meter("hydra", torch.device("cpu")), _tool.load(_tool.KERNEL)
+assert all(ratio(case, kernel, meter, "SDPA") > 0 for case in (decoding[0][0][0], prefill[0][1][0]))
+print(*(case.batch * case.kv_heads * case.keys * 512 / 1e6 for row in decoding for case in row[-1]))
+"""
+    megabytes = run(sys.executable, "-c", code, cwd=checkout / "hydra/benchmarks").split()
+    assert {round(float(size)) for size in megabytes} <= {199, 200} and megabytes
+
+
+def test_the_fp8_option_sweep_judges_every_case_with_its_options(checkout):
+    code = """
+import pytest
+from bench_options import *
+from bench_options import _tool
+from hub_kernels.bench import WrongResult
+
+cpu, kernel = torch.device("cpu"), load_from(Project.open(_tool.KERNEL), "source", None)
+torch.manual_seed(0)
+for case in (case for kind in KINDS for cases in columns(kind, 2**17).values() for case in cases):
+    work = workload(case, kernel, cpu)
+    (inputs,) = work.inputs(1)
+    judge = work.judge(*inputs)
+    judge(work.run(*inputs))
+    if case.options:
+        with pytest.raises(WrongResult):
+            judge(workload(replace(case, options={}), kernel, cpu).run(*inputs))
+    print(inputs[0][0].dtype, inputs[0][-1].dtype, *case.options)
+"""
+    lines = run(sys.executable, "-c", code, cwd=checkout / "blockwise-fp8-producers/benchmarks")
+    assert set(lines.replace("torch.", "").splitlines()) == {
+        "bfloat16 bfloat16",
+        "float16 float16",
+        "bfloat16 float32",
+        *(f"bfloat16 bfloat16 {option}" for option in ("weight_offset", "limit", "round_intermediate")),
+    }
+
+
 @pytest.mark.parametrize("kernel", ["hydra", "overhead-mre"])
 def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
     """One of each kind, which must find its code unaided. `.ci/real_builder.py` tests all of them alone."""
