@@ -29,7 +29,7 @@ def decodes(shapes: Iterable[tuple[int, int, int]]) -> list[list[Case]]:
 def prefills(*shapes: tuple[int, int]) -> list[list[Case]]:
     """Forward and with backward, a case of each batch and number of tokens."""
     cases = [Case("prefill", batch, 32, tokens, prefill=True) for batch, tokens in shapes]
-    return [cases, [replace(case, train=True) for case in cases]]
+    return [cases, [replace(case, name="prefill-train", train=True) for case in cases]]
 
 
 # By the titles of a table's columns, its rows.
@@ -49,12 +49,19 @@ TABLES = {
 }
 
 
-def ratio(case: Case, kernel: ModuleType, meter: Meter, peer: str = PEER) -> float:
-    work = workload(case, kernel, meter.device)
-    (row,) = meter.measure(replace(work, peers={peer: work.peers[peer]}, floor=None))
-    if row.us is None or row.skipped_peers:
-        sys.exit(f"error: {row.shape}: {row.wrong or row.skipped_peers}")
-    return row.us / row.peers_us[peer]
+def cell(cases: list[Case], kernel: ModuleType, meter: Meter, peer: str = PEER) -> str:
+    """The range of the ratios. A case that the peer cannot run is left out, with a note."""
+    ratios = []
+    for case in cases:
+        work = workload(case, kernel, meter.device)
+        (row,) = meter.measure(replace(work, peers={peer: work.peers[peer]}, floor=None))
+        if row.us is None:
+            sys.exit(f"error: {case.name} {row.shape}: {row.wrong}")
+        if row.skipped_peers:
+            print(f"left out {case.name} {row.shape}: {peer}: {row.skipped_peers[peer]}", file=sys.stderr)
+        else:
+            ratios.append(row.us / row.peers_us[peer])
+    return f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else ""
 
 
 def main() -> None:
@@ -68,8 +75,7 @@ def main() -> None:
     for titles, rows in TABLES.items():
         print(f"\n| {' | '.join(titles)} |\n|---|" + "--:|" * (len(titles) - 1))
         for label, columns in rows.items():
-            cells = ([ratio(case, kernel, meter) for case in cases] for cases in columns)
-            print(f"| {label} |", *(f"{min(cell):.2f} to {max(cell):.2f} |" for cell in cells), flush=True)
+            print(f"| {label} |", *(f"{cell(cases, kernel, meter)} |" for cases in columns), flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ from bench_shapes import _tool
 
 decoding, prefill = (list(rows.values()) for rows in TABLES.values())
 meter, kernel = Meter("hydra", torch.device("cpu")), _tool.load(_tool.KERNEL)
-assert all(ratio(case, kernel, meter, "SDPA") > 0 for case in (decoding[0][0][0], prefill[0][1][0]))
+low, high = map(float, cell([decoding[0][0][0], prefill[0][1][0]], kernel, meter, "SDPA").split(" to "))
+assert 0 < low <= high
 print(*(case.batch * case.kv_heads * case.keys * 512 / 1e6 for row in decoding for case in row[-1]))
 """
     megabytes = run(sys.executable, "-c", code, cwd=checkout / "hydra/benchmarks").split()
