@@ -96,3 +96,9 @@ def select(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    yield
+    torch.cuda.empty_cache()
