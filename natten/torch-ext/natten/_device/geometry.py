@@ -219,12 +219,15 @@ def is_cut(spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def hide(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
-    """`x`, rows by columns, with `FILL` where the two do not meet.
+    """`x`, rows by columns, with `FILL` where the two do not meet. If every box gets a mask, it hides padding too.
 
-    A thread's columns have few distinct last coordinates. If `x` is a constant, the first `where` is thus nearly free.
+    A thread's columns have few distinct last coordinates. If `x` is a constant, the first `where` is thus nearly free,
+    and rows with the same last coordinate share the one for padding.
     """
     LAST: tl.constexpr = len(spans) - 1
     x = tl.where(meet_along(spans, box, SHAPE, LAST), x, FILL)
+    if SHAPE.padded and SHAPE.masks == "always":
+        x = tl.where(box.kept[None, :], x, FILL)
     if LAST > 0:
         met = meet_along(spans, box, SHAPE, 0)
         for AXIS in tl.static_range(1, LAST):

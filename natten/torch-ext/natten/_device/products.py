@@ -62,7 +62,7 @@ def visible_products(
     result = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
     if SHAPE.masks == "always":  # Starting the sums from the mask is cheaper than applying it to them.
         result = hide(result, HIDDEN, spans, box, SHAPE)
-    if SHAPE.padded:
+    elif SHAPE.padded:
         result = tl.where(box.kept[None, :], result, HIDDEN)
     result, columns = products(rows, source, boxes, box, part, result, SHAPE, V.qk, V)
     if SHAPE.masks == "edges":
