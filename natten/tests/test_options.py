@@ -176,6 +176,14 @@ def test_padded_keys_may_hold_anything(kernel, device, dtype):
     assert (lse[:, 4:] == -torch.inf).all()
 
 
+@pytest.mark.parametrize(("masks", "stride"), [("always", 1), ("edges", 1), ("never", (4, 8))])
+def test_padding_with_each_kind_of_window_mask(kernel, triton_device, monkeypatch, masks, stride):
+    """At a stride of the window, the boxes fit it exactly."""
+    force_tiles(kernel, monkeypatch, 32, 32, masks=masks)
+    inputs = random_inputs(triton_device, (8, 8), heads=1, dtype=torch.bfloat16)
+    check(kernel, inputs, (4, 8), -0.3, padding(inputs[0]), stride=stride)
+
+
 def test_padding_does_not_move_windows(kernel, device):
     mask = torch.tensor([[False, True, False, False, True, True, True]], device=device)
     out = kernel.na1d(*positions(device, 7), 3, key_padding_mask=mask)
