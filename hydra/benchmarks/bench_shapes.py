@@ -39,7 +39,7 @@ TABLES = {
         "Batch 9 to 13": decodes((batch, 32, 8) for batch in (9, 10, 12, 13)),
         "Batch 15 to 256": decodes((batch, 32, 8) for batch in (15, 19, 27, 33, 50, 100, 256)),
         "12 to 128 heads on 2 to 32, at batch 5 to 40": decodes([(40, 12, 2), (23, 28, 4), (7, 128, 8), (5, 32, 32)]),
-        "32 or 64 heads on 1, at batch 19 to 50": decodes([(19, 32, 1), (19, 64, 1), (50, 32, 1), (50, 64, 1)]),
+        "32 or 64 heads on 1, at batch 19 and 50": decodes([(19, 32, 1), (19, 64, 1), (50, 32, 1), (50, 64, 1)]),
     },
     ("Causal prefill", "Forward", "With backward"): {
         "256 to 512 tokens, at batch 1 to 4": prefills((1, 256), (3, 333), (4, 512)),
