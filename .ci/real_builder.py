@@ -19,7 +19,7 @@ import tomlkit
 from hub_kernels import project as projects
 from hub_kernels import toolchain
 from hub_kernels.project import Project
-from hub_kernels.testing import run_pytest
+from hub_kernels.testing import test_variant
 
 # Its sysroot is glibc 2.28, as manylinux_2_28 demands.
 CXX = "x86_64-conda-linux-gnu-g++"
@@ -144,7 +144,7 @@ def run_tests(project: Project, variant: Path) -> int:
     """Importing the variant itself would leave bytecode in it, which the builder uploads."""
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(variant, Path(folder, variant.name))
-        return run_pytest(project.path / "tests", [], {"KERNEL_VARIANT": str(copy), "PYTHONPATH": ""})  # no tool
+        return test_variant(project, copy, [], PYTHONPATH="")  # no tool
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ With a GPU for each process it uses NCCL. Otherwise it uses gloo, and they share
 """
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from kernels import get_local_kernel
 
+sys.dont_write_bytecode = True  # Writing it into the build can fail another rank's load.
 natten = get_local_kernel(Path(__file__).parent, backend="cuda" if torch.version.cuda else "cpu")
 gpus = torch.cuda.device_count()
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")

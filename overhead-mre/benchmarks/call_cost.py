@@ -19,7 +19,7 @@ from rounds import interleave
 
 from hub_kernels.bench.clocks import time_calls
 from hub_kernels.bench.files import check_plot, save_figure
-from hub_kernels.build import build
+from hub_kernels.build import build, precompile
 from hub_kernels.errors import ToolError
 from hub_kernels.load import load_artifact
 from hub_kernels.project import Project
@@ -64,6 +64,7 @@ def sample_processes(variant: Path, device: torch.device, processes: int, rounds
 
     Starting one takes far longer than measuring, so several start together. Each then measures while the others sleep.
     """
+    precompile(variant)
     context, together = multiprocessing.get_context("spawn"), min(MAX_WAITING, os.cpu_count() or 1)
     for done in range(0, processes, together):
         print(f"{done} of {processes} processes done", file=sys.stderr)

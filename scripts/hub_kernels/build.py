@@ -1,5 +1,6 @@
 """Development builds: the variant that kernel-builder would make, without Nix."""
 
+import compileall
 import json
 import sys
 from dataclasses import dataclass
@@ -70,6 +71,15 @@ def build(project: Project, backend: str | None = None) -> Build:
     if recipe and found and COMPILED_FROM not in found:
         print(f"Replacing the Nix build in {variant}, since its sources are newer", file=sys.stderr)
     return Build(variant, rebuilt=True)
+
+
+def precompile(variant: Path) -> None:
+    """Write the variant's bytecode, before several processes load it at once.
+
+    Python writes bytecode through temporary files, and the loader fails if one vanishes while it hashes the variant.
+    """
+    if not sys.dont_write_bytecode:
+        compileall.compile_dir(variant, quiet=2)  # The import reports a syntax error.
 
 
 def variant_files(project: Project, backend: str, recipe: Recipe | None, label: str = "dev") -> dict[str, bytes]:

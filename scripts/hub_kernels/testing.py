@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .build import build
+from .build import build, precompile
 from .project import Project
 
 NO_TESTS_SELECTED = 5  # pytest's exit status
@@ -15,7 +15,12 @@ MAX_WORKERS = 12
 
 
 def test_kernel(project: Project, arguments: Sequence[str]) -> int:
-    return run_pytest(project.path / "tests", arguments, {"KERNEL_VARIANT": str(build(project).variant)})
+    return test_variant(project, build(project).variant, arguments)
+
+
+def test_variant(project: Project, variant: Path, arguments: Sequence[str], **environment: str) -> int:
+    precompile(variant)
+    return run_pytest(project.path / "tests", arguments, {"KERNEL_VARIANT": str(variant), **environment})
 
 
 def run_pytest(folder: Path, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:

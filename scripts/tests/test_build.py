@@ -94,3 +94,22 @@ def test_the_test_command_reports_pytests_verdict(tool, toy, edit):
     assert result.status == 1
     assert "tests failed for toy-op" in result.err
     assert "no test was selected" in tool("test", "-k", "nothing").err
+
+
+LOADING_WRITES_NOTHING = """
+import os, pathlib, kernels
+
+def test_loading():
+    variant = pathlib.Path(os.environ["KERNEL_VARIANT"])
+    before = {path: path.stat().st_mtime_ns for path in variant.rglob("*")}
+    kernels.get_local_kernel(variant)
+    assert {path: path.stat().st_mtime_ns for path in variant.rglob("*")} == before
+"""
+
+
+def test_no_worker_writes_into_the_variant_that_the_others_hash(tool, toy, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    (toy / "tests/test_toy.py").write_text(LOADING_WRITES_NOTHING)
+    result = tool("test", "toy-op")
+    assert result.status == 0 and "1 passed" in result.out, result.out
