@@ -58,6 +58,7 @@ def test_allin1_on_the_wheel(call, wheel):
 
 
 def test_diffusers_takes_the_build_in_place_of_nattens_hub_kernel(call, repo, tmp_path):
-    copy = shutil.copytree(repo / "natten", tmp_path / "natten", ignore=shutil.ignore_patterns("build"))
+    ignored = shutil.ignore_patterns("build", "__pycache__", ".*")
+    copy = shutil.copytree(repo / "natten", tmp_path / "natten", ignore=ignored)
     build(Project.open(copy))
     assert call("ltx2", LOCAL_KERNELS=f"shi-labs/natten={copy}").startswith("agrees")

@@ -31,7 +31,8 @@ def hub():
 
 
 def test_publish_uploads_what_the_builder_would_and_the_card_and_the_benchmark_run(run, hub, built, kernel, tmp_path):
-    folder, variables = built / kernel, hub.environment(tmp_path)
+    folder = shutil.copytree(built / kernel, tmp_path / kernel)  # Other workers read the original.
+    variables = hub.environment(tmp_path)
     repo_id = Project.open(folder).general["hub"]["repo-id"]
     run("kernel-builder", "upload", folder, "--repo-id", "builder/kernel", **variables)
     run(sys.executable, "-m", "hub_kernels", "publish", folder, **variables)

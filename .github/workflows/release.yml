@@ -63,6 +63,8 @@ jobs:
 
       - name: Run all the tests that need no GPU against the build
         run: nix develop -L .#test --command python3 -P -m pytest tests -n auto
+        env:
+          PYTHONDONTWRITEBYTECODE: 1 # into the build, which other workers hash
 
       - uses: actions/upload-artifact@v4
         with:

@@ -5,6 +5,7 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from py_compile import PycInvalidationMode
 from typing import Any
 
 from .errors import ToolError
@@ -79,7 +80,8 @@ def precompile(variant: Path) -> None:
     Python writes bytecode through temporary files, and the loader fails if one vanishes while it hashes the variant.
     """
     if not sys.dont_write_bytecode:
-        compileall.compile_dir(variant, quiet=2)  # The import reports a syntax error.
+        # The import reports syntax errors. The default mode of a Nix shell would rewrite every file each time.
+        compileall.compile_dir(variant, quiet=2, invalidation_mode=PycInvalidationMode.TIMESTAMP)
 
 
 def variant_files(project: Project, backend: str, recipe: Recipe | None, label: str = "dev") -> dict[str, bytes]:

@@ -26,7 +26,7 @@ metadata.version = version
 
 @pytest.fixture
 def run(repo, toy, tmp_path):
-    shutil.copytree(repo / "scripts", tmp_path / "scripts", ignore=shutil.ignore_patterns("tests", ".*"))
+    shutil.copytree(repo / "scripts", tmp_path / "scripts", ignore=shutil.ignore_patterns("tests", "__pycache__", ".*"))
     shutil.copy(repo / "pyproject.toml", tmp_path)
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(SITE)
