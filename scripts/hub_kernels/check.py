@@ -45,7 +45,7 @@ if missing := [name for name in module.__all__ if not hasattr(module, name)]:
 """
 
 # A kernel's adapter to transformers may import it. The `load` check fails if loading the package imports the adapter.
-OPTIONAL_IMPORT = ("_transformers.py", "transformers")
+OPTIONAL_IMPORT = ("_transformers", "transformers")  # a module or a package, and what it may import
 
 
 def check_config(project: Project) -> Iterator[str]:
@@ -101,7 +101,7 @@ def check_imports(project: Project) -> Iterator[str]:
         for line, name in _absolute_imports(tree):
             if name == project.module:
                 yield f"{where}:{line}: import {name} relatively, since the loader renames the package"
-            elif name not in allowed and (where.name, name) != OPTIONAL_IMPORT:
+            elif name not in allowed and (Path(where.parts[2]).stem, name) != OPTIONAL_IMPORT:
                 yield f"{where}:{line}: {name} is not torch, triton, in the standard library or in python-depends"
     for where, tree in _parse(project, project.path / "tests"):
         for line, name in _absolute_imports(tree) if isinstance(tree, ast.AST) else ():
