@@ -15,6 +15,7 @@ from .recipe import Recipe
 from .variant import (
     COMPILED_FROM,
     COMPILED_WITH,
+    backend_metadata,
     changed_since_release,
     declared_metadata,
     digest,
@@ -89,10 +90,11 @@ def variant_files(project: Project, backend: str, recipe: Recipe | None, label: 
     sources = project.package_files()
     if "__init__.py" not in sources:
         raise ToolError(f"{project.package / '__init__.py'} is missing")
-    metadata = declared_metadata(project) | {"backend": {"type": backend}}
+    capabilities = recipe.capabilities if recipe else project.noarch_capabilities(backend)
+    archs = {"archs": capabilities} if capabilities else {}
+    metadata = declared_metadata(project) | {"backend": {"type": backend, **archs}}
     if recipe:
         metadata |= {COMPILED_FROM: hashes(_library_inputs(project, recipe)), COMPILED_WITH: settings(recipe)}
-        metadata["backend"] |= {"archs": recipe.capabilities} if recipe.capabilities else {}
 
     # The id names the module and its operators, so two different builds must never share one.
     unique = fingerprint({**sources, "": repr((metadata, recipe and recipe.variant)).encode()})
@@ -114,7 +116,7 @@ def _has_library(project: Project, recipe: Recipe, variant: Path, metadata: dict
         if "digest" in metadata and (changed := changed_since_release(project, metadata)) is not None:
             return not changed
         return all((project.path / name).stat().st_mtime <= library.stat().st_ctime for name in inputs)
-    built_for = metadata.get("backend", {}).get("archs", [])
+    built_for = backend_metadata(metadata).get("archs") or []
     same = metadata[COMPILED_FROM] == hashes(inputs) and metadata.get(COMPILED_WITH) == settings(recipe)
     return same and set(recipe.capabilities) <= set(built_for)
 

@@ -68,7 +68,7 @@ def check_config(project: Project) -> Iterator[str]:
     try:
         pin = re.search(r"github:huggingface/kernels/([0-9a-f]{40})", (project.path / "flake.nix").read_text("utf-8"))
         locked = json.loads((project.path / "flake.lock").read_bytes())["nodes"]["kernel-builder"]["locked"]["rev"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         yield f"cannot read the builder's pin from flake.nix and flake.lock: {error!r}"
     else:
         if pin is None or pin[1] != locked:

@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 
 from .build import default_backend
+from .config import read_toml
 from .errors import ToolError
 from .native import compile_library, settings
-from .project import Project, exclusive, fingerprint, read_toml, read_tree, remove_staging, write_tree
+from .project import Project, exclusive, fingerprint, read_tree, remove_staging, write_tree
 from .recipe import Recipe
 
 CONFIG = "library.toml"  # kernel-builder refuses unknown keys in build.toml

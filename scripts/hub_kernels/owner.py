@@ -17,8 +17,8 @@ NAME = r"(?!.*(--|\.\.))[A-Za-z0-9_]([\w.-]{0,94}\w)?"
 
 
 def declared_repo_id(project: Project) -> str:
-    hub = project.general.get("hub")
-    if not isinstance(hub, dict) or not isinstance(hub.get("repo-id"), str):
+    hub = project.general.get("hub", {})
+    if "repo-id" not in hub:
         raise ToolError(f"{project.path / 'build.toml'} has no [general.hub] repo-id: run `hub-kernels owner NAME`")
     return hub["repo-id"]
 
@@ -46,8 +46,6 @@ def set_owner(projects: Sequence[Project], owner: str) -> None:
             raise ToolError("the tool's bundled kernels cannot be edited: run this in a checkout, or use --repo-id")
         document: Any = tomlkit.parse(file.read_bytes().decode("utf-8-sig"))
         hub = document["general"].setdefault("hub", {})
-        if not isinstance(hub, dict):
-            raise ToolError(f"{file}: [general.hub] must be a table")
         hub["repo-id"] = f"{owner}/{str(hub.get('repo-id', project.name)).rpartition('/')[2]}"
         edited[file] = tomlkit.dumps(document).encode()
     for file, data in edited.items():

@@ -4,16 +4,15 @@ import ast
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import tempfile
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .config import read_build_toml
 from .errors import ToolError
 
 PACKAGE = Path(__file__).resolve().parent
@@ -26,15 +25,7 @@ class Project:
 
     @classmethod
     def open(cls, path: Path) -> "Project":
-        file = path / "build.toml"
-        config = read_toml(file)
-        general = config.get("general")
-        for key, kind in (("name", str), ("version", int), ("license", str), ("backends", list)):
-            if not isinstance(general, dict) or not isinstance(general.get(key), kind):
-                raise ToolError(f"{file}: [general] needs `{key}`, of type {kind.__name__}")
-            if key == "name" and not re.fullmatch(r"[a-z][a-z0-9-]*", general[key]):
-                raise ToolError(f"{file}: `name` must be lowercase letters, digits and dashes, got {general[key]!r}")
-        return cls(path.resolve(), config)
+        return cls(path.resolve(), read_build_toml(path / "build.toml"))
 
     @property
     def general(self) -> dict[str, Any]:
@@ -55,6 +46,10 @@ class Project:
     @property
     def noarch(self) -> bool:
         return "torch-noarch" in self.config
+
+    def noarch_capabilities(self, backend: str) -> list[str]:
+        """The GPUs that the loader is to accept for a variant without a library. An empty list stands for all."""
+        return self.config.get("torch-noarch", {}).get("cuda_capabilities", []) if backend == "cuda" else []
 
     @property
     def package(self) -> Path:
@@ -109,13 +104,6 @@ def root() -> Path:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hub-kernels"
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ToolError(f"cannot read {file}: {error} (it must be TOML, in UTF-8)") from None
 
 
 def read_tree(folder: Path) -> dict[str, bytes]:

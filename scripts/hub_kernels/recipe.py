@@ -36,17 +36,14 @@ class Recipe:
     def of(cls, project: Project, backend: str, for_any_gpu: bool = False) -> "Recipe":
         import torch
 
-        general = project.config.get("torch")
-        kernels = project.config.get("kernel", {})
-        if not isinstance(general, dict) or not isinstance(kernels, dict):
-            raise ToolError(f"{project.path / 'build.toml'} needs a [torch] or a [torch-noarch] section")
-        tables = {f"kernel.{n}": t for n, t in kernels.items() if isinstance(t, dict) and t.get("backend") == backend}
+        general = project.config["torch"]
+        tables = [table for table in project.config.get("kernel", {}).values() if table["backend"] == backend]
         if not tables:
             raise ToolError(f"{project.name} is a compiled kernel, and has no [kernel.*] section for {backend}")
         if backend == "cuda":
             cuda = toolchain.torch_cuda()
-            tables = {n: t for n, t in tables.items() if toolchain.numbers(t.get("cuda-minver", "0.0")) <= cuda}
-        sections = [_section(n, t, backend, for_any_gpu) for n, t in {"torch": general, **tables}.items()]
+            tables = [table for table in tables if toolchain.numbers(table.get("cuda-minver", "0.0")) <= cuda]
+        sections = [_section(table, backend, for_any_gpu) for table in (general, *tables)]
 
         declared = general.get("stable-abi")
         declared = declared.get(backend) if isinstance(declared, dict) else declared
@@ -75,17 +72,16 @@ class Recipe:
         return f"{framework}-{backend}-{platform.machine().replace('arm64', 'aarch64')}-{system}"
 
 
-def _section(name: str, table: Mapping[str, Any], backend: str, for_any_gpu: bool) -> Section:
-    def strings(key: str) -> list[str]:
-        value = table.get(key, [])
-        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            raise ToolError(f"build.toml: `{key}` in [{name}] must be a list of strings")
-        return value
-
-    sources = [os.path.normpath(source) for source in strings("src")]
+def _section(table: Mapping[str, Any], backend: str, for_any_gpu: bool) -> Section:
+    sources = [os.path.normpath(source) for source in table.get("src", [])]
     has_device_code = backend == "cuda" and any(source.endswith(".cu") for source in sources)
-    capabilities = toolchain.capabilities(strings("cuda-capabilities"), for_any_gpu) if has_device_code else []
-    return Section(sources, strings("include"), strings("cxx-flags"), strings("cuda-flags"), capabilities)
+    return Section(
+        sources=sources,
+        includes=table.get("include", []),
+        cxx_flags=table.get("cxx-flags", []),
+        cuda_flags=table.get("cuda-flags", []),
+        capabilities=toolchain.capabilities(table.get("cuda-capabilities"), for_any_gpu) if has_device_code else [],
+    )
 
 
 def _read(project: Project, name: str) -> bytes:

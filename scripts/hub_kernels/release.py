@@ -12,7 +12,7 @@ from .errors import ToolError
 from .owner import check_repo_id, declared_repo_id
 from .project import Project, exclusive, read_tree
 from .recipe import Recipe
-from .variant import COMPILED_FROM, changed_since_release, read_metadata, why_not_current
+from .variant import COMPILED_FROM, backend_metadata, changed_since_release, read_metadata, why_not_current
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def prepare(project: Project, repo_id: str | None) -> Release:
         files = {f"build/{v.name}/{name}": data for v in variants for name, data in read_tree(v).items()}
     files |= {f"benchmarks/{path.name}": path.read_bytes() for path in project.path.glob("benchmarks/benchmark*.py")}
     branch = project.general["hub"].get("branch") or f"v{project.general['version']}"
-    missing = sorted(set(project.backends) - {read_metadata(v).get("backend", {}).get("type") for v in variants})
+    missing = sorted(set(project.backends) - {backend_metadata(read_metadata(v)).get("type") for v in variants})
     return Release(repo_id, project.general["version"], branch, [v.name for v in variants], files, card, missing)
 
 

@@ -38,22 +38,31 @@ def read_metadata(variant: Path) -> dict[str, Any]:
     """Empty if it is missing or damaged."""
     try:
         metadata = json.loads((variant / "metadata.json").read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return metadata if isinstance(metadata, dict) else {}
+
+
+def backend_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
+    backend = metadata.get("backend")
+    return backend if isinstance(backend, dict) else {}
 
 
 def why_not_current(project: Project, variant: Path) -> str | None:
     """None for a whole build of today's Python sources. It compares contents, so a Nix build counts too."""
     metadata, files = read_metadata(variant), read_tree(variant)
     files = {name: data for name, data in files.items() if name not in ("metadata.json", "metadata.json.sigstore")}
-    if not metadata or "_ops.py" not in files or metadata.get("digest") not in (None, digest(files)):
+    backend = backend_metadata(metadata)
+    if "type" not in backend or "_ops.py" not in files or metadata.get("digest") not in (None, digest(files)):
         return "it is damaged, or was edited after it was built"
     for generated in ("_ops.py", f"{metadata.get('id')}.abi3.so"):
         files.pop(generated, None)
     sources = project.package_files()
     changed = sorted(name for name in files | sources if files.get(name) != sources.get(name))
     changed += [f"`{key}`" for key, value in declared_metadata(project).items() if metadata.get(key) != value]
+    if project.noarch and (backend.get("archs") or []) != project.noarch_capabilities(backend["type"]):
+        changed.append("`cuda_capabilities`")
     return f"{', '.join(changed)} changed since it was built" if changed else None
 
 

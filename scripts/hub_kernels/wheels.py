@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .build import choose_backend, variant_files
+from .config import read_toml
 from .errors import ToolError
-from .project import Project, fingerprint, read_toml, write_tree
+from .project import Project, fingerprint, write_tree
 from .recipe import Recipe
 
 CONFIG = "wheel.toml"  # kernel-builder refuses unknown keys in build.toml

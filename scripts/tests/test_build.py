@@ -40,10 +40,11 @@ def test_deleted_sources_leave_the_build(tool, toy):
 
 
 @pytest.mark.parametrize("name", ["__init__.py", "_ops.py", "metadata.json"])
-def test_a_damaged_build_is_repaired(tool, toy, name):
+@pytest.mark.parametrize("text", ["[]", '{"backend": 1}', pytest.param("[" * 100_000, id="deep")])
+def test_a_damaged_build_is_repaired(tool, toy, name, text):
     file = build(tool)[1] / name
     whole = file.read_bytes()
-    file.write_text("[]")
+    file.write_text(text)
     assert build(tool)[0] == "toy-op: built"
     assert file.read_bytes() == whole
 
@@ -64,9 +65,6 @@ def test_a_new_version_reaches_the_metadata(tool, toy, edit):
     ("old", "new", "message"),
     [
         ('["cpu", "cuda"]', '["cuda"]', "--backend cpu: toy-op declares only cuda"),
-        ("version = 1", 'version = "1"', "needs `version`"),
-        ("[general]", "[general", "cannot read"),
-        ('name = "toy-op"', 'name = "../toy"', "`name` must be"),
         ("[torch-noarch]", "[torch]", "compiled kernel"),
     ],
 )
