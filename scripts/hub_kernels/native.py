@@ -51,9 +51,13 @@ def settings(recipe: Recipe) -> str:
 
 def compile_library(recipe: Recipe, namespace: str) -> bytes:
     """The library, with its operators in `namespace`. Like Nix, it compiles in a folder with only the listed files."""
+    # What only the user can install is looked for first, before a download that would be in vain.
+    cxx = toolchain.find_cxx()
+    toolchain.find_python_headers()
     cuda = toolchain.find_cuda() if recipe.backend == "cuda" else None
     files = {**recipe.files, "torch-ext/registration.h": REGISTRATION}
     commands = dict(_compile_commands(recipe, cuda))
+    installed = _installed(cuda)
     store = cache_folder() / "objects"
     store.mkdir(parents=True, exist_ok=True)
 
@@ -63,7 +67,7 @@ def compile_library(recipe: Recipe, namespace: str) -> bytes:
 
         def make_object(source: str) -> str:
             command = commands[source]
-            target = store / f"{_object_key(source, files, command, namespace)}.o"
+            target = store / f"{_object_key(source, files, command, installed, namespace)}.o"
             if target.exists():
                 target.touch()
             else:
@@ -75,7 +79,7 @@ def compile_library(recipe: Recipe, namespace: str) -> bytes:
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(make_object, sorted(commands, key=lambda source: not source.endswith(".cu"))))
-        _run([toolchain.find_cxx(), "-shared", *objects, *_link_flags(cuda), "-o", "library"], folder, "link")
+        _run([cxx, "-shared", *objects, *_link_flags(cuda), "-o", "library"], folder, "link")
         library = (folder / "library").read_bytes()
     _prune(store)
     return library
@@ -83,15 +87,14 @@ def compile_library(recipe: Recipe, namespace: str) -> bytes:
 
 def _compile_commands(recipe: Recipe, cuda: Path | None) -> Iterator[tuple[str, list[str]]]:
     import torch
-    from torch.utils.cpp_extension import include_paths
 
     cxx = toolchain.find_cxx()
     common = ["-O3", "-DNDEBUG", f"-std=c++{17 if toolchain.numbers(torch.__version__) < (2, 12) else 20}"]
     common += ["-DPy_LIMITED_API=0x03090000", *(["-DCUDA_KERNEL", "-DUSE_CUDA=1"] if cuda else ["-DCPU_KERNEL"])]
     if recipe.stable_abi:
         common.append("-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*recipe.stable_abi))
-    for path in (*include_paths(), toolchain.find_python_headers(), *([cuda / "include"] if cuda else [])):
-        common += ["-isystem", str(path)]
+    for path in _system_headers(cuda):
+        common += ["-isystem", path]
     host = ["-fPIC"] if "clang" in toolchain.describe(cxx) else ["-fPIC", "-fno-gnu-unique"]
 
     for section in recipe.sections:
@@ -107,18 +110,33 @@ def _compile_commands(recipe: Recipe, cuda: Path | None) -> Iterator[tuple[str, 
                 yield source, [*nvcc, *flags, "--expt-relaxed-constexpr", "-DENABLE_FP8", *targets, *section.cuda_flags]
 
 
-def _object_key(source: str, files: Mapping[str, bytes], command: Sequence[str], namespace: str) -> str:
-    """A file is taken to include every file whose name it mentions, which errs towards compiling again."""
+def _system_headers(cuda: Path | None) -> list[str]:
+    from torch.utils.cpp_extension import include_paths
+
+    return [*include_paths(), str(toolchain.find_python_headers()), *([str(cuda / "include")] if cuda else [])]
+
+
+def _installed(cuda: Path | None) -> dict[str, str]:
+    """For each path of the toolchain that a command names, the versions there. Equal installations share objects."""
     import torch
 
+    compilers = [toolchain.find_cxx(), *([str(cuda / "bin/nvcc")] if cuda else [])]
+    versions = {compiler: toolchain.describe(compiler) for compiler in compilers}
+    headers = repr((torch.__version__, torch.version.git_version, sys.version, *versions.values()))
+    return versions | dict.fromkeys(_system_headers(cuda), headers)
+
+
+def _object_key(
+    source: str, files: Mapping[str, bytes], command: Sequence[str], installed: Mapping[str, str], namespace: str
+) -> str:
+    """A file is taken to include every file whose name it mentions, which errs towards compiling again."""
     inputs, pending = {}, [source]
     while pending:
         name = pending.pop()
         inputs[name] = files[name]
         pending += [other for other in files if other not in inputs and Path(other).name.encode() in files[name]]
     named = any(b"TORCH_EXTENSION_NAME" in data for data in inputs.values())
-    compilers = [toolchain.describe(compiler) for compiler in (command[0], toolchain.find_cxx())]
-    settings = source, command, compilers, torch.__version__, namespace if named else None
+    settings = source, [installed.get(word, word) for word in command], namespace if named else None
     return fingerprint({**inputs, "": repr(settings).encode()})
 
 

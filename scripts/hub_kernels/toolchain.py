@@ -10,21 +10,20 @@ import tempfile
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from pathlib import Path
 
+from .config import CAPABILITY
 from .errors import ToolError
 from .project import cache_folder, exclusive
 
 # kernel-builder's, for a section that declares none.
 DEFAULT_CAPABILITIES = ("7.5", "8.0", "8.6", "8.7", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1+PTX")
 FIRST_CUDA = {(10, 0): (12, 8), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
-CAPABILITY = re.compile(r"(\d+)\.(\d)([af]?)(\+PTX)?")
 
 
 def numbers(text: str) -> tuple[int, int]:
     """The major and the minor part of a version or a capability."""
-    match = re.match(r"(\d+)\.(\d+)", text) if isinstance(text, str) else None
+    match = re.match(r"(\d+)\.(\d+)", text)
     if match is None:
         raise ToolError(f"{text!r} is not a version like '12.8'")
     return int(match[1]), int(match[2])
@@ -43,10 +42,9 @@ def capabilities(declared: Sequence[str] | None, for_any_gpu: bool = False) -> l
     import torch
 
     chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
-    for capability in chosen or declared or ():
-        if not isinstance(capability, str) or not CAPABILITY.fullmatch(capability):
-            origin = "TORCH_CUDA_ARCH_LIST" if chosen else "cuda-capabilities"
-            raise ToolError(f"{origin}: {capability!r} is not like 8.0, 9.0a or 12.0+PTX")
+    for capability in chosen:
+        if not CAPABILITY.fullmatch(capability):
+            raise ToolError(f"TORCH_CUDA_ARCH_LIST: {capability!r} is not like 8.0, 9.0a or 12.0+PTX")
     if chosen:
         served = [c for c in (_as_declared(c, declared) if declared else c for c in chosen) if c]
         if not served:
@@ -93,8 +91,8 @@ def find_python_headers() -> Path:
 
 
 @cache
-def describe(compiler: str) -> str:
-    return subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+def describe(program: str) -> str:
+    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
 
 
 def find_cuda() -> Path:
@@ -129,12 +127,11 @@ def _download(release: str) -> Path:
     with exclusive(folder.parent):
         if folder.exists():
             return folder
-        if shutil.which("uv"):
+        # Nothing here may look pip up as a module. That switches off setuptools' distutils, which torch needs later.
+        if shutil.which("uv") and describe("uv"):  # A version manager's shim may have no uv behind it.
             installer = ["uv", "pip", "install", "--python", sys.executable]
-        elif find_spec("pip"):
-            installer = [sys.executable, "-m", "pip", "install"]
         else:
-            raise ToolError(f"found no nvcc, and no pip or uv to get it: set CUDA_HOME, or install {requirement}")
+            installer = [sys.executable, "-m", "pip", "install"]
         print(f"Found no nvcc. Installing one from PyPI into {folder}: 300 MB, once.", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder.parent) as staging:
             target = Path(staging, "toolkit")
@@ -143,7 +140,8 @@ def _download(release: str) -> Path:
             )
             if result.returncode:
                 raise ToolError(
-                    f"cannot install {requirement}; set CUDA_HOME to a CUDA toolkit instead\n{result.stderr}"
+                    f"cannot install {requirement} with pip or uv; set CUDA_HOME to a CUDA toolkit instead\n"
+                    f"{result.stderr.strip()}"
                 )
             target.rename(folder)
     return folder

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from kernels import get_local_kernel
 
+from hub_kernels import toolchain
 from hub_kernels.check import CHECKS
 from hub_kernels.project import Project
 
@@ -85,13 +86,16 @@ def test_a_killed_compiler_leaves_no_object_for_the_next_build(tool, toy, compil
 def test_a_missing_compiler(tool, toy, compiled, monkeypatch, command):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(toolchain, "find_cuda", lambda: pytest.fail("nvcc is fetched in vain"))
     assert one_line(tool(*command)) == "error: the C++ compiler 'c++' is not on the PATH: install g++, or set CXX"
     assert not (toy / "build").exists()
 
 
 def test_missing_python_headers(tool, compiled, monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
-    assert "has no Python.h" in one_line(tool(*BUILD))
+    monkeypatch.setattr(toolchain, "find_cuda", lambda: pytest.fail("nvcc is fetched in vain"))
+    for command in BUILD, ["bench"]:
+        assert "has no Python.h" in one_line(tool(*command))
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-8-sig", "\r\n")])

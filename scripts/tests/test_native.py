@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -137,7 +138,7 @@ def test_without_the_stable_abi_the_variant_names_torch(toy, edit):
         ('["csrc/include"]', '"csrc/include"', "`include` in [kernel.cpu] must be a list of strings"),
         ('backend = "cpu"', 'backend = "xpu"', "no [kernel.*] section for cpu"),
         ('"2.11"', '"9.1"', "needs torch 9.1 or later"),
-        ('"2.11"', "2.11", "is not a version"),
+        ('"2.11"', "2.11", "`stable-abi` in [torch] must be a version"),
     ],
 )
 def test_a_bad_config_builds_nothing(tool, toy, edit, old, new, message):
@@ -164,11 +165,43 @@ def test_nvcc_is_installed_once_and_whole(tmp_path, monkeypatch):
         return subprocess.CompletedProcess(command, statuses.pop(0), "", "no network")
 
     monkeypatch.setattr(subprocess, "run", install)
-    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("shutil.which", lambda name: None)
     with pytest.raises(ToolError, match="set CUDA_HOME"):
         toolchain._download("13.0.2")
     assert toolchain._download("13.0.2") == toolchain._download("13.0.2") == tmp_path / "hub-kernels/cuda-13.0.2"
     assert [command[-1] for command in commands] == ["cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.2"] * 2
+
+
+@pytest.mark.parametrize("uv", [None, "exit 127", "echo uv 1.0"])
+def test_nvcc_comes_from_a_uv_that_works_or_from_pip_which_is_never_imported(tmp_path, uv):
+    """Looking pip up as a module is enough to break setuptools, and with it torch's `cpp_extension`."""
+    (tmp_path / "pip").mkdir()
+    (tmp_path / "pip/__init__.py").touch()
+    (tmp_path / "pip/__main__.py").write_text("import os, sys\nos.makedirs(sys.argv[-2] + '/from pip')")
+    if uv:
+        (tmp_path / "uv").write_text(f'#!/bin/sh\n{uv}\n[ "$1" = --version ] || /bin/mkdir -p "$7/from uv"')
+        (tmp_path / "uv").chmod(0o755)
+    code = """
+from hub_kernels import toolchain
+(made,) = toolchain._download("0.0").iterdir()
+import setuptools
+print(made.name)
+"""
+    path = os.pathsep.join([str(tmp_path), str(Path(toolchain.__file__).parents[1])])
+    variables = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": path}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    assert printed == ("from uv\n" if uv == "echo uv 1.0" else "from pip\n")
+
+
+def test_an_equal_installation_elsewhere_compiles_nothing(tool, toy, tmp_path, monkeypatch):
+    variant, _ = build(tool)
+    shutil.rmtree(variant)
+    (tmp_path / "include").symlink_to(toolchain.find_python_headers())
+    monkeypatch.setattr(toolchain, "find_python_headers", lambda: tmp_path / "include")
+    assert build(tool)[1] == []
+    shutil.rmtree(variant)
+    monkeypatch.setattr(sys, "version", "Another Python")
+    assert build(tool)[1] == ["binding.cpp", "factor.cpp"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="manylinux")
