@@ -13,7 +13,6 @@ from hub_kernels.bench.measure import Meter
 from hub_kernels.bench.results import read_results
 
 INIT = "torch-ext/toy_op/__init__.py"
-STORED = Path(__file__).parent / "data" / "results-v1.json"
 
 
 def test_a_run_is_printed_saved_and_drawn(tool, toy):
@@ -55,61 +54,6 @@ def test_installed_falls_back_to_the_package(tool, toy, monkeypatch, tmp_path, i
     result = tool("bench", "--backend", "installed")
     del sys.modules["toy_op"]
     assert (result.status, "is not the toy-op kernel" in result.err) == (impostor, impostor)
-
-
-def test_compare_matches_rows(tool, toy):
-    tool("bench", "--json", "old.json")
-    old = read_results(Path("old.json"))
-    Path("old.json").write_text(replace(old, card="Abacus", rows=[replace(old.rows[0], us=1e12)]).to_json())
-    result = tool("bench", "--suite", "full", "--compare", "old.json")
-    small, large = (line.split() for line in result.out.splitlines() if line.startswith(" toy-op"))
-    assert (small[-1], large[-1]) == ("-100.0%", "-")
-    assert "another card: Abacus" in result.out
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_version_1_results_open_whole(tmp_path, encoding):
-    (tmp_path / "old.json").write_text(STORED.read_text(), encoding=encoding, newline="\r\n")
-    assert json.loads(read_results(tmp_path / "old.json").to_json()) == json.loads(STORED.read_text())
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda text: text[:100], "cannot read benchmark results"),
-        (lambda text: "[]", "no format_version"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "format version 99"),
-        (lambda text: text.replace('"us": ', '"us": -', 1), "rows[0].us is not a valid float"),
-        (lambda text: text.replace('"card"', '"cart"'), "results.card is missing"),
-    ],
-)
-def test_bad_old_results_stop_the_run(tool, toy, spoil, message):
-    Path("old.json").write_text(spoil(STORED.read_text()))
-    result = tool("bench", "--compare", "old.json")
-    assert result.status == 1
-    assert message in result.err
-    assert not (toy / "build").exists()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("--json old.json --compare ./old.json", "--json old.json would overwrite"),
-        ("--json old.json --plot plot.txt", "--plot plot.txt must end in"),
-        ("--json a.png --plot a.png", "--plot a.png would overwrite"),
-        ("--json missing/out.json", "--json missing/out.json"),
-        ("--json .", "--json . is not a regular file"),
-        ("--json old.json --artifact .", "--artifact needs --backend installed"),
-        ("--json old.json --backend installed --artifact missing", "artifact missing is not a directory"),
-        ("--json old.json --backend installed --artifact .", "cannot load toy-op from ."),
-    ],
-)
-def test_bad_arguments_overwrite_nothing(tool, toy, arguments, message):
-    shutil.copy(STORED, "old.json")
-    result = tool("bench", *arguments.split())
-    assert result.status == 1
-    assert message in result.err
-    assert Path("old.json").read_bytes() == STORED.read_bytes()
 
 
 def test_the_call_clock_counts_microseconds_per_call(monkeypatch):

@@ -2,6 +2,12 @@
 
 import io
 import os
+import stat
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,11 +20,15 @@ PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def check_destination(flag: str, path: Path) -> None:
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise ToolError(f"{flag} {path} is not a regular file")
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise ToolError(f"{flag} {path}: {target.parent} is not a writable directory")
+    """It makes a file there, since permissions do not tell: root has them all, even in /proc."""
+    with _blaming(flag, path):
+        target = Path(os.path.realpath(path))
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(target.stat().st_mode):
+                raise ToolError(f"{flag} {path} is not a regular file")
+            target.open("r+b").close()
+        with _partial(target) as partial:
+            partial.write_bytes(b"\n")
 
 
 def check_plot(path: Path) -> None:
@@ -27,18 +37,43 @@ def check_plot(path: Path) -> None:
     check_destination("--plot", path)
 
 
-def write(path: Path, data: bytes) -> None:
+def write(flag: str, path: Path, data: bytes) -> None:
     """An earlier file stays whole until the new one is."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    target = Path(os.path.realpath(path))
+    with _blaming(flag, path), _partial(target) as partial:
         partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        partial.replace(target)
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=150)
-    write(path, buffer.getvalue())
+    write("--plot", path, buffer.getvalue())
+
+
+def rescue(text: str) -> None:
+    """Keeps results that cannot go where --json asks: in a temporary file or, on a full disk, on standard error."""
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="bench-", suffix=".json", delete=False) as file:
+            file.write(text)
+    except OSError:
+        print(text, end="", file=sys.stderr)
+    else:
+        print(f"The results are kept in {file.name}", file=sys.stderr)
+
+
+@contextmanager
+def _partial(target: Path) -> Iterator[Path]:
+    partial = target.with_name(f".partial-{uuid.uuid4().hex}")
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _blaming(flag: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(f"{flag} {path} cannot be written: {error.strerror}") from None

@@ -65,6 +65,8 @@ def _notes(results: Results, old: Results | None) -> list[str]:
         notes.append(f"A large bf16 matmul runs at {results.matmul_tflops:,.0f} TFLOP/s on this card.")
     if old and old.card != results.card:
         notes.append(f"The old results are from another card: {old.card}.")
+    if old and {row.key for row in old.rows}.isdisjoint(row.key for row in results.rows):
+        notes.append("Nothing was compared: the old results have no row in common with these.")
     for row in results.rows:
         notes += [f"{row.workload}: {peer} was left out ({why})" for peer, why in row.skipped_peers.items()]
         notes += [f"{row.kernel} {row.workload}: wrong result: {row.wrong}"] if row.wrong else []

@@ -1,15 +1,18 @@
 """Benchmark results and their JSON form. Every released format version must stay readable."""
 
 import json
-import math
+import reprlib
+import sys
 import types
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from ..errors import ToolError
+from ..reading import read_at_most
 
 FORMAT_VERSION = 1
+MAX_KIB = 4096  # A row takes less than 1 KiB.
 
 
 @dataclass(frozen=True)
@@ -56,15 +59,21 @@ class Results:
 
 def read_results(path: Path) -> Results:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(read_at_most(path, kib=MAX_KIB))
         version = data.get("format_version") if isinstance(data, dict) else None
         if type(version) is not int or version < 1:
             raise ValueError("it has no format_version, so `bench --json` did not write it")
         if version > FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
-        return _parse(Results, data, "results")
-    except (OSError, ValueError) as error:
-        raise ToolError(f"cannot read benchmark results from {path}: {error}") from None
+            raise ValueError(
+                f"it has format version {reprlib.repr(version)}, and this release reads up to {FORMAT_VERSION}"
+            )
+        results = _parse(Results, data, "results")
+        if not results.card.isprintable():  # It is the only text of theirs that reaches the terminal.
+            raise ValueError(f"results.card is not printable: {reprlib.repr(results.card)}")
+        return results
+    except (OSError, ValueError, RecursionError) as error:
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ToolError(f"--compare: cannot read benchmark results from {path}: {why}") from None
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
@@ -82,9 +91,9 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
     if origin is list and isinstance(value, list):
         return [_parse(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):
-        return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if kind is float and type(value) in (int, float) and 0 <= value < math.inf:
+        return {key: _parse(arguments[1], item, f"{where}[{reprlib.repr(key)}]") for key, item in value.items()}
+    if kind is float and type(value) in (int, float) and 0 <= value <= sys.float_info.max:
         return float(value)
     if kind is not float and type(value) is kind:
         return value
-    raise ValueError(f"{where} is not a valid {kind.__name__}: {value!r:.40}")
+    raise ValueError(f"{where} is not a valid {kind.__name__}: {reprlib.repr(value)}")
