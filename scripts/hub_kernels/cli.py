@@ -141,10 +141,12 @@ def publish(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list, with no login or network.")] = False,
 ) -> None:
     """Check a kernel and its builds, and upload them to its version's branch on the Hub."""
-    from .publish import find_token, upload
+    from .publish import check_client, find_token, upload
     from .release import prepare
 
     (chosen,) = project.find([kernel])
+    if not dry_run:
+        check_client()
     release = prepare(chosen, repo_id)
     token = None if dry_run else find_token()
     typer.echo(f"{'Would upload' if dry_run else 'Uploading'} to {release.repo_id}, branch {release.branch}:")

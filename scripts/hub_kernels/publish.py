@@ -6,13 +6,25 @@ Every step can be repeated, and the builds arrive in one commit, so a failure ne
 import re
 from pathlib import PurePosixPath
 
+import huggingface_hub
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+from packaging.version import Version
 
 from .errors import ToolError
 from .release import Release
 
 REPO_TYPE = "kernel"
+OLDEST_CLIENT = "1.32"
 LOGIN = "run `hf auth login`, or set HF_TOKEN, with a token that may write"
+
+
+def check_client() -> None:
+    """An old client makes a kernel repo, and then refuses to write to it. The builder's shell has such a one."""
+    if Version(huggingface_hub.__version__) < Version(OLDEST_CLIENT):
+        raise ToolError(
+            f"publish needs huggingface_hub {OLDEST_CLIENT} or later, and this is {huggingface_hub.__version__}: "
+            "run it outside the Nix shell, or use `nix run .#build-and-upload`"
+        )
 
 
 def find_token() -> str:

@@ -143,6 +143,14 @@ def test_a_dry_run_needs_no_login_and_sends_nothing(tool, hub, monkeypatch, quic
     assert hub.requests == []
 
 
+def test_an_old_client_creates_nothing(tool, hub, monkeypatch, quick):
+    monkeypatch.setattr("huggingface_hub.__version__", "1.11.0")
+    result = tool("publish", "toy-op")
+    assert result.status == 1 and result.err.startswith("error: publish needs huggingface_hub 1.32 or later")
+    assert tool("publish", "toy-op", "--dry-run").status == 0
+    assert hub.requests == []
+
+
 @pytest.mark.parametrize(("token", "message"), [("hf_expired", "refused the login"), ("hf_é x", "not ASCII")])
 def test_a_refused_login(tool, hub, monkeypatch, quick, token, message):
     monkeypatch.setenv("HF_TOKEN", token)
