@@ -15,8 +15,9 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from barriers import barrier_faults
 from support import flip, force_path, import_package, internal, pretend_gpu, random_qkv
-from triton.backends.compiler import GPUTarget
+from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia import driver as nvidia
 
 
@@ -39,6 +40,15 @@ class Driver:
         nvidia.compile_module_from_src = lambda **source: self.utils
         nvidia.library_dirs = list
         nvidia.PyKernelArg = SimpleNamespace
+        load = triton.compiler.CompiledKernel._init_handles
+
+        def load_and_inspect(compiled):
+            fresh = compiled.module is None
+            load(compiled)
+            if fresh:
+                self.inspect(compiled)
+
+        triton.compiler.CompiledKernel._init_handles = load_and_inspect
 
     def load_binary(self, name, cubin, shared, device):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -47,6 +57,10 @@ class Driver:
             usage = subprocess.check_output(command, text=True)
         self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
         return 1, 2, 0, 0, 1024
+
+    def inspect(self, compiled):
+        if compiled.src.language is Language.GLUON:
+            self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -143,7 +157,7 @@ def compile_hopper(kernel, driver):
     )
     kernel.flash_attn_varlen_func(*packed, cu, cu, 64, 64, softcap=5.0)
     kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64).sum().backward()
-    return [entry for entry in driver.loaded if "hopper" in entry["name"]]
+    return [entry for entry in driver.loaded if "barriers" in entry]
 
 
 def launch_routes(kernel, driver):

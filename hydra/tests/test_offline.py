@@ -48,9 +48,19 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
         assert not any(entry["spilled"] for entry in loaded["resident"])
 
 
-def test_the_hopper_kernels_compile_without_spills(kernel):
+@pytest.fixture(scope="module")
+def gluon(kernel):
     loaded = offline(kernel, 90, "compile_hopper")
-    forward, backward = ([x["spilled"] for x in loaded if x["name"].endswith(name)] for name in ("forward", "backward"))
+    return loaded
+
+
+def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
+    assert min(entry["barriers"] for entry in gluon) >= 16
+    assert [(entry["name"], fault) for entry in gluon for fault in entry["barrier_faults"]] == []
+
+
+def test_the_hopper_kernels_compile_without_spills(gluon):
+    forward, backward = ([x["spilled"] for x in gluon if x["name"].endswith(name)] for name in ("forward", "backward"))
     assert (len(forward), len(backward)) == (5, 2)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128

@@ -17,8 +17,9 @@ from unittest import mock
 
 import torch
 import triton
+from barriers import barrier_faults
 from support import bind, import_package, internal, pretend_gpu, random_inputs, with_gradients
-from triton.backends.compiler import GPUTarget
+from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia import driver as nvidia
 
 
@@ -41,6 +42,15 @@ class Driver:
         nvidia.compile_module_from_src = lambda **source: self.utils
         nvidia.library_dirs = list
         nvidia.PyKernelArg = SimpleNamespace
+        load = triton.compiler.CompiledKernel._init_handles
+
+        def load_and_inspect(compiled):
+            fresh = compiled.module is None
+            load(compiled)
+            if fresh:
+                self.inspect(compiled)
+
+        triton.compiler.CompiledKernel._init_handles = load_and_inspect
 
     def load_binary(self, name, cubin, shared, device):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -49,6 +59,10 @@ class Driver:
             usage = subprocess.check_output(command, text=True)
         self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
         return 1, 2, 0, 0, 1024
+
+    def inspect(self, compiled):
+        if compiled.src.language is Language.GLUON:
+            self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -122,7 +136,7 @@ def compile_hopper(kernel, driver):
     train(bind(kernel.na3d, (18, 24, 24), (16, 8, 8)), (18, 24, 24), dim=128)
     train(bind(kernel.na1d, 300, return_lse=True), (300,), dim=128, kv_heads=1, dtype=torch.float16)
     kernel.na2d(*random_inputs("cpu", (40, 40), dim=256, dtype=torch.bfloat16), 33, is_causal=True)
-    return [entry for entry in driver.loaded if "hopper" in entry["name"]]
+    return [entry for entry in driver.loaded if "barriers" in entry]
 
 
 def repeat_addresses(kernel):

@@ -28,6 +28,7 @@ from .rings import (
     await_item,
     barrier,
     claim,
+    close,
     fill,
     next_item,
     product_layout,
@@ -79,6 +80,7 @@ def backward(job: keys.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> No
          (produce, (job, maps, queue, rings, V))],
         [4, 1], [232, 40],
     )  # fmt: skip
+    close((rings.tickets, rings.k, rings.v, rings.q, rings.d_out, rings.d_scores))
 
 
 @gluon.jit

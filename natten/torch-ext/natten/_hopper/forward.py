@@ -21,6 +21,7 @@ from .rings import (
     announce,
     as_operand,
     await_item,
+    close,
     next_item,
     product_layout,
     release,
@@ -58,6 +59,7 @@ def forward(job: queries.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> 
         [4, 1],
         [232, 40],
     )
+    close(rings)
 
 
 @gluon.jit

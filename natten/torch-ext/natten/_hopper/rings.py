@@ -65,6 +65,25 @@ def ring_of(slots: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: 
 
 
 @gluon.jit
+def close(rings: gl.tuple) -> None:
+    """Invalidate the barriers, which a kernel must do last, for every ring that it made.
+
+    Triton reuses a buffer's memory after its last use. If a valid barrier lies there, switching to another process
+    writes the barrier's state back over the new data.
+    """
+    for ring in gl.static_range(len(rings)):
+        invalidate(rings[ring].full)
+        invalidate(rings[ring].empty)
+
+
+@gluon.jit
+def invalidate(barriers: gl.shared_memory_descriptor) -> None:
+    COUNT: gl.constexpr = barriers.shape[0]
+    for slot in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(slot))
+
+
+@gluon.jit
 def tiles_for(boxes: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(boxes.dtype, [COUNT] + boxes.block_type.shape, boxes.layout)
 
