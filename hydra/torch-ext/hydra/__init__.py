@@ -1,10 +1,16 @@
 """Attention for serving and training LLMs."""
 
-from . import layers
+import sys
+from typing import TYPE_CHECKING, Any
+
+from . import _flash, layers
 from ._api import hydra, merge_states, transformers_cache
-from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ._flash import flash_attn_func, flash_attn_with_kvcache
 from ._resident.cache import ResidentCache
 from ._sharded import sharded_decode
+
+if TYPE_CHECKING:
+    from ._flash import flash_attn_varlen_func
 
 __all__ = [
     "ResidentCache",
@@ -17,3 +23,23 @@ __all__ = [
     "sharded_decode",
     "transformers_cache",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Serves `flash_attn_varlen_func`, and registers hydra's own functions when it is transformers that asks for it.
+
+    transformers would wrap any kernel that has this function in code that drops masks. Its look-up is the only moment
+    at which a kernel learns its name there, and it comes even if the kernel was loaded long before.
+    """
+    if name != "flash_attn_varlen_func":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    caller = sys._getframe().f_back
+    if caller is not None and str(caller.f_globals.get("__name__")).startswith("transformers."):
+        from ._transformers.registry import notice
+
+        notice(caller)
+    return _flash.flash_attn_varlen_func
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

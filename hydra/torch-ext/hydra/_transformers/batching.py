@@ -1,0 +1,77 @@
+"""Continuous batching, as in `generate_batch`.
+
+transformers batches continuously only with SDPA, eager attention or a name that contains "flash". It would refuse
+hydra, or switch to another kernel. So while a manager runs, a model on hydra goes by a second name that it accepts.
+"""
+
+from __future__ import annotations
+
+from functools import cache, wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from .attention import run
+from .keywords import KNOWN, read_keywords, refuse
+from .plans import Band, Packed, Sequences
+
+# The paged cache has used these before attention is called, or the sampler uses them after it.
+KNOWN_IN_BATCHES = KNOWN | {"read_index", "write_index", "logits_indices", "logits_processor_args"}
+
+_second_names: dict[str, str] = {}
+
+
+def register(name: str) -> None:
+    # A digit after "flash" would pass for a version of FlashAttention.
+    second = _second_names[name] = f"{name} in place of flash"
+    AttentionInterface.register(second, attention)
+    AttentionMaskInterface.register(second, refuse_mask)
+    extend_manager()
+
+
+@cache
+def extend_manager() -> None:
+    switch = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
+    if switch is None:
+        return
+
+    @wraps(switch)
+    def switch_or_rename(manager: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        name = model.config._attn_implementation
+        if name in _second_names:
+            model.config._attn_implementation = _second_names[name]
+            manager._original_attn_impl = name  # The manager sets it again when it stops.
+        return switch(manager, model, *args, **kwargs)
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_or_rename
+
+
+def refuse_mask(**given: Any) -> NoReturn:
+    raise RuntimeError("this model is batching continuously on hydra: stop its manager before calling it yourself")
+
+
+def attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
+) -> tuple[Tensor, None]:
+    softmax = read_keywords(module, query, given, known=KNOWN_IN_BATCHES)
+    q_starts, k_starts = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    if attention_mask is not None or "write_index" not in given or not isinstance(k_starts, Tensor):
+        refuse(module, "in continuous batching it has a mask, or does not use the paged cache")
+    assert q_starts is not None
+    band = Band(causal=True, window=window_of(module, given.get("sliding_window")))
+    sequences = Sequences(band.window_size(), q_starts, k_starts, longest=given["max_length_q"])
+    return run(Packed((sequences,)), module, query, key, value, softmax), None
+
+
+def window_of(module: Any, passed: int | None) -> int | None:
+    """There is no mask here. The config says which one the layer would get, and not every layer passes its window."""
+    config = module.config
+    kinds = getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    kind = kinds[module.layer_idx] if kinds else "sliding_attention" if window else "full_attention"
+    if kind not in ("full_attention", "sliding_attention") or not getattr(config, "is_causal", True):
+        refuse(module, "continuous batching is for causal layers with full or sliding attention")
+    return passed or (window if kind == "sliding_attention" else None)

@@ -1,0 +1,92 @@
+"""How a plan travels with its mask from the mask function to each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .plans import Plan
+
+PROPERTIES = ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_sparse", "layout")
+METADATA = (Tensor.size, Tensor.dim, Tensor.is_floating_point, *(getattr(Tensor, name).__get__ for name in PROPERTIES))
+
+
+class Note(NamedTuple):
+    plan: Plan | None
+    shape: tuple[int, int, int]  # rows, queries and keys
+    version: int | None = None  # of the mask, when the plan was true of it
+
+
+def attach(build: Callable[[], Tensor], plan: Plan | None, shape: tuple[int, int, int]) -> Tensor:
+    if torch.compiler.is_compiling():
+        mask, version = build(), None
+    else:
+        with torch.inference_mode(False):  # Inference tensors do not count the writes to them.
+            mask = build()
+        version = mask._version
+    mask.hydra_note = Note(plan, shape, version)  # type: ignore[attr-defined]
+    return mask
+
+
+def attached_plan(mask: Tensor, shape: tuple[int, int, int]) -> Plan | None:
+    """None unless the mask is still as the mask function made it, and made for this shape."""
+    if isinstance(mask, Deferred) and mask.built is not None:
+        mask = mask.built
+    note = getattr(mask, "hydra_note", None)
+    if note is None or note.shape != shape:
+        return None
+    if torch.compiler.is_compiling() or note.version is None or note.version == mask._version:
+        return note.plan
+    return None
+
+
+class Deferred(Tensor):
+    """A mask that takes no memory until somebody computes with it."""
+
+    build: Callable[[], Tensor]
+    built: Tensor | None
+    hydra_note: Note
+
+    @classmethod
+    def make(
+        cls,
+        build: Callable[[], Tensor],
+        plan: Plan | None,
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Deferred:
+        stand_in = torch.full((), torch.nan, dtype=dtype, device=device)
+        mask = stand_in.expand(shape[0], 1, *shape[1:]).as_subclass(cls)
+        mask.build, mask.built, mask.hydra_note = build, None, Note(plan, shape)
+        return mask
+
+    def in_full(self) -> Tensor:
+        if self.built is None:
+            self.built = self.build()
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        mask = args[0] if args else None
+        if isinstance(mask, Deferred) and mask.built is None:
+            if func in (Tensor.contiguous, Tensor.detach):
+                return mask
+            if func is Tensor.to:  # A model that is spread over several GPUs moves its mask to each.
+                target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
+                if target.dtype == mask.dtype and not kwargs.get("copy"):
+                    return mask if target.device == mask.device else mask.moved(target.device)
+        args, kwargs = tree_map_only(Deferred, Deferred.in_full, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def moved(self, device: torch.device) -> Deferred:
+        plan, shape, _ = self.hydra_note
+        return Deferred.make(lambda: self.build().to(device), plan, shape, dtype=self.dtype, device=device)

@@ -1,0 +1,80 @@
+"""What a model hands to an attention function beside its mask. Each keyword is honoured, harmless or refused."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+HONOURED = frozenset({"s_aux", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
+# Inputs of other parts of a model, which reach attention only because layers pass on all their keywords.
+HARMLESS = frozenset(
+    {
+        "cache_position",
+        "encoder_attention_mask",
+        "encoder_hidden_states",
+        "input_ids",
+        "labels",
+        "logits_to_keep",
+        "mm_token_type_ids",
+        "num_items_in_batch",
+        "position_embeddings",
+        "seq_idx",
+        "shift_labels",
+        "token_type_ids",
+    }
+)
+KNOWN = HONOURED | HARMLESS
+
+
+class Softmax(NamedTuple):
+    """How dot products become weights."""
+
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+    deterministic: bool
+
+    def for_flash(self) -> dict[str, Any]:
+        return {"softmax_scale": self.scale, "softcap": self.softcap or 0.0, "s_aux": self.sinks}
+
+
+def refuse(module: torch.nn.Module, reason: str) -> NoReturn:
+    raise NotImplementedError(
+        f'hydra cannot serve {type(module).__name__}: {reason}. Write attn_implementation="eager" for this model, '
+        "or for this part of it in a dict"
+    )
+
+
+def read_keywords(
+    module: torch.nn.Module, query: Tensor, given: Mapping[str, Any], known: frozenset[str] = KNOWN
+) -> Softmax:
+    for name, value in given.items():
+        if name not in known and carries_tensor(value):
+            refuse(module, f"it passes the tensor `{name}`, which hydra would ignore")
+    if given.get("dropout") and module.training:
+        refuse(module, f"it trains with an attention dropout of {given['dropout']}, and hydra has none")
+    if given.get("output_attentions"):
+        refuse(module, "`output_attentions` asks for weights that hydra never stores")
+    scale, deterministic = given.get("scaling"), given.get("deterministic")
+    if isinstance(scale, Tensor):
+        refuse(module, "its `scaling` is a tensor")
+    if deterministic is None:
+        deterministic = os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
+    return Softmax(
+        scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        softcap=given.get("softcap") or None,
+        sinks=given.get("s_aux"),
+        deterministic=bool(deterministic),
+    )
+
+
+def carries_tensor(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(carries_tensor(item) for item in value.values())
+    if isinstance(value, (list, tuple)):
+        return any(carries_tensor(item) for item in value)
+    return isinstance(value, Tensor)

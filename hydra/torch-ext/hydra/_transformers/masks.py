@@ -1,0 +1,84 @@
+"""The mask function. It returns eager attention's mask, with the plan that stands for it attached.
+
+Many models add to their mask, slice it or apply it themselves. They get what they expect, and a tensor that they derive
+from it has no plan, so the attention function reads it anew.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
+
+from .carriers import Deferred, attach
+from .plans import Band, Plan, select
+from .reading import read_plan
+
+# A larger mask is built only if a model computes with it.
+MAX_ENTRIES = 2**24
+
+
+def make_mask(**given: Any) -> Tensor:
+    """The keywords are those of transformers' `sdpa_mask`."""
+    given = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, "attention_mask": None, **given}
+    given["device"] = torch.device(given.get("device", "cpu"))
+    shape = given["batch_size"], given["q_length"], given["kv_length"]
+    plan = known_plan(given)
+    given.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    if plan is None:
+        plan = plan_from_values(given, shape)
+    if torch.compiler.is_compiling() or shape[1] == 1 or shape[0] * shape[1] * shape[2] <= MAX_ENTRIES:
+        return attach(partial(eager_mask, **given), plan, shape)
+    if isinstance(given["q_offset"], Tensor):
+        given["q_offset"] = given["q_offset"].clone()  # A static cache advances it in place.
+    build = partial(attach, partial(eager_mask, **given), plan, shape)
+    return Deferred.make(build, plan, shape, dtype=given.get("dtype", torch.float32), device=given["device"])
+
+
+def known_plan(given: dict[str, Any]) -> Plan | None:
+    """The plan of an unpadded causal, sliding or full mask, which needs no look at its values."""
+    if given["attention_mask"] is not None:
+        return None
+    function, window, config = given["mask_function"], given.get("local_size"), given.get("config")
+    if function is bidirectional_mask_function:
+        return Band(causal=False)
+    # transformers allows a skip only while nothing is laid over the pattern, and gives a chunk's size as a window's.
+    sliding = window is not None and window != getattr(config, "attention_chunk_size", None)
+    end = given["q_offset"] + given["q_length"] - given["kv_offset"]
+    if function is causal_mask_function:
+        band = Band(causal=True)
+    elif sliding and given.get("allow_is_causal_skip"):
+        band = Band(causal=True, window=window)
+    elif sliding and given.get("allow_is_bidirectional_skip") and not isinstance(end, Tensor):
+        return Band(causal=False, window=given["local_size"] + 1) if end == given["kv_length"] else None
+    else:
+        return None
+    if isinstance(end, Tensor):
+        return Band(band.causal, band.window, ends=end.int().expand(given["batch_size"]).contiguous())
+    if end >= given["kv_length"]:
+        return band if end == given["kv_length"] else None
+    ends = torch.full((given["batch_size"],), end, dtype=torch.int32, device=given["device"])
+    return Band(band.causal, band.window, ends=ends)
+
+
+def plan_from_values(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
+    if 0 in shape:
+        return Band(causal=False)
+    recording = torch.compiler.is_compiling() or (
+        given["device"].type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
+    if recording and (shape[1] == 1 or given["mask_function"] is bidirectional_mask_function):
+        return select(visible(given, 0, 1)[:, 0])
+    return read_mask(given, shape)
+
+
+@torch.compiler.disable(reason="hydra reads a padded, packed or custom mask on the host, once in a forward pass")
+def read_mask(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
+    return read_plan(partial(visible, given), shape, given["device"])
+
+
+def visible(given: dict[str, Any], start: int, stop: int) -> Tensor:
+    return sdpa_mask(**{**given, "q_length": stop - start, "q_offset": given["q_offset"] + start})[:, 0]

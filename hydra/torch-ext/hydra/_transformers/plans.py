@@ -1,0 +1,119 @@
+"""The calls of hydra that stand for a mask. A plan is made once, and each layer runs it without reading the device.
+
+`attend` takes `[B, H, T, D]` and returns `[B, T, H, D]`, as transformers' attention functions do.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Union
+
+import torch
+from torch import Tensor
+
+from .._api import hydra
+from .._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .keywords import Softmax
+
+
+class Band(NamedTuple):
+    """Each row sees one run of its keys, at whose end the last query sits. Nothing is copied."""
+
+    causal: bool
+    window: int | None = None  # It counts the query's own token.
+    ends: Tensor | None = None
+    starts: Tensor | None = None  # With these there are no gradients.
+
+    def window_size(self) -> tuple[int, int]:
+        reach = -1 if self.window is None else self.window - 1
+        return reach, 0 if self.causal else reach
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        if self.ends is not None and self.starts is None:
+            out = hydra(
+                q,
+                k,
+                v,
+                is_causal=self.causal,
+                sliding_window=self.window,
+                sink_logits=softmax.sinks,
+                scale=softmax.scale,
+                softcap=softmax.softcap,
+                kv_lengths=self.ends.to(q.device),
+            )
+            assert isinstance(out, Tensor)
+            return out.transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        options = {"causal": self.causal, "window_size": self.window_size(), **softmax.for_flash()}
+        if self.ends is None or self.starts is None:
+            return flash_attn_func(q, k, v, deterministic=softmax.deterministic, **options)
+        ends, starts = self.ends.to(q.device), self.starts.to(q.device)
+        return flash_attn_with_kvcache(q, k, v, cache_seqlens=ends, cache_leftpad=starts, **options)
+
+
+class Selection(NamedTuple):
+    """All queries of a row see the same keys, wherever they lie. Those are copied to the row's front."""
+
+    order: Tensor  # [B, 1, keys, 1]
+    counts: Tensor
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        order = self.order.to(q.device).expand(k.shape)
+        return Band(causal=False, ends=self.counts).attend(q, k.gather(2, order), v.gather(2, order), softmax)
+
+
+class Sequences(NamedTuple):
+    """Packed sequences with one window, among the tokens of all rows."""
+
+    window_size: tuple[int, int]
+    q_starts: Tensor
+    k_starts: Tensor
+    longest: int
+    queries: Tensor | None = None  # The tokens to pack, unless they lie so already.
+    keys: Tensor | None = None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        """This one takes and returns `[tokens, H, D]`."""
+        return flash_attn_varlen_func(
+            pick(q, self.queries),
+            pick(k, self.keys),
+            pick(v, self.keys),
+            cu_seqlens_q=self.q_starts.to(q.device),
+            cu_seqlens_k=self.k_starts.to(q.device),
+            max_seqlen_q=self.longest,
+            max_seqlen_k=self.k_starts,  # A tensor is not read.
+            causal=self.window_size[1] == 0,
+            window_size=self.window_size,
+            deterministic=softmax.deterministic,
+            **softmax.for_flash(),
+        )
+
+
+class Packed(NamedTuple):
+    """One call for each kind of window. Every query belongs to one of them."""
+
+    calls: tuple[Sequences, ...]
+    places: Tensor | None = None  # Where each query lies among the calls' outputs, unless they are in order.
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        batch, heads, tokens, dim = q.shape
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        outs = [call.attend(q, k, v, softmax) for call in self.calls]
+        out = outs[0] if len(outs) == 1 else torch.cat(outs)
+        return pick(out, self.places).view(batch, tokens, heads, dim)
+
+
+Plan = Union[Band, Selection, Packed]
+
+
+def pick(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else x.index_select(0, index.to(x.device))
+
+
+def select(visible: Tensor) -> Selection:
+    """For the keys that a bool tensor `[B, keys]` marks."""
+    before = visible.cumsum(1)
+    counts = before[:, -1:]
+    index = torch.arange(visible.shape[1], device=visible.device).expand_as(before)
+    places = torch.where(visible, before - 1, counts + index - before)
+    order = torch.empty_like(places).scatter(1, places, index)
+    return Selection(order[:, None, :, None], counts[:, 0].int())
