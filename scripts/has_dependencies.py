@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 # A GPU host without a network can then do all the rest.
-ONLY_FOR = {"kernel-abi-check": {"check", "publish"}, "wheel": {"wheel"}}
+ONLY_FOR = {"huggingface-hub": {"publish"}, "kernel-abi-check": {"check", "publish"}, "wheel": {"wheel"}}
 # The builder's shell has `kernel-builder check-abi` for the first, and the second only with a CUDA torch.
 OPTIONAL_IN_NIX = {"kernel-abi-check", "triton"}
 

@@ -14,7 +14,7 @@ from .errors import ToolError
 from .release import Release
 
 REPO_TYPE = "kernel"
-OLDEST_CLIENT = "1.32"
+OLDEST_CLIENT = "2.3"
 LOGIN = "run `hf auth login`, or set HF_TOKEN, with a token that may write"
 
 
@@ -23,7 +23,7 @@ def check_client() -> None:
     if Version(huggingface_hub.__version__) < Version(OLDEST_CLIENT):
         raise ToolError(
             f"publish needs huggingface_hub {OLDEST_CLIENT} or later, and this is {huggingface_hub.__version__}: "
-            "run it outside the Nix shell, or use `nix run .#build-and-upload`"
+            "upgrade it, leave the Nix shell, or use `nix run .#build-and-upload`"
         )
 
 

@@ -143,10 +143,11 @@ def test_a_dry_run_needs_no_login_and_sends_nothing(tool, hub, monkeypatch, quic
     assert hub.requests == []
 
 
-def test_an_old_client_creates_nothing(tool, hub, monkeypatch, quick):
-    monkeypatch.setattr("huggingface_hub.__version__", "1.11.0")
+@pytest.mark.parametrize("client", ["1.11.0", "2.2.0"])
+def test_an_old_client_creates_nothing(tool, hub, monkeypatch, quick, client):
+    monkeypatch.setattr("huggingface_hub.__version__", client)
     result = tool("publish", "toy-op")
-    assert result.status == 1 and result.err.startswith("error: publish needs huggingface_hub 1.32 or later")
+    assert result.status == 1 and result.err.startswith("error: publish needs huggingface_hub 2.3 or later")
     assert tool("publish", "toy-op", "--dry-run").status == 0
     assert hub.requests == []
 
