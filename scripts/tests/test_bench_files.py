@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from hub_kernels import cli
-from hub_kernels.bench import measure
+from hub_kernels.bench import measure, report
 from hub_kernels.bench.results import MAX_KIB, read_results
 from hub_kernels.errors import ToolError
 
@@ -78,6 +78,20 @@ def test_version_1_results_open_whole(tmp_path, encoding):
     assert json.loads(read_results(tmp_path / "old.json").to_json()) == json.loads(STORED.read_text())
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (tmp_path / "old.json").write_text(json.dumps(json.loads(STORED.read_text(), parse_int=float)))
+    assert read_results(tmp_path / "old.json").to_json() == read_results(STORED).to_json()
+
+
+def test_any_name_of_a_card_opens_and_is_printed_harmlessly(tmp_path, capsys):
+    stored, card = read_results(STORED), "Zoë's\xa0H100\t\ud800\x1b[2J"
+    (tmp_path / "old.json").write_text(replace(stored, card=card).to_json())
+    old = read_results(tmp_path / "old.json")
+    report.print_table(stored, old)
+    assert old.card == card
+    assert r"another card: Zoë's\xa0H100\t\ud800\x1b[2J." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -91,8 +105,9 @@ def test_version_1_results_open_whole(tmp_path, encoding):
         (lambda text: re.sub(r'"us": [\d.]+', f'"us": {"9" * 5000}', text), "5000 digits"),
         (lambda text: re.sub(r'"us": [\d.]+', '"us": NaN', text), "rows[0].us is not a valid float"),
         (lambda text: text.replace('"format_version": 1', f'"format_version": {"9" * 400}'), "format version 99"),
-        (lambda text: text.replace('"card": "', '"card": "\\ud800'), "results.card is not printable"),
-        (lambda text: text.replace('"card": "', '"card": "\\u001b[2J'), "results.card is not printable"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": "1"'), "is not a valid int: '1'"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 1.5'), "is not a valid int: 1.5"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 0'), "format version 0"),
         (lambda text: text.replace('"versions": {', '"versions": {"a\\nb": 1,'), "is not a valid str"),
     ],
 )

@@ -64,7 +64,8 @@ def _notes(results: Results, old: Results | None) -> list[str]:
     if results.matmul_tflops:
         notes.append(f"A large bf16 matmul runs at {results.matmul_tflops:,.0f} TFLOP/s on this card.")
     if old and old.card != results.card:
-        notes.append(f"The old results are from another card: {old.card}.")
+        # It is the only text of that file to reach the terminal, so its control characters are escaped.
+        notes.append(f"The old results are from another card: {repr(old.card)[1:-1]}.")
     if old and {row.key for row in old.rows}.isdisjoint(row.key for row in results.rows):
         notes.append("Nothing was compared: the old results have no row in common with these.")
     for row in results.rows:

@@ -60,17 +60,14 @@ class Results:
 def read_results(path: Path) -> Results:
     try:
         data = json.loads(read_at_most(path, kib=MAX_KIB))
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
+        if not isinstance(data, dict) or "format_version" not in data:
             raise ValueError("it has no format_version, so `bench --json` did not write it")
-        if version > FORMAT_VERSION:
+        version = _parse(int, data["format_version"], "format_version")
+        if not 1 <= version <= FORMAT_VERSION:
             raise ValueError(
-                f"it has format version {reprlib.repr(version)}, and this release reads up to {FORMAT_VERSION}"
+                f"it has format version {reprlib.repr(version)}, and this release reads 1 to {FORMAT_VERSION}"
             )
-        results = _parse(Results, data, "results")
-        if not results.card.isprintable():  # It is the only text of theirs that reaches the terminal.
-            raise ValueError(f"results.card is not printable: {reprlib.repr(results.card)}")
-        return results
+        return _parse(Results, data, "results")
     except (OSError, ValueError, RecursionError) as error:
         why = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ToolError(f"--compare: cannot read benchmark results from {path}: {why}") from None
@@ -94,6 +91,8 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
         return {key: _parse(arguments[1], item, f"{where}[{reprlib.repr(key)}]") for key, item in value.items()}
     if kind is float and type(value) in (int, float) and 0 <= value <= sys.float_info.max:
         return float(value)
+    if kind is int and type(value) is float and value.is_integer():  # JSON has only one type of number.
+        return int(value)
     if kind is not float and type(value) is kind:
         return value
     raise ValueError(f"{where} is not a valid {kind.__name__}: {reprlib.repr(value)}")
