@@ -24,8 +24,9 @@ def test_variant(project: Project, variant: Path, arguments: Sequence[str], **en
 
 
 def run_pytest(folder: Path, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
-    workers = ["-n", "auto", "--maxprocesses", str(MAX_WORKERS), "--dist", "worksteal"]
-    workers += ["-p", "no:benchmark"]  # If installed, that plugin warns in every worker.
-    command = [sys.executable, "-P", "-m", "pytest", folder.name, "--rootdir", ".", "-q", *workers, *arguments]
+    # As arguments of their own, these would outrank the user's PYTEST_ADDOPTS.
+    options = ["-o", f"addopts=-n auto --maxprocesses {MAX_WORKERS} --dist worksteal"]
+    options += ["-p", "no:benchmark"]  # If installed, that plugin warns in every worker.
+    command = [sys.executable, "-P", "-m", "pytest", folder.name, "--rootdir", ".", "-q", *options, *arguments]
     variables = {"OMP_NUM_THREADS": "1", **os.environ, **(environment or {})}
     return subprocess.run(command, cwd=folder.parent, env=variables).returncode

@@ -94,6 +94,14 @@ def test_the_test_command_reports_pytests_verdict(tool, toy, edit):
     assert "no test was selected" in tool("test", "-k", "nothing").err
 
 
+def test_the_users_number_of_workers_counts(tool, toy, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "2")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-n 1")
+    test = "import os\ndef test_workers():\n    assert os.environ['PYTEST_XDIST_WORKER_COUNT'] == '1'\n"
+    (toy / "tests/test_toy.py").write_text(test)
+    assert "1 passed" in tool("test", "toy-op").out
+
+
 LOADING_WRITES_NOTHING = """
 import os, pathlib, kernels
 
@@ -108,6 +116,7 @@ def test_loading():
 def test_no_worker_writes_into_the_variant_that_the_others_hash(tool, toy, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setattr("sys.dont_write_bytecode", False)
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-n 2")
     (toy / "tests/test_toy.py").write_text(LOADING_WRITES_NOTHING)
     result = tool("test", "toy-op")
     assert result.status == 0 and "1 passed" in result.out, result.out
