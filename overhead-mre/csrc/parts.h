@@ -1,15 +1,13 @@
-// The two parts of a call that need no tensor.
+// The two parts of a call that lie in files of their own.
 #pragma once
 
 #include <cstdint>
 
-namespace c10 {
-struct Device;
-}
+struct AtenTensorOpaque;
 
 namespace overhead {
 
-void guard_repeatedly(const c10::Device& device, int64_t times);
+void guard_repeatedly(AtenTensorOpaque* tensor, int64_t times);
 
 // Returns CUDA's error message, or null.
 const char* launch_empty_kernel(const void* input, void* output, void* stream);

@@ -1,13 +1,13 @@
 // Two operators that compute nothing, so that all their time is the cost of calling them.
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
-#ifdef CUDA_KERNEL
-#include <c10/cuda/CUDAStream.h>
-#endif
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
 
 #include "../csrc/parts.h"
 #include "registration.h"
@@ -15,46 +15,77 @@
 namespace overhead {
 namespace {
 
+using torch::stable::Tensor;
+using torch::stable::accelerator::DeviceGuard;
+
 // The bits of `parts`, which are `Part` in Python.
 enum Part : int64_t { kGuard = 1, kStream = 2, kAllocate = 4, kLaunch = 8, kAll = 15 };
 
-void guard_loop(const at::Tensor& tensor, int64_t inner_loops) {
-  TORCH_CHECK_VALUE(inner_loops >= 0, "inner_loops must not be negative, got ", inner_loops);
-  guard_repeatedly(tensor.device(), inner_loops);
+// Python sees this type as a ValueError.
+[[noreturn]] void refuse(const std::string& complaint) { throw std::invalid_argument(complaint); }
+
+void check_parts(const Tensor& tensor, int64_t parts) {
+  if (parts & ~kAll) refuse("parts must be a combination of Part's flags, got " + std::to_string(parts));
+  if (!(parts & (kStream | kLaunch))) return;
+  if (!tensor.is_cuda()) {
+    const std::string place = tensor.is_cpu() ? "cpu" : "a device other than CUDA";
+    refuse("tensor must be on a GPU for STREAM and LAUNCH, got " + place);
+  }
+  if (parts & kLaunch && !(parts & kGuard && parts & kStream)) refuse("parts has LAUNCH without GUARD and STREAM");
+#ifndef CUDA_KERNEL
+  refuse("parts has STREAM or LAUNCH, but this is the CPU build of overhead-mre");
+#endif
+}
+
+// `torch::stable::new_empty` would add a second, boxed trip through the dispatcher.
+Tensor allocate_like(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t axis = sizes.size(); axis > 1; --axis) {
+    strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(sizes[axis - 1], 1);
+  }
+  int32_t dtype, device_type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
+                                                  tensor.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
+void guard_loop(Tensor tensor, int64_t inner_loops) {
+  if (inner_loops < 0) refuse("inner_loops must not be negative, got " + std::to_string(inner_loops));
+  guard_repeatedly(tensor.get(), inner_loops);
 }
 
 // What every CUDA operator does around its kernel. One schema serves all choices, so only the chosen parts differ.
-std::optional<at::Tensor> empty_call(const at::Tensor& tensor, int64_t parts) {
-  TORCH_CHECK_VALUE((parts & ~kAll) == 0, "parts must be a combination of Part's flags, got ", parts);
-  const bool on_gpu = parts & (kStream | kLaunch);
-  TORCH_CHECK_VALUE(!on_gpu || tensor.is_cuda(), "tensor must be on a GPU for STREAM and LAUNCH, got ",
-                    tensor.device());
-  TORCH_CHECK_VALUE(!(parts & kLaunch) || (parts & kGuard && parts & kStream),
-                    "parts has LAUNCH without GUARD and STREAM");
-
-  c10::OptionalDeviceGuard guard;
-  if (parts & kGuard) guard.reset_device(tensor.device());
-  std::optional<at::Tensor> out;
-  if (parts & kAllocate) out = at::empty(tensor.sizes(), tensor.options());
+std::optional<Tensor> empty_call(Tensor tensor, int64_t parts) {
+  check_parts(tensor, parts);
+  std::optional<DeviceGuard> guard;
+  if (parts & kGuard && !tensor.is_cpu()) guard.emplace(tensor.get_device_index());
+  std::optional<Tensor> out;
+  if (parts & kAllocate) out = allocate_like(tensor);
 #ifdef CUDA_KERNEL
-  void* stream = parts & kStream ? c10::cuda::getCurrentCUDAStream(tensor.get_device()).stream() : nullptr;
+  void* stream = nullptr;
+  if (parts & kStream) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &stream));
   if (parts & kLaunch) {
     const char* error = launch_empty_kernel(tensor.const_data_ptr(), out ? out->data_ptr() : nullptr, stream);
-    TORCH_CHECK(!error, "cannot launch the empty kernel: ", error);
+    STD_TORCH_CHECK(!error, "cannot launch the empty kernel: ", error);
   }
-#else
-  TORCH_CHECK_VALUE(!on_gpu, "parts has STREAM or LAUNCH, but this is the CPU build of overhead-mre");
 #endif
   return out;
 }
 
 }  // namespace
 
-TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
+STABLE_TORCH_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("guard_loop(Tensor tensor, int inner_loops) -> ()");
   library.def("empty_call(Tensor tensor, int parts) -> Tensor?");
-  library.impl("guard_loop", c10::DispatchKey::CompositeExplicitAutograd, &guard_loop);
-  library.impl("empty_call", c10::DispatchKey::CompositeExplicitAutograd, &empty_call);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, library) {
+  library.impl("guard_loop", TORCH_BOX(&guard_loop));
+  library.impl("empty_call", TORCH_BOX(&empty_call));
 }
 
 }  // namespace overhead

@@ -15,7 +15,7 @@ __all__ = ["Part", "empty_call", "guard_loop", "ops"]
 
 
 def guard_loop(tensor: Tensor, inner_loops: int) -> None:
-    """Enters and leaves a `c10::DeviceGuard` for the tensor's device `inner_loops` times, and launches nothing."""
+    """Enters and leaves a device guard for the tensor's device `inner_loops` times, and launches nothing."""
     _check(tensor, "inner_loops", inner_loops)
     ops.guard_loop.default(tensor, inner_loops)
 
