@@ -24,6 +24,9 @@ def attention(
         refuse(module, f"its queries have {query.ndim} dims")
     shape = query.shape[0], query.shape[2], key.shape[2]
     if attention_mask is None:
+        causal = given.get("is_causal")
+        if shape[1] > 1 and (getattr(module, "is_causal", False) if causal is None else causal):
+            refuse(module, "it is causal but has no mask, which eager attention and SDPA take differently")
         plan: Plan = Band(causal=False)
     else:
         plan = attached_plan(attention_mask, shape) or foreign_plan(module, attention_mask, shape)

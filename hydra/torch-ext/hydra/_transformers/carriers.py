@@ -11,8 +11,19 @@ from torch.utils._pytree import tree_map_only
 
 from .plans import Plan
 
-PROPERTIES = ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_sparse", "layout")
-METADATA = (Tensor.size, Tensor.dim, Tensor.is_floating_point, *(getattr(Tensor, name).__get__ for name in PROPERTIES))
+# What describes a tensor without its values. torch.compile asks for most of it.
+PROPERTIES = """
+    _base device dtype grad grad_fn is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse layout names ndim
+    requires_grad shape
+"""
+METHODS = """
+    _is_view dim is_conj is_contiguous is_floating_point is_inference is_neg numel size storage_offset stride
+    untyped_storage
+"""
+METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in PROPERTIES.split() if hasattr(Tensor, name)]
+    + [getattr(Tensor, name) for name in METHODS.split()]
+)
 
 
 class Note(NamedTuple):
@@ -61,7 +72,7 @@ class Deferred(Tensor):
         device: torch.device,
     ) -> Deferred:
         stand_in = torch.full((), torch.nan, dtype=dtype, device=device)
-        mask = stand_in.expand(shape[0], 1, *shape[1:]).as_subclass(cls)
+        mask = Tensor._make_subclass(cls, stand_in.expand(shape[0], 1, *shape[1:]))
         mask.build, mask.built, mask.hydra_note = build, None, Note(plan, shape)
         return mask
 

@@ -14,11 +14,13 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
 
 from .carriers import Deferred, attach
+from .graphs import must_not_break, presume_packing, recording
 from .plans import Band, Plan, select
 from .reading import read_plan
 
 # A larger mask is built only if a model computes with it.
 MAX_ENTRIES = 2**24
+NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 def make_mask(**given: Any) -> Tensor:
@@ -27,9 +29,9 @@ def make_mask(**given: Any) -> Tensor:
     given["device"] = torch.device(given.get("device", "cpu"))
     shape = given["batch_size"], given["q_length"], given["kv_length"]
     plan = known_plan(given)
-    given.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     if plan is None:
         plan = plan_from_values(given, shape)
+    given.update(NO_SKIPS)
     if torch.compiler.is_compiling() or shape[1] == 1 or shape[0] * shape[1] * shape[2] <= MAX_ENTRIES:
         return attach(partial(eager_mask, **given), plan, shape)
     if isinstance(given["q_offset"], Tensor):
@@ -67,11 +69,12 @@ def known_plan(given: dict[str, Any]) -> Plan | None:
 def plan_from_values(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
     if 0 in shape:
         return Band(causal=False)
-    recording = torch.compiler.is_compiling() or (
-        given["device"].type == "cuda" and torch.cuda.is_current_stream_capturing()
-    )
-    if recording and (shape[1] == 1 or given["mask_function"] is bidirectional_mask_function):
+    if recording(given["device"]) and (shape[1] == 1 or given["mask_function"] is bidirectional_mask_function):
         return select(visible(given, 0, 1)[:, 0])
+    if torch.compiler.is_compiling() and must_not_break() and given["attention_mask"] is None and shape[1] == shape[2]:
+        causal, window = "allow_is_bidirectional_skip" not in given, given.get("local_size")
+        band = Band(causal, window if causal or window is None else window + 1)
+        return presume_packing(visible(given, 0, shape[1]), band)
     return read_mask(given, shape)
 
 
@@ -81,4 +84,5 @@ def read_mask(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None
 
 
 def visible(given: dict[str, Any], start: int, stop: int) -> Tensor:
-    return sdpa_mask(**{**given, "q_length": stop - start, "q_offset": given["q_offset"] + start})[:, 0]
+    queries = {"q_length": stop - start, "q_offset": given["q_offset"] + start}
+    return sdpa_mask(**{**given, **NO_SKIPS, **queries})[:, 0]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .graphs import recording
 from .plans import Band, Packed, Plan, Sequences
 
 
@@ -25,7 +26,7 @@ def with_packing(plan: Plan, mask: Tensor, shape: tuple[int, int, int], given: M
         source = given.get("position_ids")
         if source is None or not plan.causal or source.shape != (1, queries) or batch != 1:
             return plan
-    if torch.compiler.is_compiling() or (source.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if recording(source.device):
         return recorded_plan(plan, source, shape, given)
     remembered = getattr(mask, "hydra_packing", None)
     if remembered is None or remembered[0] is not source:

@@ -29,6 +29,11 @@ def notice(caller: FrameType) -> None:
             f"transformers {__version__} loads kernels in a way that hydra does not know, and would drop masks: "
             'update hydra, or write attn_implementation="sdpa"'
         )
+    else:
+        # The loader has registered its wrapper by now, and a model with an interface of its own would find that.
+        for key in _names:
+            ALL_ATTENTION_FUNCTIONS.register(key, attention)
+            ALL_MASK_ATTENTION_FUNCTIONS.register(key, make_mask)
 
 
 def register(name: str) -> None:
