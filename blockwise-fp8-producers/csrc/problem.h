@@ -73,6 +73,8 @@ auto with_constant(Op op, Function function) {
 }
 
 void run_on_cpu(const Problem& problem);
+// The GPUs that this process sees, or 0 if CUDA cannot tell.
+int count_gpus();
 // `device` must be the current one.
 void run_on_cuda(const Problem& problem, int device, void* stream);
 

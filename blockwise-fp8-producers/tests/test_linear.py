@@ -36,7 +36,7 @@ def test_a_weight_block_is_quantised_like_one_long_group(kernel, linear_module, 
     weight = uneven(256, 384, "cpu").to(dtype).T
     weight[:128, 128:] = 0
     codes, scales = kernel.quantize_weight_fp8_block128(torch.nn.Parameter(weight.to(device)))
-    assert codes.is_contiguous() and scales.is_contiguous() and not scales.requires_grad
+    assert codes.is_contiguous() and scales.is_contiguous() and scales.requires_grad
     for i, j in ((i, j) for i in range(3) for j in range(2)):
         place = slice(128 * i, 128 * i + 128), slice(128 * j, 128 * j + 128)
         scale = (weight[place].float().abs().max() / 448).clamp(min=1e-12)
@@ -64,7 +64,7 @@ def test_bias_and_leading_dims(kernel, device, out_dtype, bias_dtype):
     bias = torch.nn.Parameter(20 * torch.randn(257).to(device, bias_dtype))[1:]
     quantised = kernel.quantize_fp8_block128_bf16(x, scale_layout="column")
     result = kernel.fp8_linear(*quantised, *weight, bias, out_dtype=out_dtype)
-    assert result.dtype == out_dtype and not result.requires_grad
+    assert result.dtype == out_dtype and result.requires_grad
     tolerance = 0.006 if out_dtype == torch.bfloat16 else 0.0006
     assert_rows_close(result, exact_product(kernel, x, weight, "column") + bias, tolerance)
 

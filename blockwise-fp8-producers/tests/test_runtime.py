@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -107,8 +108,9 @@ def test_with_buffers_the_dispatcher_is_skipped(kernel, device, monkeypatch, op,
     options = {"limit": 1} if op.startswith("silu") else {"eps": 0.5, "weight_offset": -1} if "norm" in op else {}
     wanted = producer(kernel, op)(*tensors, scale_layout=layout, **options)
     monkeypatch.delattr(torch._ops.OpOverload, "__call__")
-    with torch.device(device):
-        assert_same(producer(kernel, op)(*tensors, scale_layout=layout, **options, **buffers_like(wanted)), wanted)
+    for mode in torch.device(device), nullcontext():
+        with mode, torch.no_grad():
+            assert_same(producer(kernel, op)(*tensors, scale_layout=layout, **options, **buffers_like(wanted)), wanted)
 
 
 def test_a_subclass_sees_the_operator(kernel):
@@ -126,10 +128,9 @@ def test_a_subclass_sees_the_operator(kernel):
     assert any("quantize_into" in name for name in seen)
 
 
-def test_results_need_no_gradient(kernel, device):
+def test_in_place_in_inference_mode(kernel, device):
     tensors = [x.requires_grad_() for x in make_tensors("residual_add_rms_norm", (2, 256), device)]
     results = kernel.residual_add_rms_norm_fp8_block128_bf16(*tensors)
-    assert not any(result.requires_grad for result in results)
     with torch.inference_mode():
         residual = tensors[0].clone()
         assert_same(

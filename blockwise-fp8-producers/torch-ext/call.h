@@ -30,6 +30,9 @@ struct Argument : View {
     const auto shape = t.sizes();
     axes = shape.size(), sizes = shape.data(), strides = t.strides().data(), itemsize = t.element_size();
     data = static_cast<char*>(written ? t.mutable_data_ptr() : const_cast<void*>(t.const_data_ptr()));
+    int64_t stored_bytes;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(t.get(), &stored_bytes));
+    if (stored_bytes == 0) data = nullptr;  // A view of freed storage would add its offset to a null pointer.
     if (t.is_cuda()) device = t.get_device_index();
     tensor = std::move(t);
   }

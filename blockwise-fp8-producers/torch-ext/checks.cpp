@@ -43,17 +43,24 @@ std::string type_name(ScalarType dtype) {
 
 std::string device_name(const Argument& a) { return a.device == kCpu ? "cpu" : "cuda:" + to_string(a.device); }
 
-void check_dtype(const Argument& a, ScalarType wanted, ScalarType other) {
-  if (a.dtype == wanted || a.dtype == other) return;
+// The messages are made apart from the checks, which are then small enough to be inlined.
+[[noreturn, gnu::noinline]] void refuse_dtype(const Argument& a, ScalarType wanted, ScalarType other) {
   const std::string choices = type_name(wanted) + (other == wanted ? "" : " or " + type_name(other));
   refuse(a.name, "must be " + choices + ", got " + type_name(a.dtype));
 }
 
-void check_number(const char* name, double value, bool valid, const char* rule) {
-  if (valid) return;
+[[noreturn, gnu::noinline]] void refuse_number(const char* name, double value, const char* rule) {
   char text[32];
   snprintf(text, sizeof text, "%g", value);
   refuse(name, std::string("must be ") + rule + ", got " + text);
+}
+
+void check_dtype(const Argument& a, ScalarType wanted, ScalarType other) {
+  if (a.dtype != wanted && a.dtype != other) refuse_dtype(a, wanted, other);
+}
+
+void check_number(const char* name, double value, bool valid, const char* rule) {
+  if (!valid) refuse_number(name, value, rule);
 }
 
 void check_inputs(const Call& call) {

@@ -1,34 +1,16 @@
-// The library's Python module. Its one job is a call with all buffers that skips torch's dispatcher, which would cost
-// as much as the launch. It sees tensors through DLPack's C exchange API, which is stable too.
+// The library's Python module. Its job is a call with all buffers that skips torch's dispatcher, which would cost as
+// much as the launch. It sees tensors through DLPack's C exchange API, which is stable too.
 //
 // It declines whatever is out of the ordinary, errors included. The operator then deals with the call.
 #include <Python.h>
 
 #include <cstring>
-#include <stdexcept>
 
+#include "plain.h"
 #include "producers.h"
 
 namespace fp8 {
 namespace {
-
-// What we need of DLPack 1.3. torch's copy of its header is not among the stable ones.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_index, axes;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  int64_t *sizes, *strides;
-  uint64_t byte_offset;
-};
-
-struct DLPackExchange {
-  uint32_t major, minor;
-  void *older, *allocate, *export_owned, *import_owned;
-  int (*view)(void* tensor, DLTensor* out);
-};
-
-constexpr int32_t kDLCpu = 1, kDLCuda = 2;
 
 ScalarType dtype_of(const DLTensor& t) {
   constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kE4m3fn = 10;
@@ -42,54 +24,76 @@ ScalarType dtype_of(const DLTensor& t) {
   }
 }
 
-// Set once, by `enable`. A subclass may override operators, so these are the only types that are taken.
-const DLPackExchange* exchange = nullptr;
-PyObject *tensor_type = nullptr, *parameter_type = nullptr;
+// The items of a request, which _producers.py makes. Only the op with a sum has the last.
+enum Item : Py_ssize_t { kLeading, kOutput, kScale, kLayout, kPowerOfTwoOption, kRoundOption, kResidualOut };
 
-void require(bool condition) {
-  if (!condition) throw std::invalid_argument("declined");
-}
+// Reads a request in the order of the operator's schema. It declines without throwing, which would take microseconds.
+class RequestReader {
+ public:
+  explicit RequestReader(PyObject* request) : request_(request), leading_(PyTuple_GetItem(request, kLeading)) {}
 
-// Reads `(index, leading, *others)` as `(*leading, *others)`, which Python would take longer to make.
-struct TupleReader {
-  PyObject *tuple, *leading = PyTuple_GetItem(tuple, 1);
-  Py_ssize_t count = leading ? PyTuple_Size(leading) : -1, position = 0;
+  // Ask this after reading everything.
+  bool declined() const { return declined_ || !tensors_.pass(); }
 
-  PyObject* peek() const {
-    require(count >= 0);
-    PyObject* item =
-        position < count ? PyTuple_GetItem(leading, position) : PyTuple_GetItem(tuple, 2 + position - count);
-    require(item);
-    return item;
-  }
-  PyObject* take() {
-    PyObject* item = peek();
-    ++position;
-    return item;
-  }
-  bool skip_none() { return peek() == Py_None && ++position; }
-
-  Argument input(const char* name) {
+  Argument input(const char* name) { return tensor(name, take()); }
+  Argument optional_input(const char* name) {
     PyObject* item = take();
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(item));
+    return item == Py_None ? Argument{} : tensor(name, item);
+  }
+  Argument buffer(const char* name) {
+    constexpr Item kBuffers[] = {kOutput, kScale, kResidualOut};
+    return tensor(name, PyTuple_GetItem(request_, kBuffers[buffers_++]));
+  }
+  double number() { return to_number(take()); }
+  std::optional<double> optional_number() {
+    PyObject* item = take();
+    return item == Py_None ? std::nullopt : std::optional(to_number(item));
+  }
+  int64_t flags() {
+    return layout() | option(kPowerOfTwoOption, kPowerOfTwo) | option(kRoundOption, kRoundIntermediate);
+  }
+
+ private:
+  PyObject* take() { return PyTuple_GetItem(leading_, position_++); }
+
+  bool accept(bool condition) {
+    declined_ = declined_ || !condition;
+    return !declined_;
+  }
+
+  Argument tensor(const char* name, PyObject* item) {
     DLTensor t{};
-    require((type == tensor_type || type == parameter_type) && exchange->view(item, &t) == 0);
-    require(t.data && t.axes && t.strides && (t.device_type == kDLCpu || t.device_type == kDLCuda));
+    if (declined_ || !accept(item && tensors_.add(item, t) && t.axes && t.strides)) return {};
     const View view{static_cast<char*>(t.data) + t.byte_offset, t.axes, t.bits / 8, t.sizes, t.strides};
     return {name, view, dtype_of(t), t.device_type == kDLCuda ? t.device_index : kCpu};
   }
-  Argument buffer(const char* name) { return input(name); }
-  Argument optional_input(const char* name) { return skip_none() ? Argument{} : input(name); }
 
-  double number() {
-    PyObject* item = take();
-    require(PyFloat_CheckExact(item) || PyLong_CheckExact(item));
+  double to_number(PyObject* item) {
+    if (!accept(item && (PyFloat_CheckExact(item) || PyLong_CheckExact(item)))) return 0;
     const double value = PyFloat_AsDouble(item);
-    require(value != -1 || !PyErr_Occurred());
+    accept(value != -1 || !PyErr_Occurred());
     return value;
   }
-  std::optional<double> optional_number() { return skip_none() ? std::nullopt : std::optional(number()); }
-  int64_t integer() { return number(); }
+
+  int64_t option(Item place, Flags flag) {
+    PyObject* item = PyTuple_GetItem(request_, place);
+    accept(item == Py_True || item == Py_False);
+    return item == Py_True ? flag : 0;
+  }
+
+  int64_t layout() {
+    PyObject* item = PyTuple_GetItem(request_, kLayout);
+    if (!accept(item && PyUnicode_CheckExact(item))) return 0;
+    if (PyUnicode_CompareWithASCIIString(item, "row") == 0) return 0;
+    if (PyUnicode_CompareWithASCIIString(item, "column") == 0) return kColumn;
+    accept(PyUnicode_CompareWithASCIIString(item, "packed_ue8m0") == 0);
+    return kPacked;
+  }
+
+  PyObject *request_, *leading_;
+  PlainTensors tensors_;
+  Py_ssize_t position_ = 0, buffers_ = 0;
+  bool declined_ = false;
 };
 
 // A launch blocks while the GPU's queue is full, and the CPU backend takes its time.
@@ -98,47 +102,72 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-PyObject* try_into(PyObject*, PyObject* arguments) {
+bool try_to_run(const Producer& producer, PyObject* request) {
+  RequestReader reader(request);
+  Call call = read_call(producer, Given::kAll, reader);
+  if (reader.declined()) return false;
   try {
-    const Producer& producer = kProducers.at(PyLong_AsSize_t(PyTuple_GetItem(arguments, 0)));
-    Call call = read_call(producer, Given::kAll, TupleReader{arguments});
     check(call);
-    require(!needs_copies(call));
+    if (needs_copies(call)) return false;
     const WithoutGil unlocked;
     run(call);
   } catch (const std::exception&) {  // Nothing has been written.
+    return false;
+  }
+  return true;
+}
+
+// `self` holds the producer's index, and the function that takes the requests which are declined.
+PyObject* produce(PyObject* self, PyObject* request) {
+  const Producer& producer = kProducers[PyLong_AsSize_t(PyTuple_GetItem(self, 0))];
+  PyObject* output = PyTuple_GetItem(request, kOutput);
+  PyObject* scale = PyTuple_GetItem(request, kScale);
+  const bool whole = PyTuple_Size(request) == kResidualOut + producer.has_sum();
+  if (!whole || output == Py_None || scale == Py_None || !unwatched() || !try_to_run(producer, request)) {
     PyErr_Clear();
-    return PyBool_FromLong(false);
+    return PyObject_CallObject(PyTuple_GetItem(self, 1), request);
   }
-  return PyBool_FromLong(true);  // Py_RETURN_TRUE from a newer Python's headers would not count the reference
+  PyObject* results = producer.has_sum() ? PyTuple_Pack(3, PyTuple_GetItem(request, kResidualOut), output, scale)
+                                         : PyTuple_Pack(2, output, scale);
+  if (results && increment_versions(results)) return results;
+  Py_DecRef(results);
+  return nullptr;
 }
 
-PyObject* enable(PyObject*, PyObject* arguments) {
-  PyObject *capsule, *tensor, *parameter;
-  if (!PyArg_ParseTuple(arguments, "OOO", &capsule, &tensor, &parameter)) return nullptr;
-  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
-    exchange = static_cast<DLPackExchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-    if (exchange->major == 1 && exchange->view) {
-      Py_IncRef(tensor_type = tensor);
-      Py_IncRef(parameter_type = parameter);
-    }
-  }
-  return PyBool_FromLong(tensor_type != nullptr);
-}
+PyMethodDef produce_method = {"produce", produce, METH_VARARGS, "produce(*request): the producer's results."};
 
-PyObject* index_of(PyObject*, PyObject* arguments) {
+PyObject* shortcut(PyObject*, PyObject* arguments) {
   const char* name;
-  if (!PyArg_ParseTuple(arguments, "s", &name)) return nullptr;
+  PyObject* otherwise;
+  if (!PyArg_ParseTuple(arguments, "sO", &name, &otherwise)) return nullptr;
   for (size_t index = 0; index < kProducers.size(); ++index) {
-    if (std::strcmp(kProducers[index].name, name) == 0) return PyLong_FromSize_t(index);
+    if (std::strcmp(kProducers[index].name, name) != 0) continue;
+    PyObject* self = Py_BuildValue("nO", static_cast<Py_ssize_t>(index), otherwise);
+    PyObject* function = self ? PyCFunction_NewEx(&produce_method, self, nullptr) : nullptr;
+    Py_DecRef(self);
+    return function;
   }
   return PyErr_Format(PyExc_KeyError, "%s", name);
 }
 
+PyObject* all_plain(PyObject*, PyObject* values) {
+  const Py_ssize_t count = PyTuple_Size(values);
+  PlainTensors tensors;
+  bool plain = count >= 0 && unwatched();
+  for (Py_ssize_t i = 0; plain && i < count; ++i) {
+    PyObject* item = PyTuple_GetItem(values, i);
+    DLTensor view{};
+    plain = item == Py_None || PyFloat_CheckExact(item) || PyLong_CheckExact(item) || tensors.add(item, view);
+  }
+  plain = plain && tensors.pass();
+  PyErr_Clear();
+  return PyBool_FromLong(plain);  // Py_RETURN_TRUE from a newer Python's headers would not count the reference.
+}
+
 PyMethodDef methods[] = {
-    {"enable", enable, METH_VARARGS, "enable(exchange_api, Tensor, Parameter): whether calls may now be taken."},
-    {"index_of", index_of, METH_VARARGS, "index_of(name): a producer's number."},
-    {"try_into", try_into, METH_VARARGS, "try_into(index, leading, flags, *buffers): whether it ran the call."},
+    {"enable", enable, METH_VARARGS, "enable(...): whether calls may now be taken."},
+    {"shortcut", shortcut, METH_VARARGS, "shortcut(name, otherwise): that producer's `produce`."},
+    {"all_plain", all_plain, METH_O, "all_plain(values): whether a call on this tuple needs only a backend."},
     {},
 };
 

@@ -34,8 +34,9 @@ inline std::string operator_name(const Producer& producer, Given given) {
   return std::string(producer.name) + (given == Given::kAll ? "_into" : given == Given::kSum ? "_sum_into" : "");
 }
 
-inline std::string schema(const Producer& producer, Given given) {
-  std::string text = operator_name(producer, given) + "(Tensor " + producer.first;
+// A schema, after the operator's name.
+inline std::string signature(const Producer& producer, Given given) {
+  std::string text = std::string("(Tensor ") + producer.first;
   if (producer.second) text += std::string(", Tensor ") + producer.second;
   if (is_norm(producer.op)) text += ", Tensor? weight";
   if (has_bias(producer.op)) text += ", Tensor? bias";
@@ -49,9 +50,9 @@ inline std::string schema(const Producer& producer, Given given) {
          (given == Given::kNone && producer.has_sum() ? ") -> (Tensor, Tensor, Tensor)" : ") -> (Tensor, Tensor)");
 }
 
-// Takes the arguments from `next` in the order of `schema`.
+// Takes the arguments from `next` in the order of `signature`.
 template <class Reader>
-Call read_call(const Producer& producer, Given given, Reader next) {
+Call read_call(const Producer& producer, Given given, Reader&& next) {
   Call call;
   call.op = producer.op;
   call.merged = has_second_input(call.op) && !producer.second;
@@ -62,7 +63,7 @@ Call read_call(const Producer& producer, Given given, Reader next) {
   if (is_norm(call.op)) call.eps = next.number();
   if (is_norm(call.op)) call.weight_offset = next.number();
   if (call.op == Op::kSiluMul) call.limit = next.optional_number();
-  call.flags = next.integer();
+  call.flags = next.flags();
   if (given == Given::kAll) call.output = next.buffer("output");
   if (given == Given::kAll) call.scale = next.buffer("scale");
   if (given != Given::kNone && producer.has_sum()) call.residual_out = next.buffer("residual_out");

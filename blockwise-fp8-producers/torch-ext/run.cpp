@@ -82,7 +82,8 @@ void launch(const Problem& problem, [[maybe_unused]] int32_t device) {
 #ifdef CUDA_KERNEL
   if (device != kCpu) {
     std::optional<torch::stable::accelerator::DeviceGuard> guard;
-    if (device != torch::stable::accelerator::getCurrentDeviceIndex()) guard.emplace(device);
+    static const bool several = count_gpus() != 1;  // A single GPU is always the current one, and asking takes time.
+    if (several && device != torch::stable::accelerator::getCurrentDeviceIndex()) guard.emplace(device);
     void* stream;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
     return run_on_cuda(problem, device, stream);

@@ -1,4 +1,6 @@
 // The operators. `name` returns new tensors, and `name_into` writes to given ones.
+//
+// Each has a second overload, `plain`, which is the same here. _library.py puts autograd above the default one only.
 #include <torch/csrc/stable/library.h>
 
 #include "producers.h"
@@ -20,7 +22,7 @@ struct StackReader {
   }
   double number() { return to<double>(*stack++); }
   std::optional<double> optional_number() { return to<std::optional<double>>(*stack++); }
-  int64_t integer() { return to<int64_t>(*stack++); }
+  int64_t flags() { return to<int64_t>(*stack++); }
 };
 
 void invoke(const Producer& producer, Given given, StableIValue* stack) {
@@ -42,24 +44,29 @@ template <size_t kIndex = 0, class Visit>
 void for_each_operator(Visit visit) {
   if constexpr (kIndex < kProducers.size()) {
     const Producer& producer = kProducers[kIndex];
-    visit(producer, Given::kNone, boxed<kIndex, Given::kNone>);
-    visit(producer, Given::kAll, boxed<kIndex, Given::kAll>);
-    if (producer.has_sum()) visit(producer, Given::kSum, boxed<kIndex, Given::kSum>);
+    const auto visit_overloads = [&](Given given, auto function) {
+      for (const char* overload : {"", ".plain"}) {
+        visit(operator_name(producer, given) + overload, signature(producer, given), function);
+      }
+    };
+    visit_overloads(Given::kNone, boxed<kIndex, Given::kNone>);
+    visit_overloads(Given::kAll, boxed<kIndex, Given::kAll>);
+    if (producer.has_sum()) visit_overloads(Given::kSum, boxed<kIndex, Given::kSum>);
     for_each_operator<kIndex + 1>(visit);
   }
 }
 
 template <class Library>
 void implement(Library& library) {
-  for_each_operator([&](const Producer& producer, Given given, auto function) {
-    library.impl(operator_name(producer, given).c_str(), function);
-  });
+  for_each_operator(
+      [&](const std::string& name, const std::string&, auto function) { library.impl(name.c_str(), function); });
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(TORCH_EXTENSION_NAME, library) {
-  for_each_operator([&](const Producer& producer, Given given, auto) { library.def(schema(producer, given).c_str()); });
+  for_each_operator(
+      [&](const std::string& name, const std::string& rest, auto) { library.def((name + rest).c_str()); });
 }
 
 // The CPU build takes CUDA tensors too, to say why it cannot run them.

@@ -39,6 +39,11 @@ const Gpu& describe(int index) {
 
 }  // namespace
 
+int count_gpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
 void run_on_cuda(const Problem& p, int device, void* stream) {
   const Gpu& gpu = describe(device);
   const Plan plan = choose_plan(p.op, is_plain(p), p.padded_rows, p.groups, gpu.sms);

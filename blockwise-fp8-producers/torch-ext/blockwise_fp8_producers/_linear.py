@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import warnings
 from functools import cache
-from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ._direct import all_plain
 from ._layouts import GROUP, MAX_CODE, MIN_SCALE, unpack_ue8m0, up4
+from ._library import define
 from ._linear_checks import FLOATS, check_linear, check_tensor, check_weight_shape
-from ._ops import add_op_namespace_prefix
 
 CHUNK_ELEMENTS = 2**25  # of a weight that are in fp32 at a time
 
@@ -25,12 +25,21 @@ def quantize_weight_fp8_block128(weight: Tensor) -> tuple[Tensor, Tensor]:
     """
     check_tensor("weight", weight, FLOATS, weight)
     check_weight_shape("weight", weight)
+    return _quantize_weight_operator(weight)
+
+
+def _new_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     n, k = weight.shape
     codes = weight.new_empty(n, k, dtype=torch.float8_e4m3fn)
-    scales = weight.new_empty(n // GROUP, k // GROUP, dtype=torch.float32)
+    return codes, weight.new_empty(n // GROUP, k // GROUP, dtype=torch.float32)
+
+
+def _quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    n, k = weight.shape
+    codes, scales = _new_weight(weight)
     largest = scales.new_full((), MAX_CODE)  # CUDA would multiply by the reciprocal of a Python number
     for rows, bands in _chunks(n, k):
-        blocks = weight.detach()[rows].float().reshape(-1, GROUP, k // GROUP, GROUP)
+        blocks = weight[rows].float().reshape(-1, GROUP, k // GROUP, GROUP)
         scales[bands] = (blocks.abs().amax((1, 3)) / largest).clamp(min=MIN_SCALE)
         codes[rows] = (blocks / scales[bands, None, :, None]).clamp(-MAX_CODE, MAX_CODE).reshape(-1, k)
     return codes, scales
@@ -52,9 +61,7 @@ def fp8_linear(
     """
     check_linear(codes, scales, weight_codes, weight_scales, bias, out_dtype)
     tensors = codes, scales, weight_codes, weight_scales, bias
-    constants: list[Any] = [x.detach() if x is not None and x.requires_grad else x for x in tensors]
-    run: Callable[..., Tensor] = _traced_linear if torch.compiler.is_compiling() or codes.is_meta else _linear
-    return run(*constants, out_dtype)
+    return _linear(*tensors, out_dtype) if all_plain(tensors) else _linear_operator(*tensors, out_dtype)
 
 
 def _linear(
@@ -62,7 +69,7 @@ def _linear(
     scales: Tensor,
     weight_codes: Tensor,
     weight_scales: Tensor,
-    bias: Optional[Tensor],  # noqa: UP045  (torch evaluates it, also on Python 3.9)
+    bias: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
     *leading, k = codes.shape
@@ -80,12 +87,22 @@ def _linear(
     return product if len(leading) == 1 else product.view(*leading, n)
 
 
-# Opaque to the compiler, because what needs padding depends on how much storage a tensor really has.
-_traced_linear = torch.library.custom_op(add_op_namespace_prefix("fp8_linear"), _linear, mutates_args=())
-_traced_linear.register_fake(
-    lambda codes, scales, weight_codes, weight_scales, bias, out_dtype: codes.new_empty(
+_quantize_weight_operator = define(
+    "quantize_weight_fp8_block128",
+    "(Tensor weight) -> (Tensor, Tensor)",
+    run=_quantize_weight,
+    results=_new_weight,
+)
+
+# It is opaque to the compiler, because what needs padding depends on how much storage a tensor really has.
+_linear_operator = define(
+    "fp8_linear",
+    "(Tensor codes, Tensor scales, Tensor weight_codes, Tensor weight_scales, Tensor? bias, ScalarType out_dtype)"
+    " -> Tensor",
+    run=_linear,
+    results=lambda codes, scales, weight_codes, weight_scales, bias, out_dtype: codes.new_empty(
         *codes.shape[:-1], weight_codes.shape[0], dtype=out_dtype
-    )
+    ),
 )
 
 

@@ -12,6 +12,7 @@ They share these keyword arguments:
 from __future__ import annotations
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling as traced
 
 from ._dispatch import make_producer
 
@@ -37,7 +38,7 @@ def quantize_fp8_block128_bf16(
 
     For each group of 128, `scale = max(amax / 448, 1e-12)` and `code = e4m3(input / scale)`.
     """
-    return _quantize((input,), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _quantize[traced()]((input,), output, scale, scale_layout, power_of_two, round_intermediate)
 
 
 def layer_norm_fp8_block128_bf16(
@@ -54,7 +55,7 @@ def layer_norm_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `(input - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias`, over the last dim."""
-    return _layer_norm(
+    return _layer_norm[traced()](
         (input, weight, bias, eps, weight_offset), output, scale, scale_layout, power_of_two, round_intermediate
     )
 
@@ -72,7 +73,9 @@ def rms_norm_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `input / sqrt(mean(input^2) + eps) * (weight + weight_offset)`, over the last dim."""
-    return _rms_norm((input, weight, eps, weight_offset), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _rms_norm[traced()](
+        (input, weight, eps, weight_offset), output, scale, scale_layout, power_of_two, round_intermediate
+    )
 
 
 def residual_add_rms_norm_fp8_block128_bf16(
@@ -93,7 +96,7 @@ def residual_add_rms_norm_fp8_block128_bf16(
 
     `residual_out` receives the sum, and may be `residual`.
     """
-    return _residual_add_rms_norm(
+    return _residual_add_rms_norm[traced()](
         (residual, input, weight, eps, weight_offset),
         output,
         scale,
@@ -114,7 +117,7 @@ def gelu_tanh_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `gelu(input, approximate="tanh")`."""
-    return _gelu_tanh((input, None), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _gelu_tanh[traced()]((input, None), output, scale, scale_layout, power_of_two, round_intermediate)
 
 
 def gelu_tanh_bias_fp8_block128_bf16(
@@ -128,7 +131,7 @@ def gelu_tanh_bias_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `gelu(input + bias, approximate="tanh")`."""
-    return _gelu_tanh((input, bias), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _gelu_tanh[traced()]((input, bias), output, scale, scale_layout, power_of_two, round_intermediate)
 
 
 def silu_mul_fp8_block128_bf16(
@@ -143,7 +146,7 @@ def silu_mul_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `silu(gate) * up`. `limit` first caps `gate` from above, and `up` on both sides."""
-    return _silu_mul((gate, up, limit), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _silu_mul[traced()]((gate, up, limit), output, scale, scale_layout, power_of_two, round_intermediate)
 
 
 def silu_mul_merged_fp8_block128_bf16(
@@ -157,4 +160,4 @@ def silu_mul_merged_fp8_block128_bf16(
     round_intermediate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`silu_mul_fp8_block128_bf16` on `[..., 2 * dim]`, whose first half is the gate."""
-    return _silu_mul_merged((gate_up, limit), output, scale, scale_layout, power_of_two, round_intermediate)
+    return _silu_mul_merged[traced()]((gate_up, limit), output, scale, scale_layout, power_of_two, round_intermediate)
