@@ -1,4 +1,4 @@
-"""A language model answers from a long text while reading 512 of its tokens. Needs a build, and `transformers` 5.17."""
+"""A language model answers from a long text while reading 512 of its tokens. Needs a build, and `transformers`."""
 
 import sys
 from pathlib import Path
@@ -21,6 +21,6 @@ chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "The
 inputs = tokenizer.apply_chat_template(chat, continue_final_message=True, return_tensors="pt").to(device)
 
 cache = kernel.transformers_cache(model, budget=512, max_tokens=4096, offload=True)
-tokens = model.generate(**inputs, past_key_values=cache, max_new_tokens=7, do_sample=False)
+tokens = model.generate(**inputs, cache=cache, max_new_tokens=7, do_sample=False)
 prompt = inputs["input_ids"].shape[1]
 print(f"After {prompt} tokens, the pass key is{tokenizer.decode(tokens[0, prompt:])}")

@@ -42,7 +42,7 @@ class Trials:
 
     def caches(self, prompt: Tensor) -> Iterator[tuple[Contender, Any]]:
         dense = DynamicCache()
-        self.model.base_model(prompt, past_key_values=dense)
+        self.model.base_model(prompt, cache=dense)
         yield DENSE, copy.deepcopy(dense)
         sinks = signature(self.kernel.ResidentCache).parameters["sink_tokens"].default
         for budget in self.budgets:
@@ -62,11 +62,17 @@ class Trials:
         text, at = self.manual[rng.randrange(len(self.manual) - size) :][:size], round(depth * size)
         prompt, found = torch.tensor([[*before, *text[:at], *needle, *text[at:], *after]]), {}
         for contender, cache in self.caches(prompt[:, :-1]):
-            options = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False, "attention_mask": torch.ones_like(prompt)}
-            answer = self.model.generate(prompt, past_key_values=cache, **options)[0, self.tokens :]
-            found[contender] = key in self.tokenizer.decode(answer)
+            found[contender] = key in self.answer(prompt[:, -1:], cache)
         print(f"passkey at depth {depth:.2f}: missed by", [name for name in found if not found[name]], file=sys.stderr)
         return found
+
+    def answer(self, token: Tensor, cache: Any) -> str:
+        """Greedy decoding by hand, since `generate` would take `token` for a prompt and attend to it densely."""
+        tokens: list[int] = []
+        while len(tokens) < ANSWER_TOKENS and self.tokenizer.eos_token_id not in tokens:
+            token = self.model(token, cache=cache).logits.argmax(-1)
+            tokens.append(int(token))
+        return self.tokenizer.decode(tokens)
 
     def perplexity(self, positions: list[float]) -> dict[Contender, float]:
         texts = torch.tensor(
@@ -75,7 +81,7 @@ class Trials:
         first, found = self.tokens - SCORED_TOKENS - 1, {}
         for contender, cache in self.caches(texts[:, :first]):
             print("perplexity with", *contender, file=sys.stderr)
-            logits = [self.model(token, past_key_values=cache).logits for token in texts[:, first:-1].split(1, 1)]
+            logits = [self.model(token, cache=cache).logits for token in texts[:, first:-1].split(1, 1)]
             found[contender] = cross_entropy(torch.cat(logits, 1).mT, texts[:, first + 1 :]).exp().item()
         return found
 

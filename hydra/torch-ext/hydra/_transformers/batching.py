@@ -7,15 +7,16 @@ hydra, or switch to another kernel. So while a manager runs, a model on hydra go
 from __future__ import annotations
 
 from functools import cache, wraps
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from .attention import run
+from .attention import attention, run
 from .keywords import KNOWN, read_keywords, refuse
+from .masks import make_mask
 from .plans import Band, Packed, Sequences
 
 # The paged cache has used these before attention is called, or the sampler uses them after it.
@@ -27,8 +28,8 @@ _second_names: dict[str, str] = {}
 def register(name: str) -> None:
     # A digit after "flash" would pass for a version of FlashAttention.
     second = _second_names[name] = f"{name} in place of flash"
-    AttentionInterface.register(second, attention)
-    AttentionMaskInterface.register(second, refuse_mask)
+    AttentionInterface.register(second, paged_attention)
+    AttentionMaskInterface.register(second, make_mask)
     extend_manager()
 
 
@@ -49,18 +50,15 @@ def extend_manager() -> None:
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_or_rename
 
 
-def refuse_mask(**given: Any) -> NoReturn:
-    raise RuntimeError("this model is batching continuously on hydra: stop its manager before calling it yourself")
-
-
-def attention(
+def paged_attention(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
+    if attention_mask is not None:  # The manager begins with an ordinary forward pass.
+        return attention(module, query, key, value, attention_mask, **given)
     softmax = read_keywords(module, query, given, known=KNOWN_IN_BATCHES)
     q_starts, k_starts = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
-    if attention_mask is not None or "write_index" not in given or not isinstance(k_starts, Tensor):
-        refuse(module, "in continuous batching it has a mask, or does not use the paged cache")
-    assert q_starts is not None
+    if "write_index" not in given or not isinstance(q_starts, Tensor) or not isinstance(k_starts, Tensor):
+        refuse(module, "during continuous batching it has neither a mask nor the paged cache")
     band = Band(causal=True, window=window_of(module, given.get("sliding_window")))
     sequences = Sequences(band.window_size(), q_starts, k_starts, longest=given["max_length_q"])
     return run(Packed((sequences,)), module, query, key, value, softmax), None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .carriers import Deferred
+from .graphs import refuse_recording
 from .keywords import refuse
 from .plans import Plan
 from .reading import read_plan
@@ -31,6 +32,7 @@ _readings = WeakIdKeyDictionary()
 def foreign_plan(module: torch.nn.Module, mask: Any, shape: tuple[int, int, int]) -> Plan:
     if not isinstance(mask, Tensor):
         refuse(module, f"its attention mask is a {type(mask).__name__}")
+    refuse_recording(mask.device)
     if isinstance(mask, Deferred):
         if mask.built is None and mask.hydra_note.shape == shape:
             refuse(module, NO_PLAN)

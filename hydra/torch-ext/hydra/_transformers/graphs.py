@@ -10,7 +10,17 @@ from .plans import Band, Packed, Sequences
 
 
 def recording(device: torch.device) -> bool:
-    return torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return torch.compiler.is_compiling() or recording_calls(device)
+
+
+def recording_calls(device: torch.device) -> bool:
+    """Unlike torch.compile, these recorders cannot leave a step to the host."""
+    return torch.jit.is_tracing() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def refuse_recording(device: torch.device) -> None:
+    if recording_calls(device):
+        raise NotImplementedError("hydra must read this mask on the host, which a CUDA graph or a trace cannot record")
 
 
 @torch.compiler.assume_constant_result

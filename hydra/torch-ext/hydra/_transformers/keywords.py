@@ -9,25 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-HONOURED = frozenset({"s_aux", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
+HONOURED = "cu_seq_lens_k cu_seq_lens_q max_length_k max_length_q position_ids s_aux"
 # Inputs of other parts of a model, which reach attention only because layers pass on all their keywords.
-HARMLESS = frozenset(
-    {
-        "cache_position",
-        "encoder_attention_mask",
-        "encoder_hidden_states",
-        "input_ids",
-        "labels",
-        "logits_to_keep",
-        "mm_token_type_ids",
-        "num_items_in_batch",
-        "position_embeddings",
-        "seq_idx",
-        "shift_labels",
-        "token_type_ids",
-    }
-)
-KNOWN = HONOURED | HARMLESS
+HARMLESS = """
+    cache_position decoder_attention_mask decoder_input_ids decoder_inputs_embeds decoder_position_ids
+    encoder_attention_mask encoder_hidden_states encoder_outputs grid_thw image_grid_thw image_sizes input_features
+    input_features_mask input_ids inputs_embeds labels logits_to_keep mm_token_type_ids num_items_in_batch
+    pixel_attention_mask pixel_values pixel_values_videos position_embeddings second_per_grid_ts seq_idx shift_labels
+    spatial_shapes token_type_ids video_grid_thw
+"""
+KNOWN = frozenset(HONOURED.split() + HARMLESS.split())
 
 
 class Softmax(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
 
 from .carriers import Deferred, attach
-from .graphs import must_not_break, presume_packing, recording
+from .graphs import must_not_break, presume_packing, recording, refuse_recording
 from .plans import Band, Plan, select
 from .reading import read_plan
 
@@ -80,6 +80,7 @@ def plan_from_values(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan
 
 @torch.compiler.disable(reason="hydra reads a padded, packed or custom mask on the host, once in a forward pass")
 def read_mask(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
+    refuse_recording(given["device"])
     return read_plan(partial(visible, given), shape, given["device"])
 
 

@@ -102,7 +102,24 @@ class Packed(NamedTuple):
         return pick(out, self.places).view(batch, tokens, heads, dim)
 
 
-Plan = Union[Band, Selection, Packed]
+class WithBlind(NamedTuple):
+    """Eager attention gives a query that sees no key the mean of all values, unless there is a sink.
+
+    Such queries are padding, but a model with a convolution or a recurrence carries their outputs on to real tokens.
+    """
+
+    plan: Band | Selection | Packed
+    blind: Tensor  # [B, queries, 1, 1]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        out = self.plan.attend(q, k, v, softmax)
+        if softmax.sinks is not None:
+            return out
+        means = v.mean(2).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+        return torch.where(self.blind.to(q.device), means[:, None], out)
+
+
+Plan = Union[Band, Selection, Packed, WithBlind]
 
 
 def pick(x: Tensor, index: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .plans import Band, Plan, select
+from .plans import Band, Packed, Plan, Selection, WithBlind, select
 from .segments import pack
 
 # A long mask is evaluated in parts of this many entries, each of which takes about 10 bytes in passing.
@@ -31,9 +31,12 @@ def read_plan(visible: Callable[[int, int], Tensor], shape: tuple[int, int, int]
         visible: Gives the bool mask `[B, queries, keys]` of the queries from a start to a stop.
         shape: Of the whole mask.
     """
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError("hydra must read this attention mask on the host, which a CUDA graph cannot record")
     reach = measure(visible, shape)
+    plan, blind = fit(reach, device), reach.counts == 0
+    return WithBlind(plan, blind[:, :, None, None].to(device)) if plan is not None and blind.any() else plan
+
+
+def fit(reach: Reach, device: torch.device) -> Band | Selection | Packed | None:
     band = fit_band(reach, device)
     if band is not None and (band.starts is None or not torch.is_grad_enabled()):
         return band

@@ -45,7 +45,8 @@ def windows_of(model: Any) -> list[int | None]:
     if not hasattr(GenerationMixin, "_prefill"):
         raise RuntimeError(f"transformers_cache cannot tell a prompt from an answer in transformers {__version__}")
     config = model.config.get_text_config(decoder=True)
-    if not model.config.is_encoder_decoder and model.is_backend_compatible():
+    crosses = model.config.is_encoder_decoder or getattr(config, "cross_attention_layers", None)
+    if not crosses and model.is_backend_compatible():
         kinds, settings = get_layer_types_and_kwargs(config)
         if len(kinds) == config.num_hidden_layers and set(kinds) <= {"full_attention", "sliding_attention"}:
             return [each.get("sliding_window") for each in settings]

@@ -29,6 +29,9 @@ class Padding(NamedTuple):
     order: Tensor | None = None  # [B, 1, T, 1]: each row's real tokens first
     counts: Tensor | None = None
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a ResidentCache has no mask tensor, and cannot serve a model that reads its `{name}`")
+
 
 def is_prompt(tokens: int) -> bool:
     return tokens > 1 or generate_is_prefilling()

@@ -1,0 +1,64 @@
+"""The plan that is read from a mask gives that mask's attention, on every backend."""
+
+import random
+
+import pytest
+import torch
+from support import internal
+
+pytest.importorskip("transformers", minversion="5.27")
+
+
+def random_mask(rng, rows, queries, keys):
+    """A causal or full pattern, with some of a window, chunks, a block that sees itself, and padding."""
+    key = torch.arange(keys)
+    query = torch.arange(queries)[:, None] + rng.choice([keys - queries, rng.randint(0, keys - queries)])
+    mask = key <= query if rng.random() < 0.6 else torch.ones(queries, keys, dtype=torch.bool)
+    if rng.random() < 0.3:
+        start, stop = sorted(rng.sample(range(keys), 2))
+        mask = mask | ((key >= start) & (key < stop) & (query >= start) & (query < stop))
+    if rng.random() < 0.5:
+        mask = mask & ((query - key).abs() < rng.randint(1, 9))
+    if rng.random() < 0.3:
+        size = rng.randint(1, 15)
+        mask = mask & (query // size == key // size)
+    mask, side = mask.repeat(rows, 1, 1), rng.choice(["none", "left", "right", "between"])
+    for row in mask:
+        start, stop = sorted(rng.choices(range(keys + 1), k=2))
+        row[:, {"none": slice(0), "left": slice(stop), "right": slice(start, None)}.get(side, slice(start, stop))] = (
+            False
+        )
+    return mask
+
+
+def eager(q, k, v, mask):
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    scores = (q @ k.mT * 0.3).masked_fill(~mask[:, None], torch.finfo(q.dtype).min)
+    return (scores.softmax(-1) @ v).transpose(1, 2)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_plan_stands_for_its_mask(kernel, device, request, gradients):
+    read_plan = internal(kernel, "_transformers.reading").read_plan
+    softmax = internal(kernel, "_transformers.keywords").Softmax(0.3, None, None, False)
+    backend, rng = request.node.callspec.params["device"], random.Random(gradients)
+    dtype, dim, tolerance = (torch.float16, 128, 2e-2) if backend == "hopper" else (torch.float32, 16, 1e-4)
+    for _ in range({"cpu": 300, "interpreter": 6}.get(backend, 40)):
+        queries = rng.choice([1, 7, 24, 24])
+        mask = random_mask(rng, 3, queries, 24).to(device)
+        q, k, v = (torch.randn(3, *size, dim, device=device).to(dtype) for size in ((4, queries), (2, 24), (2, 24)))
+        inputs = [x.requires_grad_() for x in (q / 2, k, v)]
+        with torch.set_grad_enabled(gradients):
+            plan = read_plan(lambda start, stop, mask=mask: mask[:, start:stop], tuple(mask.shape), mask.device)
+            results = [[plan.attend(*inputs, softmax).float()], [eager(*(x.float() for x in inputs), mask)]]
+        if gradients:
+            weights = torch.randn_like(results[1][0]) / 2
+            results = [[out, *torch.autograd.grad(out, inputs, weights)] for (out,) in results]
+        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+def test_a_mask_that_would_copy_too_many_keys_has_no_plan(kernel):
+    index = torch.arange(2000)
+    mask = (index <= index[:, None] | 1)[None]
+    read_plan = internal(kernel, "_transformers.reading").read_plan
+    assert read_plan(lambda start, stop: mask[:, start:stop], (1, 2000, 2000), mask.device) is None
