@@ -71,6 +71,12 @@ def triton_device(request):
     return select(request)
 
 
+@pytest.fixture(params=["interpreter", *GPU_PATHS])
+def blind_device(request):
+    """The backends whose host does not read the indices."""
+    return select(request)
+
+
 @pytest.fixture(params=["cpu", "interpreter", GPU_PATHS[0]])
 def portable_device(request):
     return select(request)

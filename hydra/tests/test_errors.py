@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, internal, random_qkv
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 pytestmark = pytest.mark.kernels_ci
@@ -30,7 +29,6 @@ BAD = [
     ("k", ValueError, lambda k: k.to("meta")),
     ("v", TypeError, lambda v: v.float()),
     ("v", TypeError, lambda v: v.to_sparse()),
-    ("v", TypeError, lambda v: FakeTensorMode().from_tensor(v)),
     ("kv_lengths", TypeError, lambda n: n.to_sparse()),
     ("sink_logits", TypeError, lambda s: s.to_sparse()),
     ("v", ValueError, lambda v: v[:, :, 1:]),

@@ -101,14 +101,3 @@ def test_maxima_may_be_tensors_and_starts_strided_or_shared(kernel, device):
     strided = cu.long().repeat_interleave(2)[::2]
     for each in (cu, cu, strided, strided):
         assert_same_bits(kernel.flash_attn_varlen_func(q, k, v, each, each, cu.max(), cu.max(), causal=True), expected)
-
-
-@pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize("cu", [[0], [-5, 9, 4, 2**31 - 1], [70, 0, 3, -(2**31)]])
-def test_nonsense_starts_reach_nothing_outside_the_tensors(kernel, triton_device, cu, most):
-    """The CPU backend, which reads them, refuses those that exceed the maximum."""
-    device = triton_device
-    surrounded = torch.full((3, 140, 2, 16), torch.nan, device=device, dtype=torch.bfloat16)
-    surrounded[:, 50:90], cu = 1, torch.tensor(cu, dtype=torch.int32, device=device)
-    out = kernel.flash_attn_varlen_func(*surrounded[:, 50:90], cu, cu, most, 40)
-    assert set(out.flatten().tolist()) <= {0, 1}

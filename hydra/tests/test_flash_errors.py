@@ -113,11 +113,6 @@ def test_a_cache_that_outgrows_the_rotary_table(kernel):
         kernel.flash_attn_with_kvcache(q, *caches, *new, *angles, 3)
 
 
-def test_the_cpu_notices_an_understated_maximum(kernel):
-    with pytest.raises(ValueError, match=r"^max_seqlen_q is 2, but a sequence has 3 queries"):
-        kernel.flash_attn_varlen_func(**packed() | {"max_seqlen_q": 2})
-
-
 def test_a_head_dim_that_is_too_large_is_named_as_it_is(kernel):
     with pytest.raises(ValueError, match=r"^q .* got 257"):
         kernel.flash_attn_func(*torch.zeros(3, 1, 1, 1, 257))

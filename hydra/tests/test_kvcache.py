@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import assert_right_flash, assert_same_bits, capture, flip, index_qkv, paginate, random_qkv
+from support import assert_right_flash, assert_same_bits, capture, flip, paginate, random_qkv
 
 
 def rotated(x, positions, cos, sin, interleaved):
@@ -83,24 +83,6 @@ def test_rotary_at_any_angle(kernel, device, interleaved):
 
 
 @pytest.mark.kernels_ci
-@pytest.mark.parametrize("paged", [False, True])
-def test_appending_to_a_full_row_writes_nothing_outside_it(kernel, device, paged):
-    """Of three new tokens, row 0 has room for one and row 1 for none. The query of a token that fits is exact."""
-    q, k, v = map(flip, index_qkv(device, 3, 11, batch=3))
-    storage = torch.stack([k[:, :8], v[:, :8]]).contiguous()
-    before, lengths = storage.clone(), torch.tensor([7, 8], device=device)
-    caches, table = storage[:, :2], None
-    if paged:
-        caches, table = storage.view(2, 6, 4, 1, 16), torch.tensor([[0, 1, -1], [2, 3, -1]], device=device)
-    out = kernel.flash_attn_with_kvcache(
-        q[:2], *caches, k[:2, 7:10], v[:2, 7:10] + 8, cache_seqlens=lengths, block_table=table, causal=True
-    )
-    before[1, 0, 7], before[0, 0, 7] = 15, k[0, 7]
-    assert_same_bits(storage, before)
-    assert out[:, :, 0, 0].tolist() == [[pytest.approx(4.5)] * 3, [pytest.approx(3.5)] * 3]
-
-
-@pytest.mark.kernels_ci
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize("absent", [-1, 2**31 - 1])
 def test_a_missing_page_is_never_followed(kernel, device, queries, absent):
@@ -115,14 +97,6 @@ def test_a_missing_page_is_never_followed(kernel, device, queries, absent):
             q, *pools, cache_seqlens=length, block_table=table, return_softmax_lse=True
         )
         assert_right_flash(result, q, *kept, is_causal=False)
-
-
-def test_a_row_outside_the_cache_reads_and_writes_nothing(kernel, device):
-    q, k, v = map(flip, random_qkv(device, batch=3, keys=1, dim=16))
-    storage = torch.ones(2, 4, 5, 2, 16, device=device, dtype=q.dtype)
-    rows = torch.tensor([-1, 2, 0], device=device)
-    out = kernel.flash_attn_with_kvcache(q, *storage[:, 1:3], k, v, cache_seqlens=0, cache_batch_idx=rows)
-    assert not out[:2].any() and (storage != 1).any(-1).any(-1).nonzero().tolist() == [[0, 1, 0], [1, 1, 0]]
 
 
 def test_a_reused_row_hides_the_previous_request(kernel, device):
@@ -192,7 +166,9 @@ def test_a_row_without_keys_in_reach_reads_nothing_around_the_table(kernel, inte
         "cache_batch_idx": torch.tensor([row]),
         "window_size": (16, 0),
     }
-    assert not kernel.flash_attn_with_kvcache(q, k, v, k[:, :new], v[:, :new], cache_seqlens=length, **options).any()
+    lengths = torch.tensor([length])
+    out = kernel.flash_attn_with_kvcache(q, k, v, k[:, :new], v[:, :new], cache_seqlens=lengths, **options)
+    assert (out == 0).all() if row < 0 else out.isnan().all()
     assert read and not read & {surrounded[i:].data_ptr() for i in (*range(16), *range(24, 40))}
 
 

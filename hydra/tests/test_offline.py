@@ -30,6 +30,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     loaded = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
     names = "attention", "merge_splits", "merge_states", "append", "query_gradients", "key_gradients"
+    names += ("begin_packed",)
     names += tuple(f"resident_{name}" for name in ("store", "score", "rank", "list", "place", "fetch"))
     assert {entry["name"] for entry in kernels} == {f"hydra_{name}" for name in names}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]

@@ -1,11 +1,13 @@
 """What a ResidentCache refuses, and that it is left as it was."""
 
+import copy
+import itertools
 import pickle
 
 import pytest
 import torch
 from resident import make
-from support import assert_same_bits, random_qkv
+from support import assert_same_bits, internal, random_qkv
 from torch.fx.experimental.proxy_tensor import make_fx
 
 GOOD = {"batch": 1, "kv_heads": 2, "head_dim": 64, "max_tokens": 300, "budget": 200, "device": "cpu"}
@@ -88,17 +90,51 @@ def test_a_full_row_refuses_the_whole_call(kernel, portable_device, budget):
 
 @pytest.mark.parametrize("budget", [24, 60])
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_where_nothing_can_raise_a_full_row_is_marked_and_left(kernel, portable_device, monkeypatch, budget, tokens):
+def test_where_nothing_can_raise_a_full_row_gets_nan_until_a_reset(
+    kernel, portable_device, monkeypatch, budget, tokens
+):
     q, k, v = random_qkv(portable_device, 2, 2, 1, tokens, 100, 16)
     cache = make(kernel, k, 100, budget=budget, sink_tokens=4, recent_tokens=20, offload=True)
     cache.append(k, v, torch.tensor([101 - tokens, 70], device=portable_device))
-    before = cache.attend(q)
     monkeypatch.setattr(cache, "_capturing", lambda: True)
-    cache.step(q, k[:, :, :tokens], v[:, :, :tokens])
+    stepped = cache.step(q, k[:, :, :tokens], v[:, :, :tokens])
     assert cache.lengths.tolist() == [101 - tokens, 70 + tokens] and cache.overflowed.tolist() == [True, False]
-    assert_same_bits(cache.attend(q)[0], before[0])
+    for result in (stepped, *cache.attend(q, return_lse=True), cache.prefill(q, k[:, :, :tokens], v[:, :, :tokens])):
+        assert result[0].isnan().all() and result[1].isfinite().all()
     cache.reset([0])
     assert not cache.overflowed.any()
+    assert cache.step(q, k[:, :, :tokens], v[:, :, :tokens]).isfinite().all()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(
+    ("budget", "tokens", "failing"), [(24, 1, 1), (24, 3, 1), (60, 1, 1), (60, 18, 1), (60, 18, 18)]
+)
+def test_a_step_without_memory_leaves_the_cache_as_it_was(
+    kernel, portable_device, monkeypatch, budget, tokens, failing, offload
+):
+    """Row 0's first new token ends a page, whose huge key would change the index of the pages before it."""
+    q, k, v = random_qkv(portable_device, 2, 2, 1, tokens, 130, 16)
+    new = k[:, :, -tokens:] * 50, v[:, :, -tokens:]
+    cache = make(kernel, k, 200, budget=budget, sink_tokens=4, recent_tokens=20, page_size=4, offload=offload)
+    cache.append(k, v, torch.tensor([127, 10], device=portable_device))
+    untouched = copy.deepcopy(cache)
+    dispatch, calls = internal(kernel, "_dispatch"), itertools.count(1)
+    eager = dispatch.eager
+
+    def run_out(*arguments):
+        if next(calls) == failing:
+            raise torch.OutOfMemoryError
+        return eager(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(dispatch, "eager", run_out)
+        cache.step(q, *new)
+    assert cache.lengths.tolist() == [127, 10]
+    assert_same_bits(cache.attend(q[:, :, :1]), untouched.attend(q[:, :, :1]))
+    assert_same_bits(cache.tokens_read(), untouched.tokens_read())
+    retried = q[:, :, :1], *(x[:, :, :1] for x in new)
+    assert_same_bits(cache.step(*retried), untouched.step(*retried))
 
 
 @pytest.mark.parametrize("rows", [[0, 2], -1, [0.0], "0", [True], torch.tensor([True])])

@@ -30,6 +30,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
     names = "forward query_gradients key_gradients merge bias_table bias_gradient scores weighted_sums table_sums"
+    names += " begin_packed" * ("packed" in loaded)
     assert {entry["name"] for entry in kernels} == {f"natten_{name}" for name in names.split()}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:

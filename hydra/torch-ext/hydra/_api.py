@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _dispatch, _states
 from ._arguments import NO_EXTRAS, UNBOUNDED, Extras, Options
 from ._checks import check_states, check_tensors
+from ._routes import needs_operator
 from ._scalars import count, flag, number, positive
 from ._scales import check_numbers, split_scales
 
@@ -62,7 +63,7 @@ def hydra(
         k_tensor, v_tensor, k_number, v_number = split_scales(k_scale, v_scale)
         extras = Extras(kv_lengths, sink_logits, k_tensor, v_tensor)
     scalars = is_causal, sliding_window, sink_tokens, scale, softcap, k_number, v_number, batch_invariant, return_lse
-    out, lse = _dispatch.attend(_parse, q, k, v, extras, scalars)
+    out, lse, _ = _dispatch.attend(_parse, q, k, v, extras, scalars)
     return (out, lse) if return_lse else out
 
 
@@ -96,10 +97,11 @@ def merge_states(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
         `(output, lse)`, both contiguous, and with gradients.
     """
     outputs, lses = check_states(outputs, lses)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*outputs, *lses)):
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (*outputs, *lses))
+    if tracked or torch._C._are_functorch_transforms_active():
         return _states.merge(outputs, lses)
-    if _dispatch.traced():
-        from . import _library
+    if needs_operator(*outputs, *lses):
+        from . import _library  # needs a build
 
         return _library.merge_states(outputs, lses)
     return _dispatch.merge(outputs, lses)

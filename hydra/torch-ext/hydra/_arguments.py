@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from torch import Tensor
 
@@ -23,6 +23,7 @@ class Extras(NamedTuple):
     leftpad: Tensor | None = None
     q_starts: Tensor | None = None  # With these two, the sequences are packed along the token dim.
     k_starts: Tensor | None = None
+    lost: Tensor | None = None  # bool `[batch, tokens]`: queries that lack a token of theirs, and get NaN
     new_k: Tensor | None = None
     new_v: Tensor | None = None
     cos: Tensor | None = None
@@ -51,22 +52,31 @@ class Options(NamedTuple):
     invariant: bool
     return_lse: bool
     tokens_first: bool = False  # FlashAttention's order of dims
-    max_queries: int = 0  # in one sequence of a packed batch; 0: unknown
+    max_queries: int = 0  # in one sequence of a packed batch, as a hint; 0: unknown
     splits: int = 0  # 0: automatic
     interleaved: bool = False  # rotary pairs are neighbours
     deterministic: bool = False  # gradients must repeat bit for bit
+    train: bool = False  # A backward pass may follow, which needs the rows' stats.
 
     @property
     def queries_advance(self) -> bool:
         """FlashAttention rotates all of a call's queries alike, unless the mask tells them apart."""
         return self.behind < UNBOUNDED or self.ahead < UNBOUNDED
 
+    def for_training(self, extras: Extras) -> Options:
+        """The sink logits' gradient takes the lse."""
+        return self._replace(train=True, return_lse=self.return_lse or extras.sinks is not None)
+
+
+# The output, and the lse and the stats where the options ask for them.
+Results = tuple[Tensor, Optional[Tensor], Optional[Tensor]]
+
 
 class Outcome(NamedTuple):
     """What the backward pass gets, beside the forward pass's arguments."""
 
     out: Tensor
-    lse: Tensor
+    stats: Tensor  # fp32, shaped like the lse and then 2: see `_device.softmax`
     d_out: Tensor
     d_lse: Tensor | None
 

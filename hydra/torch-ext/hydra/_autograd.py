@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _dispatch
-from ._arguments import Extras, Options, Outcome
+from ._arguments import Extras, Options, Outcome, Results
+from ._routes import needs_operator
 
 Backward = Callable[[Tensor, Tensor, Tensor, Extras, Options, Outcome], tuple[Tensor, ...]]
 
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, q: Tensor, k: Tensor, v: Tensor, *extras: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, options: Options, q: Tensor, k: Tensor, v: Tensor, *extras: Any) -> tuple[Tensor, Any]:
         results = _dispatch.eager(_dispatch.checked, q, k, v, Extras(*extras), options)
         save(ctx, (q, k, v, *extras), options, results)
-        return results
+        return results[:2]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -43,8 +44,8 @@ class _Gradients(torch.autograd.Function):
 
 
 def _eager_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
-    if _dispatch.traced():
-        from . import _library
+    if needs_operator(q, k, v, *outcome):
+        from . import _library  # needs a build
 
         return _library.backward(q, k, v, extras, options, outcome)
     if not torch.is_grad_enabled():
@@ -54,13 +55,13 @@ def _eager_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Op
 
 def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, and for each row `sum(d_out * out) - d_lse`."""
-    q, k, v, out, lse, d_out = (x.resolve_neg() for x in (q, k, v, *outcome[:3]))
+    q, k, v, out, stats, d_out = (x.resolve_neg() for x in (q, k, v, *outcome[:3]))
     d_lse = None if outcome.d_lse is None else outcome.d_lse.resolve_neg().contiguous()
-    outcome = Outcome(out.contiguous(), lse.contiguous(), d_out, d_lse)
+    outcome = Outcome(out.contiguous(), stats.contiguous(), d_out, d_lse)
     return _dispatch.gradients(q, k, v, _dispatch.dense(extras), options, outcome)
 
 
-def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, results: tuple[Tensor, Tensor]) -> None:
+def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, results: Results) -> None:
     ctx.options = options
     ctx.save_for_backward(*tensors, *results)
     ctx.set_materialize_grads(False)
@@ -68,8 +69,11 @@ def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: Options, results
 
 def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, run: Backward) -> tuple[Tensor | None, ...]:
     """One entry for each of q, k, v and the extras."""
-    q, k, v, *rest, out, lse = ctx.saved_tensors
-    extras, outcome = Extras(*rest), Outcome(out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse)
+    q, k, v, *rest, out, lse, stats = ctx.saved_tensors
+    # Autograd may stand for zeros by a tensor without memory.
+    d_out, d_lse = (None if grad is None or grad._is_zerotensor() else grad for grad in (d_out, d_lse))
+    extras = Extras(*rest)
+    outcome = Outcome(out, stats, torch.zeros_like(out) if d_out is None else d_out, d_lse)
     dq, dk, dv, delta = run(q, k, v, extras, ctx.options, outcome)
     d_sinks = None
     if extras.sinks is not None:  # A sink is a key whose value is 0.

@@ -35,6 +35,8 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first:
     for name, tensor in named:
         check_dense(name, tensor)
     _check_leader("q", q)
+    if q.is_meta and not k.is_meta:
+        raise ValueError(f"q must be on the keys' device {k.device}, got meta")
     for name, tensor in named:
         if tensor.device != q.device:
             raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
@@ -182,18 +184,11 @@ def check_states(
     return outputs, lses
 
 
-def check_plain(named: Sequence[tuple[str, Tensor | None]]) -> None:
-    """For eager calls. A subclass that intercepts operators, such as DTensor, has no memory of its own to launch on."""
-    for name, tensor in named:
-        if tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}")
-
-
 def _check_leader(name: str, tensor: Tensor) -> None:
     """The tensor whose dtype and device the others must share."""
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
-    if not (tensor.is_cuda or tensor.is_cpu):
+    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
         raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Extras, Options, Outcome, heads_first, lse_shape
+from ._arguments import Extras, Options, Outcome, Results, heads_first, lse_shape
 from ._checks import FP8
 from ._cpu_append import append
 from ._cpu_layout import Block, blocks, gather
@@ -17,18 +17,18 @@ from ._scales import scale_of
 from ._states import merge as merge
 
 
-def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
     return partial(_attend, options)
 
 
 @torch.autocast("cpu", enabled=False)
-def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _: int) -> tuple[Tensor, Tensor | None]:
+def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _: int) -> Results:
     results = q.new_zeros(q.shape), q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
     if extras.new_k is not None:
         q = append(q, k, v, extras, options)
     q, k, v, out = (heads_first(x, options) for x in (q, k, v, results[0]))
     lse = results[1].view(q.shape[:3])
-    sinks = (lse.new_full(q.shape[1:2], -torch.inf) if extras.sinks is None else extras.sinks.float())[:, None]
+    sinks = _sinks(q, extras)
     for block in blocks(q, k, extras, options):
         if not block.hidden.shape[1]:
             lse[block.queries] = sinks
@@ -37,14 +37,31 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _
         if k.dtype == FP8:
             keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.rows)[..., None, None]
             values = values * scale_of(extras.v_scales, options.v_scale, block.span.rows)[..., None, None]
-        scores = _scores(q[block.queries], keys, options).masked_fill_(block.hidden, -torch.inf)
-        top = torch.maximum(scores.amax(-1), sinks).nan_to_num(neginf=0.0)
-        weights = scores.sub_(top[..., None]).exp_()
-        total = weights.sum(-1) + (sinks - top).exp()
+        weights, top, total = _weigh(_scores(q[block.queries], keys, options), block, sinks)
         sums = (_grouped(weights, keys) @ values).view(*total.shape, -1)
         out[block.queries] = (sums / total.masked_fill(total == 0, 1)[..., None]).to(out.dtype)
         lse[block.queries] = top + total.log()
-    return results[0], results[1] if options.return_lse else None
+    if extras.lost is not None:
+        out.masked_fill_(extras.lost[:, None, :, None], torch.nan)
+        lse.masked_fill_(extras.lost[:, None], torch.nan)
+    # This backend's backward pass computes each softmax again, so its stats are never read.
+    stats = results[1].new_zeros(*results[1].shape, 2) if options.train else None
+    return results[0], results[1] if options.return_lse else None, stats
+
+
+def _sinks(q: Tensor, extras: Extras) -> Tensor:
+    """`[heads, 1]` logits, for a q that is heads first."""
+    if extras.sinks is None:
+        return q.new_full((q.shape[1], 1), -torch.inf, dtype=torch.float32)
+    return extras.sinks.float()[:, None]
+
+
+def _weigh(scores: Tensor, block: Block, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns the scores into weights in place. Also returns each row's logit of weight 1, and its sum of weights."""
+    scores.masked_fill_(block.hidden, -torch.inf)
+    top = torch.maximum(scores.amax(-1), sinks).nan_to_num(neginf=0.0)
+    weights = scores.sub_(top[..., None]).exp_()
+    return weights, top, weights.sum(-1) + (sinks - top).exp()
 
 
 def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
@@ -57,7 +74,8 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     results = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
     q, k, v, dq, dk, dv, out, d_out = (heads_first(x, options) for x in (q, k, v, *results, outcome.out, outcome.d_out))
-    lse, delta = outcome.lse.view(q.shape[:3]), (out.float() * d_out.float()).sum(-1)
+    sinks = _sinks(q, extras)
+    delta = (out.float() * d_out.float()).sum(-1)
     if outcome.d_lse is not None:
         delta -= outcome.d_lse.view(q.shape[:3])
     for block in blocks(q, k, extras, options):
@@ -65,7 +83,8 @@ def _gradients(
             continue
         keys, values, queries = gather(k, block), gather(v, block), q[block.queries].float()
         scores, d_rows = _scores(queries, keys, options), _grouped(d_out[block.queries].float(), keys)
-        weights = (scores - lse[block.queries][..., None]).exp_().masked_fill_(block.hidden, 0)
+        weights, _, total = _weigh(scores.clone(), block, sinks)
+        weights = weights.div_(total[..., None]).masked_fill_(block.hidden | (total == 0)[..., None], 0)
         d_scores = (d_rows @ values.mT).view(scores.shape).sub_(delta[block.queries][..., None]).mul_(weights)
         if options.softcap:
             d_scores *= 1 - (scores / options.softcap).square()
@@ -73,7 +92,7 @@ def _gradients(
         dq[block.queries] = (d_scores @ keys).view(queries.shape)
         _add(dk, block, d_scores.mT @ _grouped(queries, keys))
         _add(dv, block, _grouped(weights, keys).mT @ d_rows)
-    return *(x.to(q.dtype) for x in results), delta.contiguous().view(outcome.lse.shape)
+    return *(x.to(q.dtype) for x in results), delta.contiguous().view(outcome.stats.shape[:-1])
 
 
 def _add(sums: Tensor, block: Block, terms: Tensor) -> None:

@@ -26,13 +26,28 @@ def append(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
         new_k = _quantised(new_k, scale_of(extras.k_scales, options.k_scale, slice(None)))
         new_v = _quantised(new_v, scale_of(extras.v_scales, options.v_scale, slice(None)))
 
-    for row, at in enumerate(range(len(q)) if extras.cache_rows is None else extras.cache_rows.tolist()):
-        if 0 <= at < len(k if table is None else table):
-            fitting = positions[row][positions[row] < room]
-            present, holders, tokens = place(k.transpose(1, 2), table, slice(at, at + 1), fitting)
-            for cache, new in ((k, new_k), (v, new_v)):
-                cache[holders, tokens] = new[row, : len(fitting)][present].to(cache.dtype)
+    cache_rows = range(len(q)) if extras.cache_rows is None else extras.cache_rows.tolist()
+    # Every token has its slot before any is written, so an error leaves the cache as it was.
+    slots = {row: _slots(k, table, row, at, positions[row], room) for row, at in enumerate(cache_rows) if at >= 0}
+    for row, index in slots.items():
+        k[index] = new_k[row].to(k.dtype)
+        v[index] = new_v[row].to(v.dtype)
     return q
+
+
+def _slots(k: Tensor, table: Tensor | None, row: int, at: int, positions: Tensor, room: int) -> tuple[Tensor, Tensor]:
+    """An index into the cache for the new tokens of a batch row, whose row in the cache or the table is `at`."""
+    if not len(positions):
+        return positions, positions
+    rows = len(k if table is None else table)
+    if at >= rows:
+        raise ValueError(f"cache_batch_idx is {at} for row {row}, but there are only {rows} rows to append to")
+    if positions[-1] >= room:
+        raise ValueError(f"cache_seqlens leaves row {row} no room for {len(positions)} tokens: it holds only {room}")
+    present, holders, tokens = place(k.transpose(1, 2), table, slice(at, at + 1), positions)
+    if not present.all():
+        raise ValueError(f"block_table has no page for token {int(positions[~present][0])} of row {row}")
+    return holders, tokens
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -38,6 +38,16 @@ def _clamp(value: int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
+def _check_order(name: str, starts: list[int]) -> None:
+    """A batch ends where its starts fall. If they rose again, two sequences could have the same token."""
+    highest = 0
+    for index, (start, stop) in enumerate(zip(starts, starts[1:])):
+        start = max(start, 0)
+        highest = max(highest, start)
+        if start < highest and start < stop:
+            raise ValueError(f"{name} must not rise after it has fallen, but entry {index + 1} does")
+
+
 def capacity(k: Tensor, extras: Extras) -> int:
     return k.shape[2] * (1 if extras.table is None else extras.table.shape[1])
 
@@ -52,12 +62,12 @@ def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Sp
 
     indices = extras.lengths, extras.cache_rows, extras.leftpad, extras.q_starts, extras.k_starts
     lengths, cache_rows, leftpad, q_starts, k_starts = ([] if x is None else x.tolist() for x in indices)
+    _check_order("cu_seqlens_q", q_starts)
+    _check_order("cu_seqlens_k", k_starts)
     for row in range(len(q_starts) - 1 if q_starts else batch):
         outer, queries, cache_row, first, end = row, range(tokens), row, 0, keys
         if q_starts:
             outer, queries = 0, queries[max(q_starts[row], 0) : max(q_starts[row + 1], 0)]
-            if 0 < options.max_queries < len(queries):
-                raise ValueError(f"max_seqlen_q is {options.max_queries}, but a sequence has {len(queries)} queries")
             if extras.table is None:
                 cache_row, first = 0, _clamp(k_starts[row], 0, keys)
                 end = _clamp(k_starts[row + 1], first, keys)

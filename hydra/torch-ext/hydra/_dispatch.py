@@ -14,20 +14,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _len_torch_function_stack, _TorchDispatchModeKey
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _cpu
-from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, Outcome, growing_dim
-from ._checks import Names, check_plain, check_tensors, named_tensors
+from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, Outcome, Results, growing_dim
+from ._checks import Names, check_tensors
+from ._routes import needs_operator, refuse_transforms
 
 # Checks all of a public function's arguments, and makes `Options` of its scalars.
 Parser = Callable[[Tensor, Tensor, Tensor, Extras, Any], tuple[Options, Names]]
 
 
 class Prepared(NamedTuple):
-    call: Callable[..., tuple[Tensor, Any]]
+    call: Callable[..., Results]
     dim: int  # of k and v, which may grow
     limit: int  # on its size
 
@@ -42,36 +43,28 @@ MISSES_PER_GUARD = 61
 # the dim that grows. By signature, which adds k's other dims: a prepared call. Backward passes are here too.
 _calls: dict[object, Any] = {}
 # Compares tensors' metadata, and the thread's dispatch state, with those that it was made from, in a single C call.
+# It overlooks dispatch modes.
 _Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _misses = count()
-_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
 
 
-def traced() -> bool:
-    """Whether a graph is being recorded, which would miss a kernel that is launched outside an operator."""
-    if is_compiling() or _jit_tracing():
-        return True
-    # `make_fx` always has a function mode too, which is far quicker to rule out.
-    return _len_torch_function_stack() > 0 and (
-        torch._C._get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None
-        or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
-    )
-
-
-def attend(
-    parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]
-) -> tuple[Tensor, Any]:
-    """The output, and the lse if it is asked for."""
-    if traced():
-        from . import _library
-
-        return _library.attend(q, k, v, extras, parse(q, k, v, extras, scalars)[0])
+def attend(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Any:
+    """A public call's `Results`."""
+    if is_compiling() or _len_torch_dispatch_stack():
+        return _through_operator(parse, q, k, v, extras, scalars)
     return eager(parse, q, k, v, extras, scalars)
 
 
-def eager(
+def _through_operator(
     parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]
-) -> tuple[Tensor, Any]:
+) -> Results:
+    options, _ = parse(q, k, v, extras, scalars)
+    from . import _library  # needs a build
+
+    return _library.attend(q, k, v, extras, options)
+
+
+def eager(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Results:
     tensors: tuple[Any, ...] = (q, k, v)
     given = None
     if extras is not NO_EXTRAS:
@@ -88,6 +81,10 @@ def eager(
             if v.shape[dim] == size <= limit and forward_ad._current_level < 0:
                 return call(q, k, v, extras, size)
 
+    if parse is not checked:  # Other calls come from an operator, or have passed here already.
+        refuse_transforms()
+        if needs_operator(*tensors):
+            return _through_operator(parse, q, k, v, extras, scalars)
     results, prepared = _by_signature(request, q, k, v, extras)
     distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
     if _Guard and prepared and distinct and (len(guards) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
@@ -104,7 +101,7 @@ def checked(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Any) -> tu
 
 def _by_signature(
     request: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, extras: Extras
-) -> tuple[tuple[Tensor, Any], Prepared | None]:
+) -> tuple[Results, Prepared | None]:
     """The results, and the prepared call, if a guard may lead straight to it."""
     parse, scalars = request[:2]
     try:
@@ -121,10 +118,10 @@ def _by_signature(
         if prepared and usual and v.shape == shape and shape[dim] <= prepared.limit:
             return prepared.call(q, k, v, extras, shape[dim]), prepared
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        _check(parse, q, k, v, extras, scalars)  # names the argument, if one is to blame
+        parse(q, k, v, extras, scalars)  # names the argument, if one is to blame
         raise
 
-    options = _check(parse, q, k, v, extras, scalars)
+    options, _ = parse(q, k, v, extras, scalars)
     if not plain:  # A negated view's memory holds the opposite of its values.
         if extras.new_k is not None and (k.is_neg() or v.is_neg()):
             raise ValueError("k_cache and v_cache must not be negated views, since they are written")
@@ -133,7 +130,7 @@ def _by_signature(
     if tracked:
         from ._autograd import Attend
 
-        return Attend.apply(options._replace(return_lse=True), q, k, v, *extras), None
+        return (*Attend.apply(options.for_training(extras), q, k, v, *extras), None), None
     dim = _remember(family, growing_dim(k, extras, options.tokens_first))
     limit = MAX_TOKENS if extras.cos is None or extras.table is not None else min(len(extras.cos), MAX_TOKENS)
     prepared = prepared or Prepared(backend(q).prepare(q, k, extras, options), dim, limit)
@@ -164,12 +161,6 @@ def _remember(key: object, value: Any) -> Any:
     return value
 
 
-def _check(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Options:
-    options, names = parse(q, k, v, extras, scalars)
-    check_plain(named_tensors(q, k, v, extras, names))
-    return options
-
-
 def gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
     places = (
         x if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() & 15) for x in (q, k, v, *extras, *outcome)
@@ -182,8 +173,7 @@ def gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options,
 
 
 def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    check_plain([*(("outputs", output) for output in outputs), *(("lses", lse) for lse in lses)])
-    return backend(outputs[0]).merge(outputs, lses)
+    return backend(outputs[0]).merge([x.resolve_neg() for x in outputs], [x.resolve_neg() for x in lses])
 
 
 def backend(tensor: Tensor) -> ModuleType:

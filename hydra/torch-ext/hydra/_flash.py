@@ -86,8 +86,9 @@ def flash_attn_varlen_func(
         k: `[tokens, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
         v: Shaped like `k`.
         cu_seqlens_q: `[B + 1]` integers on the device: where each sequence starts in `q`, and where the last ends.
+            If they fall, as in a buffer that ends in zeros, the batch ends there. They must not rise again.
         cu_seqlens_k: The same for `k`. With `block_table`, only its differences count.
-        max_seqlen_q: No sequence may have more queries. A tensor is not read, and makes decoding slower.
+        max_seqlen_q: The most queries in a sequence, as a hint: a wrong one only costs time. A tensor is not read.
         max_seqlen_k: Not needed, since the kernels go by `cu_seqlens_k`.
         block_table: `[B, pages]` integers: each sequence's pages in order, and -1 for none.
         k_scale: What an e4m3 `k` is multiplied by: a number, or a tensor `[Hkv]` or `[B, Hkv]`. 1 by default.
@@ -136,13 +137,15 @@ def flash_attn_with_kvcache(
         q: `[B, Tq, H, D]`, with `D` a multiple of 8.
         k_cache: `[B or more, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
         v_cache: Shaped like `k_cache`.
-        k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. Tokens that find no room are dropped.
+        k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. If a token finds no room, the call
+            raises `ValueError` where the host knows that. Otherwise the queries that would see the token get NaN.
         v: Shaped like `k`.
         rotary_cos: `[positions, pairs]`, to rotate `k` and `q` by, from position `cache_seqlens` on. Without `causal`
             or a window, all queries are rotated as the first is.
         rotary_sin: Shaped like `rotary_cos`.
         cache_seqlens: An int, or `[B]` integers on the device: where each row's keys end. It is not advanced.
-        cache_batch_idx: `[B]` integers: each query row's row in the cache or the table. One outside it has no keys.
+        cache_batch_idx: `[B]` integers: each query row's row in the cache or the table. A negative one marks
+            padding, which gets zeros and appends nothing.
         cache_leftpad: `[B]` integers: where each row's keys start.
         block_table: `[B, pages]` integers: each row's pages in order, and -1 for none. A page size is a power of two.
         rotary_interleaved: Pair neighbouring elements, instead of the two halves of the rotated part.
@@ -154,6 +157,7 @@ def flash_attn_with_kvcache(
     """
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
         length = min(count("cache_seqlens", cache_seqlens, 0), MAX_TOKENS)
+        _check_room(length, k, k_cache, block_table)
         cache_seqlens = torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
     if block_table is None and cache_batch_idx is None:
         k_cache, v_cache = _first_rows(q, k_cache, v_cache)
@@ -164,10 +168,19 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
     extras = Extras(
         cache_seqlens, s_aux, k_tensor, v_tensor, block_table, cache_batch_idx, cache_leftpad,
-        None, None, k, v, rotary_cos, rotary_sin,
+        None, None, None, k, v, rotary_cos, rotary_sin,
     )  # fmt: skip
-    out, lse = _dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)
+    out, lse, _ = _dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)
     return (out, lse) if return_softmax_lse else out
+
+
+def _check_room(length: int, new: Any, cache: Any, table: Any) -> None:
+    """Arguments of another form are left to the checks that name them."""
+    if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (new, cache)):
+        return
+    capacity = cache.shape[1] * (table.shape[-1] if isinstance(table, Tensor) and table.ndim else 1)
+    if new.shape[1] and length + new.shape[1] > capacity:
+        raise ValueError(f"cache_seqlens is {length} and k adds {new.shape[1]} tokens, but a row holds only {capacity}")
 
 
 def _first_rows(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -196,7 +209,7 @@ def _trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[A
     if padded:
         q, k, v = (pad(x, (0, -width % 8)) for x in (q, k, v))
         scalars = width**-0.5 if scalars[0] is None else scalars[0], *scalars[1:]
-    out, lse = _dispatch.attend(parse_trainable, q, k, v, extras, scalars)
+    out, lse, _ = _dispatch.attend(parse_trainable, q, k, v, extras, scalars)
     if padded:
         out = out[..., :width]
     return (out, lse, q.new_empty(0)) if scalars[6] else out

@@ -10,22 +10,33 @@ import torch
 from torch import Tensor
 
 from . import _runtime, _scratch
-from ._arguments import Extras, Options, heads_first, lse_shape
+from ._arguments import Extras, Options, Results, heads_first, lse_shape
 from ._device.attention import hydra_attention
 from ._device.splits import hydra_merge_splits
 from ._launch_append import Append
 from ._launch_backward import prepare_gradients as prepare_gradients
 from ._launch_merge import merge as merge
+from ._launch_packing import begin_packed
 from ._launcher import ADDRESS, Launcher, launcher_for
 from ._plan import Plan, plan
 from ._plan_hopper import forward_variant
 from ._problem import Layout, Problem
-from ._runtime import Strides, boxes, contiguous, dtypes_of, first_stride, layout_of, problem_of, wants_tf32
+from ._runtime import (
+    Strides,
+    boxes,
+    contiguous,
+    dtypes_of,
+    first_stride,
+    layout_of,
+    lost_strides,
+    problem_of,
+    wants_tf32,
+)
 from ._scales import scale_strides
 from ._self_check import Deferred
 
 READ_EXTRAS = Extras._fields.index("new_k")  # The others are for appending.
-FIRST_MAP, FIRST_EXTRA = 7, 9  # among the kernel's arguments
+FIRST_MAP, FIRST_EXTRA = 8, 10  # among the kernel's arguments
 ABSENT = (None,) * (2 + READ_EXTRAS)
 
 
@@ -58,36 +69,39 @@ class Attention:
         problem = self.problem = problem_of(q, k, extras, options)
         self.out = contiguous(q.shape, q.dtype)
         self.lse = contiguous(lse_shape(q, options), torch.float32) if options.return_lse else None
+        self.stats = contiguous((*lse_shape(q, options), 2), torch.float32) if options.train else None
         self.idle, self.packed = not (q.numel() and problem.batch), extras.q_starts is not None
         self.table = None if extras.table is None else extras.table.shape
         self.cache_rows = len(k)
+        self.append = None if extras.new_k is None else Append(problem, self.gpu, q, k, extras)
+        if self.append:
+            extras = extras._replace(lost=torch.empty(q.shape[:2], dtype=torch.bool, device="meta"))
         self.given = [field for field in range(READ_EXTRAS) if extras[field] is not None]
         self.dtypes = dtypes_of((q, k, *extras[:READ_EXTRAS]))
         self.extra_strides = (
-            first_stride(extras.lengths), first_stride(extras.table),
+            *lost_strides(extras), first_stride(extras.lengths), first_stride(extras.table),
             *scale_strides(extras.k_scales), *scale_strides(extras.v_scales), first_stride(extras.sinks),
         )  # fmt: skip
         appended = 0 if extras.new_k is None else extras.new_k.shape[1]
         self.sizes = problem.batch, problem.kv_heads, problem.packed or problem.queries, problem.queries, appended
-        self.append = None if extras.new_k is None else Append(problem, self.gpu, q, k, extras, self.extra_strides[:-1])
         self.routes: dict[tuple[tuple[Layout, ...], bool], Route] = {}
         # Most calls lie in memory like the one before, and a model's layers all have as many keys.
         self.last: Launch | None = None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> tuple[Tensor, Tensor | None]:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> Results:
         index, allocate = self.index, _runtime.allocate
         if index != _runtime.current_device():
             with torch.cuda.device(index):
                 return self.run(q, k, v, extras, size)
         stream, out, lse = _runtime.current_stream(index), allocate(*self.out), self.lse and allocate(*self.lse)
-        if self.packed:  # for tokens outside all sequences
-            out.zero_()
-            if lse is not None:
-                lse.fill_(-torch.inf)
+        stats = self.stats and allocate(*self.stats)
+        results = out, lse, stats
+        if self.packed:
+            extras = begin_packed(extras, (out, stats, None, lse), last_value=-torch.inf)
         if self.append:
-            q = self.append.run(q, k, v, extras, self._cache(size), stream)
+            q, extras = self.append.run(q, k, v, extras, self._cache(size), stream)
         if self.idle:
-            return out, lse
+            return results
 
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         misaligned = (q_at | k_at | v_at) & 15 and (q_at & 15, k_at & 15, v_at & 15)
@@ -96,12 +110,12 @@ class Attention:
         if last is None or last.size != size or last.placement != placement:
             last = self.last = self._launch(q, k, v, placement, size, last)
         _, _, strides, (_, planned, attention, merge), splits, floats, numbers, hopper = last
-        if hopper and hopper(q, k, v, extras, (out, lse)):
-            return out, lse
+        if hopper and hopper(q, k, v, extras, results):
+            return results
 
         at = attention.pointer
         arguments: list[object] = [q_at, k_at, v_at] if at is ADDRESS else [q, at(k), at(v)]
-        arguments += at(out), None if lse is None else at(lse)
+        arguments += at(out), None if lse is None else at(lse), None if stats is None else at(stats)
         if planned.counters:
             partials, zeros = _scratch.borrow(self.device, stream, floats, planned.counters)
             arguments += at(partials), at(zeros)
@@ -120,13 +134,13 @@ class Attention:
             arguments[FIRST_MAP + 1] = boxes(v, shape, strides[8:], tile, out)
         attention.launch(planned.items * splits, stream, arguments)
         if merge:
-            merged = merge.pointers((out, lse, extras.sinks, partials))
+            merged = merge.pointers((*results, extras.sinks, partials))
             merged += self.extra_strides[-1], *self.sizes[:3], splits, planned.scalars[-1]
             if splits > 1:
                 merge.launch(planned.merge_blocks, stream, merged)
             else:
                 merge.compile(merged)  # now, not in the middle of a generation
-        return out, lse
+        return results
 
     def _launch(self, q: Tensor, k: Tensor, v: Tensor, placement: Any, size: int, last: Launch | None) -> Launch:
         if last and last.placement == placement:
@@ -163,7 +177,8 @@ class Attention:
     def _plan(self, layouts: tuple[Layout, ...], tf32: bool) -> Route:
         problem = self.problem._replace(tf32=tf32, q_layout=layouts[0], kv_layout=min(layouts[1:]))
         planned = plan(problem, self.gpu)
-        variant, given = planned.variant, (self.device, self.dtypes, layouts, self.options.return_lse)
+        variant = planned.variant
+        given = self.device, self.dtypes, layouts, self.options.return_lse, self.options.train
         if not variant.split or variant.merge_in_place:
             return Route(problem, planned, launcher_for(hydra_attention, variant, *given), None)
         # The width of the merge changes with the length of a prompt, and must not compile the attention again.
@@ -171,5 +186,5 @@ class Attention:
         return Route(problem, planned, attention, launcher_for(hydra_merge_splits, variant, *given))
 
 
-def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
     return Attention(q, k, extras, options).run

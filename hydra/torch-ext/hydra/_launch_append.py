@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from operator import attrgetter
 
+import torch
 from torch import Tensor
 
 from . import _runtime
@@ -12,6 +13,7 @@ from ._arguments import Extras
 from ._device.append import hydra_append
 from ._launcher import launcher_for
 from ._problem import Gpu, Problem, power_of_two
+from ._scales import scale_strides
 
 USED_EXTRAS = attrgetter("lengths", "k_scales", "v_scales", "table", "cache_rows", "new_k", "new_v", "cos", "sin")
 
@@ -37,9 +39,7 @@ class Variant:
 class Append:
     """For the calls that share a signature."""
 
-    def __init__(
-        self, problem: Problem, gpu: Gpu, q: Tensor, k: Tensor, extras: Extras, strides: tuple[int, ...]
-    ) -> None:
+    def __init__(self, problem: Problem, gpu: Gpu, q: Tensor, k: Tensor, extras: Extras) -> None:
         assert extras.new_k is not None and extras.new_v is not None
         options, appended = problem.options, extras.new_k.shape[1]
         positions, pairs = (0, 0) if extras.cos is None else extras.cos.shape
@@ -49,18 +49,26 @@ class Append:
         )  # fmt: skip
         self.launcher = launcher_for(hydra_append, variant, q.device, _runtime.dtypes_of((q, k, *extras)))
         self.turned = _runtime.contiguous(q.shape, q.dtype) if pairs else None
-        steps = max(appended, problem.queries if pairs else 0)
+        self.lost = _runtime.contiguous(q.shape[:2], torch.bool)
+        steps = max(appended, problem.queries)
         self.blocks = problem.sequences * steps
         self.numbers = (
-            *extras.new_k.stride(), *extras.new_v.stride(), *strides,
-            problem.kv_heads, problem.queries, appended, steps, positions, options.k_scale, options.v_scale,
+            *extras.new_k.stride(), *extras.new_v.stride(),
+            _runtime.first_stride(extras.lengths), _runtime.first_stride(extras.table),
+            *scale_strides(extras.k_scales), *scale_strides(extras.v_scales),
+            problem.kv_heads, problem.queries, appended, steps, positions,
+            options.behind, options.ahead, options.k_scale, options.v_scale,
         )  # fmt: skip
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, cache: tuple[int, ...], stream: int) -> Tensor:
-        """Returns q, rotated."""
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, cache: tuple[int, ...], stream: int
+    ) -> tuple[Tensor, Extras]:
+        """Returns q, rotated, and `extras` with the queries that are `lost`."""
+        lost = _runtime.allocate(*self.lost)
         turned = _runtime.allocate(*self.turned) if self.turned else None
         if self.blocks:
-            pointers = self.launcher.pointers((q, k, v, turned, *USED_EXTRAS(extras)))
+            pointers = self.launcher.pointers((q, k, v, turned, lost, *USED_EXTRAS(extras)))
             arguments = *pointers, *q.stride(), *k.stride(), *v.stride(), *cache, *self.numbers
             self.launcher.launch(self.blocks, stream, arguments)
-        return q if turned is None else turned
+            torch.autograd.graph.increment_version((k, v))  # A backward pass that saved them must now raise.
+        return q if turned is None else turned, extras._replace(lost=lost)

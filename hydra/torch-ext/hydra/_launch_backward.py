@@ -11,6 +11,7 @@ from . import _runtime
 from ._arguments import Extras, Options, Outcome, heads_first
 from ._device.key_gradients import hydra_key_gradients
 from ._device.query_gradients import hydra_query_gradients
+from ._launch_packing import begin_packed
 from ._launcher import launcher_for
 from ._plan import gain_and_unit, plan_gradients
 from ._plan_hopper import backward_variant
@@ -28,7 +29,7 @@ class Backward:
         self, problem: Problem, gpu: Gpu, q: Tensor, k: Tensor, extras: Extras, outcome: Outcome,
         strides: tuple[Strides, ...], layouts: tuple[Layout, ...],
     ) -> None:  # fmt: skip
-        options, (out, lse, _, d_lse) = problem.options, outcome
+        options, (out, stats, _, d_lse) = problem.options, outcome
         q_shape, k_shape = (heads_first(x, options).shape for x in (q, k))
         for_queries, for_keys, key_blocks = plan_gradients(problem, gpu, k_shape[2])
         self.problem, self.shapes, self.strides = problem, (q_shape, k_shape, k_shape, q_shape), strides
@@ -37,7 +38,7 @@ class Backward:
         self.teams, self.head_axis = problem.group // for_keys.members, k.ndim - 2 if options.tokens_first else 1
         summed = *k.shape[: self.head_axis], problem.kv_heads * self.teams, *k.shape[self.head_axis + 1 :]
         sums = contiguous(summed, q.dtype if self.teams == 1 else torch.float32)
-        self.results = contiguous(q.shape, q.dtype), contiguous((*lse.shape, 2), lse.dtype), sums, sums
+        self.results = contiguous(q.shape, q.dtype), contiguous(stats.shape, stats.dtype), sums, sums
         self.numbers = (
             *sum(strides, ()), first_stride(extras.lengths), k_shape[2], problem.batch, problem.kv_heads, q_shape[2],
             *options[:4], *gain_and_unit(problem),
@@ -49,13 +50,13 @@ class Backward:
         )
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> tuple[Tensor, ...]:
-        out, lse, d_out, d_lse = outcome
+        out, stats, d_out, d_lse = outcome
         dq, pairs, dk, dv = results = [_runtime.allocate(*layout) for layout in self.results]
-        if self.problem.packed:  # for tokens outside all sequences
-            torch._foreach_zero_(results)
+        if self.problem.packed:
+            extras = begin_packed(extras, results)
         given = q, k, v, d_out
-        shared = *given, pairs, extras.lengths, extras.q_starts, extras.k_starts
-        parts = ((out, lse, d_lse, dq), (1, 2)), ((dk, dv), (0, 3))
+        shared = *given, stats, pairs, extras.lengths, extras.q_starts, extras.k_starts
+        parts = ((out, d_lse, dq), (1, 2)), ((dk, dv), (0, 3))
         for (launcher, variant, blocks), (own, mapped) in zip(self.launches, parts):
             tile = variant.block_n, variant.block_d
             maps = [
@@ -73,7 +74,7 @@ class Backward:
 def prepare_gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
     problem, gpu = problem_of(q, k, extras, options), _runtime.describe(q.device)
     if not (q.numel() and problem.batch):
-        return lambda q, k, v, _, outcome: tuple(x.new_zeros(x.shape) for x in (q, k, v, outcome.lse))
+        return lambda q, k, v, _, outcome: tuple(x.new_zeros(x.shape) for x in (q, k, v, outcome.stats[..., 0]))
     copied = layout_of(heads_first(outcome.d_out, options), (0, 1, 2))[1] < Layout.ROWS_ALIGNED  # as from `out.sum()`
     d_out = torch.empty(q.shape, dtype=q.dtype, device="meta") if copied else outcome.d_out
     strides, layouts = zip(*(layout_of(heads_first(x, options), (0, 1, 2)) for x in (q, k, v, d_out)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Optional
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +13,17 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from . import _plan_hopper as planning
 from . import _runtime, _scratch
-from ._arguments import Extras, Outcome, heads_first
+from ._arguments import Extras, Outcome, Results, heads_first
 from ._hopper.kernels import hydra_begin_backward, hydra_end_backward, hydra_hopper_backward, hydra_hopper_forward
+from ._launch_packing import begin_packed
 from ._launcher import launcher_for
 from ._plan import gain_and_unit
 from ._plan_hopper import ROWS, TILE, Variant
 from ._problem import Gpu, Problem, ceil_div
-from ._runtime import Strides, contiguous, dtypes_of, first_stride, tensor_map
+from ._runtime import Strides, contiguous, dtypes_of, first_stride, lost_strides, tensor_map
 
 # The fields of a tensor map, but for its tensor.
 Fields = dict[str, Any]
-# The output and the lse.
-Results = tuple[Tensor, Optional[Tensor]]
 
 
 class Forward:
@@ -49,6 +48,7 @@ class Forward:
             0 if extras.new_k is None else extras.new_k.shape[1],
             k_shape[0],
             first_stride(extras.sinks),
+            *lost_strides(extras),
         )
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, results: Results) -> Results:
@@ -56,7 +56,7 @@ class Forward:
         stream = _runtime.current_stream(q.get_device())
         counter = _scratch.borrow(q.device, stream, 1, 1)[1]
         indices = extras.lengths, extras.sinks, extras.cache_rows, extras.leftpad, extras.q_starts, extras.k_starts
-        pointers = self.launcher.pointers((*results, counter, *indices))
+        pointers = self.launcher.pointers((*results, counter, *indices, extras.lost))
         self.launcher.launch(self.blocks, stream, (*_bind(self.maps, (q, k, v)), *pointers, *self.numbers))
         return results
 
@@ -81,10 +81,10 @@ class Backward:
         self.results = (
             contiguous(q.shape, q.dtype),
             contiguous((self.margin + rows * width,), torch.float32),
-            contiguous((*outcome.lse.shape, 2), torch.float32),
+            contiguous(outcome.stats.shape, torch.float32),
             *[contiguous(k.shape, torch.float32 if summed else q.dtype)] * 2,
         )
-        self.cleared = summed or problem.packed  # A packed batch may have tokens outside all sequences.
+        self.summed = summed
         tiles = (q_shape, ROWS), (k_shape, TILE), (k_shape, TILE), (q_shape, ROWS)
         self.maps = (
             *(_clipped(q.dtype, shape, own, tile, variant) for (shape, tile), own in zip(tiles, strides)),
@@ -107,11 +107,16 @@ class Backward:
         (begin, sweep, end), stream = self.launchers, _runtime.current_stream(q.get_device())
         dq, margined, pairs, dk, dv = (_runtime.allocate(*layout) for layout in self.results)
         sums, counter = margined[self.margin :], _scratch.borrow(q.device, stream, 1, 1)[1]
-        if self.cleared:
+        packed = extras.q_starts is not None
+        if packed:
+            extras = begin_packed(extras, (sums, dk, dv, None))
+        elif self.summed:
             torch._foreach_zero_([dk, dv])
-        begin.launch(self.passes, stream, (*begin.pointers((*outcome, pairs, sums)), *self.numbers[0]))
+        first = begin.pointers((*outcome, pairs, None if packed else sums))
+        begin.launch(self.passes, stream, (*first, *self.numbers[0]))
         maps = _bind(self.maps, (q, k, v, outcome.d_out, margined))
-        pointers = sweep.pointers((pairs, dk, dv, counter, extras.lengths, extras.q_starts, extras.k_starts))
+        indices = extras.lengths, extras.q_starts, extras.k_starts
+        pointers = sweep.pointers((outcome.stats, pairs, dk, dv, counter, *indices))
         sweep.launch(self.blocks, stream, (*maps, *pointers, *self.numbers[1]))
         end.launch(self.passes, stream, (*end.pointers((sums, dq)), *self.numbers[2]))
         return dq, dk.to(q.dtype), dv.to(q.dtype), pairs[..., 1]

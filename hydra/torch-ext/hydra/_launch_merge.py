@@ -35,5 +35,6 @@ def _merge_once(outputs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -
             tuple(lses),
             tuple(state.stride() for state in lses),
             out, lse, lse.numel(), heads, queries, width, block_rows, block_width,
+            enable_fp_fusion=True,
         )  # fmt: skip
     return out, lse

@@ -93,17 +93,29 @@ def _probe(
     tl.store(out + tl.program_id(0), wide + small * tl.program_id(0) + (real * N).to(tl.int64))
 
 
-@cache
 def direct_route_works() -> bool:
+    """A probe that finds no memory decides nothing, so a later launch tries again."""
+    try:
+        return _probe_passes()
+    except torch.OutOfMemoryError:
+        return False
+
+
+@cache
+def _probe_passes() -> bool:
     try:
         out = torch.zeros(2, dtype=torch.int64, device="cuda")
         launcher = Launcher(_probe, 4)
-        launcher.go_direct(_probe[(1,)](out, None, 0, 0, 0.0, 4))
+        launcher.go_direct(_probe[(1,)](out, None, 0, 0, 0.0, 4, enable_fp_fusion=True))
         launcher.launch(2, torch.cuda.current_stream().cuda_stream, (launcher.pointer(out), None, 2**40, 1, 2.5))
         if (got := out.tolist()) == [2**40 + 10, 2**40 + 11]:
             return True
         reason = f"the probe returned {got}"
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # Whatever a changed launcher raises, the ordinary route still works.
+        if "out of memory" in str(error):  # The driver, too, may lack it, to load the kernel.
+            raise torch.OutOfMemoryError(str(error)) from error
         reason = repr(error)
     warnings.warn(
         f"hydra cannot launch kernels directly on Triton {triton.__version__} ({reason}). "

@@ -104,7 +104,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     roomy = resident and not (prefill or invariant) and (problem.fp8 or tiles.keys * problem.row_bytes <= NARROW)
     variant = replace(
         _variant(problem, gpu, tiles, prefill),
-        one_query=problem.queries == 1,
+        # A packed batch's maximum is a hint. Only shares cut the longer sequences down to it.
+        one_query=problem.queries == 1 and (shares or not problem.packed),
         one_tile=one_tile,
         tma=prefill and not one_tile and _can_map(problem, gpu, problem.kv_layout),
         dependent_launch=hopper,

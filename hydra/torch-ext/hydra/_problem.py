@@ -28,7 +28,7 @@ class Layout(IntEnum):
 class Problem(NamedTuple):
     batch: int
     heads: int
-    queries: int  # the most in one sequence
+    queries: int  # the most in one sequence; in a packed batch, some may have more
     head_dim: int
     kv_heads: int
     element_size: int  # of q

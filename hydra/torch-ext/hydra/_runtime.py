@@ -101,6 +101,10 @@ def first_stride(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.stride(0)
 
 
+def lost_strides(extras: Extras) -> Strides:
+    return (0, 0) if extras.lost is None else extras.lost.stride()
+
+
 def contiguous(shape: Sequence[int], dtype: torch.dtype) -> tuple[tuple[int, ...], Strides, torch.dtype]:
     """The arguments of `allocate`."""
     strides = [1]

@@ -79,18 +79,20 @@ def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
         torch.randn(1, heads, tokens, 128, generator=generator, dtype=torch.bfloat16, device=device)
         for heads in (4, 2, 2, 4)
     )
-    options = Options(500, 0, 0, 0, 0.1, 0.0, 1.0, 1.0, invariant=True, return_lse=True)  # which are portable
-    out, lse = _launch.prepare(q, k, NO_EXTRAS, options)(q, k, v, NO_EXTRAS, tokens)
-    assert lse is not None
-    outcome = Outcome(out, lse, d_out, None)
+    # Batch-invariant calls take the portable kernels.
+    options = Options(500, 0, 0, 0, 0.1, 0.0, 1.0, 1.0, invariant=True, return_lse=True, train=True)
+    out, lse, stats = _launch.prepare(q, k, NO_EXTRAS, options)(q, k, v, NO_EXTRAS, tokens)
+    assert lse is not None and stats is not None
+    outcome = Outcome(out, stats, d_out, None)
     grads = _launch.prepare_gradients(q, k, v, NO_EXTRAS, options, outcome)(q, k, v, NO_EXTRAS, outcome)
 
     problem, gpu = _runtime.problem_of(q, k, NO_EXTRAS, options), _runtime.describe(device)._replace(multiprocessors=3)
-    results, strides = (torch.zeros_like(out), torch.zeros_like(lse)), [x.stride() for x in (q, k, v, d_out)]
+    results = torch.zeros_like(out), torch.zeros_like(lse), torch.zeros_like(stats)
+    strides = [x.stride() for x in (q, k, v, d_out)]
     forward = _launch_hopper.Forward(problem, gpu, variant_of(problem), sum(strides[:3], ()), q, k, NO_EXTRAS, results)
     forward.run(q, k, v, NO_EXTRAS, results)
     backward = _launch_hopper.Backward(problem, gpu, variant_of(problem, 1), strides, q, k, NO_EXTRAS, outcome)
-    return list(zip((*results, *backward.run(q, k, v, NO_EXTRAS, outcome)), (out, lse, *grads)))
+    return list(zip((*results, *backward.run(q, k, v, NO_EXTRAS, outcome)), (out, lse, stats, *grads)))
 
 
 def _warn(reason: str) -> None:

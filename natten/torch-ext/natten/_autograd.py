@@ -17,10 +17,10 @@ FIELDS, RPB = len(Inputs._fields), Inputs._fields.index("rpb")
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, spec: Spec, run: Callable[..., Any], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        results = run(tensors)
-        save(ctx, spec, tensors, results)
-        return results
+    def forward(ctx: Any, spec: Spec, run: Callable[..., Any], *tensors: Tensor | None) -> tuple[Tensor, Any]:
+        out, lse, stats = run(tensors)
+        save(ctx, spec, tensors, (out, stats))
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -42,7 +42,7 @@ class _Gradients(torch.autograd.Function):
 
 
 def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> Any:
-    if _calls.recorded() or not all(x is None or _calls.plain(x) for x in (outcome.grad_out, outcome.grad_lse)):
+    if _calls.recorded() or not all(x is None or _calls.plain(x) for x in (*inputs, *outcome)):
         from . import _library
 
         return _library.gradients(spec, inputs, outcome)
@@ -52,6 +52,7 @@ def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> Any:
 
 
 def save(ctx: Any, spec: Spec, inputs: tuple[Tensor | None, ...], results: tuple[Tensor, Tensor]) -> None:
+    """`results` are the output and the stats."""
     ctx.spec = spec
     ctx.save_for_backward(*inputs, *results)
     ctx.set_materialize_grads(False)
@@ -65,9 +66,9 @@ def differentiate(
     gradients: Callable[[Spec, Inputs, Outcome], Any],
 ) -> tuple[Tensor | None, ...]:
     """One entry for each field of `Inputs`, as in `needed`."""
-    *tensors, out, lse = ctx.saved_tensors
+    *tensors, out, stats = ctx.saved_tensors
     spec, inputs = ctx.spec._replace(rpb_gradient=True) if needed[RPB] else ctx.spec, Inputs(*tensors)
-    outcome = Outcome(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
+    outcome = Outcome(out, stats, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
     grads = dict(zip(differentiated(spec, inputs), gradients(spec, inputs, outcome)))
     return tuple(map(grads.get, Inputs._fields))
 

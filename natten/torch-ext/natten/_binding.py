@@ -25,7 +25,7 @@ from ._layouts import (
     strides_of,
     tensor_map,
 )
-from ._plan import SUMMARY, plan
+from ._plan import STATS, SUMMARY, plan
 from ._problem import Spec, ceil_div
 from ._tiling import spans_axis
 from ._tuning import Gpu, Problem, Role
@@ -40,6 +40,8 @@ KERNELS = {
 }
 # The parameters that have no head dim, and how many of `[batch, *grid, head, dim]` they lack.
 SCALARS = {"lse": 1, "grad_lse": 1, "padding": 2}
+# The parameters that have a few floats for each query, and how many.
+RECORDS = {"stats": STATS, "summary": SUMMARY}
 
 
 class Binding:
@@ -84,7 +86,7 @@ class Binding:
         no_maps = () if variant.tma else (None,) * len(streamed)
         self.rest = *no_maps, *map(strides.get, names), axes, heads, splits, sequences, extras, spec.scale
 
-        divisors = dict.fromkeys(given, problem.alignment) | dict.fromkeys(SCALARS, 1) | {"summary": SUMMARY}
+        divisors = dict.fromkeys(given, problem.alignment) | dict.fromkeys(SCALARS, 1) | RECORDS
         integer = Type("i32")
         parameters = (
             *(
@@ -105,7 +107,7 @@ class Binding:
 
 def problem_of(spec: Spec, given: dict[str, Tensor], streamed: tuple[str, ...], tf32: bool, packed: bool) -> Problem:
     q, k, v = given["q"], given["k"], given["v"]
-    alignment = min(alignment_of(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, "summary"))
+    alignment = min(alignment_of(x, q.element_size()) for name, x in given.items() if name not in (*SCALARS, *RECORDS))
     # A tensor map neither wraps around nor leaves tokens out.
     by_address = any(axis.circular for axis in spec.axes) or ("padding" in given and "k" in streamed)
     return Problem(

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from . import _cpu
-from ._problem import Inputs, Outcome, Spec
+from ._problem import Inputs, Outcome, Results, Spec
 
 MAX_SIGNATURES = 4096
 
 known: dict[object, Any] = {}
 
-_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
+jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
 
 
-def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    signature = "forward", spec, *placement(inputs)
-    run = known.get(signature) or remember(signature, backend(inputs.q).prepare_forward(spec, inputs, True))
+def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
+    signature = "forward", spec, train, *placement(inputs)
+    run = known.get(signature) or remember(signature, backend(inputs.q).prepare_forward(spec, inputs, True, train))
     return run(inputs)
 
 
@@ -38,7 +38,7 @@ def recorded() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
-        or _jit_tracing()
+        or jit_tracing()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
 

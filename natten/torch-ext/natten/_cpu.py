@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._problem import Axis, Inputs, Outcome, Spec, differentiated
+from ._problem import Axis, Inputs, Outcome, Results, Spec, differentiated
 
 # Queries along each axis of a box, by the number of axes.
 SIDES = {1: 128, 2: 12, 3: 5}
@@ -105,7 +105,8 @@ def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
         return
     q_grid, k_grid, side = inputs.q.shape[1:-2], inputs.k.shape[1:-2], SIDES[len(spec.axes)]
     if inputs.q_offsets is not None and inputs.k_offsets is not None:
-        groups = [list(zip(_sequences(inputs.q_offsets, q_grid[0]), _sequences(inputs.k_offsets, k_grid[0])))]
+        own = _sequences("cumulative_seqlen_Q", inputs.q_offsets, q_grid[0])
+        groups = [list(zip(own, _sequences("cumulative_seqlen_KV", inputs.k_offsets, k_grid[0])))]
     else:
         groups = [
             [
@@ -121,7 +122,11 @@ def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
             yield Box(inputs, spec.scale, (stretch, *others))
 
 
-def _sequences(offsets: Tensor, tokens: int) -> list[range]:
+def _sequences(name: str, offsets: Tensor, tokens: int) -> list[range]:
+    """They end where the offsets fall. If those rose again, two sequences could have the same token."""
+    steps = offsets.clamp(min=0).diff()
+    if ((steps > 0) & ((steps < 0).cumsum(0) > 0)).any():
+        raise ValueError(f"{name} must not rise after it has fallen")
     bounds = offsets.clamp(0, tokens).tolist()
     return [range(start, stop) for start, stop in zip(bounds, bounds[1:])]
 
@@ -177,8 +182,13 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
     return [grad.to(x.dtype) for grad, x in zip(grads, leaves)]
 
 
-def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    return lambda tensors: _without_autocast(forward, spec, Inputs(*tensors))
+def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:
+    def run(tensors: tuple[Any, ...]) -> Results:
+        out, lse = _without_autocast(forward, spec, Inputs(*tensors))
+        # This backend's backward pass computes each softmax again, so its stats are never read.
+        return out, lse, lse.new_zeros(*lse.shape, 2, dtype=torch.float32) if train else None
+
+    return run
 
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from . import _calls
 from ._autograd import RPB, Attend, refuse_tangents
 from ._calls import plain, recorded
-from ._problem import Inputs, Spec
+from ._problem import Inputs, Results, Spec
 
 MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
 # A guard takes longer to make than a signature, so once they are full only one miss in this many makes another.
@@ -33,10 +33,8 @@ _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _misses = count()
 
 
-def attend(
-    check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...], want_lse: bool
-) -> tuple[Tensor, Any]:
-    """`tensors` are the fields of `Inputs`, and `check` takes those and the settings. An unwanted lse may be None."""
+def attend(check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...], want_lse: bool) -> Any:
+    """The output and the lse come first. `tensors` are the fields of `Inputs`; `check` takes those and the settings."""
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
     if _compiling():
@@ -58,9 +56,7 @@ def attend(
     return _attend_in_general(request, Inputs(*tensors), settings, want_lse)
 
 
-def _attend_in_general(
-    request: tuple[Any, ...], inputs: Inputs, settings: tuple[Any, ...], want_lse: bool
-) -> tuple[Tensor, Any]:
+def _attend_in_general(request: tuple[Any, ...], inputs: Inputs, settings: tuple[Any, ...], want_lse: bool) -> Any:
     check, given = request[0], [x for x in inputs if x is not None]
     refuse_transforms()
     if recorded() or not all(map(plain, given)):
@@ -71,7 +67,7 @@ def _attend_in_general(
     found = _calls.known.get(signature)
     if found is None:
         spec = check(inputs, *settings)
-        run = _calls.backend(inputs.q).prepare_forward(spec, inputs, want_lse or train)
+        run = _calls.backend(inputs.q).prepare_forward(spec, inputs, want_lse, train)
         found = _calls.remember(signature, (spec, run))
     if train:
         return Attend.apply(*found, *inputs)
@@ -106,9 +102,7 @@ def autocast(x: Any) -> Any:
     return x
 
 
-def _through_operator(
-    check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...]
-) -> tuple[Tensor, Tensor]:
+def _through_operator(check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Results:
     inputs = Inputs(*autocast_inputs(tensors))
     spec = check(inputs, *settings)
     from . import _library  # needs a build

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from . import _launch_bias, _plan_hopper, _runtime, _self_check
 from ._binding import Binding, Tensors, problem_of
-from ._plan import SUMMARY
-from ._problem import Inputs, Outcome, Spec, ceil_div, full_axis
+from ._launch_packing import begin_packed
+from ._plan import STATS, SUMMARY
+from ._problem import Inputs, Outcome, Results, Spec, ceil_div, full_axis
 from ._runtime import dense
 from ._tuning import Role
 from .context import are_deterministic_algorithms_enabled
@@ -63,18 +64,20 @@ class Call:
 
 
 class Forward(Call):
-    def __init__(self, spec: Spec, inputs: Inputs, want_lse: bool) -> None:
+    def __init__(self, spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> None:
         super().__init__(spec, inputs)
         rows = inputs.q.shape[:-1]
         self.out = dense((*rows, inputs.v.shape[-1]), inputs.q.dtype)
         self.lse = dense(rows, torch.float32) if want_lse else None
+        self.stats = dense((*rows, STATS), torch.float32) if train else None
         self.hopper = self.plan_hopper(inputs, False)
 
-    def shortcut(self) -> Callable[[int, int, int], tuple[Tensor, Tensor | None]] | None:
+    def shortcut(self) -> Callable[[int, int, int], Results] | None:
         """This call for the addresses of q, k and v alone, if an earlier one has left nothing to decide."""
         binding = self.bindings.get((FORWARD, False, False))
         if (
             self.fp32
+            or self.stats
             or self.hopper
             or binding is None
             or binding.maps
@@ -82,9 +85,9 @@ class Forward(Call):
         ):
             return None
         index, out_layout, lse_layout = self.index, self.out, self.lse
-        launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None, None, None, *binding.rest)
+        launch, blocks, rest = binding.launcher.launch_at, binding.blocks, (None,) * 4 + binding.rest
 
-        def run(q: int, k: int, v: int) -> tuple[Tensor, Tensor | None]:
+        def run(q: int, k: int, v: int) -> Results:
             if index != _runtime.current_device():
                 with torch.cuda.device(index):
                     return run(q, k, v)
@@ -92,24 +95,25 @@ class Forward(Call):
             lse = _runtime.allocate(*lse_layout) if lse_layout else None
             pointers = q, k, v, None, None, None, out.data_ptr(), None if lse is None else lse.data_ptr()
             launch(blocks, _runtime.current_stream(index), pointers + rest)
-            return out, lse
+            return out, lse, None
 
         return run
 
-    def __call__(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, inputs: Tensors) -> Results:
         if self.index != _runtime.current_device():
             with torch.cuda.device(self.index):
                 return self(inputs)
         q, k, v, extra_k, extra_v, rpb, padding, q_offsets, k_offsets = inputs
-        out, lse = _runtime.allocate(*self.out), _runtime.allocate(*self.lse) if self.lse else None
-        if self.hopper and _self_check.attempt(out.device, self.specialised, self.hopper, inputs[:3], out, lse):
-            return out, lse
-        if q_offsets is not None:  # No block owns the padding after the last sequence.
-            out.zero_()
-            if lse is not None:
-                lse.fill_(-math.inf)
-        self.launch(FORWARD, self.spec, (q, k, v, extra_k, extra_v, padding, out, lse, rpb, q_offsets, k_offsets))
-        return out, lse
+        out = _runtime.allocate(*self.out)
+        lse = _runtime.allocate(*self.lse) if self.lse else None
+        stats = _runtime.allocate(*self.stats) if self.stats else None
+        results = out, lse, stats
+        if self.hopper and _self_check.attempt(out.device, self.specialised, self.hopper, inputs[:3], results):
+            return results
+        if q_offsets is not None and k_offsets is not None:
+            q_offsets, k_offsets = begin_packed(q_offsets, k_offsets, (out, stats, lse), last_value=-math.inf)
+        self.launch(FORWARD, self.spec, (q, k, v, extra_k, extra_v, padding, *results, rpb, q_offsets, k_offsets))
+        return results
 
 
 class Backward(Call):
@@ -134,8 +138,8 @@ class Backward(Call):
         fused = self.hopper and not _deterministic()
         if fused and _self_check.attempt(q.device, self.specialised, self.hopper, inputs, outcome, grads):
             return grads
-        if q_offsets is not None:
-            torch._foreach_zero_(grads)
+        if q_offsets is not None and k_offsets is not None:
+            q_offsets, k_offsets = begin_packed(q_offsets, k_offsets, grads)
         summary = _runtime.allocate(*self.summary)
         exact = self.spec.rpb_gradient and _deterministic()
         bins = _runtime.allocate(*self.bins[exact]).zero_() if self.spec.rpb_gradient else None
@@ -170,8 +174,8 @@ def _deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() or are_deterministic_algorithms_enabled()
 
 
-def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    return Forward(spec, inputs, want_lse)
+def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:
+    return Forward(spec, inputs, want_lse, train)
 
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:

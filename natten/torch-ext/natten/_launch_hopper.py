@@ -17,7 +17,7 @@ from ._hopper.kernels import natten_begin_backward, natten_end_backward, natten_
 from ._launcher import Launcher, Parameter, Type, constants_of
 from ._layouts import pointer_type, tensor_map
 from ._plan_hopper import ROWS, Variant
-from ._problem import Inputs, Outcome, Spec, ceil_div
+from ._problem import Inputs, Outcome, Results, Spec, ceil_div
 from ._tuning import Gpu
 
 INTEGER, LONG, REAL = Type("i32"), Type("i64"), Type("fp32")
@@ -67,13 +67,13 @@ class Forward:
         self.given, self.variant = (spec, gpu, variant), variant
         self.sweep: Sweep | None = None
 
-    def run(self, qkv: Sequence[Tensor], out: Tensor, lse: Tensor | None, stream: int) -> None:
+    def run(self, qkv: Sequence[Tensor], results: Results, stream: int) -> None:
         if self.sweep is None:
             rows, width = self.variant.rows, self.variant.block_d
             half = [min(side, max(ROWS // pitch, 1)) for side, pitch in zip(rows.sides, rows.pitches)]
             columns = *self.variant.columns.sides, width
-            self.sweep = Sweep(*self.given, (out, lse), qkv, ((*half, width), columns, columns))
-        self.sweep.launch(stream, (out, lse), qkv)
+            self.sweep = Sweep(*self.given, results, qkv, ((*half, width), columns, columns))
+        self.sweep.launch(stream, results, qkv)
 
 
 class Backward:
@@ -83,13 +83,13 @@ class Backward:
 
     def run(self, inputs: Inputs, outcome: Outcome, grads: Sequence[Tensor], stream: int) -> None:
         q, variant = inputs.q, self.variant
-        out, lse, grad_out = map(_aligned, outcome[:3])
+        out, stats, grad_out = map(_aligned, outcome[:3])
         grad_lse = None if outcome.grad_lse is None else _aligned(outcome.grad_lse)
         rows = q.numel() // q.shape[-1]
-        sums, pairs = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, 2 * rows))
+        sums, summaries = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, 3 * rows))
         counter = q.new_empty(1, dtype=torch.int32)
-        before, after = (out, lse, grad_out, grad_lse, pairs, sums, counter), (sums, grads[0])
-        tensors, mapped = (pairs, *grads[1:], counter), (*inputs[:3], grad_out, sums)
+        before, after = (out, stats, grad_out, grad_lse, summaries, sums, counter), (sums, grads[0])
+        tensors, mapped = (summaries, *grads[1:], counter), (*inputs[:3], grad_out, sums)
         if self.kernels is None:
             keys, queries = (*variant.rows.sides, variant.block_d), (*variant.columns.sides, variant.block_d)
             self.kernels = (

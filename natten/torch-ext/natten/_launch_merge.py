@@ -20,6 +20,7 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
     rows = ELEMENTS // tile
     with torch.cuda.device_of(out):
         natten_merge[ceil_div(lse.numel(), rows), max(ceil_div(dim, tile), 1)](
-            tuple(outputs), tuple(x.contiguous() for x in lses), out, lse, lse.numel(), dim, rows, tile
-        )
+            tuple(outputs), tuple(x.contiguous() for x in lses), out, lse, lse.numel(), dim, rows, tile,
+            enable_fp_fusion=True,
+        )  # fmt: skip
     return out, lse

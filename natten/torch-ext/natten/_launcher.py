@@ -115,8 +115,16 @@ def _probe(out: tl.tensor, absent: tl.tensor, numbers: tl.tuple, real: tl.tensor
     tl.store(out + tl.program_id(0), numbers[0] + numbers[1][0] * tl.program_id(0) + (real * N).to(tl.int64))
 
 
-@cache
 def direct_route_works() -> bool:
+    """A probe that finds no memory decides nothing, so a later launch tries again."""
+    try:
+        return _probe_passes()
+    except torch.OutOfMemoryError:
+        return False
+
+
+@cache
+def _probe_passes() -> bool:
     try:
         out = torch.zeros(2, dtype=torch.int64, device="cuda")
         launcher = Launcher(_probe, (Type("*i64"), None, (Type("i64"), (Type("i32"),)), Type("fp32")), 4)
@@ -127,7 +135,11 @@ def direct_route_works() -> bool:
         if (got := out.tolist()) == [2**40 + 10, 2**40 + 11]:
             return True
         reason = f"the probe returned {got}"
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # Whatever a changed launcher raises, the ordinary route still works.
+        if "out of memory" in str(error):  # The driver, too, may lack it, to load the kernel.
+            raise torch.OutOfMemoryError(str(error)) from error
         reason = repr(error)
     warnings.warn(
         f"natten cannot launch kernels directly on Triton {triton.__version__} ({reason}). "

@@ -32,7 +32,7 @@ def offsets(
 
 
 def _accumulate(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return torch.nn.functional.pad(lengths.clamp(min=0).cumsum(0), (1, 0))
 
 
 def _check_pair(stem: str, pair: tuple[Any, Any], least: int, query: Tensor) -> None:

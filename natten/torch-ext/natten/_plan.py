@@ -11,7 +11,8 @@ from ._problem import Axis, ceil_div
 from ._tiling import best_tiling
 from ._tuning import Gpu, Problem, Role, dim_tiles, precision, schedule
 
-# Floats in what the queries' backward kernel leaves for the keys'. Two are used; a tensor map needs 16 bytes.
+# Floats that the forward pass leaves for each query, and that the queries' backward kernel leaves for the keys'.
+STATS = 2
 SUMMARY = 4
 
 # Tokens along the last axis of both boxes, whose diagonals one matrix product sums for the bias's gradient.
@@ -81,6 +82,7 @@ class Variant:
     group: int  # query heads per KV head
     qk: Dim
     v: Dim
+    stats: Dim
     summary: Dim
     parts: int  # blocks that share the head dim of a result
     rows: Shape
@@ -93,7 +95,7 @@ class Variant:
     registers: int | None
     precision: str
     negative_scale: bool
-    optimistic: bool  # the forward pass first tries a softmax without a running maximum
+    optimistic: bool  # a block first tries a way that is quicker, and right for all but extreme scores
     heads_first: bool  # neighbouring blocks take different heads, not different boxes
     tma: bool
     dependent_launch: bool
@@ -112,6 +114,8 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
     dense, hopper = problem.alignment > 1, gpu.capability == (9, 0)
     qk, v = (Dim(size, tile, ceil_div(size, tile), dense) for size, tile in zip(problem.dims, dim_tiles(problem, role)))
     circular, padded = tuple(axis.circular for axis in problem.axes), problem.padded and not role.transposed
+    # A second try would add to the bias's gradient twice.
+    optimistic = problem.bf16 if role is Role.FORWARD else problem.element_size == 2 and not problem.biased
     return Variant(
         rank=len(problem.axes),
         strides=tuple(axis.stride for axis in problem.axes),
@@ -122,6 +126,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         group=problem.group,
         qk=qk,
         v=v,
+        stats=Dim(STATS, STATS, 1, True),
         summary=Dim(SUMMARY, SUMMARY, 1, True),
         parts={Role.FORWARD: v.parts, Role.QUERIES: qk.parts}.get(role, max(qk.parts, v.parts)),
         rows=Shape.of(rows),
@@ -134,7 +139,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
         registers=tiles.registers,
         precision=precision(problem.element_size, problem.tf32),
         negative_scale=problem.negative_scale,
-        optimistic=role is Role.FORWARD and problem.bf16 and dense and qk.parts == 1,
+        optimistic=optimistic and dense and qk.parts == 1,
         heads_first=not problem.large,  # A small window streams memory in order; a large one keeps a head in the L2.
         tma=tiles.tma,
         dependent_launch=hopper and not problem.biased,  # The compiler may move the table's loads before the wait.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from torch import Tensor
 
@@ -71,11 +71,15 @@ def differentiated(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
     return {name: x for name, x in fields if x is not None}
 
 
+# The output, and the lse and the stats if they are asked for.
+Results = tuple[Tensor, Optional[Tensor], Optional[Tensor]]
+
+
 class Outcome(NamedTuple):
     """What the backward pass needs beside the inputs."""
 
     out: Tensor
-    lse: Tensor
+    stats: Tensor  # fp32 `[batch, *grid, heads, 2]`: see `_device.stats`
     grad_out: Tensor
     grad_lse: Tensor | None
 

@@ -58,18 +58,18 @@ def _sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
     generator, spec = torch.Generator(device).manual_seed(0), Spec((Axis(32, 16, 1, False), Axis(31, 1, 1, False)), 0.1)
     q, k, v, grad_out = torch.randn(4, 1, 37, 42, 2, 128, generator=generator, dtype=torch.bfloat16, device=device)
     inputs = Inputs(q, k, v)
-    forward, backward = _launch.Forward(spec, inputs, True), _launch.Backward(spec, inputs)
+    forward, backward = _launch.Forward(spec, inputs, True, True), _launch.Backward(spec, inputs)
     forward.hopper = backward.hopper = None
-    out, lse = forward(inputs)
-    assert lse is not None
-    outcome = Outcome(out, lse, grad_out, None)
-    expected = [out, lse, *backward.run(inputs, outcome)]
+    out, lse, stats = forward(inputs)
+    assert lse is not None and stats is not None
+    outcome = Outcome(out, stats, grad_out, None)
+    expected = [out, lse, stats, *backward.run(inputs, outcome)]
 
     gpu, stream = forward.gpu._replace(multiprocessors=3), _runtime.current_stream(forward.index)
     results = [torch.zeros_like(x) for x in expected]
     variants = [variant_of(spec.axes, 1, 128, transposed) for transposed in (False, True)]
-    _launch_hopper.Forward(spec, gpu, variants[0]).run(inputs[:3], results[0], results[1], stream)
-    _launch_hopper.Backward(spec, gpu, variants[1]).run(inputs, outcome, results[2:], stream)
+    _launch_hopper.Forward(spec, gpu, variants[0]).run(inputs[:3], (results[0], results[1], results[2]), stream)
+    _launch_hopper.Backward(spec, gpu, variants[1]).run(inputs, outcome, results[3:], stream)
     return list(zip(results, expected))
 
 

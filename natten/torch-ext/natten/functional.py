@@ -116,7 +116,7 @@ def neighborhood_attention_generic(
     tensors = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None
     settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
     results = attend(check_neighborhood, tensors, settings, return_lse)
-    return results if return_lse else results[0]
+    return results[:2] if return_lse else results[0]
 
 
 # As in NATTEN, the number of axes comes from the tensors, not from the name.
@@ -172,7 +172,7 @@ def attention(
     )
     settings = is_causal, scale, backend, kernel_schedule
     results = attend(check_attention, (query, key, value, None, None, None, None, *offsets), settings, return_lse)
-    return results if return_lse else results[0]
+    return results[:2] if return_lse else results[0]
 
 
 def merge_attentions(

@@ -1,4 +1,8 @@
-"""Writing new keys and values into the cache, with the rotary embedding. A block takes one token of one KV head."""
+"""Writing new keys and values into the cache, with the rotary embedding. A block takes one token of one KV head.
+
+A token finds no room past the end of its row, in a missing page, or in a row beyond the cache. The queries that would
+see it are flagged as *lost*, and the attention gives them NaN. A negative row is padding, and loses nothing.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +14,9 @@ from .memory import View, address, follow_previous_kernel, inside, load_rows, re
 from .numerics import narrow
 from .sequences import Batch, cached_keys, entry_at, is_page, read
 from .specialisation import specialised_on
+
+# Entries of the table that a block checks at a time.
+PAGES = tl.constexpr(128)
 
 
 class Angles(NamedTuple):
@@ -49,9 +56,27 @@ def write(
     tl.store(addresses[:, None] + tl.arange(0, V.block_d).to(tl.int64) * cache.d, value, inside(room, V))
 
 
+@triton.jit
+def lacks_room(batch: Batch, row: tl.tensor, first: tl.tensor, stop: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Whether one of a row's tokens from `first` to before `stop` does."""
+    holder = row
+    lacking = stop > batch.keys
+    if batch.cache_rows is not None:
+        holder = read(batch.cache_rows + row, -1, batch.cache_size)
+        lacking |= holder == batch.cache_size
+    wanted = (first < stop) & (holder >= 0)
+    if V.page_size:
+        end = tl.where(wanted & ~lacking, tl.cdiv(stop, V.page_size), 0)
+        for start in tl.range(first // V.page_size, end, PAGES, num_stages=1):
+            column = start + tl.arange(0, PAGES)
+            missing = (column < end) & ~is_page(batch, entry_at(batch, holder, column, column < end))
+            lacking |= tl.max(missing.to(tl.int32)) > 0
+    return wanted & lacking
+
+
 @specialised_on()
 def hydra_append(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, turned_q: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, turned_q: tl.tensor, lost: tl.tensor,
     lengths: tl.tensor, k_scales: tl.tensor, v_scales: tl.tensor, table: tl.tensor, cache_rows: tl.tensor,
     new_k: tl.tensor, new_v: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     q_b: tl.int64, q_t: tl.int64, q_h: tl.int64, q_d: tl.int64,
@@ -63,7 +88,7 @@ def hydra_append(
     lengths_stride: tl.int64, table_stride: tl.int64,
     k_scale_b: tl.int64, k_scale_h: tl.int64, v_scale_b: tl.int64, v_scale_h: tl.int64,
     kv_heads: tl.int32, tokens: tl.int32, appended: tl.int32, steps: tl.int32, positions: tl.int32,
-    k_scale: tl.float32, v_scale: tl.float32,
+    behind: tl.int32, ahead: tl.int32, k_scale: tl.float32, v_scale: tl.float32,
     V: tl.constexpr,
 ) -> None:  # fmt: skip
     item = tl.program_id(0)
@@ -75,6 +100,12 @@ def hydra_append(
     angles = Angles(cos, sin, positions)
     follow_previous_kernel(V)
     cached = cached_keys(batch, row)
+
+    if kv_head == 0 and step < tokens:
+        place = appended - tokens + step  # of the query, among the new tokens
+        first_seen = cached + tl.maximum(place - behind, 0)
+        seen_stop = cached + tl.minimum(place + ahead + 1, appended)
+        tl.store(lost + row.to(tl.int64) * tokens + step, lacks_room(batch, row, first_seen, seen_stop, V))
 
     if V.pairs:
         member = tl.arange(0, V.block_group)

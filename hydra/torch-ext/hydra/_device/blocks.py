@@ -8,7 +8,7 @@ import triton.language as tl
 from .e4m3 import Scale, fit_fp16, scale_at
 from .geometry import Mask, Reach, Rows, key_at, locate, reach_of, rows_of
 from .memory import View, address, follow_previous_kernel, load_rows, prefetch, prefetch_rows
-from .sequences import Batch, Sequence, sequence_at
+from .sequences import Batch, Lost, Sequence, sequence_at, spoiler
 from .softmax import Results, absorb, empty_state, finish
 from .splits import Scratch, merge_if_last, save_split
 from .sweep import Source, Turns, sweep
@@ -23,10 +23,11 @@ class Call(NamedTuple):
     batch: Batch
     mask: Mask
     results: Results
+    lost: Lost
     partials: tl.tensor
     counters: tl.tensor
     kv_heads: tl.tensor
-    queries: tl.tensor  # the most that a sequence has
+    queries: tl.tensor  # the most that a block takes at once, when blocks take shares
     splits: tl.tensor
 
 
@@ -42,9 +43,13 @@ def attend(
         gain = gain * restore
     operands = q, call.k, call.v, gain, call.results.unit
     state = empty_state(V.block_m, V.block_d)
+    if call.lost.flags is not None:  # Loading these first hides their latency.
+        spoiled = spoiler(call.lost, sequence.row, rows.token, rows.live)
     acc, top, total = sweep(absorb, state, operands, call.batch, sequence, kv_head, rows, reach, call.mask, turns, V)
     if V.fp8:
         acc *= scale_at(call.v_scale, sequence.row, kv_head)
+    if call.lost.flags is not None:
+        total += spoiled
     return acc, top, total
 
 
@@ -95,17 +100,38 @@ def by_grid(call: Call, V: tl.constexpr) -> None:
 
 @triton.jit
 def work_of(call: Call, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """A sequence, its number of rows, their reach, and its cost in tiles of keys. Starting it costs `V.lead`."""
+    """A sequence, its number of rows, their reach, and a chunk's cost in tiles of keys. Starting one costs `V.lead`."""
     sequence = sequence_at(call.batch, row, V)
-    count = tl.minimum(sequence.queries, call.queries) * V.group
+    count = sequence.queries * V.group
     reach = reach_of(sequence, row * 0, count, call.mask, V)
     return sequence, count, reach, V.lead + tl.where(count > 0, tl.cdiv(reach.slots, V.edge_n), 0).to(tl.int64)
 
 
 @triton.jit
+def chunks_of(call: Call, sequence: Sequence) -> tl.tensor:
+    """A packed sequence may have more queries than the caller's maximum. It is then cut into chunks of that many."""
+    return tl.maximum(tl.cdiv(sequence.queries, call.queries), 1)
+
+
+@triton.jit
+def chunk_at(call: Call, whole: Sequence, chunk: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """A chunk as a sequence of its own, its number of rows, and their reach."""
+    skipped = chunk * call.queries
+    queries = tl.minimum(whole.queries - skipped, call.queries)
+    sequence = Sequence(
+        whole.row, whole.outer, whole.first_query + skipped, queries,
+        whole.cache_row, whole.first_key, whole.length, whole.origin + skipped,
+    )  # fmt: skip
+    return sequence, queries * V.group, reach_of(sequence, chunk * 0, queries * V.group, call.mask, V)
+
+
+@triton.jit
 def costs_from(call: Call, first: tl.tensor, V: tl.constexpr) -> tl.tensor:
     row = first + tl.arange(0, V.scan)
-    return tl.where(row < call.batch.size, work_of(call, tl.minimum(row, call.batch.size - 1), V)[3], 0)
+    sequence, _, _, cost = work_of(call, tl.minimum(row, call.batch.size - 1), V)
+    if call.batch.q_starts is not None:
+        cost *= chunks_of(call, sequence)
+    return tl.where(row < call.batch.size, cost, 0)
 
 
 @triton.jit
@@ -151,10 +177,19 @@ def by_shares(call: Call, V: tl.constexpr) -> None:
             more_rows, more_cost = finished(costs, begin - seen)
             row, start, seen = row + more_rows, start + more_cost, seen + tl.sum(costs)
 
+    chunk = row * 0
     while start < end:
         sequence, count, reach, cost = work_of(call, row, V)
+        if call.batch.q_starts is not None:
+            chunks = chunks_of(call, sequence)
+            if start + cost <= begin:  # The share begins in a later chunk.
+                chunk = ((begin - start) // cost).to(tl.int32)
+                start += chunk * cost
+            sequence, count, reach = chunk_at(call, sequence, chunk, V)
         rows = rows_of(sequence, kv_head, 0, count, V.block_m, V)
         low, high = tl.maximum(begin - start - V.lead, 0), tl.minimum(end - start, cost) - V.lead
+        if call.batch.q_starts is not None:  # A chunk may see fewer keys than its sequence does.
+            high = tl.minimum(high, tl.cdiv(reach.slots, V.edge_n))
         state = attend(call, sequence, kv_head, rows, reach, Turns(low.to(tl.int32), high.to(tl.int32), 1), V)
         if start >= begin and start + cost <= end:
             finish(state, call.results, rows, V)
@@ -166,4 +201,7 @@ def by_shares(call: Call, V: tl.constexpr) -> None:
             scratch = Scratch(call.partials, cells, owner * 2 * slot, 1, 2 * slot, slot, pieces)
             save_split(state, scratch, part - first_part, rows, V)
             merge_if_last(call.counters + owner, scratch, call.results, sequence, kv_head, count, V)
-        row, start = row + 1, start + cost
+        start += cost
+        if call.batch.q_starts is not None:
+            chunk = tl.where(chunk + 1 < chunks, chunk + 1, 0)
+        row += (chunk == 0).to(tl.int32)

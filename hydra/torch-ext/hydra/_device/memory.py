@@ -19,10 +19,7 @@ class View(NamedTuple):
 
 @triton.jit
 def follow_previous_kernel(V: tl.constexpr) -> None:
-    """Under programmatic dependent launch a kernel starts early, and may load or store only after this.
-
-    Where the previous kernel is known to wait here too, what older ones wrote may be loaded sooner.
-    """
+    """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
     if V.dependent_launch:
         gdc_wait()
         # At once: blocks that start as ours end crowd onto the first free multiprocessors, and run 4% slower.

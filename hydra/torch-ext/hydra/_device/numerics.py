@@ -6,6 +6,8 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
+# While a score in base 2 is below this, rounding it changes its weight by about 1e-5 at most.
+HUGE = tl.constexpr(256.0)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The backward pass's first kernel. A block owns a tile of rows, as in the forward pass, and sums their gradients.
 
-For each row, it leaves a pair of numbers for the second kernel: `shift`, with `weight = exp2(score + shift)`, and
-`delta`, with `d score = weight * (d weight - delta)`.
+For each row, it leaves a pair of numbers for the second kernel: the `shift` of its stats, or NaN if they also have a
+`base`, and `delta`, with `d score = weight * (d weight - delta)`.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .geometry import Mask, locate, reach_of, rows_of
 from .memory import address, heads_first_index, inside, load_rows, result_rows, view
-from .numerics import LOG2E, NEG_INF, dot, narrow
+from .numerics import LOG2E, dot, narrow
 from .sequences import Batch, sequence_at
 from .softmax import score
 from .specialisation import specialised_on
@@ -18,18 +18,18 @@ from .sweep import Source, Tile, Turns, fetch, sweep
 
 @triton.jit
 def summarise(
-    out_tile: tl.tensor, d_out_tile: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, pairs: tl.tensor, index: tl.tensor,
-    live: tl.tensor,
+    out_tile: tl.tensor, d_out_tile: tl.tensor, stats: tl.tensor, d_lse: tl.tensor, pairs: tl.tensor,
+    index: tl.tensor, live: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
-    """Writes the rows' pairs, and returns them."""
-    row_lse = tl.load(lse + index, live, 0.0)
-    shift = tl.where(row_lse == NEG_INF, NEG_INF, row_lse * -LOG2E)
+    """Writes the rows' pairs, and returns their `base`, `shift` and `delta`."""
+    base = tl.load(stats + 2 * index, live, 0.0)
+    shift = tl.load(stats + 2 * index + 1, live, 0.0)
     delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
     if d_lse is not None:
         delta -= tl.load(d_lse + index, live, 0.0)
-    tl.store(pairs + 2 * index, shift, live)
+    tl.store(pairs + 2 * index, tl.where(base == 0, shift, float("nan")), live)
     tl.store(pairs + 2 * index + 1, delta, live)
-    return shift, delta
+    return base, shift, delta
 
 
 @triton.jit
@@ -47,11 +47,11 @@ def score_gradients(
 def accumulate(
     dq: tl.tensor, operands: tl.tuple, keys: Tile, visible: tl.tensor, WHOLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
-    q, d_out, shift, delta, gain, unit = operands[0]
+    q, d_out, base, shift, delta, gain, unit = operands[0]
     k = fetch(operands[1], keys, q.dtype, WHOLE, V)
     scores = score(q, k, gain, V)
     d_weights = dot(d_out, fetch(operands[2], keys, q.dtype, WHOLE, V).T, None, V.precision)
-    weights = tl.exp2(scores * (unit * LOG2E) + shift[:, None])
+    weights = tl.exp2((scores - base[:, None]) * (unit * LOG2E) + shift[:, None])
     d_scores = score_gradients(scores, weights, d_weights, delta[:, None], V)
     if visible is not None:
         d_scores = tl.where(visible, d_scores, 0.0)
@@ -60,9 +60,9 @@ def accumulate(
 
 @specialised_on("q", "k", "v", "d_out", "out", "dq", "k_boxes", "v_boxes")
 def hydra_query_gradients(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, pairs: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, stats: tl.tensor, pairs: tl.tensor,
     lengths: tl.tensor, q_starts: tl.tensor, k_starts: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, dq: tl.tensor,
+    out: tl.tensor, d_lse: tl.tensor, dq: tl.tensor,
     k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
     q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, q_d: tl.int64,
     k_b: tl.int64, k_h: tl.int64, k_t: tl.int64, k_d: tl.int64,
@@ -88,10 +88,10 @@ def hydra_query_gradients(
     d_out_tile = load_rows(d_outs, address(d_outs, rows.outer, rows.head, rows.token), rows.live, V)
     out_tile = tl.load(result_rows(out, rows.outer, rows.head, rows.token, shape, V), inside(rows.live, V), 0)
     index = heads_first_index(rows.outer, rows.head, rows.token, shape)
-    shift, delta = summarise(out_tile, d_out_tile, lse, d_lse, pairs, index, rows.live)
+    base, shift, delta = summarise(out_tile, d_out_tile, stats, d_lse, pairs, index, rows.live)
 
     operands = (
-        (q_tile, d_out_tile, shift, delta, gain, unit),
+        (q_tile, d_out_tile, base, shift, delta, gain, unit),
         Source(view(k, k_b, k_h, k_t, k_d, V.kv_aligned), k_boxes),
         Source(view(v, v_b, v_h, v_t, v_d, V.kv_aligned), v_boxes),
     )

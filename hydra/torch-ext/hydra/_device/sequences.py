@@ -39,6 +39,21 @@ class Sequence(NamedTuple):
     origin: tl.tensor  # the first query's position among the keys
 
 
+class Lost(NamedTuple):
+    """`[batch, tokens]` flags, or None: the queries that would see a token for which the cache had no room."""
+
+    flags: tl.tensor
+    b: tl.tensor
+    t: tl.tensor
+
+
+@triton.jit
+def spoiler(lost: Lost, row: tl.tensor, query: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """NaN for such a query, and 0 for the others. Added to a sum of weights, it reaches the output and the lse."""
+    flag = tl.load(lost.flags + row.to(tl.int64) * lost.b + query.to(tl.int64) * lost.t, live, 0)
+    return tl.where(flag != 0, float("nan"), 0.0)
+
+
 @triton.jit
 def read(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(pointer).to(tl.int64), low), high).to(tl.int32)
@@ -66,7 +81,7 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
             cache_row, first_key = zero, read(batch.k_starts + row, 0, batch.keys)
             end = read(batch.k_starts + row + 1, first_key, batch.keys)
     if batch.lengths is not None:
-        end = cached_keys(batch, row) + batch.appended  # New tokens that find no room still have their positions.
+        end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
     if batch.leftpad is not None:
         first_key = read(batch.leftpad + row, 0, batch.keys)
     length = end - first_key
@@ -95,6 +110,7 @@ def packed_tile(starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, tile: tl.
     """The sequence of a packed batch that owns a tile, and the tile's number within it.
 
     Sequence `i` has the tiles from `starts[i] * PER_TOKEN // BLOCK + i` on, which leaves each room for a partial one.
+    The starts never fall: see `packing`.
     """
     low, high = tile * 0, size
     while high - low > 1:

@@ -2,6 +2,10 @@
 
 A row's state is `(acc, top, total)`: its weighted sum of values, its largest score, and its sum of weights. A weight is
 `exp((score - top) * unit)`. Subtracting before scaling keeps the largest weight exactly 1, however large the scores.
+
+For the backward pass, a row keeps its *stats*, `(base, shift)`: its final weights are
+`exp2((score - base) * unit * LOG2E + shift)`. Mostly `base` is 0 and `shift` is the lse, negated and in base 2. But one
+fp32 number cannot hold both a huge score and the log of a sum, so the `base` of such a row is its largest score.
 """
 
 from typing import NamedTuple
@@ -11,13 +15,14 @@ import triton.language as tl
 
 from .geometry import Rows
 from .memory import heads_first_index, inside, result_rows
-from .numerics import LOG2E, NEG_INF, dot, finite_or_zero, narrow, tanh
+from .numerics import HUGE, LOG2E, NEG_INF, dot, finite_or_zero, narrow, tanh
 from .sweep import Tile, fetch
 
 
 class Results(NamedTuple):
     out: tl.tensor
     lse: tl.tensor
+    stats: tl.tensor
     sinks: tl.tensor
     sinks_stride: tl.tensor
     shape: tl.tuple  # heads and tokens
@@ -34,7 +39,7 @@ def score(a: tl.tensor, b: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tl.te
     """Scores in multiples of `unit`, which must be positive; `gain` carries what `unit` cannot."""
     scores = dot(a, b.T, None, V.precision)
     if V.gain:
-        scores *= gain
+        scores = tl.fma(scores, gain, 0.0)  # A product could fuse with a later sum, and round differently there.
     if V.softcap:
         scores = tanh(scores)
     return scores
@@ -74,8 +79,22 @@ def normalise(top: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def write_summaries(
+    results: Results, index: tl.tensor, live: tl.tensor, top: tl.tensor, factor: tl.tensor, lse: tl.tensor
+) -> None:
+    """The rows' lse and their stats, where the call wants them. `factor` is the final weight of a score of `top`."""
+    if results.lse is not None:
+        tl.store(results.lse + index, lse, live)
+    if results.stats is not None:
+        huge = (tl.abs(top * (results.unit * LOG2E)) >= HUGE) & (top != NEG_INF)
+        shift = tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2E)
+        tl.store(results.stats + 2 * index, tl.where(huge, top, 0.0), live)
+        tl.store(results.stats + 2 * index + 1, tl.where(huge, tl.log2(factor), shift), live)
+
+
+@triton.jit
 def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> None:
-    """Write the output and the lse."""
+    """Write the output, the lse and the stats."""
     acc, top, total = state
     sink = None
     if results.sinks is not None:
@@ -83,5 +102,5 @@ def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> No
     factor, lse = normalise(top * results.unit, total, sink)
     value = narrow(acc * factor[:, None], results.out.dtype.element_ty)
     tl.store(result_rows(results.out, rows.outer, rows.head, rows.token, results.shape, V), value, inside(rows.live, V))
-    if results.lse is not None:
-        tl.store(results.lse + heads_first_index(rows.outer, rows.head, rows.token, results.shape), lse, rows.live)
+    index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
+    write_summaries(results, index, rows.live, top, factor, lse)

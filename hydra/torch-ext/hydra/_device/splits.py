@@ -83,6 +83,7 @@ def merge_splits(scratch: Scratch, results: Results, rows: Rows, V: tl.constexpr
 def hydra_merge_splits(
     out: tl.tensor,
     lse: tl.tensor,
+    stats: tl.tensor,
     sinks: tl.tensor,
     partials: tl.tensor,
     sinks_stride: tl.int64,
@@ -101,4 +102,5 @@ def hydra_merge_splits(
     head = stream % kv_heads * V.group + number % V.group
     rows = Rows(number, stream // kv_heads, head, number // V.group, number < count)
     scratch = Scratch(partials, size * kv_heads * count * splits, stream * count * splits, splits, 1, 0, splits)
-    merge_splits(scratch, Results(out, lse, sinks, sinks_stride, (kv_heads * V.group, tokens), unit), rows, V)
+    results = Results(out, lse, stats, sinks, sinks_stride, (kv_heads * V.group, tokens), unit)
+    merge_splits(scratch, results, rows, V)

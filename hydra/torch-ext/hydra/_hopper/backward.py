@@ -52,7 +52,9 @@ class Rings(NamedTuple):
     q: Ring
     d_out: Ring  # Its slots are claimed and released with those of `q`.
     d_scores: Ring
-    shifts: gl.shared_memory_descriptor  # So are these two.
+    bases: gl.shared_memory_descriptor  # So are these four. The first two are each query's stats.
+    shifts: gl.shared_memory_descriptor
+    any_base: gl.shared_memory_descriptor  # whether one of the bases is not 0
     offsets: gl.shared_memory_descriptor  # each query's `delta`, negated
     staged: gl.shared_memory_descriptor  # each consumer's part of the queries' gradients
 
@@ -71,6 +73,8 @@ def backward(job: keys.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> No
         ring_of(pooled, CONSUMERS, CONSUMERS),
         gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
         gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [V.stages, 1], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
         tiles_for(maps[4], CONSUMERS),
     )
     fence_async_shared()
@@ -85,6 +89,7 @@ def backward(job: keys.Job, maps: gl.tuple, queue: Queue, V: gl.constexpr) -> No
 
 @gluon.jit
 def produce(job: keys.Job, maps: gl.tuple, queue: Queue, rings: Rings, V: gl.constexpr) -> None:
+    WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     item, taken, turn = gl.program_id(0), 0, 0
     while item < queue.items:
         work = keys.work_at(job, item, V)
@@ -94,10 +99,14 @@ def produce(job: keys.Job, maps: gl.tuple, queue: Queue, rings: Rings, V: gl.con
             send(rings.k, taken, maps[1], keys.key_corner(job, work, 1, V))
             cursor = keys.first_tile(work, V)
             for _ in range(work.steps):
-                shift, delta = keys.summaries(job, work, cursor, gl.BlockedLayout([1], [32], [1], [0]), V)
+                base, shift, delta = keys.summaries(job, work, cursor, WARP, V)
+                any_base = gl.full([1], gl.max((base != 0).to(gl.int32), 0), gl.int32, WARP)
                 claim(rings.q, turn)
-                rings.shifts.index(slot_of(rings.q, turn)).store(shift)
-                rings.offsets.index(slot_of(rings.q, turn)).store(-delta)
+                slot = slot_of(rings.q, turn)
+                rings.bases.index(slot).store(base)
+                rings.shifts.index(slot).store(shift)
+                rings.any_base.index(slot).store(any_base)
+                rings.offsets.index(slot).store(-delta)
                 barrier()
                 fill(rings.q, turn, maps[0], keys.query_corner(job, work, cursor, 0, V))
                 fill(rings.d_out, turn, maps[3], keys.query_corner(job, work, cursor, 3, V))
@@ -152,12 +161,16 @@ def start_tile(
     k, v = held(rings.k, turn, V).slice(PART * ROWS, ROWS), held(rings.v, turn, V).slice(PART * ROWS, ROWS)
     q = take_tile(rings.q, turn, ROWS, V)
     coming_scores = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
-    offset = rings.offsets.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
+    slot = slot_of(rings.q, turn)
+    offset = rings.offsets.index(slot).load(gl.SliceLayout(0, SCORES))
     d_out = take_tile(rings.d_out, turn, ROWS, V)
     coming_excess = warpgroup_mma(v, d_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
+    any_base = gl.sum(rings.any_base.index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
     scores = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
-    shift = rings.shifts.index(slot_of(rings.q, turn)).load(gl.SliceLayout(0, SCORES))
+    if any_base != 0:
+        scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
+    shift = rings.shifts.index(slot).load(gl.SliceLayout(0, SCORES))
     weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
     d_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 

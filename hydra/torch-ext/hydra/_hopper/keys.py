@@ -20,6 +20,7 @@ from .rings import ROWS, TILE, columns_of, within
 class Job(NamedTuple):
     batch: Batch
     mask: Mask
+    stats: gl.tensor  # see `_device.softmax`
     pairs: gl.tensor  # see `_device.query_gradients`
     dk: gl.tensor  # In fp32 it holds sums, which several items add to.
     dv: gl.tensor
@@ -102,12 +103,15 @@ def own_queries(dq: gl.tensor, work: Work, cursor: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def summaries(job: Job, work: Work, cursor: gl.tuple, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Each query's `base`, `shift` and `delta`."""
     sequence, offset = work.sequence, gl.arange(0, ROWS, LAYOUT)
     index = heads_first_index(
         sequence.outer, cursor[1], sequence.first_query + cursor[0], (job.heads, job.batch.tokens)
     )
-    pairs, present = job.pairs + 2 * index + 2 * offset, offset >= work.start - cursor[0]
-    return gl.load(pairs, present, NEG_INF), gl.load(pairs + 1, present, 0.0)
+    present = offset >= work.start - cursor[0]
+    stats = job.stats + 2 * index + 2 * offset
+    pairs = job.pairs + 2 * index + 2 * offset
+    return gl.load(stats, present, 0.0), gl.load(stats + 1, present, NEG_INF), gl.load(pairs + 1, present, 0.0)
 
 
 @gluon.jit

@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 from .._device.geometry import Mask, query_sight, tile_at
 from .._device.memory import heads_first_index, result_index
 from .._device.numerics import LOG2E, NEG_INF
-from .._device.sequences import Batch, Sequence, sequence_at
-from .._device.softmax import Results, normalise
+from .._device.sequences import Batch, Lost, Sequence, sequence_at, spoiler
+from .._device.softmax import Results, normalise, write_summaries
 from .rings import ROWS, TILE, columns_of, within
 
 
@@ -21,6 +21,7 @@ class Job(NamedTuple):
     batch: Batch
     mask: Mask
     results: Results
+    lost: Lost
     section: gl.tensor  # heads whose tiles run interleaved
     gain: gl.tensor
     unit: gl.tensor
@@ -120,7 +121,7 @@ def capped(products: gl.tensor, gain: gl.tensor, V: gl.constexpr) -> gl.tensor:
             "rcp.approx.ftz.f32 $0, $1;", "=f,f", [growth], gl.float32, True, 1
         )
     elif V.gain:
-        products *= gain
+        products = gl.fma(products, gain, 0.0)  # This rounds as `_device.softmax.score` does.
     return products
 
 
@@ -137,16 +138,18 @@ def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple
 
 @gluon.jit
 def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """Writes the lse, and returns what makes the rows' sums their output."""
+    """Writes the lse and the stats, and returns what makes the rows' sums their output."""
     results, sink = job.results, None
     if results.sinks is not None:
         sink = gl.load(results.sinks + work.head * results.sinks_stride).to(gl.float32)
+    LAYOUT: gl.constexpr = top.type.layout
+    query, sequence = own_queries(work, PART, LAYOUT), work.sequence
+    live = query < sequence.queries
+    if job.lost.flags is not None:
+        total += spoiler(job.lost, sequence.row, query, live)
     factor, lse = normalise(top * results.unit, total, sink)
-    if results.lse is not None:
-        LAYOUT: gl.constexpr = top.type.layout
-        query, sequence = own_queries(work, PART, LAYOUT), work.sequence
-        index = heads_first_index(sequence.outer, work.head, sequence.first_query + query, results.shape)
-        gl.store(results.lse + index, lse, query < sequence.queries)
+    index = heads_first_index(sequence.outer, work.head, sequence.first_query + query, results.shape)
+    write_summaries(results, index, live, top, factor, lse)
     return factor
 
 

@@ -7,10 +7,7 @@ first. But `top * unit` is rounded, so a huge `top` would not get a weight of 1.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .._device.numerics import NEG_INF
-
-# Below this `top * unit`, the largest weight is within 6e-6 of 1.
-HUGE = gl.constexpr(256.0)
+from .._device.numerics import HUGE, NEG_INF
 
 
 @gluon.constexpr_function

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _dispatch
 from .._api import hydra
+from .._arguments import UNBOUNDED, Extras, Options
 from .._checks import check_shape
-from .._flash import flash_attn_with_kvcache
+from .._routes import traced
 from .._scalars import count, flag, number, positive
 from . import checks, cpu, history
 from .state import NO_LIMIT, Shape
@@ -28,7 +29,7 @@ def _on_its_device(method: Method) -> Method:
     def run(self: ResidentCache, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(run)(self, *args, **kwargs)
-        if _dispatch.traced():
+        if traced():
             raise NotImplementedError("a ResidentCache cannot be traced: capture it in a CUDA graph instead")
         if self.device.index is None or self.device.index == torch.cuda.current_device():
             return method(self, *args, **kwargs)
@@ -80,6 +81,7 @@ class ResidentCache:
             self._store = backend(self.device).Store(self._shape, self.dtype, self.device, self._offload)
         self._state = state = self._store.state
         self._bound = 0  # No row is longer, unless a graph has appended.
+        self._appended = 0  # tokens that all calls have brought, with their padding
         self._in_graph = False
         if state.choice is not None:
             held = state.pool or state
@@ -92,8 +94,8 @@ class ResidentCache:
 
     @property
     def overflowed(self) -> Tensor:
-        """bool `[B]` on the device: the rows for which a graph's replay had no room, until they are reset."""
-        return self._state.overflowed
+        """bool `[B]` on the device: the rows that lacked room in a graph's replay. They get NaN until a reset."""
+        return self._state.overflowed[:, 0]
 
     @_on_its_device
     def append(self, k: Tensor, v: Tensor, lengths: Tensor | None = None) -> None:
@@ -133,19 +135,29 @@ class ResidentCache:
         """Append and attend as if token by token, so each query has the whole budget, however a text is cut up.
 
         Past the budget that is also how it runs, except in a ring. `prefill` is much faster for a prompt.
+        A step that fails, for lack of memory say, leaves the cache as it was.
         """
         shape, tokens = self._shape, checks.check_tensors(self._shape, self._state.keys, q=q, k=k, v=v)
         options = self._options(scale, softcap, False)
         self._check_room(tokens, None)
+        if shape.ring and tokens > 1:
+            return self._prefill(q, k, v, None, shape.budget - shape.sinks, options)
+        before = self._appended
+        try:
+            return self._step(q, k, v, options)
+        except Exception:
+            self._take_back(self._appended - before, k)
+            raise
+
+    def _step(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        shape, tokens = self._shape, q.shape[2]
         if tokens <= 1:
             self._append(k, v, None)
             return self._attend(q, **options)
-        if shape.ring:
-            return self._prefill(q, k, v, None, shape.budget - shape.sinks, options)
         counts = None
         if self._capturing():  # A row takes the whole chunk or none of it.
             fits = self.lengths <= shape.max_tokens - tokens
-            self.overflowed.logical_or_(~fits)
+            self._state.overflowed.logical_or_(~fits[:, None])
             counts = fits * tokens
         dense = tokens if shape.budget >= shape.max_tokens else min(max(shape.budget - self._longest(), 0), tokens)
         outs = []
@@ -183,11 +195,11 @@ class ResidentCache:
     @_on_its_device
     def reset(self, rows: Tensor | Sequence[int] | int | None = None) -> None:
         """Empty all rows, or those given by number, or by a bool mask `[B]`. A graph can read a mask on the device."""
-        marks = self.lengths, self.overflowed
+        marks = self.lengths[:, None], self._state.overflowed
         if isinstance(rows, Tensor) and rows.dtype is torch.bool:
             check_shape("rows", rows, (torch.bool,), (self._shape.batch,), "one value per batch row")
             for x in marks:
-                x.masked_fill_(rows.to(self.device), 0)
+                x.masked_fill_(rows.to(self.device)[:, None], 0)
             return
         chosen = set(range(self._shape.batch) if rows is None else checks.check_rows(rows, self._shape.batch))
         every = len(chosen) == self._shape.batch
@@ -247,25 +259,40 @@ class ResidentCache:
         if k.numel():
             self._store.append(k.resolve_neg(), v.resolve_neg(), None if counts is None else counts.resolve_neg())
             self._bound += k.shape[2]
+            self._appended += k.shape[2]
             self._in_graph |= self._capturing()
+
+    def _take_back(self, tokens: int, k: Tensor) -> None:
+        """Undo a step's appends, without taking memory. In a ring that is one token, whose slot was another's."""
+        if not tokens or self._capturing():  # A failed capture never runs.
+            return
+        lengths, evicted = self.lengths, self._state.evicted
+        lengths.sub_(tokens)
+        if evicted is None:
+            self._store.append(k[:, :, :0], k[:, :, :0], None)
+        else:
+            self._store.append(evicted[:, :, :1], evicted[:, :, 1:], None)
+            lengths.sub_(1)
 
     def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
         shape, state, (batch, heads, tokens, dim) = self._shape, self._state, q.shape
+        options = Options(UNBOUNDED, 0, 0, 0, scale, softcap or 0.0, 1.0, 1.0, invariant=False, return_lse=return_lse)
         if state.choice is None or not q.numel():
             k, v = state.keys, state.values  # One query sees all of a ring, so it needs no order.
             if shape.ring and tokens > 1:
                 k, v = history.held(shape, state, shape.slots)
-            return hydra(q, k, v, kv_lengths=self.lengths, scale=scale, softcap=softcap, return_lse=return_lse)
+            extras = Extras(self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
+            out, lse, _ = _dispatch.eager(_dispatch.checked, q, k, v, extras, options)
+            return (out, lse) if return_lse else out
         # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
         self._store.choose((q if tokens <= shape.recent else q[:, :, :1]).resolve_neg(), scale)
         (k, v), (table, ends, leftpad) = self._pages, state.choice
-        result = flash_attn_with_kvcache(
-            q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2), k, v, cache_seqlens=ends, cache_leftpad=leftpad,
-            block_table=table, softmax_scale=scale, causal=True, softcap=softcap or 0.0, num_splits=self._store.splits,
-            return_softmax_lse=return_lse,
-        )  # fmt: skip
-        out = (result[0] if return_lse else result).transpose(1, 2).contiguous().view(q.shape)
-        return (out, result[1].view(batch, heads, tokens)) if return_lse else out
+        rows = q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2)
+        extras = Extras(ends, table=table, leftpad=leftpad, lost=state.overflowed.view(-1, 1).expand(-1, tokens))
+        options = options._replace(tokens_first=True, splits=self._store.splits)
+        out, lse, _ = _dispatch.eager(_dispatch.checked, rows, k, v, extras, options)
+        out = out.transpose(1, 2).contiguous().view(q.shape)
+        return out if lse is None else (out, lse.view(batch, heads, tokens))
 
     def _prefill(
         self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, window: int | None, options: dict[str, Any]
@@ -277,6 +304,9 @@ class ResidentCache:
         given: dict[str, Any] = {**options, "return_lse": True, "sink_tokens": self._shape.sinks}
         out, lse = hydra(q, keys, values, kv_lengths=ends, sliding_window=window, **given)
         self._append(k, v, counts)
+        if self._in_graph:
+            lost = self.overflowed[:, None, None]
+            out, lse = out.masked_fill_(lost[..., None], torch.nan), lse.masked_fill_(lost, torch.nan)
         if counts is not None:
             out, lse = out.masked_fill_(padding, 0), lse.masked_fill_(padding[..., 0], -torch.inf)
         return (out, lse) if options["return_lse"] else out

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import MAX_TOKENS
-from .._checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_plain, check_shape, refuse_gradients
+from .._checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
+from .._routes import has_memory
 from .._scalars import count
 from .state import NO_LIMIT, Shape
 
@@ -78,7 +79,9 @@ def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **t
         check_shape(name, x, (like.dtype,), (shape.batch, heads, tokens, shape.head_dim), "[batch, heads, tokens, dim]")
     if lengths is not None:
         check_shape("lengths", lengths, INDEX_DTYPES, (shape.batch,), "one value per batch row")
-    check_plain(named)
+    for name, x in named:
+        if not has_memory(x):
+            raise TypeError(f"{name} must be a plain tensor with memory of its own, got a {type(x).__name__}")
     refuse_gradients(named, "a ResidentCache")
     return tokens
 

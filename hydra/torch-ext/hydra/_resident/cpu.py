@@ -19,6 +19,7 @@ class Store:
         self.shape, self.state = shape, allocate(shape, dtype, device, offload=False)
 
     def append(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
+        """Without tokens, it indexes each row's last block again."""
         shape, state, tokens = self.shape, self.state, k.shape[2]
         for row, start in enumerate(state.lengths.tolist()):
             stop = start + (tokens if counts is None else min(max(int(counts[row]), 0), tokens))
@@ -31,11 +32,16 @@ class Store:
                 window = shape.budget - shape.sinks
                 token = token[(token < shape.sinks) | (token >= stop - window)]
                 slot = token.where(token < shape.sinks, shape.sinks + (token - shape.sinks) % window)
+            replaced = torch.cat([state.keys[row, :, slot[:1]], state.values[row, :, slot[:1]]], 1)
             state.keys[row, :, slot], state.values[row, :, slot] = k[row, :, token - start], v[row, :, token - start]
+            if state.evicted is not None and len(slot):
+                state.evicted[row] = replaced
             state.lengths[row] = stop
             before, after = (max(length - shape.sinks, 0) // shape.page_size for length in (start, stop))
-            if after > before and not shape.ring:
-                self._index(row, before * shape.page_size // shape.block, after * shape.page_size)
+            block = before * shape.page_size // shape.block
+            indexed = before * shape.page_size if tokens else block * shape.block
+            if not shape.ring and after * shape.page_size > indexed:
+                self._index(row, block, after * shape.page_size)
 
     def _index(self, row: int, first_block: int, stop: int) -> None:
         shape, index = self.shape, self.state.sketch

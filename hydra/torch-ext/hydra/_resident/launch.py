@@ -46,11 +46,13 @@ class Store:
         parts = ceil_div(tokens - 1, self.shape.block) + 1
         index, pool = state.sketch or (None, None), state.pool[:3] if state.pool else (None, None, None)
         tensors = k, v, counts, state.lengths, state.overflowed, self.arrivals, state.keys, state.values, *index, *pool
-        launch(tensors, *k_strides, *v_strides, _runtime.first_stride(counts), tokens, parts, times=parts)
+        numbers = *k_strides, *v_strides, _runtime.first_stride(counts), tokens, parts
+        launch((*tensors, state.evicted), *numbers, times=parts)
+        torch.autograd.graph.increment_version(state.lengths)  # A backward pass that saved them must now raise.
 
     def choose(self, q: Tensor, scale: float) -> None:
         """Fills the state's `choice`."""
-        lengths, _, keys, values, index, choice, pool = self.state
+        lengths, _, keys, values, index, choice, pool, _ = self.state
         assert index is not None and choice is not None
         strides, layout = _runtime.layout_of(q, (0, 1, 2))
         if layout < Layout.ROWS_ALIGNED:

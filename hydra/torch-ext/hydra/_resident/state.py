@@ -101,12 +101,13 @@ class Pool(NamedTuple):
 
 class State(NamedTuple):
     lengths: Tensor
-    overflowed: Tensor
+    overflowed: Tensor  # [batch, kv_heads], alike for a row's heads
     keys: Tensor  # [batch, kv_heads, slots, D]
     values: Tensor
     sketch: Index | None
     choice: Choice | None
     pool: Pool | None
+    evicted: Tensor | None = None  # [batch, kv_heads, 2, D]: the key and value that a ring's last token replaced
 
 
 def allocate(shape: Shape, dtype: torch.dtype, device: torch.device, offload: bool) -> State:
@@ -117,11 +118,11 @@ def allocate(shape: Shape, dtype: torch.dtype, device: torch.device, offload: bo
         return torch.full(size, value, dtype=dtype, device=device)
 
     streams, size = shape.streams, (2, shape.batch, shape.kv_heads, shape.slots)
-    counts = full(shape.batch, dtype=torch.int64), full(shape.batch, dtype=torch.bool)
+    counts = full(shape.batch, dtype=torch.int64), full(shape.batch, shape.kv_heads, dtype=torch.bool)
     offload = offload and streams > 0 and not shape.ring
     keys, values = pinned((*size, shape.head_dim), dtype, device) if offload else empty(*size)
     if shape.ring:
-        return State(*counts, keys, values, None, None, None)
+        return State(*counts, keys, values, None, None, None, empty(shape.batch, shape.kv_heads, 2))
     codes = empty(streams, shape.blocks * shape.block // 4, dtype=torch.uint8)
     index = Index(codes, empty(streams, shape.blocks, 2, dtype=torch.bfloat16))
     choice = Choice(full(streams, shape.width), full(streams), full(streams, value=shape.pad) if shape.pad else None)

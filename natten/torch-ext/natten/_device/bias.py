@@ -1,11 +1,13 @@
 """The position bias: its table, its part in the scores, and its gradient.
 
-Kernels read a copy of the table in fp32 and base 2, with margins of zeros around each head's entries. A pair's entry is
+Kernels read a copy of the table in fp32, with margins of zeros around each head's entries. A pair's entry is
 then a term for its key less one for its query, and needs no bounds check even if the two do not meet.
 
 Blocks add to the gradient in any order. They add floats, or integers if the result must repeat bit for bit: a number
 then goes to one of `BINS` exact sums, by the high bits of its exponent.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,13 +16,19 @@ from .._plan import BIAS_RUN
 from .._tuning import SMALL_TABLE
 from .geometry import Block, Box, divide
 from .memory import in_order
-from .numerics import INTERPRETED, LOG2E, dot, narrow
+from .numerics import INTERPRETED, dot, narrow
 
 BINS = tl.constexpr(16)
 HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
 RUN = tl.constexpr(BIAS_RUN)
 FEW_ENTRIES = tl.constexpr(SMALL_TABLE)
 COPIED, FINISHED = tl.constexpr(512), tl.constexpr(16)  # entries for a block of the small kernels
+
+
+class Bias(NamedTuple):
+    table: tl.tensor  # None for keys that get no bias
+    head: tl.tensor
+    scale: tl.tensor  # of the products
 
 
 @triton.jit
@@ -31,27 +39,26 @@ def natten_bias_table(rpb: tl.tensor, table: tl.tensor, strides: tl.tuple, T: tl
     for AXIS in tl.static_range(T.rank):
         source += entry // T.shape.pitches[AXIS] % T.shape.sides[AXIS] * tl.cast(strides[1 + AXIS], tl.int64)
     values = tl.load(source, (entry >= 0) & (entry < T.shape.size), 0.0).to(tl.float32)
-    tl.store(table + head.to(tl.int64) * T.length + place, values * LOG2E, place < T.length)
+    tl.store(table + head.to(tl.int64) * T.length + place, values, place < T.length)
 
 
 @triton.jit
-def logits(
-    scores: tl.tensor, unit: tl.tensor, table: tl.tensor, head: tl.tensor, rows: Box, columns: Box, V: tl.constexpr
-) -> tl.tensor:
-    """`scores * unit`, plus the bias if there is a table. Nothing later can fuse with it and round differently."""
+def logits(scores: tl.tensor, given: Bias, rows: Box, columns: Box, V: tl.constexpr) -> tl.tensor:
+    """The scaled scores plus their bias. Nothing later can fuse with this and round differently."""
     bias = tl.zeros_like(scores)
-    if table is not None:
+    if given.table is not None:
         row_terms, column_terms = terms(V.rows.size, 1, V.rows, V), terms(V.columns.size, 1, V.columns, V)
         if not V.transposed:
             row_terms, column_terms = -row_terms, -column_terms
-        corner = table + head.to(tl.int64) * V.table.length + (V.table.margin + first_entry(rows, columns, V))
+        own_table = given.table + given.head.to(tl.int64) * V.table.length
+        corner = own_table + (V.table.margin + first_entry(rows, columns, V))
         entries = (corner + row_terms)[:, None] - column_terms[None, :]
         if INTERPRETED:
             bias = tl.load(entries)
         else:  # `tl.load` would read in a layout of its own, and reach the scores' through shared memory.
             addresses = entries.to(tl.int64)
             bias = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [addresses], tl.float32, True, 1)
-    return tl.fma(scores, unit, bias)
+    return tl.fma(scores, tl.abs(given.scale), bias)
 
 
 @triton.jit

@@ -2,29 +2,34 @@
 
 The usual online softmax subtracts each row's largest score so far, and rescales its sums whenever that changes. Weights
 in bf16 have fp32's range, so for most scores they need none of that. A block therefore first tries the plain
-`exp(score)`, and starts again with the online softmax only if a sum came near the ends of that range.
+`exp(score)`, and starts again with the online softmax only if a sum came near the ends of that range, or is NaN.
 """
 
 import triton
 import triton.language as tl
 
-from .bias import logits
+from .bias import Bias
 from .geometry import Block, find_block, sweep_box, sweep_length, whole_line
 from .memory import View, follow_previous_kernel, load, store, store_scalars, view, without_padding
-from .numerics import LN2, LOG2E, NEG_INF, dot
-from .products import Rows, hold, visible_products
+from .numerics import LN2, NEG_INF, dot
+from .products import Rows, hold, unit_of, visible_scores
+from .stats import stats_of
 
 SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
+# From this sum of weights on, a weighted sum has enough bits even for the smallest normal output.
+AMPLE_SUM = tl.constexpr(2.0**-8)
+# With less, a weighted sum must be this far above the end of fp32's range.
+SMALLEST_WEIGHTED_SUM = tl.constexpr(2.0**-120)
 
 
 @triton.jit
 def natten_forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor, padding: tl.tensor,
-    out: tl.tensor, lse: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, stats: tl.tensor,
     table: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor,
     k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, extra_k_strides: tl.tuple, extra_v_strides: tl.tuple,
-    padding_strides: tl.tuple, out_strides: tl.tuple, lse_strides: tl.tuple,
+    padding_strides: tl.tuple, out_strides: tl.tuple, lse_strides: tl.tuple, stats_strides: tl.tuple,
     axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
     V: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,7 +41,6 @@ def natten_forward(
     if not V.packed:
         follow_previous_kernel(V)
     queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
-    unit = tl.abs(scale) * LOG2E
 
     state, pending = empty_state(0.0, V), True
     for ONLINE in tl.static_range(0 if V.optimistic else 1, 2):
@@ -44,7 +48,7 @@ def natten_forward(
             state = empty_state(NEG_INF if ONLINE else 0.0, V)
             state = absorb(
                 state, queries, keys, values, k_boxes, v_boxes, table, padding, padding_strides,
-                block.spans, block, unit, V.columns, ONLINE, V,
+                block.spans, block, scale, V.columns, ONLINE, V,
             )  # fmt: skip
             if extra_k is not None:
                 flat, spans = whole_line(extras, V)
@@ -62,20 +66,24 @@ def natten_forward(
                     None,
                     spans,
                     block,
-                    unit,
+                    scale,
                     V.extras,
                     ONLINE,
                     V,
                 )
             if not ONLINE:
-                pending = out_of_range(state, V)
+                pending = out_of_range(state, block.part, V)
 
     acc, top, total, applied, _ = state
     result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
     store(view(out, out_strides, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
-        logarithm = ((top if V.biased else top * unit) + tl.log2(total)) * LN2
+        logarithm = (top if V.biased else top * tl.abs(scale)) + tl.log2(total) * LN2
         store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, logarithm, V)
+    if stats is not None:
+        base, shift = stats_of(top, total, unit_of(scale, V))
+        target = view(stats, stats_strides, batch, head, block.rows)
+        store(target, block.box, block.part, tl.join(base, shift), V.stats, V)
 
 
 @triton.jit
@@ -87,13 +95,18 @@ def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def out_of_range(state: tl.tuple, V: tl.constexpr) -> tl.tensor:
+def out_of_range(state: tl.tuple, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
     acc, _, _, applied, largest = state
-    safe = applied > SMALLEST_SUM
-    if V.columns.padded:
-        safe |= largest == NEG_INF
-    safe &= tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM
-    return tl.min(safe.to(tl.int32)) == 0
+    bounded = tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM
+    doubtful = tl.min((bounded & (applied > AMPLE_SUM)).to(tl.int32)) == 0
+    if doubtful:
+        real = part * V.v.tile + tl.arange(0, V.v.tile) < V.v.size
+        least = tl.min(tl.where(real[None, :], tl.abs(acc), 1.0), 1)
+        safe = (applied > AMPLE_SUM) | (applied > SMALLEST_SUM) & (least > SMALLEST_WEIGHTED_SUM)
+        if V.columns.padded:
+            safe |= largest == NEG_INF
+        doubtful = tl.min((bounded & safe).to(tl.int32)) == 0
+    return doubtful
 
 
 @triton.jit
@@ -109,27 +122,27 @@ def absorb(
     padding_strides: tl.tuple,
     spans: tl.tuple,
     block: Block,
-    unit: tl.tensor,
+    scale: tl.tensor,
     SHAPE: tl.constexpr,
     ONLINE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
     acc, top, total, applied, largest = state
     total_parts, applied_parts = tl.zeros((V.rows.size, 4), tl.float32), tl.zeros((V.rows.size, 4), tl.float32)
-    largest_parts, late_unit = total_parts + NEG_INF, 1.0 if V.biased else unit
+    largest_parts = total_parts + NEG_INF
+    unit = unit_of(scale, V)
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
         box = without_padding(sweep_box(spans, step, SHAPE), padding, padding_strides, block, block.columns, SHAPE, V)
-        scores, _ = visible_products(queries, keys, k_boxes, spans, box, 0, SHAPE, V)
-        if V.biased:
-            scores = logits(scores, unit, table, block.head, block.box, box, V)
+        bias = Bias(table, block.head, scale)
+        scores, _ = visible_scores(queries, keys, k_boxes, bias, spans, box, 0, SHAPE, ONLINE, V)
         if ONLINE:
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == NEG_INF, 0.0, new_top)
-            decay = tl.exp2((top - base) * late_unit)
+            decay = tl.exp2((top - base) * unit)
             acc, top, total = acc * decay[:, None], new_top, total * decay
             scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
-        weights = tl.exp2(scores * late_unit)
+        weights = tl.exp2(scores * unit)
         if ONLINE:
             total += tl.sum(weights, 1)
         else:

@@ -157,7 +157,10 @@ def whole_line(columns: tl.tensor, V: tl.constexpr) -> tl.tuple:
 def find_sequence(
     offsets: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, tile: tl.tensor, SIDE: tl.constexpr
 ) -> tl.tuple:
-    """Sequence `s` has the tiles from `offsets[s] // SIDE + s` on: enough of them, with no maximum length needed."""
+    """Sequence `s` has the tiles from `offsets[s] // SIDE + s` on: enough of them, with no maximum length needed.
+
+    The offsets never fall: see `packing`.
+    """
     low, high = 0, sequences
     while high - low > 1:
         middle = (low + high) // 2

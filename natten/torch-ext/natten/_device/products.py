@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .bias import Bias, logits
 from .geometry import Block, Box, hide, is_cut
 from .memory import View, load
-from .numerics import dot
+from .numerics import LOG2E, NEG_INF, dot
 
 
 class Rows(NamedTuple):
@@ -47,25 +48,76 @@ def products(
 
 
 @triton.jit
-def visible_products(
+def visible_scores(
     rows: Rows,
     source: View,
     boxes: tl.tensor_descriptor,
+    bias: Bias,
     spans: tl.tuple,
+    box: Box,
+    part: tl.tensor,
+    SHAPE: tl.constexpr,
+    CAREFUL: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """Of queries and keys, in multiples of `unit_of`, and -inf where they do not meet. Also that part of the columns.
+
+    Starting the sums from the mask is cheaper than applying it to them, but hides no NaN. That is left to a first try,
+    which is repeated if it gives NaN. A careful one has the same bits wherever both are finite.
+    """
+    EARLY: tl.constexpr = not (CAREFUL or V.biased)
+    scores = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
+    if EARLY:
+        scores = hide_always(scores, float("inf") if V.negative_scale else NEG_INF, spans, box, SHAPE)
+    if CAREFUL and V.transposed and V.precision == "bf16x6":
+        scores, columns = reversed_products(rows, source, boxes, box, part, SHAPE, V)
+    else:
+        scores, columns = products(rows, source, boxes, box, part, scores, SHAPE, V.qk, V)
+    if V.negative_scale:
+        scores = -scores
+    if V.biased:
+        scores = logits(scores, bias, rows.box, box, V)
+    if not EARLY:
+        scores = hide_always(scores, NEG_INF, spans, box, SHAPE)
+    if SHAPE.masks == "edges":
+        if is_cut(spans, box, SHAPE):
+            scores = hide(scores, NEG_INF, spans, box, SHAPE)
+    return scores, columns
+
+
+@triton.jit
+def hide_always(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
+    """The masks that every box of a sweep gets."""
+    if SHAPE.masks == "always":
+        x = hide(x, FILL, spans, box, SHAPE)
+    elif SHAPE.padded:
+        x = tl.where(box.kept[None, :], x, FILL)
+    return x
+
+
+@triton.jit
+def reversed_products(
+    keys: Rows,
+    source: View,
+    boxes: tl.tensor_descriptor,
     box: Box,
     part: tl.tensor,
     SHAPE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """Of queries and keys, times the sign of the scale, and -inf where they do not meet."""
-    HIDDEN: tl.constexpr = float("inf") if V.negative_scale else float("-inf")
-    result = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
-    if SHAPE.masks == "always":  # Starting the sums from the mask is cheaper than applying it to them.
-        result = hide(result, HIDDEN, spans, box, SHAPE)
-    elif SHAPE.padded:
-        result = tl.where(box.kept[None, :], result, HIDDEN)
-    result, columns = products(rows, source, boxes, box, part, result, SHAPE, V.qk, V)
-    if SHAPE.masks == "edges":
-        if is_cut(spans, box, SHAPE):
-            result = hide(result, HIDDEN, spans, box, SHAPE)
-    return -result if V.negative_scale else result, columns
+    """`products` with the forward pass's bits, which huge scores need. In fp32, the order of the factors matters."""
+    queries = load(source, boxes, box, part, SHAPE, V.qk, V)
+    result = tl.zeros((SHAPE.size, V.rows.size), tl.float32)
+    if V.qk.parts == 1:
+        result = dot(queries, keys.tile.T, result, V)
+    else:
+        for each in range(V.qk.parts):
+            own = load(keys.source, None, keys.box, each, V.rows, V.qk, V)
+            result = dot(load(source, boxes, box, each, SHAPE, V.qk, V), own.T, result, V)
+    return result.T, queries
+
+
+@triton.jit
+def unit_of(scale: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """What brings the scores to base 2. With a bias, they are scaled already."""
+    return LOG2E if V.biased else tl.abs(scale) * LOG2E

@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .._device.memory import follow_previous_kernel
-from .._device.numerics import LOG2E, NEG_INF
 from . import keys, queries
 from .backward import backward, shuffle_dims
 from .forward import forward
@@ -15,42 +14,46 @@ from .rings import Queue
 
 @gluon.jit
 def natten_hopper_forward(
-    out: gl.tensor, lse: gl.tensor, q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor,
+    out: gl.tensor, lse: gl.tensor, stats: gl.tensor,
+    q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor,
     head_strides: gl.tuple, axes: gl.tuple, heads: gl.tensor, items: gl.tensor, scale: gl.tensor, V: gl.constexpr,
 ) -> None:  # fmt: skip
-    forward(queries.Job(axes, heads, head_strides, out, lse, scale), (q, k, v), Queue(None, items), V)
+    forward(queries.Job(axes, heads, head_strides, out, lse, stats, scale), (q, k, v), Queue(None, items), V)
 
 
 @gluon.jit
 def natten_hopper_backward(
-    pairs: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, counter: gl.tensor,
+    summaries: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, counter: gl.tensor,
     q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, grad_out: tl.tensor_descriptor,
     sums: tl.tensor_descriptor,
     head_strides: gl.tuple, axes: gl.tuple, heads: gl.tensor, items: gl.tensor, scale: gl.tensor, V: gl.constexpr,
 ) -> None:  # fmt: skip
-    job = keys.Job(axes, heads, head_strides, pairs, grad_k, grad_v, scale)
+    job = keys.Job(axes, heads, head_strides, summaries, grad_k, grad_v, scale)
     backward(job, (q, k, v, grad_out, sums), Queue(counter, items), V)
 
 
 @triton.jit
 def natten_begin_backward(
-    out: tl.tensor, lse: tl.tensor, grad_out: tl.tensor, grad_lse: tl.tensor,
-    pairs: tl.tensor, sums: tl.tensor, counter: tl.tensor,
+    out: tl.tensor, stats: tl.tensor, grad_out: tl.tensor, grad_lse: tl.tensor,
+    summaries: tl.tensor, sums: tl.tensor, counter: tl.tensor,
     rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, V: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes each query's pair, and clears the sums and the counter. All tensors are contiguous."""
+    """Writes each query's summary, and clears the sums and the counter. All tensors are contiguous."""
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
     offset, live = row[:, None] * V.block_d + tl.arange(0, V.block_d), row < rows
     products = tl.load(out + offset, live[:, None]).to(tl.float32) * tl.load(grad_out + offset, live[:, None]).to(
         tl.float32
     )
-    row_lse, delta = tl.load(lse + row, live), tl.sum(products, 1)
+    base = tl.load(stats + 2 * row, live)
+    shift = tl.load(stats + 2 * row + 1, live)
+    delta = tl.sum(products, 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + row, live)
-    pair = pairs + 2 * ((row // heads // tokens * heads + row % heads) * tokens + row // heads % tokens)
-    tl.store(pair, tl.where(row_lse == NEG_INF, NEG_INF, row_lse * -LOG2E), live)
-    tl.store(pair + 1, delta, live)
+    summary = summaries + 3 * ((row // heads // tokens * heads + row % heads) * tokens + row // heads % tokens)
+    tl.store(summary, base, live)
+    tl.store(summary + 1, shift, live)
+    tl.store(summary + 2, delta, live)
     tl.store(sums + offset, 0.0, live[:, None])
     tl.store(counter, 0, tl.program_id(0) == 0)
 

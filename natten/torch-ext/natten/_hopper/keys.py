@@ -14,7 +14,7 @@ class Job(NamedTuple):
     axes: gl.tuple
     heads: gl.tensor  # of the keys
     head_strides: gl.tuple  # one for each tensor map, whose last dim runs through all heads
-    pairs: gl.tensor  # `[batch, heads, tokens, 2]`: a query's lse in base 2, negated, and its `delta`
+    summaries: gl.tensor  # `[batch, heads, tokens, 3]`: a query's `base`, `shift` and `delta`
     grad_k: gl.tensor
     grad_v: gl.tensor
     unit: gl.tensor
@@ -60,8 +60,8 @@ def own_queries(grad_q: gl.tensor, work: Work, cursor: gl.tuple) -> gl.tensor:
 @gluon.jit
 def summaries(job: Job, work: Work, cursor: gl.tuple, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     token, inside, size = tokens_of(gl.arange(0, ROWS, LAYOUT), cursor[0], job.axes, 1, V.columns)
-    pairs = job.pairs + 2 * ((work.batch.to(gl.int64) * job.heads * V.group + cursor[1]) * size + token)
-    return gl.load(pairs, inside, NEG_INF), gl.load(pairs + 1, inside, 0.0)
+    summary = job.summaries + 3 * ((work.batch.to(gl.int64) * job.heads * V.group + cursor[1]) * size + token)
+    return gl.load(summary, inside, 0.0), gl.load(summary + 1, inside, NEG_INF), gl.load(summary + 2, inside, 0.0)
 
 
 @gluon.jit

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .._device.numerics import LOG2E
+from .._device.stats import stats_of
 from .boxes import Sight, Work, along, find_sight, find_work, hide, next_box, result_rows, store_rows
 from .rings import ROWS
 
@@ -15,6 +17,7 @@ class Job(NamedTuple):
     head_strides: gl.tuple  # one for each tensor map, whose last dim runs through all heads
     out: gl.tensor
     lse: gl.tensor
+    stats: gl.tensor
     unit: gl.tensor
 
 
@@ -58,11 +61,15 @@ def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple
 
 @gluon.jit
 def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """Writes the lse, and returns what makes the rows' sums their output."""
+    """Writes the lse and the stats, and returns what makes the rows' sums their output."""
+    LAYOUT: gl.constexpr = top.type.layout
+    index, inside = result_rows(job.axes, job.heads, work, PART, LAYOUT, V)
     if job.lse is not None:
-        LAYOUT: gl.constexpr = top.type.layout
-        index, inside = result_rows(job.axes, job.heads, work, PART, LAYOUT, V)
         gl.store(job.lse + index, top * job.unit + gl.log(total), inside)
+    if job.stats is not None:
+        base, shift = stats_of(top, total, job.unit * LOG2E)
+        gl.store(job.stats + 2 * index, base, inside)
+        gl.store(job.stats + 2 * index + 1, shift, inside)
     return 1 / gl.where(total == 0, 1.0, total)
 
 

@@ -3,7 +3,7 @@
 One kernel ranks the pages, and counts them by rank. The next reads the lowest rank that fits off those counts, and
 lists the pages in order. Of equal ranks, the later pages win.
 
-Both read the lengths before they wait for the kernel before them, since that has itself waited for any append.
+Both ask for their other inputs together with the lengths, and only then look at whether they need them.
 """
 
 import triton
@@ -35,17 +35,17 @@ def hydra_resident_rank(
     """By the share of a query row's attention that each page would get, on average over the `count` rows."""
     chunks, tiles = room // V.chunk, tl.cdiv(count, V.rows)
     stream, first = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * V.chunk
-    _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
     follow_previous_kernel(V)
+    _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
+    page, share = first + tl.arange(0, V.chunk), tl.zeros((V.chunk,), tl.float32)
+    part, row = tl.arange(0, V.parts)[:, None], tl.arange(0, V.rows)
+    for tile in tl.range(tiles, num_stages=1):
+        item = stream * tiles + tile
+        found = tl.load(scores + (item * room + page[:, None]) * V.rows + row)
+        total = log2_sum(tl.load(totals + (item * parts + part) * V.rows + row, part < parts, NEG_INF), 1.0)
+        share += tl.sum(tl.where(row < count - tile * V.rows, tl.exp2(found - total), 0), 1)
     if dropped > 0 and first < older:
-        page, share = first + tl.arange(0, V.chunk), tl.zeros((V.chunk,), tl.float32)
-        part, row = tl.arange(0, V.parts)[:, None], tl.arange(0, V.rows)
-        for tile in tl.range(tiles, num_stages=1):
-            item = stream * tiles + tile
-            found = tl.load(scores + (item * room + page[:, None]) * V.rows + row, page[:, None] < older, 0)
-            total = log2_sum(tl.load(totals + (item * parts + part) * V.rows + row, part < parts, NEG_INF), 1.0)
-            share += tl.sum(tl.where(row < count - tile * V.rows, tl.exp2(found - total), 0), 1)
-        level = log2(share / count) * RANKS_PER_OCTAVE + RANKS
+        level = log2(tl.where(page < older, share, 1.0) / count) * RANKS_PER_OCTAVE + RANKS
         rank = tl.where(level > 0, tl.minimum(level, RANKS - 1), 0).to(tl.int32)  # NaN too becomes 0.
         tl.store(ranks + stream * room + page, rank)
         tally(counts + stream * RANKS, rank, page < older, V)
@@ -74,8 +74,13 @@ def hydra_resident_list(
     """A program lists a chunk of the older pages, having counted those before it. A stream's last lists the others."""
     chunks = room // V.chunk
     stream, chunk = tl.program_id(0) // (chunks + 1), tl.program_id(0) % (chunks + 1)
-    length, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
     follow_previous_kernel(V)
+    length, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
+    ranks += stream.to(tl.int64) * chunks * V.chunk
+    page, earlier = chunk * V.chunk + tl.arange(0, V.chunk), tl.arange(0, V.scan)
+    rank = tl.load(ranks + page, chunk < chunks, 0)
+    others = tl.load(ranks + earlier, earlier < chunk * V.chunk, -1)
+    lowest, ties = cutoff(counts + stream.to(tl.int64) * RANKS, dropped)
     first, sink_pages = stream * pages, tl.cdiv(sinks, V.page_size)
     table += stream.to(tl.int64) * width
     if chunk == chunks:
@@ -87,10 +92,6 @@ def hydra_resident_list(
             pinned = at < sink_pages
             tl.store(table + at, first + tl.where(pinned, at, at + dropped), (pinned | (at >= tail)) & (at < listed))
     elif dropped > 0 and chunk * V.chunk < older:
-        ranks += stream.to(tl.int64) * chunks * V.chunk
-        page, earlier = chunk * V.chunk + tl.arange(0, V.chunk), tl.arange(0, V.scan)
-        rank, others = tl.load(ranks + page), tl.load(ranks + earlier, earlier < chunk * V.chunk, -1)
-        lowest, ties = cutoff(counts + stream.to(tl.int64) * RANKS, dropped)
         above, level = 0, 0
         for start in tl.range(V.scan, chunk * V.chunk + V.scan, V.scan, num_stages=1):
             following = tl.load(ranks + start + earlier, start + earlier < chunk * V.chunk, -1)

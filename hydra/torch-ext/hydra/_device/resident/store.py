@@ -29,13 +29,18 @@ def hydra_resident_store(
     k: tl.tensor, v: tl.tensor, counts: tl.tensor,
     lengths: tl.tensor, overflowed: tl.tensor, arrivals: tl.tensor, keys: tl.tensor, values: tl.tensor,
     codes: tl.tensor, levels: tl.tensor, pool_keys: tl.tensor, pool_values: tl.tensor, frames: tl.tensor,
+    evicted: tl.tensor,
     k_b: tl.int64, k_h: tl.int64, k_t: tl.int64, k_d: tl.int64,
     v_b: tl.int64, v_h: tl.int64, v_t: tl.int64, v_d: tl.int64,
     counts_stride: tl.int64, tokens: tl.int32, parts: tl.int32,
     kv_heads: tl.int32, max_tokens: tl.int64, sinks: tl.int32, window: tl.int32, slots: tl.int32, blocks: tl.int32,
     V: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `V.chunk` channels of the new tokens that fall into one block of the index. A ring has none."""
+    """A program takes `V.chunk` channels of the new tokens that fall into one block of the index. A ring has none.
+
+    So that a step can be undone, a ring keeps the key and the value that its first new token replaces in `evicted`,
+    and a launch without tokens indexes each row's last block again.
+    """
     SLICES: tl.constexpr = (V.head_dim + V.chunk - 1) // V.chunk
     follow_previous_kernel(V)
     item, column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * V.chunk + tl.arange(0, V.chunk)
@@ -61,13 +66,21 @@ def hydra_resident_store(
     if frames is not None:
         frame = tl.load(frames + (stream * slots + slot) // V.page_size, (token >= 0) & (token < stop), -1)
         copy = (frame.to(tl.int64) * V.page_size + slot % V.page_size) * V.head_dim + column
+    if evicted is not None:
+        replaced = (token == start) & new & real
+        old_k = tl.load(keys + cell, replaced)
+        old_v = tl.load(values + cell, replaced)
 
     # The row's last program to have read its length moves it on.
     tl.debug_barrier()
     if tl.atomic_add(arrivals + row, 1, sem="acq_rel", scope="gpu") == kv_heads * parts * SLICES - 1:
         tl.store(arrivals + row, 0)
         tl.store(lengths + row, stop)
-        tl.store(overflowed + row, 1, not fits)
+    tl.store(overflowed + stream, 1, not fits)
+    if evicted is not None:
+        kept = evicted + (2 * stream + token * 0) * V.head_dim + column
+        tl.store(kept, old_k, replaced)
+        tl.store(kept + V.head_dim, old_v, replaced)
 
     tl.store(keys + cell, new_k, new & real)
     tl.store(values + cell, new_v, new & real)
@@ -77,7 +90,7 @@ def hydra_resident_store(
 
     if codes is not None:
         paged = stop - ((stop - sinks) & (V.page_size - 1))  # where the whole pages end
-        if first >= sinks and paged > tl.maximum(start, first):
+        if first >= sinks and paged > tl.where(tokens == 0, first, tl.maximum(start, first)):
             old = token < start
             if frames is not None:
                 new_k = tl.where(old, tl.load(pool_keys + copy, old & (frame >= 0) & real, 0), new_k)
