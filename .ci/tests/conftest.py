@@ -9,6 +9,7 @@ import pytest
 
 REPO = Path(__file__).parents[2]
 sys.path.append(str(REPO / "scripts/tests"))  # for the loopback Hub
+from loopback_hub import serving  # noqa: E402
 
 
 @pytest.fixture(params=sorted(config.parent.name for config in REPO.glob("*/build.toml")))
@@ -24,6 +25,18 @@ def repo():
 @pytest.fixture
 def built():
     return Path(os.environ["BUILT"])
+
+
+@pytest.fixture
+def environments():
+    """The folder in which `.ci/setup` makes its Python environments, this one included."""
+    return Path(sys.prefix).parent
+
+
+@pytest.fixture
+def hub():
+    with serving() as hub:
+        yield hub
 
 
 @pytest.fixture

@@ -48,9 +48,9 @@ def test_dinat_of_transformers_4_57_raises_before_it_reaches_natten(call, wheel)
     assert call("dinat", wheel, "transformers-4.57").startswith("4.57.6 raises in modeling_dinat.py: too many values")
 
 
-def test_dinat_of_transformers_5_17_is_refused_for_its_layout(call, wheel):
+def test_dinat_of_the_newest_transformers_is_refused_for_its_layout(call, wheel):
     output = call("dinat", wheel, "transformers")
-    assert output.startswith("5.17.") and "raises in natten: " in output and "heads-first" in output
+    assert "raises in natten: " in output and "heads-first" in output
 
 
 def test_allin1_on_the_wheel(call, wheel):

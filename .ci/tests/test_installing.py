@@ -46,7 +46,7 @@ def test_the_kernels_wheels(run, repo, install, tmp_path):
     def wheel(kernel, *flags):
         return tmp_path / run(sys.executable, "-m", "hub_kernels", "wheel", repo / kernel, *flags).splitlines()[-1]
 
-    # The torch of this Python, since overhead-mre's wheel works with one release.
+    # The torch of this Python, since a compiled wheel needs the same major version of CUDA.
     torch = f"torch=={version('torch')}"
     python = install("wheels", wheel("natten"), torch, again="hub-kernels-natten") / "python"
     assert run(python, "-c", NATTEN, PATH="", **OUTSIDE) == "0.21.7 [1.0, 1.0, 2.0, 2.0]\n"

@@ -122,7 +122,8 @@ def _installed(cuda: Path | None) -> dict[str, str]:
 
     compilers = [toolchain.find_cxx(), *([str(cuda / "bin/nvcc")] if cuda else [])]
     versions = {compiler: toolchain.describe(compiler) for compiler in compilers}
-    headers = repr((torch.__version__, torch.version.git_version, sys.version, *versions.values()))
+    # Python's version is left out, since an object for its limited API serves every one.
+    headers = repr((torch.__version__, torch.version.git_version, *versions.values()))
     return versions | dict.fromkeys(_system_headers(cuda), headers)
 
 

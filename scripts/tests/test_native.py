@@ -200,7 +200,7 @@ def test_an_equal_installation_elsewhere_compiles_nothing(tool, toy, tmp_path, m
     monkeypatch.setattr(toolchain, "find_python_headers", lambda: tmp_path / "include")
     assert build(tool)[1] == []
     shutil.rmtree(variant)
-    monkeypatch.setattr(sys, "version", "Another Python")
+    monkeypatch.setattr("torch.version.git_version", "another torch")
     assert build(tool)[1] == ["binding.cpp", "factor.cpp"]
 
 

@@ -158,6 +158,9 @@ def test_the_lock_covers_the_dependencies_by_name_and_version():
     [
         *(f"torch-ext/KERNEL/_hopper/{name}.py" for name in ("rings", "softmax", "forward", "backward")),
         "torch-ext/KERNEL/_ranks.py",
+        "torch-ext/KERNEL/_device/packing.py",
+        "tests/barriers.py",
+        "tests/busy_gpu.py",
         "tests/cluster.py",
         "tests/quick_interpreter.py",
     ],
