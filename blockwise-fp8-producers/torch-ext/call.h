@@ -16,6 +16,15 @@ using torch::stable::Tensor;
 
 constexpr int32_t kCpu = -1;  // in place of a GPU's index
 
+inline View view_of(const Tensor& t, bool written) {
+  void* data = written ? t.mutable_data_ptr() : const_cast<void*>(t.const_data_ptr());
+  int64_t stored_bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(t.get(), &stored_bytes));
+  if (stored_bytes == 0) data = nullptr;  // A view of freed storage adds its offset to a null pointer.
+  const auto shape = t.sizes();
+  return View(static_cast<char*>(data), shape.size(), t.element_size(), shape.data(), t.strides().data());
+}
+
 // A tensor, or its absence, under the name that the user knows it by.
 struct Argument : View {
   const char* name = nullptr;
@@ -23,16 +32,10 @@ struct Argument : View {
   int32_t device = kCpu;
   std::optional<Tensor> tensor;  // absent in a direct call
 
-  Argument() : View{} {}
+  Argument() {}
   Argument(const char* name, View view, ScalarType dtype, int32_t device)
       : View(view), name(name), dtype(dtype), device(device) {}
-  Argument(const char* name, Tensor t, bool written) : Argument(name, {}, t.scalar_type(), kCpu) {
-    const auto shape = t.sizes();
-    axes = shape.size(), sizes = shape.data(), strides = t.strides().data(), itemsize = t.element_size();
-    data = static_cast<char*>(written ? t.mutable_data_ptr() : const_cast<void*>(t.const_data_ptr()));
-    int64_t stored_bytes;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(t.get(), &stored_bytes));
-    if (stored_bytes == 0) data = nullptr;  // A view of freed storage would add its offset to a null pointer.
+  Argument(const char* name, Tensor t, bool written) : Argument(name, view_of(t, written), t.scalar_type(), kCpu) {
     if (t.is_cuda()) device = t.get_device_index();
     tensor = std::move(t);
   }
@@ -43,13 +46,14 @@ struct Argument : View {
 // The bits of `flags`, which _layouts.py defines too. They are one argument because each one costs host time.
 enum Flags : int64_t { kColumn = 1, kPacked = 2, kPowerOfTwo = 4, kRoundIntermediate = 8 };
 
+// After the first two, the fields have the order of an operator's arguments.
 struct Call {
   Op op;
   bool merged = false;  // `first` holds both inputs, side by side
-  int64_t flags = 0;
   Argument first, second, weight, bias;
   double eps = 0, weight_offset = 0;
   std::optional<double> limit;
+  int64_t flags = 0;
   Argument output, scale, residual_out;  // the first two come together
 
   // The three buffers, then the inputs.

@@ -1,16 +1,23 @@
-// The library's Python module. Its job is a call with all buffers that skips torch's dispatcher, which would cost as
-// much as the launch. It sees tensors through DLPack's C exchange API, which is stable too.
+// The library's Python module, which takes plain calls. One with all its buffers skips torch's dispatcher, which would
+// cost as much as the launch. One that needs new tensors goes to an operator's `plain` overload. It sees tensors
+// through DLPack's C exchange API, which is stable too.
 //
-// It declines whatever is out of the ordinary, errors included. The operator then deals with the call.
+// It declines whatever is out of the ordinary, errors included. The default overload then deals with the call.
 #include <Python.h>
 
 #include <cstring>
+#include <memory>
 
 #include "plain.h"
 #include "producers.h"
 
 namespace fp8 {
 namespace {
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DecRef(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
 
 ScalarType dtype_of(const DLTensor& t) {
   constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kE4m3fn = 10;
@@ -30,7 +37,8 @@ enum Item : Py_ssize_t { kLeading, kOutput, kScale, kLayout, kPowerOfTwoOption, 
 // Reads a request in the order of the operator's schema. It declines without throwing, which would take microseconds.
 class RequestReader {
  public:
-  explicit RequestReader(PyObject* request) : request_(request), leading_(PyTuple_GetItem(request, kLeading)) {}
+  RequestReader(PyObject* request, Given given)
+      : request_(request), leading_(PyTuple_GetItem(request, kLeading)), buffers_(given == Given::kSum ? 2 : 0) {}
 
   // Ask this after reading everything.
   bool declined() const { return declined_ || !tensors_.pass(); }
@@ -92,7 +100,7 @@ class RequestReader {
 
   PyObject *request_, *leading_;
   PlainTensors tensors_;
-  Py_ssize_t position_ = 0, buffers_ = 0;
+  Py_ssize_t buffers_, position_ = 0;
   bool declined_ = false;
 };
 
@@ -102,50 +110,72 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-bool try_to_run(const Producer& producer, PyObject* request) {
-  RequestReader reader(request);
-  Call call = read_call(producer, Given::kAll, reader);
-  if (reader.declined()) return false;
-  try {
-    check(call);
-    if (needs_copies(call)) return false;
-    const WithoutGil unlocked;
-    run(call);
-  } catch (const std::exception&) {  // Nothing has been written.
-    return false;
-  }
-  return true;
+// The items of a producer's `self`, as `shortcut` puts them together.
+enum Bound : Py_ssize_t { kIndex, kOtherwise, kPlainFresh, kPlainSumInto };
+
+// Which buffers a request brings, if some overload takes just those.
+std::optional<Given> given_in(const Producer& producer, PyObject* request) {
+  if (PyTuple_Size(request) != kResidualOut + producer.has_sum()) return std::nullopt;
+  const auto has = [&](Item place) { return PyTuple_GetItem(request, place) != Py_None; };
+  const bool output = has(kOutput), sum = producer.has_sum() ? has(kResidualOut) : output;
+  if (has(kScale) != output || (output && !sum)) return std::nullopt;
+  return output ? Given::kAll : sum ? Given::kSum : Given::kNone;
 }
 
-// `self` holds the producer's index, and the function that takes the requests which are declined.
-PyObject* produce(PyObject* self, PyObject* request) {
-  const Producer& producer = kProducers[PyLong_AsSize_t(PyTuple_GetItem(self, 0))];
-  PyObject* output = PyTuple_GetItem(request, kOutput);
-  PyObject* scale = PyTuple_GetItem(request, kScale);
-  const bool whole = PyTuple_Size(request) == kResidualOut + producer.has_sum();
-  if (!whole || output == Py_None || scale == Py_None || !unwatched() || !try_to_run(producer, request)) {
-    PyErr_Clear();
-    return PyObject_CallObject(PyTuple_GetItem(self, 1), request);
+// Each of the next two gives the results, or null if nothing has been written.
+PyObject* run_directly(Call& call, PyObject* request) {
+  try {
+    check(call);
+    if (needs_copies(call)) return nullptr;
+    const WithoutGil unlocked;
+    run(call);
+  } catch (const std::exception&) {
+    return nullptr;
   }
-  PyObject* results = producer.has_sum() ? PyTuple_Pack(3, PyTuple_GetItem(request, kResidualOut), output, scale)
-                                         : PyTuple_Pack(2, output, scale);
-  if (results && increment_versions(results)) return results;
-  Py_DecRef(results);
-  return nullptr;
+  PyObject *output = PyTuple_GetItem(request, kOutput), *scale = PyTuple_GetItem(request, kScale);
+  return call.residual_out ? PyTuple_Pack(3, PyTuple_GetItem(request, kResidualOut), output, scale)
+                           : PyTuple_Pack(2, output, scale);
+}
+
+PyObject* run_operator(const Call& call, PyObject* request, PyObject* self) {
+  const long long flags = call.flags;
+  PyObject* sum = call.residual_out ? PyTuple_GetItem(request, kResidualOut) : nullptr;
+  const Owned rest(sum ? Py_BuildValue("(LO)", flags, sum) : Py_BuildValue("(L)", flags));
+  const Owned arguments(rest ? PySequence_Concat(PyTuple_GetItem(request, kLeading), rest.get()) : nullptr);
+  if (!arguments) return nullptr;
+  Owned results(PyObject_CallObject(PyTuple_GetItem(self, sum ? kPlainSumInto : kPlainFresh), arguments.get()));
+  if (!results || !sum) return results.release();
+  return PyTuple_Pack(3, sum, PyTuple_GetItem(results.get(), 0), PyTuple_GetItem(results.get(), 1));
+}
+
+PyObject* produce(PyObject* self, PyObject* request) {
+  const Producer& producer = kProducers[PyLong_AsSize_t(PyTuple_GetItem(self, kIndex))];
+  if (const std::optional<Given> given = given_in(producer, request); given && unwatched()) {
+    RequestReader reader(request, *given);
+    Call call = read_call(producer, *given, reader);
+    if (!reader.declined()) {
+      Owned results(given == Given::kAll ? run_directly(call, request) : run_operator(call, request, self));
+      if (results) return given == Given::kNone || increment_versions(results.get()) ? results.release() : nullptr;
+    }
+  }
+  // The default overload raises a call's own errors again, but not an interrupt or a lack of memory for Python.
+  if (PyErr_Occurred() && (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError))) {
+    return nullptr;
+  }
+  PyErr_Clear();
+  return PyObject_CallObject(PyTuple_GetItem(self, kOtherwise), request);
 }
 
 PyMethodDef produce_method = {"produce", produce, METH_VARARGS, "produce(*request): the producer's results."};
 
 PyObject* shortcut(PyObject*, PyObject* arguments) {
   const char* name;
-  PyObject* otherwise;
-  if (!PyArg_ParseTuple(arguments, "sO", &name, &otherwise)) return nullptr;
+  PyObject *otherwise, *fresh, *sum_into;
+  if (!PyArg_ParseTuple(arguments, "sOOO", &name, &otherwise, &fresh, &sum_into)) return nullptr;
   for (size_t index = 0; index < kProducers.size(); ++index) {
     if (std::strcmp(kProducers[index].name, name) != 0) continue;
-    PyObject* self = Py_BuildValue("nO", static_cast<Py_ssize_t>(index), otherwise);
-    PyObject* function = self ? PyCFunction_NewEx(&produce_method, self, nullptr) : nullptr;
-    Py_DecRef(self);
-    return function;
+    const Owned self(Py_BuildValue("nOOO", static_cast<Py_ssize_t>(index), otherwise, fresh, sum_into));
+    return self ? PyCFunction_NewEx(&produce_method, self.get(), nullptr) : nullptr;
   }
   return PyErr_Format(PyExc_KeyError, "%s", name);
 }
@@ -166,7 +196,8 @@ PyObject* all_plain(PyObject*, PyObject* values) {
 
 PyMethodDef methods[] = {
     {"enable", enable, METH_VARARGS, "enable(...): whether calls may now be taken."},
-    {"shortcut", shortcut, METH_VARARGS, "shortcut(name, otherwise): that producer's `produce`."},
+    {"shortcut", shortcut, METH_VARARGS,
+     "shortcut(name, otherwise, plain_fresh, plain_sum_into): that producer's `produce`."},
     {"all_plain", all_plain, METH_O, "all_plain(values): whether a call on this tuple needs only a backend."},
     {},
 };

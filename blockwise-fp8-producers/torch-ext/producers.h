@@ -53,21 +53,23 @@ inline std::string signature(const Producer& producer, Given given) {
 // Takes the arguments from `next` in the order of `signature`.
 template <class Reader>
 Call read_call(const Producer& producer, Given given, Reader&& next) {
-  Call call;
-  call.op = producer.op;
-  call.merged = has_second_input(call.op) && !producer.second;
-  call.first = next.input(producer.first);
-  if (producer.second) call.second = next.input(producer.second);
-  if (is_norm(call.op)) call.weight = next.optional_input("weight");
-  if (has_bias(call.op)) call.bias = next.optional_input("bias");
-  if (is_norm(call.op)) call.eps = next.number();
-  if (is_norm(call.op)) call.weight_offset = next.number();
-  if (call.op == Op::kSiluMul) call.limit = next.optional_number();
-  call.flags = next.flags();
-  if (given == Given::kAll) call.output = next.buffer("output");
-  if (given == Given::kAll) call.scale = next.buffer("scale");
-  if (given != Given::kNone && producer.has_sum()) call.residual_out = next.buffer("residual_out");
-  return call;
+  // The fields are made in place and in order, since assigning to them would take as long as checking them.
+  const Op op = producer.op;
+  return {
+      op,
+      has_second_input(op) && !producer.second,
+      next.input(producer.first),
+      producer.second ? next.input(producer.second) : Argument{},
+      is_norm(op) ? next.optional_input("weight") : Argument{},
+      has_bias(op) ? next.optional_input("bias") : Argument{},
+      is_norm(op) ? next.number() : 0.0,
+      is_norm(op) ? next.number() : 0.0,
+      op == Op::kSiluMul ? next.optional_number() : std::nullopt,
+      next.flags(),
+      given == Given::kAll ? next.buffer("output") : Argument{},
+      given == Given::kAll ? next.buffer("scale") : Argument{},
+      given != Given::kNone && producer.has_sum() ? next.buffer("residual_out") : Argument{},
+  };
 }
 
 }  // namespace fp8

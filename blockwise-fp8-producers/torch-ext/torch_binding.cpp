@@ -1,6 +1,7 @@
 // The operators. `name` returns new tensors, and `name_into` writes to given ones.
 //
-// Each has a second overload, `plain`, which is the same here. _library.py puts autograd above the default one only.
+// Those that return tensors have a second overload for direct.cpp, `plain`, which is the same here. _library.py puts
+// autograd above the default one only.
 #include <torch/csrc/stable/library.h>
 
 #include "producers.h"
@@ -45,9 +46,9 @@ void for_each_operator(Visit visit) {
   if constexpr (kIndex < kProducers.size()) {
     const Producer& producer = kProducers[kIndex];
     const auto visit_overloads = [&](Given given, auto function) {
-      for (const char* overload : {"", ".plain"}) {
-        visit(operator_name(producer, given) + overload, signature(producer, given), function);
-      }
+      const std::string name = operator_name(producer, given);
+      visit(name, signature(producer, given), function);
+      if (given != Given::kAll) visit(name + ".plain", signature(producer, given), function);
     };
     visit_overloads(Given::kNone, boxed<kIndex, Given::kNone>);
     visit_overloads(Given::kAll, boxed<kIndex, Given::kAll>);

@@ -11,21 +11,30 @@ namespace fp8 {
 
 // Borrows its sizes and strides. It has at least one axis, and the last one runs along a row.
 struct View {
-  char* data;
-  int64_t axes, itemsize;
-  const int64_t *sizes, *strides;
+  char* data = nullptr;
+  int64_t axes = 0, itemsize = 0;
+  const int64_t *sizes = nullptr, *strides = nullptr;
+  // Most tensors are contiguous, and then these two answer every question below without a loop.
+  int64_t row_count = 1, contiguous_bytes = 0;
+
+  View() = default;
+  View(char* data, int64_t axes, int64_t itemsize, const int64_t* sizes, const int64_t* strides)
+      : data(data), axes(axes), itemsize(itemsize), sizes(sizes), strides(strides) {
+    if (axes == 0) return;
+    bool contiguous = strides[axes - 1] == 1;
+    for (int64_t axis = axes - 2; axis >= 0; row_count *= sizes[axis--]) {
+      contiguous = contiguous && strides[axis] == row_count * width();
+    }
+    if (contiguous) contiguous_bytes = row_count * width() * itemsize;
+  }
 
   int64_t width() const { return sizes[axes - 1]; }
   int64_t step(int64_t axis) const { return strides[axis] * itemsize; }
-
-  int64_t rows() const {
-    int64_t count = 1;
-    for (int64_t axis = 0; axis < axes - 1; ++axis) count *= sizes[axis];
-    return count;
-  }
+  int64_t rows() const { return row_count; }
 
   // Bytes from the first element to past the last, leaving out the axes that step by a multiple of `period`.
   int64_t span(int64_t period = 0) const {
+    if (contiguous_bytes && period == 0) return contiguous_bytes;
     int64_t bytes = itemsize;
     for (int64_t axis = 0; axis < axes; ++axis) {
       if (period == 0 || step(axis) % period != 0) bytes += (sizes[axis] - 1) * step(axis);
@@ -35,6 +44,7 @@ struct View {
 
   // The leading axes, if two strides describe them.
   std::optional<Rows> as_rows() const {
+    if (contiguous_bytes) return Rows{data, row_count == 1 ? 0 : width() * itemsize, 0, 1};
     Rows rows{data, 0, 0, 1};
     int64_t count = 1, outer_step = 0;
     for (int64_t axis = axes - 2; axis >= 0; count *= sizes[axis--]) {
@@ -61,6 +71,7 @@ struct View {
 
   // False only if no two elements share memory: each axis steps over all those with smaller steps.
   bool may_repeat() const {
+    if (contiguous_bytes) return false;
     for (int64_t axis = 0; axis < axes; ++axis) {
       int64_t inside = 1;
       for (int64_t other = 0; other < axes; ++other) {

@@ -33,13 +33,13 @@ shortcut = _module.shortcut
 
 def all_plain(values: tuple[Any, ...]) -> bool:
     """Whether no tracer, mode, subclass or gradient is involved, and each tensor's own memory holds its values."""
-    if is_dynamo_compiling():
+    return not is_dynamo_compiling() and (_module.all_plain(values) or past_default_device(values))
+
+
+def past_default_device(values: tuple[Any, ...]) -> bool:
+    """Whether the call is plain but for a default device, which is a mode that has no interest in it."""
+    if is_dynamo_compiling() or not _is_torch_function_mode_enabled():
         return False
-    if _module.all_plain(values):
-        return True
-    if not _is_torch_function_mode_enabled():
-        return False
-    # A default device is a mode too, but has no interest in these calls.
     if any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack()):
         return False
     with torch._C.DisableTorchFunction():

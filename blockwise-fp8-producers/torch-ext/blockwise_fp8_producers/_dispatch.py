@@ -7,10 +7,9 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version, _is_torch_function_mode_enabled
 
 from . import _layouts
-from ._direct import all_plain, shortcut
+from ._direct import past_default_device, shortcut
 from ._layouts import LAYOUT_FLAGS, POWER_OF_TWO, ROUND_INTERMEDIATE
 from ._library import plain_overload, register
 
@@ -36,16 +35,10 @@ def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
         output, scale, *total = complete(first, rest[-1], None, None, None, padded=False)
         return (*total, output, scale)
 
-    def overloads(suffix: str, results: Callable[..., Any]) -> tuple[Any, Any]:
-        """The operator for any call, and the one for a plain call."""
-        return register(name + suffix, results, title=f"{name}_fp8_block128_bf16"), plain_overload(name + suffix)
-
-    fresh, plain_fresh = overloads("", fake_results)
-    into, plain_into = overloads("_into", lambda *arguments: None)
-    sum_into: Any = None
-    plain_sum_into: Any = None
-    if has_sum:
-        sum_into, plain_sum_into = overloads("_sum_into", lambda *arguments: fake_results(*arguments[:-1])[1:])
+    title = f"{name}_fp8_block128_bf16"
+    fresh = register(name, fake_results, title)
+    into = register(f"{name}_into", lambda *arguments: None, title)
+    sum_into: Any = has_sum and register(f"{name}_sum_into", lambda *given: fake_results(*given[:-1])[1:], title)
 
     def by_operator(
         arguments: tuple[Any, ...],
@@ -62,29 +55,24 @@ def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
         if power_of_two is not False or round_intermediate is not False:
             flags |= POWER_OF_TWO * _boolean("power_of_two", power_of_two)
             flags |= ROUND_INTERMEDIATE * _boolean("round_intermediate", round_intermediate)
+        if past_default_device((*arguments, output, scale, residual_out)):
+            request = arguments, output, scale, scale_layout, power_of_two, round_intermediate, residual_out
+            with torch._C.DisableTorchFunction():
+                return directly(*request[: None if has_sum else -1])
         try:
             if arguments[0] is None:  # torch would pass it on as an undefined tensor
                 raise AttributeError
-            if output is None and scale is None and residual_out is None:
-                return (plain_fresh if all_plain(arguments) else fresh)(*arguments, flags)
-            plain = all_plain((*arguments, output, scale, residual_out))
-            if plain and _is_torch_function_mode_enabled():  # The shortcut took a default device for a watcher.
-                with torch._C.DisableTorchFunction():
-                    request = arguments, output, scale, scale_layout, power_of_two, round_intermediate, residual_out
-                    return directly(*request[: None if has_sum else -1])
-            if output is None and scale is None:
-                results = (residual_out, *(plain_sum_into if plain else sum_into)(*arguments, flags, residual_out))
-            else:
+            if output is not None or scale is not None:
                 output, scale, *total = complete(arguments[0], flags, output, scale, residual_out, padded=True)
-                (plain_into if plain else into)(*arguments, flags, output, scale, *total)
-                results = (*total, output, scale)
+                into(*arguments, flags, output, scale, *total)
+                return (*total, output, scale)
+            if residual_out is None:
+                return fresh(*arguments, flags)
+            return (residual_out, *sum_into(*arguments, flags, residual_out))
         except (RuntimeError, AttributeError) as error:
             _explain(into, (*arguments, flags, output, scale, residual_out), error)
-        if plain:
-            _increment_version(results)
-        return results
 
-    directly = shortcut(name, by_operator)
+    directly = shortcut(name, by_operator, plain_overload(name), has_sum and plain_overload(f"{name}_sum_into"))
     return {False: directly, True: by_operator}
 
 

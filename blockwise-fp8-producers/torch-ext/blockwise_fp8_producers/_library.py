@@ -45,7 +45,7 @@ def register(name: str, results: Callable[..., Any], title: str) -> Any:
 
 
 def plain_overload(name: str) -> Any:
-    """The same backends with no Python above them, which saves microseconds. It is only for what `all_plain` passes."""
+    """The same backends with no Python above them, which saves microseconds. It is only for direct.cpp."""
     _library.impl(f"{name}.plain", torch.library.fallthrough_kernel, "Autograd")
     return getattr(ops, name).plain
 
