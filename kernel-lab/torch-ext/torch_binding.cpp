@@ -22,9 +22,17 @@ Dtype dtype_of(const Tensor& x) {
   return Dtype::kFloat32;
 }
 
+// A tensor keeps its shape when its storage is freed, as FSDP does to parameters.
+void check_storage(const char* name, const Tensor& tensor) {
+  int64_t bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  STD_TORCH_CHECK(bytes > 0 || tensor.numel() == 0, name, " has no values, since its storage was freed");
+}
+
 // Replaces x by a copy if its rows are not contiguous.
 Matrix matrix_of(Tensor& x) {
   STD_TORCH_CHECK(x.dim() == 2, "x must have 2 dims");
+  check_storage("x", x);
   if (x.size(1) > 1 && x.stride(1) != 1) x = contiguous(x);
   return {x.const_data_ptr(), x.size(0), x.size(1), x.stride(0)};
 }
@@ -55,6 +63,8 @@ Tensor vector_add(Tensor x, Tensor y) {
   STD_TORCH_CHECK(y.sizes().equals(x.sizes()), "y must have x's shape");
   STD_TORCH_CHECK(y.scalar_type() == x.scalar_type(), "y must have x's dtype");
   STD_TORCH_CHECK(y.device() == x.device(), "y must be on x's device");
+  check_storage("x", x);
+  check_storage("y", y);
   x = contiguous(x), y = contiguous(y);
   Tensor out = new_empty(x, x.sizes());
   run(out, BACKENDS(vector_add), dtype_of(x), x.const_data_ptr(), y.const_data_ptr(), out.data_ptr(), out.numel());
