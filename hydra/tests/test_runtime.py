@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -161,6 +162,16 @@ def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monk
         outputs = [fresh.hydra(*qkv) for _ in range(3)]
     assert sum("directly" in str(warning.message) for warning in caught) == 1
     assert_same_bits(outputs, [kernel.hydra(*qkv)] * 3)
+
+
+def test_a_probe_without_memory_is_tried_again(kernel, triton_device, tmp_path, monkeypatch, recwarn):
+    launcher = internal(load_copy(Path(kernel.__file__).parent, tmp_path, f"_hydra_{triton_device}_full"), "_launcher")
+    with monkeypatch.context() as full:
+        full.setattr(torch, "zeros", Mock(side_effect=torch.OutOfMemoryError))
+        assert not launcher.direct_route_works() and not launcher.direct_route_works()
+        assert torch.zeros.call_count == 2
+    assert not [warning for warning in recwarn if "directly" in str(warning.message)]
+    assert triton_device == "cpu" or launcher.direct_route_works()
 
 
 @pytest.mark.gpu

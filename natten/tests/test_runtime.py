@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,6 +123,16 @@ def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monk
     assert_same_bits(results, [run()] * 3)
 
 
+def test_a_probe_without_memory_is_tried_again(kernel, triton_device, tmp_path, monkeypatch, recwarn):
+    launcher = internal(load_copy(Path(kernel.__file__).parent, tmp_path, f"_natten_{triton_device}_full"), "_launcher")
+    with monkeypatch.context() as full:
+        full.setattr(torch, "zeros", Mock(side_effect=torch.OutOfMemoryError))
+        assert not launcher.direct_route_works() and not launcher.direct_route_works()
+        assert torch.zeros.call_count == 2
+    assert not [warning for warning in recwarn if "directly" in str(warning.message)]
+    assert triton_device == "cpu" or launcher.direct_route_works()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_extra_memory_is_a_few_floats_for_each_token_and_head(kernel, dtype):
@@ -135,7 +146,7 @@ def test_extra_memory_is_a_few_floats_for_each_token_and_head(kernel, dtype):
         return torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results), results
 
     extra, outputs = extra_bytes(lambda: [kernel.na3d(*inputs, (3, 5, 5))])
-    assert extra <= 4 * rows + 2**20
+    assert extra <= 8 * rows + 2**20  # Two numbers describe each softmax.
     extra, _ = extra_bytes(lambda: torch.autograd.grad(outputs, inputs, grad))
     assert extra <= 16 * rows + 2**20
 

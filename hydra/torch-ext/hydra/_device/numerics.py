@@ -12,8 +12,11 @@ HUGE = tl.constexpr(256.0)
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # The interpreter multiplies bf16 bit patterns as if they were integers.
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    # The interpreter multiplies bf16 bit patterns as if they were integers. Its order of summation depends on the
+    # tiles' shapes, unlike a GPU's, and fp64 hides that.
+    if INTERPRETED:
+        product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        return product.to(tl.float32) if acc is None else (acc + product).to(tl.float32)
     else:
         return tl.dot(a, b, acc, input_precision=PRECISION)
 
