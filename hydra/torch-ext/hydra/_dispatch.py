@@ -130,7 +130,8 @@ def _by_signature(
     if tracked:
         from ._autograd import Attend
 
-        return (*Attend.apply(options.for_training(extras), q, k, v, *extras), None), None
+        out, lse = Attend.apply(options.for_training(extras), q, k, v, *extras)
+        return (out, lse, None), None
     dim = _remember(family, growing_dim(k, extras, options.tokens_first))
     limit = MAX_TOKENS if extras.cos is None or extras.table is not None else min(len(extras.cos), MAX_TOKENS)
     prepared = prepared or Prepared(backend(q).prepare(q, k, extras, options), dim, limit)

@@ -91,7 +91,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
         _dispatch.checked(q, k, v, extras, options)
     if not options.train:
         with torch.no_grad():
-            output = output[0], *attention(q, k, v, *extras, *options.for_training(extras))[1:]
+            _, lse, stats = attention(q, k, v, *extras, *options.for_training(extras))
+        output = output[0], lse, stats
     _autograd.save(ctx, inputs[:TENSORS], options, output)
 
 
