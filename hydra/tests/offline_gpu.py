@@ -150,6 +150,8 @@ def compile_hopper(kernel, driver):
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
     kernel.hydra(*random_qkv("cpu", dim=256))
     kernel.hydra(*random_qkv("cpu", dim=64, dtype=torch.float16), **options)
+    q, k, v = (flip(x) for x in random_qkv("cpu", queries=64, keys=256, dim=128))
+    kernel.flash_attn_with_kvcache(q, k, v, k[:, :64].clone(), v[:, :64].clone(), cache_seqlens=9, causal=True)
     internal(kernel, "_plan_hopper").team_size = lambda problem, *_: problem.group
     cu, packed = (
         torch.tensor([0, 64], dtype=torch.int32),

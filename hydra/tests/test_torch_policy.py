@@ -196,3 +196,13 @@ def test_a_resident_cache_versions_its_lengths_and_refuses_what_has_no_memory(ke
     with Watch():
         results = cache.attend(q)
     assert_same_bits(results, cache.attend(q))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "sink_logits"])
+def test_freed_storage_is_an_error(kernel, device, name):
+    given = dict(zip("qkv", random_qkv(device), strict=True))
+    given["sink_logits"] = torch.zeros(given["q"].shape[1], device=device)
+    kernel.hydra(**given)
+    given[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} has no values"):
+        kernel.hydra(**given)

@@ -209,6 +209,65 @@ def test_a_mask_that_is_changed_in_place_is_read_again(repo, mode):
     assert_close(results[1], results[0])
 
 
+@torch.no_grad()
+def test_a_graph_does_not_overlook_a_change_to_its_mask(repo):
+    (eager, ours), ids = twins("llama", repo, "cpu", num_hidden_layers=1), tiny_prompts("cpu")["input_ids"]
+
+    def changed_mask(model):
+        mask = transformers.masking_utils.create_causal_mask(model.config, torch.empty(3, 40, 0), None, None)
+        mask[0, :, :, :5] = 0
+        return mask
+
+    def forward(model, in_two_graphs=False):
+        mask = changed_mask(model)
+        if in_two_graphs:
+            torch._dynamo.graph_break()
+        return model(ids, attention_mask=mask).logits
+
+    for in_two_graphs in (False, True):
+        with pytest.raises(RuntimeError, match="Change a clone"):
+            torch.compile(forward, backend="aot_eager")(ours, in_two_graphs)
+    compiled = torch.compile(ours, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="Change a clone"):
+        compiled(ids, attention_mask=changed_mask(ours))
+    assert_close(compiled(ids, attention_mask=changed_mask(ours).clone()).logits, forward(eager))
+
+
+@pytest.mark.parametrize("kind", ["llama", "llama4_text"])
+@torch.no_grad()
+def test_sequences_that_the_mask_would_mix_are_refused(repo, kind):
+    (eager, ours), ids = twins(kind, repo, "cpu"), tiny_prompts("cpu", (0,))["input_ids"]
+    starts = torch.tensor([0, 19, 38, 40]).int()
+    given = {"position_ids": torch.arange(40)[None] % 19, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    with pytest.raises(NotImplementedError, match="see each other"):
+        ours(ids, attention_mask=(torch.arange(40)[None] < 38).long(), **given)
+    assert_close(ours(ids, use_cache=False, **given).logits, eager(ids, use_cache=False, **given).logits)
+
+
+@torch.no_grad()
+def test_positions_that_may_or_may_not_pack_are_refused(repo):
+    (eager, ours), ids = twins("llama", repo, "cpu"), tiny_prompts("cpu", (0,))["input_ids"]
+    given = {"position_ids": torch.zeros_like(ids)}
+    with pytest.raises(ValueError, match="Pass cu_seq_lens_q"):
+        ours(ids, **given)
+    assert_close(ours(ids, cu_seq_lens_q=torch.tensor([0, 40]).int(), **given).logits, eager(ids, **given).logits)
+
+
+@torch.no_grad()
+def test_an_exported_model(repo):
+    (eager, ours), ids = twins("llama", repo, "cpu", num_hidden_layers=1), tiny_prompts("cpu")["input_ids"]
+    exported = torch.export.export(ours, (ids,), {"use_cache": False}).module()
+    assert_close(exported(ids, use_cache=False).logits, eager(ids).logits)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_model_on_the_meta_device(repo, batch):
+    model, ids = tiny_model("llama", repo, "cpu").to("meta"), torch.ones(batch, 40, dtype=torch.long, device="meta")
+    assert (
+        model(ids).logits.shape == model(ids, attention_mask=ids).logits.shape == (batch, 40, model.config.vocab_size)
+    )
+
+
 def test_what_it_cannot_honour_is_refused(repo):
     model, ids = tiny_model("llama", repo, "cpu", attention_dropout=0.1), tiny_prompts("cpu", (0,))["input_ids"]
     for given, reason in (

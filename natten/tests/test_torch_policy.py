@@ -82,3 +82,12 @@ def test_an_input_that_changes_before_the_backward_pass_is_an_error(kernel, devi
     k.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_freed_storage_is_an_error(kernel, device, name):
+    given = dict(zip(["query", "key", "value"], small(device), strict=True))
+    kernel.na1d(**given, kernel_size=3)
+    given[name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{name} has no values"):
+        kernel.na1d(**given, kernel_size=3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from . import _dispatch, _states
 from ._arguments import NO_EXTRAS, UNBOUNDED, Extras, Options
 from ._checks import check_states, check_tensors
-from ._routes import needs_operator
+from ._routes import needs_operator, refuse_freed
 from ._scalars import count, flag, number, positive
 from ._scales import check_numbers, split_scales
 
@@ -104,6 +105,8 @@ def merge_states(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
         from . import _library  # needs a build
 
         return _library.merge_states(outputs, lses)
+    refuse_freed(zip(repeat("outputs"), outputs))
+    refuse_freed(zip(repeat("lses"), lses))
     return _dispatch.merge(outputs, lses)
 
 
@@ -117,7 +120,7 @@ def transformers_cache(
     page_size: int = 16,
     offload: bool = False,
 ) -> Any:
-    """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., past_key_values=...)`.
+    """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., cache=...)`.
 
     The prompt is attended densely, and each generated token within the budget. Layers with a sliding window keep just
     that window, whatever the budget. This switches the model's attention to functions that use SDPA, or eager

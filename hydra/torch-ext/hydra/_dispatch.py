@@ -20,8 +20,8 @@ from torch.compiler import is_compiling
 
 from . import _cpu
 from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, Outcome, Results, growing_dim
-from ._checks import Names, check_tensors
-from ._routes import needs_operator, refuse_transforms
+from ._checks import Names, check_tensors, named_tensors
+from ._routes import freed, needs_operator, refuse_freed, refuse_transforms
 
 # Checks all of a public function's arguments, and makes `Options` of its scalars.
 Parser = Callable[[Tensor, Tensor, Tensor, Extras, Any], tuple[Options, Names]]
@@ -46,6 +46,7 @@ _calls: dict[object, Any] = {}
 # It overlooks dispatch modes.
 _Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _misses = count()
+_address = Tensor.data_ptr
 
 
 def attend(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Any:
@@ -78,13 +79,16 @@ def eager(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalar
     for matches, tracked, (call, dim, limit) in guards:
         if matches(*tensors) and not (tracked and torch.is_grad_enabled()):
             size = k.shape[dim]
-            if v.shape[dim] == size <= limit and forward_ad._current_level < 0:
+            if v.shape[dim] == size <= limit and forward_ad._current_level < 0 and all(map(_address, tensors)):
                 return call(q, k, v, extras, size)
 
     if parse is not checked:  # Other calls come from an operator, or have passed here already.
         refuse_transforms()
         if needs_operator(*tensors):
             return _through_operator(parse, q, k, v, extras, scalars)
+    if any(map(freed, tensors)):
+        _, names = parse(q, k, v, extras, scalars)
+        refuse_freed(named_tensors(q, k, v, extras, names))
     results, prepared = _by_signature(request, q, k, v, extras)
     distinct = len(set(map(id, tensors))) == len(tensors)  # A guard never matches one tensor twice.
     if _Guard and prepared and distinct and (len(guards) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):

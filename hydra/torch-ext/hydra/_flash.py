@@ -157,7 +157,8 @@ def flash_attn_with_kvcache(
     """
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
         length = min(count("cache_seqlens", cache_seqlens, 0), MAX_TOKENS)
-        _check_room(length, k, k_cache, block_table)
+        if cache_batch_idx is None:  # With it, only the device knows whether a row is padding, which needs no room.
+            _check_room(length, k, k_cache, block_table)
         cache_seqlens = torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
     if block_table is None and cache_batch_idx is None:
         k_cache, v_cache = _first_rows(q, k_cache, v_cache)

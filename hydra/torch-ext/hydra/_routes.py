@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,6 +34,17 @@ def has_memory(x: Any) -> bool:
         and torch._C._has_storage(x)
         and not (x.is_meta or x.is_nested or x._is_zerotensor())
     )
+
+
+def freed(x: Tensor) -> bool:
+    """A tensor keeps its shape when its storage is freed, as FSDP does to parameters."""
+    return not x.untyped_storage().nbytes() and x.numel() > 0
+
+
+def refuse_freed(named: Iterable[tuple[str, Tensor]]) -> None:
+    for name, x in named:
+        if freed(x):
+            raise ValueError(f"{name} has no values, since its storage was freed")
 
 
 def needs_operator(*tensors: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -52,6 +53,13 @@ def plain(x: Any) -> bool:
         and torch._C._has_storage(x)
         and not (x.is_meta or x.is_nested or x.is_neg() or x._is_zerotensor())
     )
+
+
+def refuse_freed(names: Iterable[str], tensors: Iterable[Tensor | None]) -> None:
+    """A tensor keeps its shape when its storage is freed, as FSDP does to parameters."""
+    for name, x in zip(names, tensors):
+        if x is not None and not x.untyped_storage().nbytes() and x.numel():
+            raise ValueError(f"{name} has no values, since its storage was freed")
 
 
 def placement(tensors: tuple[Tensor | None, ...]) -> list[object]:

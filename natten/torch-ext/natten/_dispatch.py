@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from . import _calls
 from ._autograd import RPB, Attend, refuse_tangents
 from ._calls import plain, recorded
-from ._problem import Inputs, Results, Spec
+from ._problem import PUBLIC_NAMES, Inputs, Results, Spec
 
 MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
 # A guard takes longer to make than a signature, so once they are full only one miss in this many makes another.
@@ -51,7 +51,7 @@ def attend(check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple
         for matches, run, shortcut in _calls.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
-                if not (q_at | k_at | v_at) & 15:
+                if q_at and k_at and v_at and not (q_at | k_at | v_at) & 15:
                     return shortcut(q_at, k_at, v_at) if shortcut else run(tensors)
     return _attend_in_general(request, Inputs(*tensors), settings, want_lse)
 
@@ -61,6 +61,7 @@ def _attend_in_general(request: tuple[Any, ...], inputs: Inputs, settings: tuple
     refuse_transforms()
     if recorded() or not all(map(plain, given)):
         return _through_operator(check, inputs, settings)
+    _calls.refuse_freed(PUBLIC_NAMES, inputs)
     tracked = any(x.requires_grad for x in given)
     train = tracked and torch.is_grad_enabled()
     signature = request, train, *_calls.placement(inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
     if _fusable(outputs, lses):
         from . import _launch_merge  # imports Triton
 
+        _calls.refuse_freed(repeat("outputs"), outputs)
+        _calls.refuse_freed(repeat("lse_tensors"), lses)
         return _launch_merge.merge(outputs, lses)
     dtype = _cpu.working_dtype(outputs[0])
     stacked = torch.stack([lse.to(dtype) for lse in lses])

@@ -65,6 +65,13 @@ class Inputs(NamedTuple):
     k_offsets: Tensor | None = None
 
 
+# What users call the fields of `Inputs`.
+PUBLIC_NAMES = (
+    "query", "key", "value", "additional_keys", "additional_values", "rpb", "key_padding_mask",
+    "cumulative_seqlen_Q", "cumulative_seqlen_KV",
+)  # fmt: skip
+
+
 def differentiated(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
     """The fields whose gradients a backward pass returns, in order."""
     fields = zip(Inputs._fields, inputs[: 6 if spec.rpb_gradient else 5])

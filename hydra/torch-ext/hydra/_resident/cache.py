@@ -145,7 +145,7 @@ class ResidentCache:
         before = self._appended
         try:
             return self._step(q, k, v, options)
-        except Exception:
+        except BaseException:
             self._take_back(self._appended - before, k)
             raise
 
@@ -268,9 +268,9 @@ class ResidentCache:
             return
         lengths, evicted = self.lengths, self._state.evicted
         lengths.sub_(tokens)
-        if evicted is None:
+        if evicted is None:  # Appending nothing brings what the store derives from the lengths up to date.
             self._store.append(k[:, :, :0], k[:, :, :0], None)
-        else:
+        else:  # Appending the evicted token writes it back into its slot, but counts it as one more.
             self._store.append(evicted[:, :, :1], evicted[:, :, 1:], None)
             lengths.sub_(1)
 

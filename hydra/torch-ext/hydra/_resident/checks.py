@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arguments import MAX_TOKENS
 from .._checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
-from .._routes import has_memory
+from .._routes import has_memory, refuse_freed
 from .._scalars import count
 from .state import NO_LIMIT, Shape
 
@@ -82,6 +82,7 @@ def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **t
     for name, x in named:
         if not has_memory(x):
             raise TypeError(f"{name} must be a plain tensor with memory of its own, got a {type(x).__name__}")
+    refuse_freed(named)
     refuse_gradients(named, "a ResidentCache")
     return tokens
 

@@ -24,35 +24,51 @@ METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in PROPERTIES.split() if hasattr(Tensor, name)]
     + [getattr(Tensor, name) for name in METHODS.split()]
 )
+# An additive mask hides a key with the dtype's least value, with -inf, or in older code with this.
+HIDDEN = -1e4
 
 
 class Note(NamedTuple):
     plan: Plan | None
     shape: tuple[int, int, int]  # rows, queries and keys
-    version: int | None = None  # of the mask, when the plan was true of it
+    visible: Tensor | None = None  # what the mask showed when it was made
 
 
 def attach(build: Callable[[], Tensor], plan: Plan | None, shape: tuple[int, int, int]) -> Tensor:
     if torch.compiler.is_compiling():
-        mask, version = build(), None
+        mask = build()
+        needs_check(mask)  # This graph has made it.
     else:
         with torch.inference_mode(False):  # Inference tensors do not count the writes to them.
             mask = build()
-        version = mask._version
-    mask.hydra_note = Note(plan, shape, version)  # type: ignore[attr-defined]
+    mask.hydra_note = Note(plan, shape, visible=mask == 0)  # type: ignore[attr-defined]
     return mask
 
 
 def attached_plan(mask: Tensor, shape: tuple[int, int, int]) -> Plan | None:
     """None unless the mask is still as the mask function made it, and made for this shape."""
-    if isinstance(mask, Deferred) and mask.built is not None:
-        mask = mask.built
     note = getattr(mask, "hydra_note", None)
     if note is None or note.shape != shape:
         return None
-    if torch.compiler.is_compiling() or note.version is None or note.version == mask._version:
-        return note.plan
-    return None
+    if isinstance(mask, Deferred):
+        return note.plan if mask.built is None else None
+    if not torch.compiler.is_compiling():
+        return None if mask.is_inference() or mask._version else note.plan
+    if len(needs_check(mask)):
+        unchanged = torch.where(note.visible, mask == 0, mask <= HIDDEN).all()
+        torch._assert_async(unchanged, "hydra: a graph cannot follow a mask that was changed in place. Change a clone")
+    return note.plan
+
+
+@torch.compiler.allow_in_graph
+def needs_check(mask: Tensor) -> Tensor:
+    """Empty if this graph has seen the mask and not written to it since. A trace can branch on a tensor's length.
+
+    torch.compile calls this with its own stand-in for the mask, which lasts for one graph.
+    """
+    seen = getattr(mask, "hydra_seen", None)
+    version = mask.hydra_seen = None if mask.is_inference() else mask._version  # type: ignore[attr-defined]
+    return mask.new_empty(int(seen is None or seen != version))
 
 
 class Deferred(Tensor):

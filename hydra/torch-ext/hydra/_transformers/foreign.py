@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .carriers import Deferred
+from .carriers import HIDDEN, Deferred
 from .graphs import refuse_recording
 from .keywords import refuse
 from .plans import Plan
 from .reading import read_plan
 
-# An additive mask hides a key with the dtype's least value, with -inf, or in older code with this.
-HIDDEN = -1e4
 NO_PLAN = "its attention mask does not come down to a few runs of neighbouring keys"
 
 

@@ -25,7 +25,9 @@ def refuse_recording(device: torch.device) -> None:
 
 @torch.compiler.assume_constant_result
 def must_not_break() -> bool:
-    """Whether torch.compile is tracing with `fullgraph=True`."""
+    """Whether torch.compile is tracing with `fullgraph=True`, or torch.export is."""
+    if torch.compiler.is_exporting():
+        return True
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -46,4 +48,4 @@ def presume_packing(mask: Tensor, band: Band) -> Packed:
     torch._assert_async((presumed == mask).all(), "hydra must read this mask on the host: pass fullgraph=False")
     starts = pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
     torch._check(starts.shape[0] > 1)
-    return Packed((Sequences(band.window_size(), starts, starts, longest=tokens),))
+    return Packed((Sequences(band.window_size(), starts, starts, longest=tokens),), cuts=begins.flatten())

@@ -36,7 +36,7 @@ def make_mask(**given: Any) -> Tensor:
         return attach(partial(eager_mask, **given), plan, shape)
     if isinstance(given["q_offset"], Tensor):
         given["q_offset"] = given["q_offset"].clone()  # A static cache advances it in place.
-    build = partial(attach, partial(eager_mask, **given), plan, shape)
+    build = partial(eager_mask, **given)
     return Deferred.make(build, plan, shape, dtype=given.get("dtype", torch.float32), device=given["device"])
 
 
@@ -67,7 +67,7 @@ def known_plan(given: dict[str, Any]) -> Plan | None:
 
 
 def plan_from_values(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
-    if 0 in shape:
+    if 0 in shape or given["device"].type == "meta":
         return Band(causal=False)
     if recording(given["device"]) and (shape[1] == 1 or given["mask_function"] is bidirectional_mask_function):
         return select(visible(given, 0, 1)[:, 0])

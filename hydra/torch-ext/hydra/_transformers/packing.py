@@ -14,25 +14,46 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .graphs import recording
-from .plans import Band, Packed, Plan, Sequences
+from .plans import Band, Packed, Plan, Sequences, WithBlind
+
+IN_THE_MASK = "pass position_ids, use_cache=False and no attention_mask"
+MIXED = f"hydra: this mask lets the sequences of cu_seq_lens_q see each other. To keep them apart, {IN_THE_MASK}"
 
 
 def with_packing(plan: Plan, mask: Tensor, shape: tuple[int, int, int], given: Mapping[str, Any]) -> Plan:
     batch, queries, keys = shape
-    if not isinstance(plan, Band) or plan.ends is not None or queries != keys or queries == 1:
+    if queries == 1 or mask.is_meta:
         return plan
+    band = plan if isinstance(plan, Band) and plan.ends is None and queries == keys else None
     source = given.get("cu_seq_lens_q")
     if source is None:
         source = given.get("position_ids")
-        if source is None or not plan.causal or source.shape != (1, queries) or batch != 1:
+        if source is None or band is None or not band.causal or source.shape != (1, queries) or batch != 1:
             return plan
+    elif band is None and len(source) <= batch + 1:
+        return plan
     if recording(source.device):
-        return recorded_plan(plan, source, shape, given)
+        if band is not None:
+            return recorded_plan(band, source, shape, given)
+        torch._assert_async(keeps_apart(plan, source), MIXED)
+        return plan
     remembered = getattr(mask, "hydra_packing", None)
-    if remembered is None or remembered[0] is not source:
-        remembered = source, read_packing(plan, source, shape, given)
+    if remembered is None or remembered[0] is not source or remembered[1] is not plan:
+        if band is None and not keeps_apart(plan, source):
+            raise NotImplementedError(MIXED)
+        remembered = source, plan, plan if band is None else read_packing(band, source, shape, given)
         mask.hydra_packing = remembered  # type: ignore[attr-defined]
-    return remembered[1]
+    return remembered[2]
+
+
+def keeps_apart(plan: Plan, starts: Tensor) -> Tensor:
+    """Whether a mask that is padded, chunked or packed already hides these sequences from each other."""
+    if isinstance(plan, WithBlind):
+        plan = plan.plan
+    if not isinstance(plan, Packed) or plan.cuts is None:
+        return torch.zeros((), dtype=torch.bool, device=starts.device)
+    cuts = pad(plan.cuts.to(starts.device), (0, 1), value=True)
+    return cuts[starts.clamp(0, len(plan.cuts))].all()
 
 
 def read_packing(band: Band, source: Tensor, shape: tuple[int, int, int], given: Mapping[str, Any]) -> Plan:
@@ -41,6 +62,11 @@ def read_packing(band: Band, source: Tensor, shape: tuple[int, int, int], given:
         starts = pad(restarts(source).nonzero()[:, 0] + 1, (1, 0))
         if len(starts) == 1:
             return band
+        if not (source.diff() < 0).any():
+            raise ValueError(
+                "position_ids repeat their first value and never fall, so they may or may not mark packed sequences. "
+                "Pass cu_seq_lens_q to say where sequences begin"
+            )
         starts = pad(starts, (0, 1), value=tokens)
     else:
         starts = source

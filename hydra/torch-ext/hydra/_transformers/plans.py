@@ -93,6 +93,7 @@ class Packed(NamedTuple):
 
     calls: tuple[Sequences, ...]
     places: Tensor | None = None  # Where each query lies among the calls' outputs, unless they are in order.
+    cuts: Tensor | None = None  # For each token of self-attention, whether no query sees across the gap before it.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         batch, heads, tokens, dim = q.shape

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .plans import Band, Packed, Plan, Selection, WithBlind, select
 from .segments import pack
@@ -49,7 +50,19 @@ def fit(reach: Reach, device: torch.device) -> Band | Selection | Packed | None:
     high = ranks.gather(1, reach.last) * sees
     if not torch.equal(high - low, reach.counts):
         return None
-    return pack(low.flatten(), high.flatten(), reach.used.flatten(), device)
+    packed = pack(low.flatten(), high.flatten(), reach.used.flatten(), device)
+    if packed is None or reach.counts.shape != reach.used.shape:
+        return packed
+    return packed._replace(cuts=find_cuts(reach).flatten().to(device))
+
+
+def find_cuts(reach: Reach) -> Tensor:
+    """For each token, whether those before it and those from it on see nothing of each other."""
+    index = torch.arange(reach.counts.shape[1], device="cpu")
+    first, last = (torch.where(reach.counts > 0, x, index) for x in (reach.first, reach.last))
+    later_see_from = first.flip(1).cummin(1).values.flip(1)
+    earlier_see_to = pad(last.cummax(1).values[:, :-1], (1, 0), value=-1)
+    return (later_see_from >= index) & (earlier_see_to < index)
 
 
 def measure(visible: Callable[[int, int], Tensor], shape: tuple[int, int, int]) -> Reach:

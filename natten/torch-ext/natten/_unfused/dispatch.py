@@ -25,6 +25,7 @@ def multiply(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None =
         from . import library  # needs a build
 
         return library.multiply(product, x, y, rpb)
+    _calls.refuse_freed(("query or attn", "key or value", "rpb"), (x, y, rpb))
     if torch.is_grad_enabled() and any(each.requires_grad for each in given):
         return _Multiply.apply(x, y, rpb, product)
     return run(product, x, y, rpb)
