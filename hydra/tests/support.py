@@ -1,5 +1,6 @@
 """Loading the kernel, making inputs, and judging outputs."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -175,6 +176,7 @@ def paginate(caches, page_size):
 
 
 def capture(function):
+    gc.collect()  # A failed test leaves its graphs behind, and one that died during a capture would break it.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = function()

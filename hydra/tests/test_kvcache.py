@@ -131,7 +131,9 @@ def test_one_graph_generates(kernel):
     for _ in range(10):
         new.normal_()
         graph.replay()
-        assert_same_bits(out, step(copies))
+        fits = lengths < 4096
+        assert_same_bits(out[fits], step(copies)[fits])
+        assert out[~fits].isnan().all()
         lengths += 1
 
 

@@ -33,7 +33,9 @@ def test_one_graph_serves_a_growing_cache(kernel, budget, offload, warm):
         graphed.append(*new[1:])
     graph.replay()
     assert graphed.overflowed.tolist() == [False, True] and graphed.lengths.tolist() == [651, 700]
-    assert_same_bits(graphed.attend(new[0])[1], eager.attend(new[0])[1])
+    assert out[1].isnan().all() and graphed.attend(new[0])[1].isnan().all()
+    eager.append(*new[1:], torch.tensor([1, 0], device="cuda"))
+    assert_same_bits(out[0], eager.attend(new[0])[0])
 
 
 @gpu

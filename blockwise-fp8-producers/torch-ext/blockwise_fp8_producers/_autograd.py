@@ -71,7 +71,19 @@ class _History(torch.autograd.Function):
         overwritten = torch.zeros_like(grad) if ctx.needs_input_grad[0] else None
         if ctx.refuser is None:
             return overwritten, None, None, *[grad.reshape(shape) for shape, _ in ctx.sources]
-        return overwritten, None, None, *[_no_gradient(grad, ctx.refuser, *source) for source in ctx.sources]
+        edges = ctx.next_functions[len(ctx.next_functions) - len(ctx.sources) :]
+        refusals = [_refuse(grad, ctx.refuser, edge, *source) for edge, source in zip(edges, ctx.sources)]
+        return overwritten, None, None, *refusals
+
+
+def _refuse(grad: Tensor, name: str, edge: tuple[Any, int], shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    """Only a trace gets past the error. It needs one for each source, and Inductor cannot add up two in FP8."""
+    node, output = edge
+    if node.metadata.get((_no_gradient, output)) == torch._C._current_graph_task_id():
+        return None
+    refusal = _no_gradient(grad, name, shape, dtype)
+    node.metadata[_no_gradient, output] = torch._C._current_graph_task_id()
+    return refusal
 
 
 # `torch.compile` traces the backward pass along with the forward pass, so the error must wait until this runs.

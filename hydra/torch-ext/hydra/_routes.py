@@ -36,9 +36,9 @@ def has_memory(x: Any) -> bool:
     )
 
 
-def freed(x: Tensor) -> bool:
+def freed(x: Tensor | None) -> bool:
     """A tensor keeps its shape when its storage is freed, as FSDP does to parameters."""
-    return not x.untyped_storage().nbytes() and x.numel() > 0
+    return x is not None and not x.untyped_storage().nbytes() and x.numel() > 0
 
 
 def refuse_freed(named: Iterable[tuple[str, Tensor]]) -> None:
