@@ -114,8 +114,8 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> Variant:
     dense, hopper = problem.alignment > 1, gpu.capability == (9, 0)
     qk, v = (Dim(size, tile, ceil_div(size, tile), dense) for size, tile in zip(problem.dims, dim_tiles(problem, role)))
     circular, padded = tuple(axis.circular for axis in problem.axes), problem.padded and not role.transposed
-    # A second try would add to the bias's gradient twice.
-    optimistic = problem.bf16 if role is Role.FORWARD else problem.element_size == 2 and not problem.biased
+    # With a bias, a first try could not start from the mask, and a second would add to the bias's gradient twice.
+    optimistic = (problem.element_size == 2 and not problem.biased) or (problem.bf16 and role is Role.FORWARD)
     return Variant(
         rank=len(problem.axes),
         strides=tuple(axis.stride for axis in problem.axes),

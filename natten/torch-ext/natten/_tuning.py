@@ -123,9 +123,9 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
         if wasteful or (short and width < (64 if tma else 128)):
             one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= SMALL_TABLE
             return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient and one_product else None)
-        return Tiles(64, 64, 4, 2, tma, None if tma else lean)
+        return Tiles(64, 64, 4, 2, tma, lean)
     if width == 128:
         return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)
-    if short:  # Five blocks fit a multiprocessor with 96 registers.
-        return Tiles(64, 32, 4, 3, False, 96 if narrowest and not problem.biased else None)
+    if short:  # Five blocks fit a multiprocessor with 96 registers, and three with 168.
+        return Tiles(64, 32, 4, 3, False, 96 if narrowest and not problem.biased else 168 if lean else None)
     return Tiles(64, 64, 4, 3, tma and problem.large)

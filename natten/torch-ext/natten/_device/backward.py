@@ -39,7 +39,8 @@ def weigh(scores: tl.tensor, summary: Summary, unit: tl.tensor, CAREFUL: tl.cons
 
 @triton.jit
 def holds_nan(sums: tl.tensor) -> tl.tensor:
-    total = tl.sum(sums)
+    """From a weight, which spoils a whole row. The compiler leaves out sums with -0.0."""
+    total = tl.sum(tl.where(tl.arange(0, sums.shape[1])[None, :] == 0, sums, -0.0))
     return total != total
 
 
@@ -83,7 +84,7 @@ def natten_query_gradients(
     keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
     if bins is not None:
         bins = own_bins(bins, block, heads, V)
-    pending = True
+    acc, pending = tl.zeros((V.rows.size, V.qk.tile), tl.float32), True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
             acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
@@ -99,9 +100,9 @@ def natten_query_gradients(
                     acc, rows, extra_keys, extra_values, None, None, None, None, None, None,
                     spans, block, scale, V.extras, CAREFUL, V,
                 )  # fmt: skip
-            store(view(grad_q, grad_q_strides, batch, head, block.rows), box, part, acc * scale, V.qk, V)
             if not CAREFUL:
                 pending = holds_nan(acc)
+    store(view(grad_q, grad_q_strides, batch, head, block.rows), box, part, acc * scale, V.qk, V)
 
 
 @triton.jit
@@ -163,6 +164,7 @@ def natten_key_gradients(
     # The host makes no more splits than there are steps.
     turns = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, stride), 1)
 
+    k_acc, v_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32), tl.zeros((V.rows.size, V.v.tile), tl.float32)
     pending = True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
@@ -182,14 +184,14 @@ def natten_key_gradients(
                 grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
                 v_acc = dot(weights, grad_tile, v_acc, V)
                 k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V)
-
-            if padding is not None:  # Whatever a padded key holds has reached only its own row.
-                kept = without_padding(block.box, padding, padding_strides, block, block.rows, V.rows, V).kept[:, None]
-                k_acc, v_acc = tl.where(kept, k_acc, 0.0), tl.where(kept, v_acc, 0.0)
-            store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
-            store(view(grad_v, grad_v_strides, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)
             if not CAREFUL:
                 pending = holds_nan(v_acc)
+
+    if padding is not None:  # Whatever a padded key holds has reached only its own row.
+        kept = without_padding(block.box, padding, padding_strides, block, block.rows, V.rows, V).kept[:, None]
+        k_acc, v_acc = tl.where(kept, k_acc, 0.0), tl.where(kept, v_acc, 0.0)
+    store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
+    store(view(grad_v, grad_v_strides, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 The usual online softmax subtracts each row's largest score so far, and rescales its sums whenever that changes. Weights
 in bf16 have fp32's range, so for most scores they need none of that. A block therefore first tries the plain
 `exp(score)`, and starts again with the online softmax only if a sum came near the ends of that range, or is NaN.
+In fp16 both tries are online, and the first only saves on the mask: see `visible_scores`.
 """
 
 import triton
@@ -42,37 +43,25 @@ def natten_forward(
         follow_previous_kernel(V)
     queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
 
+    PLAIN: tl.constexpr = q.dtype.element_ty == tl.bfloat16
     state, pending = empty_state(0.0, V), True
-    for ONLINE in tl.static_range(0 if V.optimistic else 1, 2):
+    for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
-            state = empty_state(NEG_INF if ONLINE else 0.0, V)
+            state = empty_state(0.0 if PLAIN and not CAREFUL else NEG_INF, V)
             state = absorb(
                 state, queries, keys, values, k_boxes, v_boxes, table, padding, padding_strides,
-                block.spans, block, scale, V.columns, ONLINE, V,
+                block.spans, block, scale, V.columns, CAREFUL, V,
             )  # fmt: skip
             if extra_k is not None:
                 flat, spans = whole_line(extras, V)
-                far_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
-                far_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
+                extra_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
+                extra_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
                 state = absorb(
-                    state,
-                    queries,
-                    far_keys,
-                    far_values,
-                    None,
-                    None,
-                    None,
-                    None,
-                    None,
-                    spans,
-                    block,
-                    scale,
-                    V.extras,
-                    ONLINE,
-                    V,
-                )
-            if not ONLINE:
-                pending = out_of_range(state, block.part, V)
+                    state, queries, extra_keys, extra_values, None, None, None, None, None,
+                    spans, block, scale, V.extras, CAREFUL, V,
+                )  # fmt: skip
+            if not CAREFUL:
+                pending = out_of_range(state, block.part, V) if PLAIN else holds_nan(state)
 
     acc, top, total, applied, _ = state
     result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
@@ -92,6 +81,12 @@ def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     its largest score, which tells a row without keys from one whose weights vanish."""
     total = tl.zeros((V.rows.size,), tl.float32)
     return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total, total, total + NEG_INF
+
+
+@triton.jit
+def holds_nan(state: tl.tuple) -> tl.tensor:
+    total = tl.sum(state[2])
+    return total != total
 
 
 @triton.jit
@@ -124,18 +119,19 @@ def absorb(
     block: Block,
     scale: tl.tensor,
     SHAPE: tl.constexpr,
-    ONLINE: tl.constexpr,
+    CAREFUL: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
+    ONLINE: tl.constexpr = CAREFUL or queries.tile.dtype != tl.bfloat16
     acc, top, total, applied, largest = state
     total_parts, applied_parts = tl.zeros((V.rows.size, 4), tl.float32), tl.zeros((V.rows.size, 4), tl.float32)
     largest_parts = total_parts + NEG_INF
     unit = unit_of(scale, V)
     # The second try is rare, and a pipeline for it would cost every block registers.
-    for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if ONLINE and V.optimistic else V.stages):
+    for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else V.stages):
         box = without_padding(sweep_box(spans, step, SHAPE), padding, padding_strides, block, block.columns, SHAPE, V)
         bias = Bias(table, block.head, scale)
-        scores, _ = visible_scores(queries, keys, k_boxes, bias, spans, box, 0, SHAPE, ONLINE, V)
+        scores, _ = visible_scores(queries, keys, k_boxes, bias, spans, box, 0, SHAPE, CAREFUL, V)
         if ONLINE:
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == NEG_INF, 0.0, new_top)
