@@ -131,11 +131,19 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    scores, first = capped(products, job.gain, V), cursor[0]
-    if (first < sight.all_start) | (first + ROWS > sight.all_stop):
-        scores = gl.where(within(first, sight.start, sight.stop, columns_of(scores)), scores, NEG_INF)
-    return scores
+def scores_of(products: gl.tensor, job: Job, V: gl.constexpr) -> gl.tensor:
+    return capped(products, job.gain, V)
+
+
+@gluon.jit
+def is_cut(sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """Whether some query of the tile does not see some key."""
+    return (cursor[0] < sight.all_start) | (cursor[0] + ROWS > sight.all_stop)
+
+
+@gluon.jit
+def masked(scores: gl.tensor, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    return gl.where(within(cursor[0], sight.start, sight.stop, columns_of(scores)), scores, NEG_INF)
 
 
 @gluon.jit

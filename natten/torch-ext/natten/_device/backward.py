@@ -3,38 +3,26 @@
 With weights `p`, which follow from the `stats`, a score's gradient is `p * (grad_out . value - delta)`, where a query's
 `delta` is `grad_out . out - grad_lse`. The kernel for the queries runs first, and leaves the other a summary of each.
 
-Hardly any query has a `base`, so an optimistic block first does without them. In that try, such a query has a `shift`
-of NaN. Whatever makes the sums NaN, the block then starts again carefully.
+Hardly any query has a `base`, so an optimistic block first does without them, and starts again carefully if it must.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from .bias import Bias, add_gradient, own_bins
-from .geometry import Block, Box, divide, find_block, sweep_box, sweep_length, whole_line
+from .geometry import Block, divide, find_block, sweep_box, sweep_length, whole_line
 from .memory import View, follow_previous_kernel, load, load_scalars, store, view, without_padding
-from .numerics import NEG_INF, dot
+from .numerics import NAN, NEG_INF, dot
 from .products import hold, products, unit_of, visible_scores
-
-
-class Summary(NamedTuple):
-    """Of each query, in the order in which it lies in memory."""
-
-    first_shift: tl.tensor  # for the first try
-    delta: tl.tensor
-    base: tl.tensor
-    shift: tl.tensor
+from .summaries import Summary, any_base, first_record, load_summary, report_bases, store_summary
 
 
 @triton.jit
 def weigh(scores: tl.tensor, summary: Summary, unit: tl.tensor, CAREFUL: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     KEYS: tl.constexpr = 0 if V.transposed else 1  # the dim of the scores that they run along
     if CAREFUL:
-        return tl.exp2((scores - summary.base.expand_dims(KEYS)) * unit + summary.shift.expand_dims(KEYS))
-    else:
-        return tl.exp2(scores * unit + summary.first_shift.expand_dims(KEYS))
+        scores -= summary.base.expand_dims(KEYS)
+    return tl.exp2(scores * unit + summary.shift.expand_dims(KEYS))
 
 
 @triton.jit
@@ -74,19 +62,19 @@ def natten_query_gradients(
         row_delta += tl.sum(grad.to(tl.float32) * load(outputs, None, box, each, V.rows, V.v, V).to(tl.float32), 1)
     if grad_lse is not None:
         row_delta -= load_scalars(view(grad_lse, grad_lse_strides, batch, head, block.rows), box, 0.0, V.rows, V)
-    own = Summary(tl.where(base == 0, shift, float("nan")), row_delta, base, shift)
-    record = tl.zeros((V.rows.size, V.summary.tile), tl.float32)
-    for field in tl.static_range(V.summary.tile):
-        record = tl.where(tl.arange(0, V.summary.tile)[None, :] == field, own[field][:, None], record)
-    store(view(summary, summary_strides, batch, head, block.rows), box, part, record, V.summary, V)
+    records = view(summary, summary_strides, batch, head, block.rows)
+    store_summary(records, Summary(base, shift, row_delta), box, part, V)
 
-    rows = queries, grads, own
     keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
     if bins is not None:
         bins = own_bins(bins, block, heads, V)
     acc, pending = tl.zeros((V.rows.size, V.qk.tile), tl.float32), True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
+            if CAREFUL:
+                report_bases(first_record(summary, summary_strides, batch, kv_head, V), records, base, box, V)
+            # A base makes the first try NaN, as does a hidden score that is not finite.
+            rows = queries, grads, Summary(base, shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta)
             acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
             acc = gather(
                 acc, rows, keys, values, k_boxes, v_boxes, bins, table, padding, padding_strides,
@@ -156,6 +144,7 @@ def natten_key_gradients(
     follow_previous_kernel(V)
     block = find_block(axes, heads, splits, sequences, k_offsets, q_offsets, V)
     batch, kv_head, part, spans = block.batch, block.head, block.part, block.spans
+    needs_care = any_base(first_record(summary, summary_strides, batch, kv_head, V), axes, V)
     keys = hold(view(k, k_strides, batch, kv_head, block.rows), block, V.qk, V)
     values = hold(view(v, v_strides, batch, kv_head, block.rows), block, V.v, V)
 
@@ -185,18 +174,10 @@ def natten_key_gradients(
                 v_acc = dot(weights, grad_tile, v_acc, V)
                 k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V)
             if not CAREFUL:
-                pending = holds_nan(v_acc)
+                pending = needs_care
 
     if padding is not None:  # Whatever a padded key holds has reached only its own row.
         kept = without_padding(block.box, padding, padding_strides, block, block.rows, V.rows, V).kept[:, None]
         k_acc, v_acc = tl.where(kept, k_acc, 0.0), tl.where(kept, v_acc, 0.0)
     store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
     store(view(grad_v, grad_v_strides, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)
-
-
-@triton.jit
-def load_summary(records: View, boxes: tl.tensor_descriptor, box: Box, V: tl.constexpr) -> Summary:
-    even, odd = load(records, boxes, box, 0, V.columns, V.summary, V).reshape(V.columns.size, 2, 2).split()
-    first_shift, base = even.split()
-    delta, shift = odd.split()
-    return Summary(first_shift, delta, base, shift)

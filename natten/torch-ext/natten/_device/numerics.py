@@ -7,6 +7,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 NEG_INF = tl.constexpr(float("-inf"))
+NAN = tl.constexpr(float("nan"))
 # While a score in base 2 is below this, rounding it changes its weight by about 1e-5 at most.
 HUGE = tl.constexpr(256.0)
 

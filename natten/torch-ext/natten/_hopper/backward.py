@@ -167,9 +167,11 @@ def start_tile(
     coming_excess = warpgroup_mma(v, d_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
     any_base = gl.sum(rings.any_base.index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
-    scores = keys.visible_scores(warpgroup_mma_wait(1, deps=[coming_scores]), job, sight, cursor, V)
-    if any_base != 0:
-        scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
+    scores = keys.scores_of(warpgroup_mma_wait(1, deps=[coming_scores]), job, V)
+    if keys.is_cut(sight, cursor, V) | (any_base != 0):  # Most tiles pass a single branch.
+        scores = keys.masked(scores, sight, cursor, V)
+        if any_base != 0:
+            scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
     shift = rings.shifts.index(slot).load(gl.SliceLayout(0, SCORES))
     weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
     d_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)

@@ -113,19 +113,25 @@ def find_sight(axes: gl.tuple, work: Work, PART: gl.constexpr, LAYOUT: gl.conste
 
 
 @gluon.jit
+def cuts(sight: Sight, box: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """Whether some row does not meet some column of the box."""
+    cut = False
+    if V.columns.masks != "never":
+        for AXIS in gl.static_range(V.rank):
+            cut |= (box[AXIS] < sight.all_start[AXIS]) | (box[AXIS] + V.columns.sides[AXIS] > sight.all_stop[AXIS])
+    return cut
+
+
+@gluon.jit
 def hide(scores: gl.tensor, sight: Sight, box: gl.tuple, V: gl.constexpr) -> gl.tensor:
     """With -inf where a row does not meet a column."""
     if V.columns.masks != "never":
-        cut = False
+        varying, constant = columns_of(scores)
+        met = True
         for AXIS in gl.static_range(V.rank):
-            cut |= (box[AXIS] < sight.all_start[AXIS]) | (box[AXIS] + V.columns.sides[AXIS] > sight.all_stop[AXIS])
-        if cut:
-            varying, constant = columns_of(scores)
-            met = True
-            for AXIS in gl.static_range(V.rank):
-                columns = along(varying, V.columns, AXIS), along(constant, V.columns, AXIS)
-                met &= within(box[AXIS], sight.start[AXIS], sight.stop[AXIS], columns)
-            scores = gl.where(met, scores, NEG_INF)
+            columns = along(varying, V.columns, AXIS), along(constant, V.columns, AXIS)
+            met &= within(box[AXIS], sight.start[AXIS], sight.stop[AXIS], columns)
+        scores = gl.where(met, scores, NEG_INF)
     return scores
 
 

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .._device.numerics import NEG_INF
-from .boxes import Sight, Work, find_sight, find_work, hide, next_box, store_rows, tokens_of
+from .boxes import Sight, Work, cuts, find_sight, find_work, hide, next_box, store_rows, tokens_of
 from .rings import ROWS
 
 
@@ -70,8 +70,19 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    return hide(products, sight, cursor[0], V)
+def scores_of(products: gl.tensor, job: Job, V: gl.constexpr) -> gl.tensor:
+    return products
+
+
+@gluon.jit
+def is_cut(sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """Whether some query of the tile does not see some key."""
+    return cuts(sight, cursor[0], V)
+
+
+@gluon.jit
+def masked(scores: gl.tensor, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    return hide(scores, sight, cursor[0], V)
 
 
 @gluon.jit

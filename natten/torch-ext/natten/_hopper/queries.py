@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from .._device.numerics import LOG2E
 from .._device.stats import stats_of
-from .boxes import Sight, Work, along, find_sight, find_work, hide, next_box, result_rows, store_rows
+from .boxes import Sight, Work, along, cuts, find_sight, find_work, hide, next_box, result_rows, store_rows
 from .rings import ROWS
 
 
@@ -56,7 +56,9 @@ def sight_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: 
 
 @gluon.jit
 def visible_scores(products: gl.tensor, job: Job, sight: Sight, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    return hide(products, sight, cursor, V)
+    if cuts(sight, cursor, V):
+        products = hide(products, sight, cursor, V)
+    return products
 
 
 @gluon.jit
