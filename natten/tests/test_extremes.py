@@ -92,6 +92,20 @@ def test_identical_tokens_in_a_large_window(kernel, gpu_path, dtype, size):
     assert_identical_tokens_share_their_gradient(kernel, v, size, window=700)
 
 
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("place", [(0, 0, 0, 0), (1, 8, 10, 3), (1, 3, 5, 1)], ids=str)
+def test_one_huge_query_among_ordinary_ones(kernel, device, place, dilation):
+    """The keys' kernel must hear of it, whichever block and head of a group it is in."""
+    q, k, v = random_inputs(device, (9, 11), batch=2, heads=4, kv_heads=2, dtype=torch.bfloat16)
+    k[..., 0], q[place] = 1, 0
+    q[place][0] = 2.0**30
+    dv = with_gradients(bind(kernel.na2d, 3, dilation=dilation), [q, k, v])[-1]
+    mask = reference.neighborhood_mask((9, 11), 3, dilation=dilation)
+    exact = [x.double().flatten(1, 2) for x in (q, k, v)]
+    expected = with_gradients(lambda *qkv: reference.masked_attention(*qkv, mask)[0].view(q.shape), exact)[-1]
+    torch.testing.assert_close(dv.double().flatten(1, 2), expected, rtol=0.02, atol=0.02)
+
+
 def assert_both_passes_weigh_alike(kernel, device, dtype, tokens, dim, window):
     """Huge scores leave the weights to rounding, but the backward pass must round as the forward pass did.
 

@@ -118,10 +118,12 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
         spanning = len(problem.axes) > 1 and spans_axis(problem.axes[-1], 0, narrow.rows[-1], narrow.columns[-1], False)
         small = wasteful or (short and (width != 64 or spanning))
         six_blocks = 80 if narrowest and problem.padded and not problem.biased else None
-        return Tiles(64, 32, 4, 3, False, six_blocks) if small else Tiles(64, 64, 4, 3, False, lean)
+        return Tiles(64, 32, 4, 3, False, 96 if lean else six_blocks) if small else Tiles(64, 64, 4, 3, False, lean)
     if role is Role.QUERIES:
         if wasteful or (short and width < (64 if tma else 128)):
             one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= SMALL_TABLE
+            if narrowest and not problem.options:  # Six blocks fit a multiprocessor with 80 registers.
+                return Tiles(64, 32, 4, 3, False, 80)
             return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient and one_product else None)
         return Tiles(64, 64, 4, 2, tma, lean)
     if width == 128:

@@ -63,7 +63,7 @@ def natten_query_gradients(
     if grad_lse is not None:
         row_delta -= load_scalars(view(grad_lse, grad_lse_strides, batch, head, block.rows), box, 0.0, V.rows, V)
     records = view(summary, summary_strides, batch, head, block.rows)
-    store_summary(records, Summary(base, shift, row_delta), box, part, V)
+    store_summary(records, Summary(shift, row_delta, base), box, part, V)
 
     keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
     if bins is not None:
@@ -74,7 +74,7 @@ def natten_query_gradients(
             if CAREFUL:
                 report_bases(first_record(summary, summary_strides, batch, kv_head, V), records, base, box, V)
             # A base makes the first try NaN, as does a hidden score that is not finite.
-            rows = queries, grads, Summary(base, shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta)
+            rows = queries, grads, Summary(shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta, base)
             acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
             acc = gather(
                 acc, rows, keys, values, k_boxes, v_boxes, bins, table, padding, padding_strides,

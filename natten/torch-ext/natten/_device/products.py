@@ -65,7 +65,9 @@ def visible_scores(
     Starting the sums from the mask is cheaper than applying it to them, but hides no NaN. That is left to a first try,
     which is repeated if it gives NaN. A careful one has the same bits wherever both are finite.
     """
-    EARLY: tl.constexpr = not (CAREFUL or V.biased)
+    LATE: tl.constexpr = CAREFUL or V.biased
+    # The masks of a spanning sweep stay out of the first try's loop only if the second try starts from them too.
+    EARLY: tl.constexpr = not LATE or (SHAPE.spanning and V.optimistic and not V.biased)
     scores = tl.zeros((V.rows.size, SHAPE.size), tl.float32)
     if EARLY:
         scores = hide_always(scores, float("inf") if V.negative_scale else NEG_INF, spans, box, SHAPE)
@@ -77,7 +79,7 @@ def visible_scores(
         scores = -scores
     if V.biased:
         scores = logits(scores, bias, rows.box, box, V)
-    if not EARLY:
+    if LATE:
         scores = hide_always(scores, NEG_INF, spans, box, SHAPE)
     if SHAPE.masks == "edges":
         if is_cut(spans, box, SHAPE):

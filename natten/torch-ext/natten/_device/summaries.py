@@ -14,15 +14,16 @@ from .geometry import Box
 from .memory import View, load, locate, locate_tile
 
 RECORD = tl.constexpr(4)
+BASE = tl.constexpr(2)
 SPARE = tl.constexpr(3)
 
 
 class Summary(NamedTuple):
     """Of each query, in the order of its record."""
 
-    base: tl.tensor
     shift: tl.tensor
     delta: tl.tensor
+    base: tl.tensor
 
 
 @triton.jit
@@ -38,8 +39,8 @@ def store_summary(records: View, summary: Summary, box: Box, part: tl.tensor, V:
 @triton.jit
 def load_summary(records: View, boxes: tl.tensor_descriptor, box: Box, V: tl.constexpr) -> Summary:
     even, odd = load(records, boxes, box, 0, V.columns, V.summary, V).reshape(V.columns.size, 2, 2).split()
-    base, delta = even.split()
-    return Summary(base, odd.split()[0], delta)
+    shift, base = even.split()
+    return Summary(shift, odd.split()[0], base)
 
 
 @triton.jit
@@ -65,4 +66,4 @@ def any_base(first: tl.tensor, axes: tl.tuple, V: tl.constexpr) -> tl.tensor:
     for AXIS in tl.static_range(V.rank):
         records *= axes[AXIS][1]
     place = tl.load(first + SPARE, records > 0, 0.0).to(tl.uint32, bitcast=True).to(tl.int64)
-    return tl.load(first + place * RECORD, place < records, 0.0) != 0
+    return tl.load(first + place * RECORD + BASE, place < records, 0.0) != 0

@@ -170,8 +170,7 @@ def start_tile(
     scores = keys.scores_of(warpgroup_mma_wait(1, deps=[coming_scores]), job, V)
     if keys.is_cut(sight, cursor, V) | (any_base != 0):  # Most tiles pass a single branch.
         scores = keys.masked(scores, sight, cursor, V)
-        if any_base != 0:
-            scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
+        scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
     shift = rings.shifts.index(slot).load(gl.SliceLayout(0, SCORES))
     weights = settle(gl.exp2(scores * (job.unit * LOG2E) + shift[None, :]), rings.q, turn)
     d_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
