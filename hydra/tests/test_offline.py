@@ -62,7 +62,7 @@ def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
 
 def test_the_hopper_kernels_compile_without_spills(gluon):
     forward, backward = ([x["spilled"] for x in gluon if x["name"].endswith(name)] for name in ("forward", "backward"))
-    assert (len(forward), len(backward)) == (5, 2)
+    assert (len(forward), len(backward)) == (6, 2)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128
     assert not any(forward) or not version("triton").startswith("3.6.")
