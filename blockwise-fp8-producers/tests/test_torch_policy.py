@@ -387,7 +387,7 @@ def test_torch_func_is_right_or_an_error(call):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.skipif(not hasattr(torch._C, "_is_tracing"), reason="this torch has no jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_sees_the_operator(kernel, device):
     call = make_call(kernel, device, "quantize", "")
     (other,) = make_tensors("quantize", (4, 256), device)
