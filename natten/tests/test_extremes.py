@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES, assert_same_bits, bind, random_inputs, reference, with_gradients
+from support import DTYPES, assert_same_bits, bind, force_tiles, random_inputs, reference, with_gradients
 
 WINDOWS = {
     "plain": {"kernel_size": 3},
@@ -126,6 +126,13 @@ def assert_both_passes_weigh_alike(kernel, device, dtype, tokens, dim, window):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_both_passes_weigh_huge_scores_alike(kernel, device, dtype):
     assert_both_passes_weigh_alike(kernel, device, dtype, tokens=100, dim=32, window=21)
+
+
+@pytest.mark.parametrize("size", [1, 7000])
+def test_the_largest_tiles_choose_the_right_try(kernel, triton_device, monkeypatch, size):
+    force_tiles(kernel, monkeypatch, 64, 64, tma=True)
+    v = random_inputs(triton_device, (100,), heads=1, dim=128, dtype=torch.bfloat16)[2]
+    assert_identical_tokens_share_their_gradient(kernel, v, size, window=21)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

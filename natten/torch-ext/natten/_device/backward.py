@@ -145,8 +145,13 @@ def natten_key_gradients(
     block = find_block(axes, heads, splits, sequences, k_offsets, q_offsets, V)
     batch, kv_head, part, spans = block.batch, block.head, block.part, block.spans
     needs_care = any_base(first_record(summary, summary_strides, batch, kv_head, V), axes, V)
-    keys = hold(view(k, k_strides, batch, kv_head, block.rows), block, V.qk, V)
-    values = hold(view(v, v_strides, batch, kv_head, block.rows), block, V.v, V)
+    # Most blocks make their first try while `needs_care` loads. The largest tiles have no registers left for what two
+    # tries would share, so they wait for it, and make only one.
+    ONE_TRY: tl.constexpr = V.optimistic and V.qk.tile + V.v.tile > 128 and V.columns.size == 64
+    key_rows = view(k, k_strides, batch, kv_head, block.rows)
+    value_rows = view(v, v_strides, batch, kv_head, block.rows)
+    if not ONE_TRY:
+        keys, values = hold(key_rows, block, V.qk, V), hold(value_rows, block, V.v, V)
 
     stride = splits if V.split else 1
     slot = batch * stride + block.split
@@ -154,9 +159,14 @@ def natten_key_gradients(
     turns = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, stride), 1)
 
     k_acc, v_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32), tl.zeros((V.rows.size, V.v.tile), tl.float32)
-    pending = True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
+        if CAREFUL and V.optimistic:
+            pending = needs_care
+        else:
+            pending = not needs_care if ONE_TRY else True
         if pending:
+            if ONE_TRY:
+                keys, values = hold(key_rows, block, V.qk, V), hold(value_rows, block, V.v, V)
             k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
             v_acc = tl.zeros((V.rows.size, V.v.tile), tl.float32)
             for turn in tl.range(turns, num_stages=1 if CAREFUL and V.optimistic else None):
@@ -164,17 +174,15 @@ def natten_key_gradients(
                 box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
                 queries = view(q, q_strides, batch, head, block.columns)
                 grads = view(grad_out, grad_out_strides, batch, head, block.columns)
-                own = load_summary(view(summary, summary_strides, batch, head, block.columns), summary_boxes, box, V)
 
                 bias = Bias(table, head, scale)
                 scores, q_tile = visible_scores(keys, queries, q_boxes, bias, spans, box, part, V.columns, CAREFUL, V)
+                own = load_summary(view(summary, summary_strides, batch, head, block.columns), summary_boxes, box, V)
                 weights = weigh(scores, own, unit_of(scale, V), CAREFUL, V)
                 zeros = tl.zeros_like(scores)
                 grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
-                v_acc = dot(weights, grad_tile, v_acc, V)
                 k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V)
-            if not CAREFUL:
-                pending = needs_care
+                v_acc = dot(weights, grad_tile, v_acc, V)
 
     if padding is not None:  # Whatever a padded key holds has reached only its own row.
         kept = without_padding(block.box, padding, padding_strides, block, block.rows, V.rows, V).kept[:, None]
