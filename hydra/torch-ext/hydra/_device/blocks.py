@@ -104,7 +104,7 @@ def work_of(call: Call, row: tl.tensor, V: tl.constexpr) -> tl.tuple:
     sequence = sequence_at(call.batch, row, V)
     count = sequence.queries * V.group
     reach = reach_of(sequence, row * 0, count, call.mask, V)
-    return sequence, count, reach, V.lead + tl.where(count > 0, tl.cdiv(reach.slots, V.edge_n), 0).to(tl.int64)
+    return sequence, count, reach, tl.where(count > 0, tl.cdiv(reach.slots, V.edge_n), 0).to(tl.int64) + V.lead
 
 
 @triton.jit
