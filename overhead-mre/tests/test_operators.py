@@ -45,8 +45,8 @@ def test_torch_compile_keeps_every_call(kernel, device):
 
 def test_bad_arguments_are_named(kernel, device):
     x = torch.empty(1, device=device)
-    for function in kernel.guard_loop, kernel.ops.guard_loop:
-        with pytest.raises(ValueError, match=r"inner_loops must not be negative.* got -1"):
+    for function, error in (kernel.guard_loop, ValueError), (kernel.ops.guard_loop, RuntimeError):
+        with pytest.raises(error, match=r"inner_loops must not be negative.* got -1"):
             function(x, -1)
     with pytest.raises(ValueError, match=r"inner_loops .* 64 bits"):
         kernel.guard_loop(x, 2**63)

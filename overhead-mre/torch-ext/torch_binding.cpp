@@ -21,8 +21,8 @@ using torch::stable::accelerator::DeviceGuard;
 // The bits of `parts`, which are `Part` in Python.
 enum Part : int64_t { kGuard = 1, kStream = 2, kAllocate = 4, kLaunch = 8, kAll = 15 };
 
-// Python sees this type as a ValueError.
-[[noreturn]] void refuse(const std::string& complaint) { throw std::invalid_argument(complaint); }
+// No other type reaches Python as the same exception on every release of torch.
+[[noreturn]] void refuse(const std::string& complaint) { throw std::runtime_error(complaint); }
 
 void check_parts(const Tensor& tensor, int64_t parts) {
   if (parts & ~kAll) refuse("parts must be a combination of Part's flags, got " + std::to_string(parts));

@@ -26,7 +26,12 @@ def empty_call(tensor: Tensor, parts: int) -> Tensor | None:
     `STREAM` needs a CUDA tensor. `LAUNCH` starts an empty kernel, and needs `GUARD` and `STREAM`.
     """
     _check(tensor, "parts", parts)
-    return ops.empty_call.default(tensor, int(parts))
+    try:
+        return ops.empty_call.default(tensor, int(parts))
+    except RuntimeError as error:  # The stable ABI has no way to raise a ValueError.
+        if str(error).startswith(("tensor ", "parts ")):
+            raise ValueError(str(error)) from None
+        raise
 
 
 def _check(tensor: Tensor, name: str, number: int) -> None:
