@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from kernels import get_local_kernel
@@ -15,8 +14,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
 
-manual = topics["specialnames"]
-text = f"{manual[:2000]}\nThe pass key is 73914. Remember it.\n{manual[2000:8000]}\nWhat is the pass key?"
+prose = Path(__file__).with_name("LICENSE").read_text()
+text = f"{prose[:2000]}\nThe pass key is 73914. Remember it.\n{prose[2000:8000]}\nWhat is the pass key?"
 chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "The pass key is"}]
 inputs = tokenizer.apply_chat_template(chat, continue_final_message=True, return_tensors="pt").to(device)
 
