@@ -75,6 +75,8 @@ def test_the_installed_tool_builds_in_the_users_cache(run, repo, install, tmp_pa
     variables = OUTSIDE | {"XDG_CACHE_HOME": cache.parent}
     run(tool, "bench", kernel, "--json", "out.json", **variables)
     assert {row["kernel"] for row in json.loads((tmp_path / "out.json").read_text())["rows"] if row["us"]} == {kernel}
-    assert " passed" in run(tool, "test", kernel, "-k", "cpu and not accuracy", "-m", "kernels_ci", **variables)
+    # One file shows that the tool finds the tests. All of them have run on this torch already.
+    selection = "-k", "cpu and (test_semantics or test_operators)", "-m", "kernels_ci", "-n", "0"
+    assert " passed" in run(tool, "test", kernel, *selection, **variables)
     assert len(list(cache.glob(f"*/{kernel}/build/*/metadata.json"))) == 1
     assert not list(site.glob("hub_kernels/bundled/*/build"))
