@@ -76,7 +76,7 @@ def test_the_installed_tool_builds_in_the_users_cache(run, repo, install, tmp_pa
     run(tool, "bench", kernel, "--json", "out.json", **variables)
     assert {row["kernel"] for row in json.loads((tmp_path / "out.json").read_text())["rows"] if row["us"]} == {kernel}
     # One file shows that the tool finds the tests. All of them have run on this torch already.
-    selection = "-k", "cpu and (test_semantics or test_operators)", "-m", "kernels_ci", "-n", "0"
-    assert " passed" in run(tool, "test", kernel, *selection, **variables)
+    selection = "-k", "cpu and (test_semantics or test_operators)", "-m", "kernels_ci"
+    assert " passed" in run(tool, "test", kernel, *selection, PYTEST_ADDOPTS="-n 0", **variables)
     assert len(list(cache.glob(f"*/{kernel}/build/*/metadata.json"))) == 1
     assert not list(site.glob("hub_kernels/bundled/*/build"))
