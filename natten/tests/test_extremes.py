@@ -106,6 +106,24 @@ def test_one_huge_query_among_ordinary_ones(kernel, device, place, dilation):
     torch.testing.assert_close(dv.double().flatten(1, 2), expected, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.parametrize("dim", [32, 128])
+@pytest.mark.parametrize("window", [3, 21])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_score_that_overflows_outside_the_window(kernel, device, dtype, window, dim):
+    """Every fifth query and key are huge, in a dim of their own, and just too far apart to meet."""
+    q, k, v = random_inputs(device, (150,), heads=1, dim=dim, dtype=dtype)
+    places = torch.arange(20, 120, 5)
+    dims = torch.arange(len(places))
+    q[..., dims], k[..., dims] = 0, 0
+    q[0, places, 0, dims], k[0, places + window // 2 + 1, 0, dims] = 2.0**70, 2.0**70
+    mask = reference.neighborhood_mask((150,), window)
+    exact = [x.double() for x in (q, k, v)]
+    expected = with_gradients(lambda *qkv: reference.masked_attention(*qkv, mask)[0], exact)
+    for got, wanted in zip(with_gradients(bind(kernel.na1d, window), [q, k, v]), expected, strict=True):
+        for part in (slice(len(dims)), slice(len(dims), None)):
+            assert (got - wanted)[..., part].norm() <= 0.02 * wanted[..., part].norm()
+
+
 def assert_both_passes_weigh_alike(kernel, device, dtype, tokens, dim, window):
     """Huge scores leave the weights to rounding, but the backward pass must round as the forward pass did.
 
