@@ -1,7 +1,9 @@
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 
 #include "kernels.h"
 
@@ -24,6 +26,7 @@ struct Gpu {
   bool waits = false;  // whether its code has the wait that an early start needs
 };
 
+// A thread's first call here also makes the GPU's context current, which a launch through the driver needs.
 const Gpu& describe(int index) {
   thread_local Gpu known[16];
   Gpu& gpu = known[index % 16];
@@ -37,6 +40,24 @@ const Gpu& describe(int index) {
   return gpu;
 }
 
+// The driver takes this handle on every GPU, in place of a function.
+CUfunction handle_of(const void* kernel) {
+  thread_local std::unordered_map<const void*, cudaKernel_t> known;
+  cudaKernel_t& handle = known[kernel];
+  if (!handle) check(cudaGetKernel(&handle, kernel));
+  return reinterpret_cast<CUfunction>(handle);
+}
+
+// The driver's launch is about 0.2 microseconds quicker than the runtime's. Linking to the driver instead would keep
+// the library from loading on a machine without one.
+decltype(&cuLaunchKernelEx) find_driver_launch() {
+  constexpr unsigned kCudaVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuLaunchKernelEx", &address, kCudaVersion, cudaEnableDefault));
+  if (!address) check(cudaErrorInsufficientDriver);
+  return reinterpret_cast<decltype(&cuLaunchKernelEx)>(address);
+}
+
 }  // namespace
 
 int count_gpus() {
@@ -47,12 +68,24 @@ int count_gpus() {
 void run_on_cuda(const Problem& p, int device, void* stream) {
   const Gpu& gpu = describe(device);
   const Plan plan = choose_plan(p.op, is_plain(p), p.padded_rows, p.groups, gpu.sms);
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{plan.blocks,  plan.threads, 0, static_cast<cudaStream_t>(stream),
-                                  &early_start, gpu.waits};
-  check(cudaLaunchKernelEx(&config, (p.fp16 ? fp16_kernel : bf16_kernel)(p.op, plan), p, plan));
+  const auto kernel = (p.fp16 ? fp16_kernel : bf16_kernel)(p.op, plan);
+  void* arguments[] = {const_cast<Problem*>(&p), const_cast<Plan*>(&plan)};
+
+  CUlaunchAttribute early_start{};
+  early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early_start.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{};
+  config.gridDimX = plan.blocks;
+  config.gridDimY = config.gridDimZ = 1;
+  config.blockDimX = plan.threads;
+  config.blockDimY = config.blockDimZ = 1;
+  config.hStream = static_cast<CUstream>(stream);
+  config.attrs = &early_start;
+  config.numAttrs = gpu.waits;
+
+  static const auto launch = find_driver_launch();
+  const CUresult status = launch(&config, handle_of(reinterpret_cast<const void*>(kernel)), arguments, nullptr);
+  check(static_cast<cudaError_t>(status));  // The driver and the runtime number their errors alike.
 }
 
 }  // namespace fp8

@@ -63,7 +63,8 @@ def visible_scores(
     """Of queries and keys, in multiples of `unit_of`, and -inf where they do not meet. Also that part of the columns.
 
     Starting the sums from the mask is cheaper than applying it to them, but hides no NaN. That is left to a first try,
-    which is repeated if it gives NaN. A careful one has the same bits wherever both are finite.
+    which is repeated if it gives NaN. A careful one has the same bits wherever both are finite. Finite factors keep a
+    hidden score at -inf even if their product is past fp32's range, since a tensor core does not round products.
     """
     LATE: tl.constexpr = CAREFUL or V.biased
     # The masks of a spanning sweep stay out of the first try's loop only if the second try starts from them too.
