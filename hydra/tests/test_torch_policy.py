@@ -199,9 +199,11 @@ def test_a_resident_cache_versions_its_lengths_and_refuses_what_has_no_memory(ke
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "sink_logits"])
-def test_freed_storage_is_an_error(kernel, device, name):
+@pytest.mark.parametrize("place", [0, 1])
+def test_freed_storage_is_an_error(kernel, device, name, place):
     given = dict(zip("qkv", random_qkv(device), strict=True))
     given["sink_logits"] = torch.zeros(given["q"].shape[1], device=device)
+    given[name] = torch.stack([given[name]] * 2)[place]
     kernel.hydra(**given)
     given[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"^{name} has no values"):

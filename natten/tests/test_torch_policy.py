@@ -85,8 +85,10 @@ def test_an_input_that_changes_before_the_backward_pass_is_an_error(kernel, devi
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value"])
-def test_freed_storage_is_an_error(kernel, device, name):
+@pytest.mark.parametrize("place", [0, 1])
+def test_freed_storage_is_an_error(kernel, device, name, place):
     given = dict(zip(["query", "key", "value"], small(device), strict=True))
+    given[name] = torch.stack([given[name]] * 2)[place]
     kernel.na1d(**given, kernel_size=3)
     given[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"^{name} has no values"):

@@ -22,7 +22,7 @@ def prepare(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[
 
 
 @torch.autocast("cpu", enabled=False)
-def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, _: int) -> Results:
+def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *_: object) -> Results:
     results = q.new_zeros(q.shape), q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
     if extras.new_k is not None:
         q = append(q, k, v, extras, options)

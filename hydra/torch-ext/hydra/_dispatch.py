@@ -21,7 +21,7 @@ from torch.compiler import is_compiling
 from . import _cpu
 from ._arguments import MAX_TOKENS, NO_EXTRAS, Extras, Options, Outcome, Results, growing_dim
 from ._checks import Names, check_tensors, named_tensors
-from ._routes import freed, needs_operator, refuse_freed, refuse_transforms
+from ._routes import SURELY_MEMORY, freed, needs_operator, refuse_freed, refuse_transforms
 
 # Checks all of a public function's arguments, and makes `Options` of its scalars.
 Parser = Callable[[Tensor, Tensor, Tensor, Extras, Any], tuple[Options, Names]]
@@ -79,8 +79,11 @@ def eager(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalar
     for matches, tracked, (call, dim, limit) in guards:
         if matches(*tensors) and not (tracked and torch.is_grad_enabled()):
             size = k.shape[dim]
-            if v.shape[dim] == size <= limit and forward_ad._current_level < 0 and all(map(_address, tensors)):
-                return call(q, k, v, extras, size)
+            if v.shape[dim] == size <= limit and forward_ad._current_level < 0:
+                addresses = q.data_ptr(), k.data_ptr(), v.data_ptr()
+                lowest = min(addresses if given is None else map(_address, tensors))
+                if lowest > SURELY_MEMORY or not any(map(freed, tensors)):
+                    return call(q, k, v, extras, size, addresses)
 
     if parse is not checked:  # Other calls come from an operator, or have passed here already.
         refuse_transforms()

@@ -88,7 +88,10 @@ class Attention:
         # Most calls lie in memory like the one before, and a model's layers all have as many keys.
         self.last: Launch | None = None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int) -> Results:
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, size: int, addresses: tuple[int, int, int] | None = None
+    ) -> Results:
+        """A caller that has read the `addresses` of q, k and v saves time by passing them."""
         index, allocate = self.index, _runtime.allocate
         if index != _runtime.current_device():
             with torch.cuda.device(index):
@@ -100,10 +103,11 @@ class Attention:
             extras = begin_packed(extras, (out, stats, None, lse), last_value=-torch.inf)
         if self.append:
             q, extras = self.append.run(q, k, v, extras, self._cache(size), stream)
+            addresses = None
         if self.idle:
             return results
 
-        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        q_at, k_at, v_at = addresses or (q.data_ptr(), k.data_ptr(), v.data_ptr())
         misaligned = (q_at | k_at | v_at) & 15 and (q_at & 15, k_at & 15, v_at & 15)
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and wants_tf32(self.dtype)
         last = self.last

@@ -10,6 +10,9 @@ from torch import Tensor
 
 jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
 
+# A view of freed storage lies at its offset from a null pointer. No storage has a terabyte, so none lies past this.
+SURELY_MEMORY = 2**40
+
 
 def recorded() -> bool:
     """Whether something is watching torch's operators, and would miss a kernel that is launched outside one."""

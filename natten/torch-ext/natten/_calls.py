@@ -18,6 +18,9 @@ known: dict[object, Any] = {}
 
 jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
 
+# A view of freed storage lies at its offset from a null pointer. No storage has a terabyte, so none lies past this.
+SURELY_MEMORY = 2**40
+
 
 def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
     signature = "forward", spec, train, *placement(inputs)

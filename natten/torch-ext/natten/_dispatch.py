@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from . import _calls
 from ._autograd import RPB, Attend, refuse_tangents
-from ._calls import plain, recorded
+from ._calls import SURELY_MEMORY, plain, recorded
 from ._problem import PUBLIC_NAMES, Inputs, Results, Spec
 
 MAX_GUARDS = 8  # for one set of settings; each costs a call with other tensors about 0.2 µs
@@ -51,7 +51,8 @@ def attend(check: Callable[..., Spec], tensors: tuple[Any, ...], settings: tuple
         for matches, run, shortcut in _calls.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
-                if q_at and k_at and v_at and not (q_at | k_at | v_at) & 15:
+                stored = q_at > SURELY_MEMORY and k_at > SURELY_MEMORY and v_at > SURELY_MEMORY
+                if (stored or all(x.untyped_storage().nbytes() for x in tensors[:3])) and not (q_at | k_at | v_at) & 15:
                     return shortcut(q_at, k_at, v_at) if shortcut else run(tensors)
     return _attend_in_general(request, Inputs(*tensors), settings, want_lse)
 
