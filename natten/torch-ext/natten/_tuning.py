@@ -103,9 +103,9 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
     wasteful = narrow.visited <= 0.8 * usual.visited or usual.visited <= 128
     short = wasteful or usual.visited <= 400
     # Four blocks fit a multiprocessor with 128 registers, which only simple addressing can spare.
-    simple = hopper and problem.alignment == 8 and len(problem.axes) < 3
-    narrowest = simple and width <= 32
-    lean = 128 if simple and width == 64 and not problem.options else None
+    simple = hopper and problem.alignment == 8
+    narrowest = simple and width <= 32 and len(problem.axes) < 3
+    lean = 128 if simple and width == 64 and not problem.options and (short or len(problem.axes) < 3) else None
 
     if role is Role.FORWARD:
         tma = tma and problem.large
@@ -117,13 +117,13 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
             return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
         spanning = len(problem.axes) > 1 and spans_axis(problem.axes[-1], 0, narrow.rows[-1], narrow.columns[-1], False)
         small = wasteful or (short and (width != 64 or spanning))
-        six_blocks = 80 if narrowest and problem.padded and not problem.biased else None
+        six_blocks = 80 if narrowest and problem.options and not problem.biased else None
         return Tiles(64, 32, 4, 3, False, 96 if lean else six_blocks) if small else Tiles(64, 64, 4, 3, False, lean)
     if role is Role.QUERIES:
         if wasteful or (short and width < (64 if tma else 128)):
             one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= SMALL_TABLE
-            if narrowest and not problem.options:  # Six blocks fit a multiprocessor with 80 registers.
-                return Tiles(64, 32, 4, 3, False, 80)
+            if narrowest and not problem.biased:  # Six blocks fit a multiprocessor with 80 registers.
+                return Tiles(64, 32, 4, 3, False, 96 if problem.padded else 80)
             return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient and one_product else None)
         return Tiles(64, 64, 4, 2, tma, lean)
     if width == 128:

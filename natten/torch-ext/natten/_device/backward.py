@@ -174,10 +174,10 @@ def natten_key_gradients(
                 box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
                 queries = view(q, q_strides, batch, head, block.columns)
                 grads = view(grad_out, grad_out_strides, batch, head, block.columns)
+                own = load_summary(view(summary, summary_strides, batch, head, block.columns), summary_boxes, box, V)
 
                 bias = Bias(table, head, scale)
                 scores, q_tile = visible_scores(keys, queries, q_boxes, bias, spans, box, part, V.columns, CAREFUL, V)
-                own = load_summary(view(summary, summary_strides, batch, head, block.columns), summary_boxes, box, V)
                 weights = weigh(scores, own, unit_of(scale, V), CAREFUL, V)
                 zeros = tl.zeros_like(scores)
                 grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
