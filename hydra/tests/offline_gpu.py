@@ -1,75 +1,13 @@
-"""Runs the GPU backend with no GPU: Triton compiles for a given target, and launches are recorded instead of made.
-
-`test_offline.py` starts this in a process of its own, where Triton's interpreter is off:
-
-    python offline_gpu.py PACKAGE CAPABILITY SHARED_MEMORY JOB
-"""
+"""What `test_offline.py` compiles and launches with no GPU. `common/offline.py` says how."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
+from functools import partial
 
 import torch
-import triton
-from barriers import barrier_faults
-from support import flip, force_path, import_package, internal, pretend_gpu, random_qkv
-from triton.backends.compiler import GPUTarget, Language
-from triton.backends.nvidia import driver as nvidia
-
-
-class Driver:
-    """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
-
-    launcher_cls = nvidia.CudaLauncher
-
-    def __init__(self, capability, shared_memory):
-        self.capability, self.loaded, self.launches = capability, [], []
-        self.utils = SimpleNamespace(
-            launch=lambda *arguments: self.launches.append(arguments),
-            load_binary=self.load_binary,
-            unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
-            build_signature_metadata=lambda types: repr(types).encode(),
-            fill_tma_descriptor=lambda *arguments: "tensor map",
-            fill_tma_descriptor_tiled=lambda *arguments: "tensor map",
-        )
-        nvidia.compile_module_from_src = lambda **source: self.utils
-        nvidia.library_dirs = list
-        nvidia.PyKernelArg = SimpleNamespace
-        load = triton.compiler.CompiledKernel._init_handles
-
-        def load_and_inspect(compiled):
-            fresh = compiled.module is None
-            load(compiled)
-            if fresh:
-                self.inspect(compiled)
-
-        triton.compiler.CompiledKernel._init_handles = load_and_inspect
-
-    def load_binary(self, name, cubin, shared, device):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(cubin)
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.check_output(command, text=True)
-        self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
-        return 1, 2, 0, 0, 1024
-
-    def inspect(self, compiled):
-        if compiled.src.language is Language.GLUON:
-            self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+from common.loading import internal
+from common.offline import both_routes, start
+from support import flip, force_path, pretend_gpu, random_qkv
 
 
 def compile_all(kernel, driver):
@@ -144,7 +82,7 @@ def compile_all(kernel, driver):
 
 def compile_hopper(kernel, driver):
     """What the warp-specialised kernels' self-check loads, and then every other option that plans give them."""
-    internal(kernel, "_self_check")._sample(torch.device("cpu"))
+    internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
     force_path(kernel, setattr, hopper=True)
     options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
@@ -152,7 +90,7 @@ def compile_hopper(kernel, driver):
     kernel.hydra(*random_qkv("cpu", dim=64, dtype=torch.float16), **options)
     q, k, v = (flip(x) for x in random_qkv("cpu", queries=64, keys=256, dim=128))
     kernel.flash_attn_with_kvcache(q, k, v, k[:, :64].clone(), v[:, :64].clone(), cache_seqlens=9, causal=True)
-    internal(kernel, "_plan_hopper").team_size = lambda problem, *_: problem.group
+    internal(kernel, "_gpu.hopper.plan").team_size = lambda problem, *_: problem.group
     cu, packed = (
         torch.tensor([0, 64], dtype=torch.int32),
         [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64, dim=96)],
@@ -163,28 +101,12 @@ def compile_hopper(kernel, driver):
 
 
 def launch_routes(kernel, driver):
-    """For each launch, what the C launcher gets from Triton's route and from ours."""
-
-    def plain(value):
-        if isinstance(value, (tuple, list)):
-            return [plain(item) for item in value]
-        if type(value).__name__ in ("LazyDict", "HookChain"):  # for launch hooks, which our route skips
-            return "None"
-        return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
-
-    runtime, pairs = internal(kernel, "_runtime"), []
+    """Return what the C launcher gets from both routes: for a decode, one with a merge, and both families' prefill."""
+    pairs = []
     for *shape, hopper in ((1, 32, 8, 1, 2000, 0), (1, 32, 1, 2, 2000, 0), (1, 8, 2, 500, 500, 0), (1, 4, 2, 9, 9, 1)):
         force_path(kernel, setattr, hopper)
-        qkv = random_qkv("cpu", *shape, dim=128)
-        runtime.allocate = lambda shape, _, dtype, q=qkv[0]: q.view(dtype)  # the same address both times
-        driver.launches.clear()
-        kernel.hydra(*qkv, return_lse=bool(hopper))
-        ordinary, run = plain(driver.launches), triton.JITFunction.run
-        driver.launches.clear()
-        triton.JITFunction.run = None
-        kernel.hydra(*qkv, return_lse=bool(hopper))
-        triton.JITFunction.run = run
-        pairs.append([ordinary, plain(driver.launches)])
+        call = partial(kernel.hydra, *random_qkv("cpu", *shape, dim=128), return_lse=bool(hopper))
+        pairs.append(both_routes(kernel, driver, call))
     return pairs
 
 
@@ -202,16 +124,11 @@ def grow(kernel, driver):
     return counts
 
 
-def main(package, capability, shared_memory, job):
-    driver = Driver(int(capability), int(shared_memory))
-    triton.runtime.driver.set_active(driver)
-    kernel = import_package(Path(package), "_hydra_offline")
+def main(package, capability, shared_memory, *jobs):
+    kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
     force_path(kernel, setattr, hopper=False)
-    internal(kernel, "_self_check")._verdict = True
-    # `grow` stays on Triton's route, which would compile again if the kernel specialised on anything that changes.
-    internal(kernel, "_launcher").direct_route_works = lambda: job == "launch_routes"
-    print(json.dumps(globals()[job](kernel, driver)))
+    print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 
 
 if __name__ == "__main__":

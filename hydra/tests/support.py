@@ -1,113 +1,57 @@
-"""Loading the kernel, making inputs, and judging outputs."""
+"""Steering the plans, making inputs, and judging outputs."""
 
 import gc
-import importlib
-import importlib.util
-import os
 import runpy
-import shutil
-import sys
-from contextlib import contextmanager
-from importlib.metadata import version
-from pathlib import Path
 
 import torch
+from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
-SOURCE = Path(__file__).parents[1] / "torch-ext" / "hydra"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
-def variant_under_test():
-    """The build that `hub-kernels test` or kernel-builder's shells name, if any."""
-    entries = [entry.partition("=") for entry in os.environ.get("LOCAL_KERNELS", "").split(":")]
-    paths = [os.environ.get("KERNEL_VARIANT"), *(path for repo, _, path in entries if repo.endswith("/hydra"))]
-    return next((Path(path) for path in paths if path), None)
-
-
-def load_build():
-    if variant := variant_under_test():
-        from kernels import get_local_kernel
-
-        return get_local_kernel(variant, backend="cuda" if torch.version.cuda else "cpu")
-
-
-def load_copy(package, folder, name):
-    """Import a copy of the package under a generated name, with the `_ops.py` that a build would add."""
-    shutil.copytree(package, folder / name, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("_ops.py"))
-    (folder / name).chmod(0o755)
-    (folder / name / "_ops.py").write_text(f"def add_op_namespace_prefix(op):\n    return '{name}::' + op\n")
-    return import_package(folder / name, name)
-
-
-def import_package(folder, name):
-    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def internal(kernel, name):
-    return importlib.import_module(f"{kernel.__name__}.{name}")
-
-
-def why_no_interpreter():
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
-    if triton < (3, 7) and numpy >= (2, 4):
-        return "the interpreter of Triton 3.6 needs numpy below 2.4"
-
-
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
-    dispatch, launch, runtime = (internal(kernel, name) for name in ("_dispatch", "_launch", "_runtime"))
-    gpu = internal(kernel, "_problem").Gpu(capability, multiprocessors, shared_memory)
-    patch(dispatch, "_calls", {})
-    patch(dispatch, "backend", lambda tensor: launch)
+    send_to_gpu_backend(kernel, patch, make_gpu(kernel, capability, multiprocessors, shared_memory))
     patch(internal(kernel, "_resident.cache"), "backend", lambda device: internal(kernel, "_resident.launch"))
-    patch(runtime, "describe", lambda device: gpu)
-    patch(runtime, "current_device", lambda: -1)
-    patch(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch(runtime, "current_stream", lambda index: 0)
-    patch(runtime, "allocate", lambda shape, strides, dtype: poisoned(shape, dtype))
 
 
-def poisoned(shape, dtype):
-    return torch.full(shape, torch.nan if dtype.is_floating_point else 999, dtype=dtype)
+def make_problem(kernel, options=(), **changes):
+    """Return a plan's input: by default, one causal bf16 decoding step with 32 heads on 8 of 128."""
+    types = internal(kernel, "_gpu.problem")
+    problem = types.Problem(
+        batch=1,
+        heads=32,
+        queries=1,
+        head_dim=128,
+        kv_heads=8,
+        element_size=2,
+        tf32=False,
+        q_layout=types.Layout.MAPPABLE,
+        kv_layout=types.Layout.MAPPABLE,
+        options=internal(kernel, "_call.arguments").Options(softmax_scale=0.1, window_right=0, **dict(options)),
+        indirect=False,
+        packed=0,
+        page_size=0,
+        fp8=False,
+    )
+    return problem._replace(**changes)
 
 
 def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
     """Replace the tuned tiles and split count, so that small inputs reach every path."""
-    plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
+    plan, tuning = internal(kernel, "_gpu.portable.plan"), internal(kernel, "_gpu.portable.tuning")
 
     def schedule(problem, gpu):
         chosen = tuning.Tiles(*tiles) if tiles else tuning.schedule(problem, gpu).tiles
         return tuning.Schedule(chosen, splits, 1, shares)
 
     monkeypatch.setattr(plan, "schedule", schedule)
-    monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
+    forget_calls(kernel, monkeypatch.setattr)
 
 
 def force_path(kernel, patch, hopper):
     for rule in ("forward_pays", "backward_pays"):
-        patch(internal(kernel, "_plan_hopper"), rule, lambda *_: hopper)
-    patch(internal(kernel, "_dispatch"), "_calls", {})
-
-
-@contextmanager
-def deterministic(mode=True):
-    torch.use_deterministic_algorithms(mode)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-def kernels_of(function):
-    """The names of hydra's kernels that it launches."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return {event.key.removeprefix("hydra_") for event in profile.key_averages() if event.key.startswith("hydra_")}
+        patch(internal(kernel, "_gpu.hopper.plan"), rule, lambda *_: hopper)
+    forget_calls(kernel, patch)
 
 
 reference = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))["attention"]

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from common.loading import forget_calls, internal, make_gpu
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, check, force_schedule, internal, random_qkv, reference
+from support import DTYPES, check, force_schedule, random_qkv, reference
 
 
 @st.composite
@@ -79,9 +80,9 @@ def test_more_kv_heads_than_a_section(kernel, device):
 def test_tensor_maps_in_the_interpreter(kernel, interpreter, monkeypatch, options):
     from dataclasses import replace
 
-    launch = internal(kernel, "_launch")
+    launch = internal(kernel, "_gpu.portable.forward")
     plan = launch.plan
-    monkeypatch.setattr(launch, "plan", lambda *given: replace(p := plan(*given), variant=replace(p.variant, tma=True)))
+    monkeypatch.setattr(launch, "plan", lambda *given: replace(p := plan(*given), config=replace(p.config, tma=True)))
     check(kernel, *random_qkv("cpu", batch=2, queries=100, keys=500, dim=80), **options)
 
 
@@ -150,7 +151,7 @@ def test_fp32_follows_the_matmul_precision(kernel, queries, dim):
 @pytest.mark.parametrize(("dim", "dtype"), [(256, torch.bfloat16), (256, torch.float32), (128, torch.float16)])
 @pytest.mark.parametrize("queries", [1, 300])
 def test_the_plans_of_a_smaller_gpu(kernel, monkeypatch, dim, dtype, queries):
-    gpu = internal(kernel, "_problem").Gpu((8, 6), 84, 101376)
-    monkeypatch.setattr(internal(kernel, "_runtime"), "describe", lambda device: gpu)
-    monkeypatch.setattr(internal(kernel, "_dispatch"), "_calls", {})
+    gpu = make_gpu(kernel, (8, 6), 84, 101376)
+    monkeypatch.setattr(internal(kernel, "_common.runtime"), "describe", lambda device: gpu)
+    forget_calls(kernel, monkeypatch.setattr)
     check(kernel, *random_qkv("cuda", queries=queries, keys=1000, dim=dim, dtype=dtype))

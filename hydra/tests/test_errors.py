@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, internal, random_qkv
+from common.loading import internal
+from support import assert_same_bits, random_qkv
 from torch.autograd import forward_ad
 
 pytestmark = pytest.mark.kernels_ci
@@ -121,5 +122,5 @@ def test_an_old_gpu_is_refused(kernel, monkeypatch):
     pytest.importorskip("triton")
     turing = type("Properties", (), {"name": "Tesla T4", "major": 7, "minor": 5})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: turing)
-    with pytest.raises(ValueError, match=r"^q is on a Tesla T4"):
-        internal(kernel, "_runtime").describe(torch.device("cuda", 99))
+    with pytest.raises(NotImplementedError, match=r"^the query is on a Tesla T4"):
+        internal(kernel, "_common.runtime").describe(torch.device("cuda", 99))

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from common.loading import deterministic, internal
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, capture, deterministic, flip, internal, random_qkv, reference, starts
+from support import DTYPES, assert_same_bits, capture, flip, random_qkv, reference, starts
 
 
 def gradients(function, leaves, weights):
@@ -68,7 +69,7 @@ def test_any_problem(kernel, device, shard):
 @pytest.mark.parametrize("members", [1, 2])
 def test_any_mask_on_small_tiles(kernel, triton_device, monkeypatch, members):
     """Small enough for whole tiles between the edges, in both kernels. Both read those through tensor maps."""
-    plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
+    plan, tuning = internal(kernel, "_gpu.portable.plan"), internal(kernel, "_gpu.portable.tuning")
     monkeypatch.setattr(plan, "gradient_tiles", lambda *_: (tuning.Tiles(32, 32, 4, 2),) * 2)
     monkeypatch.setattr(plan, "team_size", lambda *_: members)
     if triton_device == "cpu":

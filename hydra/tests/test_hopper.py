@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from common.loading import deterministic, internal, kernels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -15,10 +16,7 @@ from support import (
     assert_same_bits,
     capture,
     check,
-    deterministic,
     flip,
-    internal,
-    kernels_of,
     random_qkv,
     reference,
     starts,
@@ -37,10 +35,10 @@ TOKENS = st.integers(1, 700) | st.sampled_from([63, 64, 65, 127, 128, 129, 192, 
 @pytest.fixture
 def few_blocks(kernel, gpu_path, monkeypatch, request):
     """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
-    runtime, checker, attempts = internal(kernel, "_runtime"), internal(kernel, "_self_check"), []
-    gpu, attempt = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.attempt
+    runtime, checker, attempts = internal(kernel, "_common.runtime"), internal(kernel, "_common.trust"), []
+    gpu, prefer = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.prefer
     monkeypatch.setattr(runtime, "describe", lambda device: gpu)
-    monkeypatch.setattr(checker, "attempt", lambda *given: attempts.append(1) or attempt(*given))
+    monkeypatch.setattr(checker, "prefer", lambda *given: attempts.append(1) or prefer(*given))
     yield
     assert bool(attempts) == (request.node.callspec.params["gpu_path"] == "hopper")
 
@@ -66,7 +64,7 @@ def test_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, dim, dtype, pinne
 
 @pytest.mark.parametrize(("members", "pinned"), [(1, False), (2, False), (4, True)])
 def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monkeypatch, members, pinned):
-    planning = internal(kernel, "_plan_hopper")
+    planning = internal(kernel, "_gpu.hopper.plan")
     monkeypatch.setattr(planning, "team_size", lambda *_: members)
 
     @settings(max_examples=50)
@@ -191,15 +189,15 @@ def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
 @on_hopper
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
-    checker, launch = internal(kernel, "_self_check"), internal(kernel, "_launch_hopper")
+    checker, launch = internal(kernel, "_common.trust"), internal(kernel, "_gpu.hopper.backward")
     qkv, fused, calls = random_qkv("cuda", 1, 32, 8, 2048, 2048, 128), launch.Backward.run, []
 
     def spy(*arguments):
         calls.append(1)
         if fault == "raises":
             raise RuntimeError("a changed compiler")
-        dq, *rest = fused(*arguments)
-        return dq * (1.1 if fault else 1.0), *rest
+        grads = fused(*arguments)
+        return grads._replace(q=grads.q * (1.1 if fault else 1.0))
 
     monkeypatch.setattr(launch.Backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
@@ -218,14 +216,14 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 @on_hopper
 @pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
 def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
-    checker = internal(kernel, "_self_check")
+    checker = internal(kernel, "_common.trust")
     qkv = random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)
     step = partial(gradients, lambda *x: [kernel.hydra(*x)], qkv, qkv[:1])
     with deterministic():
         expected = step()
     for name, value in {"TESTED": False, "_verdict": True}.items():
         monkeypatch.setattr(checker, name, value)
-    monkeypatch.setattr(internal(kernel, "_launch_hopper").Backward, "run", Mock(side_effect=error))
+    monkeypatch.setattr(internal(kernel, "_gpu.hopper.backward").Backward, "run", Mock(side_effect=error))
     assert_same_bits(step(), expected)
     assert checker._verdict is verdict
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == (not verdict)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import assert_right, assert_same_bits, check, internal, random_qkv
+from common.loading import internal
+from support import assert_right, assert_same_bits, check, random_qkv
 
 
 def shifted(x):
@@ -43,22 +44,22 @@ def test_a_growing_cache_needs_no_new_signature(kernel, device, monkeypatch):
     options = {"kv_lengths": torch.tensor([30], device=device), "sliding_window": 19}
     cases = [(k[:, :, :n].clone(), v[:, :, :n]) for n in (1, 17, 17, 40)]
     wanted = [kernel.hydra(q, *case, **options) for case in cases]
-    monkeypatch.setattr(internal(kernel, "_dispatch"), "_by_signature", None)
+    monkeypatch.setattr(internal(kernel, "_route.dispatch"), "_attend_in_general", None)
     for case, expected in zip(cases, wanted, strict=True):
         assert_same_bits(kernel.hydra(q, *case, **options), expected)
 
 
 def test_many_shapes_in_turn_make_few_guards_and_a_steady_one_gets_its_own(kernel, monkeypatch):
-    dispatch, made = internal(kernel, "_dispatch"), []
-    make = dispatch._Guard
-    monkeypatch.setattr(dispatch, "_Guard", lambda *tensors, **dims: made.append(1) or make(*tensors, **dims))
+    dispatch, made = internal(kernel, "_route.dispatch"), []
+    make = dispatch.make_guard
+    monkeypatch.setattr(dispatch, "make_guard", lambda *given: made.append(1) or make(*given))
     *others, steady = (random_qkv("cpu", queries=n, keys=20, dim=8) for n in range(1, 12))
     for qkv in 10 * others:
         kernel.hydra(*qkv, sliding_window=23)
     assert dispatch.MAX_GUARDS <= len(made) <= dispatch.MAX_GUARDS + 2
-    for _ in range(dispatch.MISSES_PER_GUARD):
+    for _ in range(internal(kernel, "_common.prepared").MISSES_PER_GUARD):
         expected = kernel.hydra(*steady, sliding_window=23)
-    monkeypatch.setattr(dispatch, "_by_signature", None)
+    monkeypatch.setattr(dispatch, "_attend_in_general", None)
     assert_same_bits(kernel.hydra(*steady, sliding_window=23), expected)
 
 

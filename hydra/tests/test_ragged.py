@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from common.loading import internal, make_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -11,7 +12,7 @@ from support import (
     check,
     flip,
     force_schedule,
-    internal,
+    make_problem,
     paginate,
     random_qkv,
     starts,
@@ -138,8 +139,8 @@ def test_invariance_with_more_rows_than_the_kept_counters(kernel):
 @pytest.mark.parametrize("splits", [0, 4])
 @pytest.mark.parametrize("element_size", [2, 4])
 def test_an_invariant_plan_compiles_the_same_code_for_any_batch(kernel, queries, splits, element_size):
-    types, plan = internal(kernel, "_problem"), internal(kernel, "_plan").plan
-    options = internal(kernel, "_arguments").Options(2**30, 0, 0, 0, 0.1, 0, 1, 1, True, False, splits=splits)
-    rest = 32, queries, 128, 8, element_size, False, *[types.Layout.MAPPABLE] * 2, options, True, 0, 0, False
-    plans = [plan(types.Problem(batch, *rest), types.Gpu((9, 0), 132, 232448)) for batch in (1, 7, 32, 64, 5000)]
-    assert len({(each.variant, each.max_splits) for each in plans}) == 1
+    plan = internal(kernel, "_gpu.portable.plan").plan
+    options = {"batch_invariant": True, "num_splits": splits}
+    problem = make_problem(kernel, options, queries=queries, element_size=element_size, indirect=True)
+    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (1, 7, 32, 64, 5000)]
+    assert len({(each.config, each.max_splits) for each in plans}) == 1

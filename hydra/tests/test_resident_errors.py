@@ -6,8 +6,9 @@ import pickle
 
 import pytest
 import torch
+from common.loading import internal
 from resident import make
-from support import assert_same_bits, internal, random_qkv
+from support import assert_same_bits, random_qkv
 from torch.fx.experimental.proxy_tensor import make_fx
 
 GOOD = {"batch": 1, "kv_heads": 2, "head_dim": 64, "max_tokens": 300, "budget": 200, "device": "cpu"}
@@ -119,16 +120,16 @@ def test_a_step_without_memory_leaves_the_cache_as_it_was(
     cache = make(kernel, k, 200, budget=budget, sink_tokens=4, recent_tokens=20, page_size=4, offload=offload)
     cache.append(k, v, torch.tensor([127, 10], device=portable_device))
     untouched = copy.deepcopy(cache)
-    dispatch, calls = internal(kernel, "_dispatch"), itertools.count(1)
-    eager = dispatch.eager
+    module, calls = internal(kernel, "_resident.cache"), itertools.count(1)
+    attend = module.attend
 
     def run_out(*arguments):
         if next(calls) == failing:
             raise torch.OutOfMemoryError
-        return eager(*arguments)
+        return attend(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(dispatch, "eager", run_out)
+        patch.setattr(module, "attend", run_out)
         cache.step(q, *new)
     assert cache.lengths.tolist() == [127, 10]
     assert_same_bits(cache.attend(q[:, :, :1]), untouched.attend(q[:, :, :1]))

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import assert_right, assert_same_bits, capture, force_schedule, internal, load_copy, random_qkv
+from common.loading import internal, load_copy
+from support import assert_right, assert_same_bits, capture, force_schedule, random_qkv
 
 # Merged in place, merged by a second kernel, and not split.
 SHAPES = [(2, 32, 8, 1, 6000), (1, 32, 1, 2, 6000), (2, 32, 8, 1500, 1500)]
@@ -100,7 +101,7 @@ def test_a_call_sees_keys_and_lengths_written_just_before(kernel, with_lengths):
 def test_graphs_work_when_the_reserve_is_spent(kernel, monkeypatch):
     qkv = random_qkv("cuda", *SHAPES[0])
     expected = kernel.hydra(*qkv)
-    reserves = internal(kernel, "_scratch")._reserves
+    reserves = internal(kernel, "_gpu.scratch")._reserves
     monkeypatch.setitem(reserves, expected.device, reserves[expected.device][:3])
     graph, out = capture(lambda: kernel.hydra(*qkv))
     graph.replay()
@@ -143,8 +144,10 @@ def test_a_growing_cache_is_planned_and_compiled_once(kernel, monkeypatch, growt
     q, k, v = random_qkv("cuda", heads=8, keys=1100, dim=72)
     kernel.hydra(q, k[:, :, :1], v[:, :, :1])
     slow = []
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: slow.append("ordinary launch"))
-    monkeypatch.setattr(internal(kernel, "_launch"), "plan", lambda *args: slow.append("plan"))
+    monkeypatch.setattr(
+        triton.compiler.CompiledKernel, "__getitem__", lambda *args, **kwargs: slow.append("ordinary launch")
+    )
+    monkeypatch.setattr(internal(kernel, "_gpu.portable.forward"), "plan", lambda *args: slow.append("plan"))
     for keys in range(2, 1100):
         cache = [x[:, :, :keys] if growth == "view" else x[:, :, :keys].clone() for x in (k, v)]
         out = kernel.hydra(q, *cache)
@@ -156,7 +159,7 @@ def test_a_growing_cache_is_planned_and_compiled_once(kernel, monkeypatch, growt
 @pytest.mark.gpu
 def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monkeypatch):
     fresh = load_copy(Path(kernel.__file__).parent, tmp_path, "_hydra_indirect")
-    monkeypatch.setattr(internal(fresh, "_launcher").Launcher, "go_direct", lambda self, compiled: compiled.changed)
+    monkeypatch.setattr(internal(fresh, "_common.launcher").Launcher, "go_direct", lambda self, route: route.changed)
     qkv = random_qkv("cuda", *SHAPES[1])
     with pytest.warns(RuntimeWarning, match="cannot launch kernels directly") as caught:
         outputs = [fresh.hydra(*qkv) for _ in range(3)]
@@ -165,7 +168,9 @@ def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monk
 
 
 def test_a_probe_without_memory_is_tried_again(kernel, triton_device, tmp_path, monkeypatch, recwarn):
-    launcher = internal(load_copy(Path(kernel.__file__).parent, tmp_path, f"_hydra_{triton_device}_full"), "_launcher")
+    launcher = internal(
+        load_copy(Path(kernel.__file__).parent, tmp_path, f"_hydra_{triton_device}_full"), "_common.launcher"
+    )
     with monkeypatch.context() as full:
         full.setattr(torch, "zeros", Mock(side_effect=torch.OutOfMemoryError))
         assert not launcher.direct_route_works() and not launcher.direct_route_works()

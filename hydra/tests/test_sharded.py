@@ -7,10 +7,11 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import Cluster, error_of, moved, traffic
+from common.cluster import Cluster, error_of, moved, traffic
+from common.loading import internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, capture, index_qkv, internal, random_qkv, reference
+from support import assert_same_bits, capture, index_qkv, random_qkv, reference
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
@@ -130,7 +131,7 @@ def test_which_keys_are_seen(cluster, device):
 
 def merged_spans(kernel, call, spans):
     """What the ranks compute, in one process."""
-    attend, options = internal(kernel, "_span").attend, internal(kernel, "_sharded").DEFAULTS | call
+    attend, options = internal(kernel, "_sharded.span").attend, internal(kernel, "_sharded.decode").DEFAULTS | call
     parts = zip(shares(call, spans), [0, *accumulate(spans)], strict=False)
     states = [x for part, first in parts for x in attend(call["q"], part["k"], part["v"], first, sum(spans), options)]
     return kernel.merge_states(*zip(*states, strict=True))

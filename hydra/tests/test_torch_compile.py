@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same_bits, flip, internal, load_copy, paginate, random_qkv, starts
+from common.loading import internal, load_copy
+from support import assert_same_bits, flip, paginate, random_qkv, starts
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -69,8 +70,8 @@ def test_two_revisions_compile_in_one_process(kernel, tmp_path):
         assert_same_bits(compiled(*arguments), layer(kernel)(*arguments))
         q, k, v, lengths, sinks = arguments
         operator = getattr(torch.ops, name).attention.default
-        types = internal(revision, "_arguments")
-        options = types.Options(7, 0, 1, 0, 0.1, 0.0, 1.0, 1.0, invariant=False, return_lse=True)
+        types = internal(revision, "_call.arguments")
+        options = types.Options(softmax_scale=0.1, window_left=7, window_right=0, sink_tokens=1, return_lse=True)
         torch.library.opcheck(operator, (q.detach().requires_grad_(), k, v, *types.Extras(lengths, sinks), *options))
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import internal
+from common.loading import internal
 
 pytest.importorskip("transformers", minversion="5.27")
 

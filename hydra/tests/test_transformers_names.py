@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import internal, variant_under_test
+from common.loading import internal, variant_under_test
 from tiny_models import assert_close, generate, tiny_model, tiny_prompts, transformers
 from tiny_models import repo as repo
 

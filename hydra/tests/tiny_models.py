@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from support import variant_under_test
+from common.loading import variant_under_test
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 

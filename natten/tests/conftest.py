@@ -4,8 +4,9 @@ import os
 
 import pytest
 import torch
+from common import loading
+from common.quick_interpreter import speed_up_interpreter
 from hypothesis import HealthCheck, settings
-from quick_interpreter import speed_up_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = "no GPU"
@@ -38,14 +39,14 @@ def pytest_runtest_setup(item):
 
 def pytest_terminal_summary(terminalreporter):
     reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
-    for kind, reason in (("GPU", NO_GPU), ("interpreter", support.why_no_interpreter())):
+    for kind, reason in (("GPU", NO_GPU), ("interpreter", loading.why_no_interpreter())):
         if reason and (count := sum(reason in text for text in reasons)):
             terminalreporter.write_line(f"{count} {kind} tests skipped: {reason}")
 
 
 @pytest.fixture(scope="session")
 def kernel(tmp_path_factory):
-    return support.load_build() or support.load_copy(support.SOURCE, tmp_path_factory.mktemp("build"), "_natten_test")
+    return loading.load_build() or loading.load_copy(loading.SOURCE, tmp_path_factory.mktemp("build"), "_natten_test")
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def interpreter(kernel, monkeypatch):
     """Sends CPU tensors through the GPU backend and the real device code."""
     if HAS_GPU:
         pytest.skip("the GPU runs this code instead")
-    if reason := support.why_no_interpreter():
+    if reason := loading.why_no_interpreter():
         pytest.skip(reason)
     speed_up_interpreter()
     support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0))
@@ -74,8 +75,8 @@ def gpu_path(request, kernel, monkeypatch):
     """The portable kernels, or the warp-specialised ones wherever they can run, however slowly."""
     if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(support.internal(kernel, "_plan_hopper"), "pays", lambda *_: request.param == "hopper")
-    monkeypatch.setattr(support.internal(kernel, "_calls"), "known", {})
+    monkeypatch.setattr(loading.internal(kernel, "_gpu.hopper.plan"), "pays", lambda *_: request.param == "hopper")
+    loading.forget_calls(kernel, monkeypatch.setattr)
 
 
 def select(request):

@@ -1,77 +1,12 @@
-"""Runs the GPU backend with no GPU: Triton compiles for a given target, and launches are recorded instead of made.
-
-`test_offline.py` starts this in a process of its own, where Triton's interpreter is off:
-
-    python offline_gpu.py PACKAGE CAPABILITY SHARED_MEMORY JOB...
-"""
+"""What `test_offline.py` compiles and launches with no GPU. `common/offline.py` says how."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from functools import cache
-from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
-import triton
-from barriers import barrier_faults
-from support import bind, import_package, internal, pretend_gpu, random_inputs, with_gradients
-from triton.backends.compiler import GPUTarget, Language
-from triton.backends.nvidia import driver as nvidia
-
-
-class Driver:
-    """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
-
-    launcher_cls = nvidia.CudaLauncher
-
-    def __init__(self, capability, shared_memory):
-        self.capability, self.loaded, self.launches = capability, [], []
-        self.utils = SimpleNamespace(
-            launch=lambda *arguments: self.launches.append(arguments),
-            load_binary=self.load_binary,
-            unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
-            build_signature_metadata=lambda types: repr(types).encode(),
-            fill_tma_descriptor=lambda *arguments: "tensor map",
-            fill_tma_descriptor_tiled=lambda *arguments: "tensor map",
-        )
-        nvidia.compile_module_from_src = lambda **source: self.utils
-        nvidia.library_dirs = list
-        nvidia.PyKernelArg = SimpleNamespace
-        load = triton.compiler.CompiledKernel._init_handles
-
-        def load_and_inspect(compiled):
-            fresh = compiled.module is None
-            load(compiled)
-            if fresh:
-                self.inspect(compiled)
-
-        triton.compiler.CompiledKernel._init_handles = load_and_inspect
-
-    def load_binary(self, name, cubin, shared, device):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(cubin)
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.check_output(command, text=True)
-        self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
-        return 1, 2, 0, 0, 1024
-
-    def inspect(self, compiled):
-        if compiled.src.language is Language.GLUON:
-            self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+from common.loading import deterministic, internal
+from common.offline import both_routes, start
+from support import bind, pretend_gpu, random_inputs, with_gradients
 
 
 def train(function, grid, **shape):
@@ -83,7 +18,7 @@ def with_options(kernel, grid, window, exact=False, **shape):
     inputs = random_inputs("cpu", grid, **{"dtype": torch.bfloat16, **shape})
     inputs.append(torch.zeros(inputs[0].shape[-2], *[2 * window - 1] * len(grid)))
     options = {"key_padding_mask": torch.zeros(1, *grid, dtype=torch.bool), "circular": True}
-    with mock.patch.object(internal(kernel, "_launch"), "_deterministic", lambda: exact):
+    with deterministic(exact):
         with_gradients(bind(kernel.neighborhood_attention_generic, window, **options), inputs)
 
 
@@ -131,55 +66,18 @@ def compile_all(kernel, driver):
 
 def compile_hopper(kernel, driver):
     """What the warp-specialised kernels' self-check loads, and then every other option of theirs."""
-    internal(kernel, "_self_check")._sample(torch.device("cpu"))
-    internal(kernel, "_plan_hopper").pays = lambda *_: True
+    internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
+    internal(kernel, "_gpu.hopper.plan").pays = lambda *_: True
     train(bind(kernel.na3d, (18, 24, 24), (16, 8, 8)), (18, 24, 24), dim=128)
     train(bind(kernel.na1d, 300, return_lse=True), (300,), dim=128, kv_heads=1, dtype=torch.float16)
     kernel.na2d(*random_inputs("cpu", (40, 40), dim=256, dtype=torch.bfloat16), 33, is_causal=True)
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
-def repeat_addresses(kernel):
-    """Results lie at the same address every time, which is another one for each dtype."""
-    memory = cache(lambda dtype: torch.empty(2**22, dtype=dtype))
-    internal(kernel, "_runtime").allocate = lambda shape, strides, dtype: memory(dtype).as_strided(shape, strides)
-
-
 def launch_routes(kernel, driver):
-    """For each launch, what the C launcher gets from Triton's route and from ours."""
-
-    def plain(value):
-        if isinstance(value, (tuple, list)):
-            return [plain(item) for item in value]
-        if type(value).__name__ in ("LazyDict", "HookChain"):  # for launch hooks, which our route skips
-            return "None"
-        return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
-
-    runs = []
-    repeat_addresses(kernel)
+    """Return what the C launcher gets from both routes, for both passes."""
     inputs = random_inputs("cpu", (48, 48), dim=128, dtype=torch.bfloat16)
-    for _ in range(2):
-        with_gradients(bind(kernel.na2d, 48), inputs, inputs[:1])
-        runs.append(plain(driver.launches))
-        driver.launches.clear()
-        triton.compiler.CompiledKernel.__getitem__ = None  # which only Triton's route needs
-    return runs
-
-
-def shortcuts(kernel, driver):
-    """What the C launcher gets from a call that plans, and from the same call once only addresses are left to pass."""
-    pairs, launch = [], internal(kernel, "_launch")
-    inputs = random_inputs("cpu", (9, 9), dim=64, dtype=torch.bfloat16)[:3]
-    repeat_addresses(kernel)
-    for return_lse in (False, True):
-        kernel.na2d(*inputs, 7, return_lse=return_lse)
-        internal(kernel, "_calls").known.clear()
-        driver.launches.clear()
-        kernel.na2d(*inputs, 7, return_lse=return_lse)
-        with mock.patch.object(launch.Forward, "__call__", None):
-            kernel.na2d(*inputs, 7, return_lse=return_lse)
-        pairs.append([repr(arguments) for arguments in driver.launches])
-    return pairs
+    return both_routes(kernel, driver, lambda: with_gradients(bind(kernel.na2d, 48), inputs, inputs[:1]))
 
 
 def resize(kernel, driver):
@@ -194,13 +92,9 @@ def resize(kernel, driver):
 
 
 def main(package, capability, shared_memory, *jobs):
-    driver = Driver(int(capability), int(shared_memory))
-    triton.runtime.driver.set_active(driver)
-    kernel = import_package(Path(package), "_natten_offline")
+    kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10))
-    internal(kernel, "_launcher").direct_route_works = lambda: True
-    internal(kernel, "_plan_hopper").pays = lambda *_: False
-    internal(kernel, "_self_check")._verdict = True
+    internal(kernel, "_gpu.hopper.plan").pays = lambda *_: False
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 
 

@@ -1,112 +1,34 @@
-"""Loading the kernel, making inputs, and judging outputs."""
+"""Steering the plans, making inputs, and judging outputs."""
 
-import importlib
-import importlib.util
-import os
 import runpy
-import shutil
-import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
-SOURCE = Path(__file__).parents[1] / "torch-ext" / "natten"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
-def variant_under_test():
-    """The build that `hub-kernels test` or kernel-builder's shells name, if any."""
-    entries = [entry.partition("=") for entry in os.environ.get("LOCAL_KERNELS", "").split(":")]
-    paths = [os.environ.get("KERNEL_VARIANT"), *(path for repo, _, path in entries if repo.endswith("/natten"))]
-    return next((Path(path) for path in paths if path), None)
-
-
-def load_build():
-    if variant := variant_under_test():
-        from kernels import get_local_kernel
-
-        return get_local_kernel(variant, backend="cuda" if torch.version.cuda else "cpu")
-
-
-def load_copy(package, folder, name):
-    """Import a copy of the package under a generated name, with the `_ops.py` that a build would add."""
-    shutil.copytree(package, folder / name, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("_ops.py"))
-    (folder / name).chmod(0o755)
-    (folder / name / "_ops.py").write_text(f"def add_op_namespace_prefix(op):\n    return '{name}::' + op\n")
-    return import_package(folder / name, name)
-
-
-def import_package(folder, name):
-    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def internal(kernel, name):
-    return importlib.import_module(f"{kernel.__name__}.{name}")
-
-
-def why_no_interpreter():
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
-    if triton < (3, 7) and numpy >= (2, 4):
-        return "the interpreter of Triton 3.6 needs numpy below 2.4"
-
-
 def pretend_gpu(kernel, patch, capability):
-    calls, launch, runtime = (internal(kernel, name) for name in ("_calls", "_launch", "_runtime"))
-    gpu = internal(kernel, "_tuning").Gpu(capability, 16)
-    patch(calls, "known", {})
-    patch(calls, "backend", lambda tensor: launch)
-    patch(runtime, "describe", lambda device: gpu)
-    patch(runtime, "current_device", lambda: -1)
-    patch(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch(runtime, "current_stream", lambda index: 0)
-    patch(runtime, "allocate", poisoned)
-
-
-def poisoned(shape, strides, dtype):
-    return torch.empty_strided(shape, strides, dtype=dtype).fill_(torch.nan if dtype.is_floating_point else -1)
+    send_to_gpu_backend(kernel, patch, make_gpu(kernel, capability, multiprocessors=16))
 
 
 def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **changes):
     """Replace the tuned tiles, so that small inputs reach every path. `changes` apply to the plan."""
-    plan, tuning = internal(kernel, "_plan"), internal(kernel, "_tuning")
+    plan, tuning = internal(kernel, "_gpu.portable.plan"), internal(kernel, "_gpu.portable.tuning")
     tma = tma and (not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0))
 
     def planned(problem, role, gpu):
-        variant = plan.plan.__wrapped__(problem, role, gpu)
-        if masks and variant.columns.masks != "never":
-            variant = replace(variant, columns=replace(variant.columns, masks=masks))
-        return replace(variant, tma=tma and problem.mappable and not problem.dilated, **changes)
+        config = plan.plan.__wrapped__(problem, role, gpu)
+        if masks and config.columns.masks != "never":
+            config = replace(config, columns=replace(config.columns, masks=masks))
+        return replace(config, tma=tma and problem.mappable and not problem.dilated, **changes)
 
     monkeypatch.setattr(plan, "schedule", lambda *_: tuning.Tiles(rows, columns, 4, 2))
-    monkeypatch.setattr(internal(kernel, "_binding"), "plan", planned)
-    monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
-
-
-@contextmanager
-def deterministic(mode=True):
-    torch.use_deterministic_algorithms(mode)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-def kernels_of(function):
-    """The names of natten's kernels that it launches."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return {event.key.removeprefix("natten_") for event in profile.key_averages() if event.key.startswith("natten_")}
+    monkeypatch.setattr(internal(kernel, "_gpu.portable.binding"), "plan", planned)
+    forget_calls(kernel, monkeypatch.setattr)
 
 
 reference = SimpleNamespace(

@@ -7,20 +7,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from common.loading import deterministic, internal, kernels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
-    assert_right,
-    assert_same_bits,
-    bind,
-    check,
-    deterministic,
-    internal,
-    kernels_of,
-    random_inputs,
-    reference,
-    with_gradients,
-)
+from support import assert_right, assert_same_bits, bind, check, random_inputs, reference, with_gradients
 from test_runtime import capture
 
 pytestmark = pytest.mark.gpu
@@ -37,10 +27,10 @@ def large(heads=8, dim=128):
 @pytest.fixture
 def few_blocks(kernel, gpu_path, monkeypatch, request):
     """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
-    runtime, checker, attempts = internal(kernel, "_runtime"), internal(kernel, "_self_check"), []
-    gpu, attempt = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.attempt
+    runtime, checker, attempts = internal(kernel, "_common.runtime"), internal(kernel, "_common.trust"), []
+    gpu, prefer = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.prefer
     monkeypatch.setattr(runtime, "describe", lambda device: gpu)
-    monkeypatch.setattr(checker, "attempt", lambda *given: attempts.append(1) or attempt(*given))
+    monkeypatch.setattr(checker, "prefer", lambda *given: attempts.append(1) or prefer(*given))
     yield
     assert bool(attempts) == (request.node.callspec.params["gpu_path"] == "hopper")
 
@@ -146,15 +136,16 @@ def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
 @on_hopper
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
-    checker, backward = internal(kernel, "_self_check"), internal(kernel, "_launch_hopper").Backward
+    checker, backward = internal(kernel, "_common.trust"), internal(kernel, "_gpu.hopper.backward").Backward
     forward, fused, calls = partial(kernel.na2d, *large(), 64, 16), backward.run, []
 
-    def spy(self, inputs, outcome, grads, stream):
+    def spy(self, inputs, outcome, stream):
         calls.append(stream)
         if fault == "raises":
             raise RuntimeError("a changed compiler")
-        fused(self, inputs, outcome, grads, stream)
+        grads = fused(self, inputs, outcome, stream)
         grads[1].mul_(1.1 if fault else 1.0)
+        return grads
 
     monkeypatch.setattr(backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
@@ -171,14 +162,14 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 @on_hopper
 @pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
 def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
-    checker = internal(kernel, "_self_check")
+    checker = internal(kernel, "_common.trust")
     inputs = large()
     step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
     with deterministic():
         expected = step()
     for name, value in {"TESTED": False, "_verdict": True}.items():
         monkeypatch.setattr(checker, name, value)
-    monkeypatch.setattr(internal(kernel, "_launch_hopper").Backward, "run", Mock(side_effect=error))
+    monkeypatch.setattr(internal(kernel, "_gpu.hopper.backward").Backward, "run", Mock(side_effect=error))
     assert_same_bits(step(), expected)
     assert checker._verdict is verdict
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == (not verdict)

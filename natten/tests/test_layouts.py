@@ -3,7 +3,8 @@
 import pytest
 import torch
 from cases import VIEWS, embedded
-from support import assert_same_bits, bind, check, deterministic, internal, random_inputs, with_gradients
+from common.loading import deterministic, internal
+from support import assert_same_bits, bind, check, random_inputs, with_gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -132,14 +133,14 @@ def test_a_tensor_on_another_gpu(kernel):
 
 
 def test_many_shapes_in_turn_make_few_guards_and_a_steady_one_gets_its_own(kernel, monkeypatch):
-    dispatch, made = internal(kernel, "_dispatch"), []
-    make = dispatch._Guard
-    monkeypatch.setattr(dispatch, "_Guard", lambda *tensors, **dims: made.append(1) or make(*tensors, **dims))
+    dispatch, made = internal(kernel, "_route.dispatch"), []
+    make = dispatch.make_guard
+    monkeypatch.setattr(dispatch, "make_guard", lambda *given: made.append(1) or make(*given))
     *others, steady = ([torch.randn(1, n, 1, 8) for _ in range(3)] for n in range(4, 25))
     for qkv in 5 * others:
         kernel.na1d(*qkv, 3, scale=0.123)
     assert dispatch.MAX_GUARDS <= len(made) <= dispatch.MAX_GUARDS + 2
-    for _ in range(dispatch.MISSES_PER_GUARD):
+    for _ in range(internal(kernel, "_common.prepared").MISSES_PER_GUARD):
         expected = kernel.na1d(*steady, 3, scale=0.123)
     monkeypatch.setattr(dispatch, "_attend_in_general", None)
     assert torch.equal(kernel.na1d(*steady, 3, scale=0.123), expected)

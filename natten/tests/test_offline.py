@@ -1,37 +1,22 @@
 """Compiling and launching for real targets, with no GPU."""
 
-import json
-import os
-import subprocess
-import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
-from support import internal
+import torch
+from common.loading import internal, make_gpu
 
 pytest.importorskip("triton")
-
-SHARED_MEMORY = {80: 166912, 86: 101376, 90: 232448, 100: 232448, 120: 101376}
-
-
-def offline(kernel, capability, *jobs):
-    tests = Path(__file__).parent
-    arguments = [tests / "offline_gpu.py", Path(kernel.__file__).parent, capability, SHARED_MEMORY[capability], *jobs]
-    path = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+from common.offline import SHARED_MEMORY, offline
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
-    names = "forward query_gradients key_gradients merge bias_table bias_gradient scores weighted_sums table_sums"
-    names += " begin_packed" * ("packed" in loaded)
-    assert {entry["name"] for entry in kernels} == {f"natten_{name}" for name in names.split()}
+    names = "forward query_gradients key_gradients bias_table bias_gradient scores weighted_sums table_sums"
+    shared = {"merge_states", "begin_packed_batch"} if "packed" in loaded else {"merge_states"}
+    assert {entry["name"] for entry in kernels} == shared | {f"natten_{name}" for name in names.split()}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
         assert max(entry["spilled"] for name in ("small", "medium", "large") for entry in loaded[name]) <= 64
@@ -71,16 +56,19 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
     ],
 )
 def test_which_passes_take_the_hopper_kernels(kernel, grid, heads, dim, window, stride, expected):
-    tuning, plan = internal(kernel, "_tuning"), internal(kernel, "_plan_hopper").plan
-    axes = tuple(internal(kernel, "_problem").Axis(*along, 1, False) for along in zip(window, stride, strict=True))
-    problem, shape = tuning.Problem(axes, (dim, dim), 1, 2, True, False, 8, True, False, False), (1, *grid, heads, dim)
-    assert [bool(plan(problem, back, tuning.Gpu((9, 0), 132), shape, shape)) for back in (False, True)] == expected
-    assert not plan(problem, False, tuning.Gpu((10, 0), 132), shape, shape)
+    types = internal(kernel, "_call.arguments")
+    hopper = internal(kernel, "_gpu.hopper")
+    axes = tuple(types.Axis(*along, dilation=1, causal=False) for along in zip(window, stride, strict=True))
+    x = torch.empty(1, *grid, heads, dim, dtype=torch.bfloat16, device="meta")
+    gpu = make_gpu(kernel, (9, 0), 132)
+    call = internal(kernel, "_gpu.problem").Call(types.Spec(axes, scale=0.1), gpu, types.Inputs(x, x, x), tf32=False)
+    answers = hopper.prepare_forward(call), hopper.prepare_backward(call)
+    assert [hasattr(answer, "run") for answer in answers] == expected
+    assert "not a Hopper" in hopper.prepare_forward(call._replace(gpu=gpu._replace(capability=(10, 0)))).reason
 
 
 def test_launches_compile_once_and_pass_what_triton_would(kernel):
-    loaded, pairs, (ordinary, direct) = offline(kernel, 90, "resize", "shortcuts", "launch_routes")
+    loaded, (ordinary, direct) = offline(kernel, 90, "resize", "launch_routes")
     assert loaded == [3, 0]
-    assert [planned == short for planned, short in pairs] == [True, True]
     assert len(direct) == 3
-    assert direct == ordinary[-3:]
+    assert direct == ordinary

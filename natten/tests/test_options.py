@@ -5,19 +5,10 @@ from functools import partial
 import pytest
 import torch
 from cases import embedded, geometries
+from common.loading import deterministic, internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
-    DTYPES,
-    assert_same_bits,
-    bind,
-    check,
-    deterministic,
-    force_tiles,
-    internal,
-    random_inputs,
-    with_gradients,
-)
+from support import DTYPES, assert_same_bits, bind, check, force_tiles, random_inputs, with_gradients
 
 
 @pytest.fixture(params=["floats", "exact"])
@@ -215,7 +206,7 @@ def test_options_are_not_mistaken_for_an_earlier_call(kernel, triton_device):
     choices = [{}, {"rpb": table(q, 3)}, {"rpb": table(q, 3)}, {"key_padding_mask": padding(q)}, {"circular": True}]
     repeated = [kernel.na1d(q, k, v, 3, **options) for options in choices for _ in range(3)][2::3]
     for options, actual in zip(choices, repeated, strict=True):
-        internal(kernel, "_calls").known.clear()
+        internal(kernel, "_common.prepared").known.clear()
         assert_same_bits(actual, kernel.na1d(q, k, v, 3, **options))
 
 

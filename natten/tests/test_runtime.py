@@ -7,7 +7,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import assert_same_bits, bind, internal, load_copy, random_inputs, with_gradients
+from common.loading import internal, load_copy
+from support import assert_same_bits, bind, random_inputs, with_gradients
 
 WINDOWS = [7, 47]  # without tensor maps in the forward pass, and with them
 
@@ -115,7 +116,7 @@ def test_a_call_sees_the_results_of_the_one_before(kernel, window):
 @pytest.mark.gpu
 def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monkeypatch):
     fresh = load_copy(Path(kernel.__file__).parent, tmp_path, "_natten_indirect")
-    monkeypatch.setattr(internal(fresh, "_launcher").Launcher, "go_direct", lambda self: self.changed)
+    monkeypatch.setattr(internal(fresh, "_common.launcher").Launcher, "go_direct", lambda self, route: route.changed)
     _, run = step(kernel, 47)
     with pytest.warns(RuntimeWarning, match="cannot launch kernels directly") as caught:
         results = [run(fresh) for _ in range(3)]
@@ -124,7 +125,9 @@ def test_a_broken_direct_route_warns_once_and_stays_right(kernel, tmp_path, monk
 
 
 def test_a_probe_without_memory_is_tried_again(kernel, triton_device, tmp_path, monkeypatch, recwarn):
-    launcher = internal(load_copy(Path(kernel.__file__).parent, tmp_path, f"_natten_{triton_device}_full"), "_launcher")
+    launcher = internal(
+        load_copy(Path(kernel.__file__).parent, tmp_path, f"_natten_{triton_device}_full"), "_common.launcher"
+    )
     with monkeypatch.context() as full:
         full.setattr(torch, "zeros", Mock(side_effect=torch.OutOfMemoryError))
         assert not launcher.direct_route_works() and not launcher.direct_route_works()

@@ -7,10 +7,11 @@ from itertools import accumulate, combinations, pairwise, product
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import Cluster, error_of, moved, traffic
+from common.cluster import Cluster, error_of, moved, traffic
+from common.loading import internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import internal, random_inputs, reference, seeded_like
+from support import random_inputs, reference, seeded_like
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
@@ -184,7 +185,7 @@ def test_hard_cuts(cluster, device):
 
 
 def test_every_small_patch_has_the_windows_of_the_whole_axis(kernel):
-    patch_of, make_axis = internal(kernel, "_slabs").patch_of, internal(kernel, "_problem").Axis
+    patch_of, make_axis = internal(kernel, "_sharded.slabs").patch_of, internal(kernel, "_call.arguments").Axis
     for window, stride, gap, kind, spare in product((2, 3, 4), (1, 2, 3), (1, 2, 3), range(3), (0, 1, 6)):
         total, axis = window * gap + spare, make_axis(window, stride, gap, kind == 1, kind == 2)
         if stride > window or (axis.circular and stride > 1 and total % (stride * gap)):

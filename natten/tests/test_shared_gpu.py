@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from busy_gpu import disturbed_runs
+from common.busy_gpu import disturbed_runs
 from support import bind, random_inputs, with_gradients
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, bind, internal, load_copy, random_inputs, with_gradients
+from common.loading import internal, load_copy
+from support import assert_same_bits, bind, random_inputs, with_gradients
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -90,7 +91,7 @@ def test_tracers_record_the_call(kernel, device, trace):
     traced_on, x = torch.randn(2, 1, 9, 16, device=device)
     assert_same_bits(trace(module, traced_on)(x), module(x))
     # Inference that has already run eagerly, and has a guard.
-    internal(kernel, "_calls").known.clear()
+    internal(kernel, "_common.prepared").known.clear()
     expected = module.requires_grad_(False)(x)
     traced = trace(module, traced_on)
     assert "natten" in str(getattr(traced, "inlined_graph", traced.graph))

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from cases import VIEWS
+from common.loading import forget_calls, internal, load_copy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, internal, load_copy, reference, with_gradients
+from support import DTYPES, assert_same_bits, reference, with_gradients
 from torch.autograd import forward_ad
 
 LONGEST = {1: 150, 2: 21, 3: 8}
@@ -125,7 +126,7 @@ def test_views_equal_copies(kernel, triton_device, name):
 
 def test_wide_offsets(kernel, triton_device, monkeypatch):
     monkeypatch.setattr(internal(kernel, "_unfused.launch"), "NEAR", 0)
-    monkeypatch.setattr(internal(kernel, "_calls"), "known", {})
+    forget_calls(kernel, monkeypatch.setattr)
     check(kernel, operands(triton_device, (5, 6), (3, 3)), (3, 3))
 
 

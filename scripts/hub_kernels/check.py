@@ -15,6 +15,7 @@ from pathlib import Path
 from .build import build, loadable_backends
 from .errors import ToolError
 from .project import Project
+from .sync import stale_copies
 from .variant import COMPILED_FROM, read_metadata
 
 EDITION = 5
@@ -197,7 +198,14 @@ SOURCE_CHECKS: dict[str, Callable[[Project], Iterator[str]]] = {
     "imports": check_imports,
     "op names": check_op_names,
 }
-CHECKS = {**SOURCE_CHECKS, "ABI": check_abi, "load": check_load}
+
+
+def check_copies(project: Project) -> Iterator[str]:
+    for path, _ in stale_copies(project.path.parent, within=project.path):
+        yield f"{path.relative_to(project.path)} differs from common/: make the change there, and run `sync`"
+
+
+CHECKS = {**SOURCE_CHECKS, "copies": check_copies, "ABI": check_abi, "load": check_load}
 
 
 def _builds(project: Project) -> dict[str, Path | ToolError]:

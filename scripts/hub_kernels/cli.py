@@ -12,6 +12,7 @@ from .build import build as build_kernel
 from .check import CHECKS
 from .errors import ToolError
 from .library import build_library, declared_namespace
+from .sync import sync as sync_copies
 
 app = typer.Typer(
     help="Build, check, test, benchmark and publish Hub kernels.",
@@ -102,7 +103,7 @@ def build(
 
 @app.command()
 def check(kernels: Kernels = None) -> None:
-    """Check the Hub's rules: config, layout, imports, op names, ABI and loading."""
+    """Check the Hub's rules: config, layout, imports, op names, copies of common/, ABI and loading."""
     failed = False
     for kernel in project.find(kernels or ()):
         for name, run in CHECKS.items():
@@ -112,6 +113,16 @@ def check(kernels: Kernels = None) -> None:
             for finding in findings:
                 typer.echo(f"  {finding}")
     raise typer.Exit(int(failed))
+
+
+@app.command()
+def sync() -> None:
+    """Copy common/ into the kernels that use it, and list the copies that changed."""
+    root = project.root()
+    if not (root / "common").is_dir():
+        raise ToolError(f"{root} has no common/ to copy from: run this in a checkout")
+    for path in sync_copies(root):
+        typer.echo(path.relative_to(root))
 
 
 @app.command()

@@ -151,21 +151,3 @@ def test_the_lock_covers_the_dependencies_by_name_and_version():
     wanted = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted += [line for line in (REPO / "requirements/constraints.txt").read_text().splitlines() if line[0] != "#"]
     assert [r.name for r in map(Requirement, wanted) if locked[r.name] not in r.specifier] == []
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        *(f"torch-ext/KERNEL/_hopper/{name}.py" for name in ("rings", "softmax", "forward", "backward")),
-        "torch-ext/KERNEL/_ranks.py",
-        "torch-ext/KERNEL/_device/packing.py",
-        "tests/barriers.py",
-        "tests/busy_gpu.py",
-        "tests/cluster.py",
-        "tests/quick_interpreter.py",
-    ],
-)
-def test_hydra_and_natten_have_the_same_copy(path):
-    """Each kernel stands alone, so it has its own."""
-    ours, theirs = (REPO / kernel / path.replace("KERNEL", kernel) for kernel in ("hydra", "natten"))
-    assert ours.read_text() == theirs.read_text()

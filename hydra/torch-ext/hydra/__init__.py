@@ -3,14 +3,16 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _flash, layers
-from ._api import hydra, merge_states, transformers_cache
-from ._flash import flash_attn_func, flash_attn_with_kvcache
+from . import layers
+from ._api import flash as _flash
+from ._api.attention import hydra, merge_states
+from ._api.flash import flash_attn_func, flash_attn_with_kvcache
 from ._resident.cache import ResidentCache
-from ._sharded import sharded_decode
+from ._sharded.decode import sharded_decode
+from ._transformers import transformers_cache
 
 if TYPE_CHECKING:
-    from ._flash import flash_attn_varlen_func
+    from ._api.flash import flash_attn_varlen_func
 
 __all__ = [
     "ResidentCache",

@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from ._api import hydra
+from ._api.attention import hydra
 
 
 class CausalAttention(nn.Module):

@@ -12,7 +12,7 @@ from ._capabilities import (
     has_half,
     has_tf32_gemm,
 )
-from ._sharded import sharded_na
+from ._sharded.attention import sharded_na
 from .context import (
     allow_flex_compile,
     allow_flex_compile_backprop,

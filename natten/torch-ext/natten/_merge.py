@@ -8,24 +8,19 @@ from itertools import repeat
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import _calls, _cpu
-from ._calls import plain, recorded
-from ._checks import check_dense, check_supported
-
-# The fused kernel is unrolled over the branches.
-MAX_FUSED_BRANCHES = 16
+from . import _cpu
+from ._call.checks import check_dense, check_supported
+from ._common.torch_state import in_forward_mode, is_transforming, needs_gradients, needs_operator, refuse_freed
+from ._route import calls
 
 
 def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     _check(outputs, lses)
     if _fusable(outputs, lses):
-        from . import _launch_merge  # imports Triton
-
-        _calls.refuse_freed(repeat("outputs"), outputs)
-        _calls.refuse_freed(repeat("lse_tensors"), lses)
-        return _launch_merge.merge(outputs, lses)
+        refuse_freed(zip(repeat("outputs"), outputs))
+        refuse_freed(zip(repeat("lse_tensors"), lses))
+        return calls.backend(outputs[0]).merge(outputs, lses)
     dtype = _cpu.working_dtype(outputs[0])
     stacked = torch.stack([lse.to(dtype) for lse in lses])
     empty = stacked == -math.inf
@@ -40,13 +35,10 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
 
 def _fusable(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
     """Derivatives of any order and mode come from torch's operators, which a compiler fuses by itself."""
-    if recorded() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    tensors = *outputs, *lses
+    if needs_operator(tensors) or in_forward_mode() or is_transforming() or needs_gradients(tensors):
         return False
-    return (
-        len(outputs) <= MAX_FUSED_BRANCHES
-        and all(plain(x) and not (x.requires_grad and torch.is_grad_enabled()) for x in (*outputs, *lses))
-        and _calls.backend(outputs[0]) is not _cpu
-    )
+    return calls.backend(outputs[0]) is not _cpu
 
 
 def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import functional
-from ._checks import check_window
+from ._call.arguments import Axis
+from ._call.checks import check_window
 from ._module_legacy import with_depth
-from ._problem import Axis
 
 
 def forward(module: Any, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
-from ._problem import Axis
+from ._call.arguments import Axis
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 

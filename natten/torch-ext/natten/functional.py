@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _merge, _packing
-from ._checks import Flags, Sizes, check_attention, check_neighborhood
-from ._dispatch import attend
+from . import _merge
+from ._call import packing
+from ._call.arguments import Inputs
+from ._call.checks import Flags, Sizes, check_attention, check_neighborhood
+from ._route.dispatch import attend
 from ._unfused.functions import (
     na1d_av,
     na1d_qk,
@@ -113,10 +115,10 @@ def neighborhood_attention_generic(
     Returns:
         A contiguous `[B, *grid, H, Dv]`, or `(output, lse)`. Both are differentiable once.
     """
-    tensors = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None
+    inputs = Inputs(query, key, value, additional_keys, additional_values, rpb, key_padding_mask)
     settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
-    results = attend(check_neighborhood, tensors, settings, return_lse)
-    return results[:2] if return_lse else results[0]
+    out, lse, _ = attend(check_neighborhood, inputs, settings, return_lse)
+    return (out, lse) if return_lse else out
 
 
 # As in NATTEN, the number of axes comes from the tensors, not from the name.
@@ -167,12 +169,13 @@ def attention(
     Returns:
         A contiguous `[B, Nq, H, Dv]`, or `(output, lse)`.
     """
-    offsets = _packing.offsets(
+    cu_seqlens_q, cu_seqlens_k = packing.offsets(
         query, key, (seqlens_Q, seqlens_KV), (cumulative_seqlen_Q, cumulative_seqlen_KV), (max_seqlen_Q, max_seqlen_KV)
     )
     settings = is_causal, scale, backend, kernel_schedule
-    results = attend(check_attention, (query, key, value, None, None, None, None, *offsets), settings, return_lse)
-    return results[:2] if return_lse else results[0]
+    inputs = Inputs(query, key, value, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    out, lse, _ = attend(check_attention, inputs, settings, return_lse)
+    return (out, lse) if return_lse else out
 
 
 def merge_attentions(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _module_forward
-from ._checks import Flags, Sizes, check_window
+from ._call.checks import Flags, Sizes, check_window
 from ._module_legacy import Legacy, check_saved_bias, read_keywords, warns_of_positional_stride, with_depth
 
 __all__ = ["NeighborhoodAttention1D", "NeighborhoodAttention2D", "NeighborhoodAttention3D"]

@@ -10,16 +10,17 @@ class Scale(NamedTuple):
     """A number, times a tensor's entry if there is a tensor."""
 
     number: tl.tensor
-    tensor: tl.tensor
-    b: tl.tensor
-    h: tl.tensor
+    pointer: tl.tensor
+    stride_batch: tl.tensor
+    stride_head: tl.tensor
 
 
 @triton.jit
 def scale_at(scale: Scale, row: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
     value = scale.number
-    if scale.tensor is not None:
-        value *= tl.load(scale.tensor + row.to(tl.int64) * scale.b + kv_head.to(tl.int64) * scale.h).to(tl.float32)
+    if scale.pointer is not None:
+        entry = scale.pointer + row.to(tl.int64) * scale.stride_batch + kv_head.to(tl.int64) * scale.stride_head
+        value *= tl.load(entry).to(tl.float32)
     return value
 
 

@@ -16,10 +16,10 @@ SECTION = tl.constexpr(8)
 
 
 class Mask(NamedTuple):
-    behind: tl.tensor
-    ahead: tl.tensor
-    pinned: tl.tensor
-    pinned_ahead: tl.tensor  # the pinned keys that are seen even from before them
+    window_left: tl.tensor
+    window_right: tl.tensor
+    sink_tokens: tl.tensor
+    sink_tokens_ahead: tl.tensor  # the pinned keys that are seen even from before them
 
 
 class Rows(NamedTuple):
@@ -69,10 +69,10 @@ def tile_at(
 @triton.jit
 def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """`tile_at` for tiles that pack a KV head's group."""
-    if V.one_tile and batch.q_starts is None:
+    if V.one_tile and batch.cu_seqlens_q is None:
         return item // kv_heads, item % kv_heads, item * 0
     else:
-        return tile_at(item, batch.q_starts, batch.size, batch.tokens, kv_heads, SECTION, V.group, V.block_m, True)
+        return tile_at(item, batch.cu_seqlens_q, batch.size, batch.tokens, kv_heads, SECTION, V.group, V.block_m, True)
 
 
 @triton.jit
@@ -88,17 +88,17 @@ def rows_of(
 def query_sight(sequence: Sequence, query: tl.tensor, mask: Mask) -> tl.tuple:
     """A query sees the keys below `stop` that are pinned or at least `start`."""
     position = sequence.origin + query
-    start = tl.maximum(position - mask.behind, 0)
-    stop = tl.minimum(tl.maximum(position + mask.ahead + 1, mask.pinned_ahead), sequence.length)
+    start = tl.maximum(position - mask.window_left, 0)
+    stop = tl.minimum(tl.maximum(position + mask.window_right + 1, mask.sink_tokens_ahead), sequence.length)
     return start, stop
 
 
 @triton.jit
 def key_sight(sequence: Sequence, key: tl.tensor, mask: Mask) -> tl.tuple:
     """The queries from `start` to before `stop` see a key."""
-    start = tl.where(key < mask.pinned_ahead, 0, tl.maximum(key - sequence.origin - mask.ahead, 0))
-    stop = tl.minimum(key - sequence.origin + mask.behind + 1, sequence.queries)
-    stop = tl.where(key < mask.pinned, sequence.queries, stop)
+    start = tl.where(key < mask.sink_tokens_ahead, 0, tl.maximum(key - sequence.origin - mask.window_right, 0))
+    stop = tl.minimum(key - sequence.origin + mask.window_left + 1, sequence.queries)
+    stop = tl.where(key < mask.sink_tokens, sequence.queries, stop)
     seen = (key < sequence.length) & (start < stop)
     return tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0)
 
@@ -108,7 +108,7 @@ def reach_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, 
     """Of the rows from `first` to before `stop`."""
     any_start, all_stop = query_sight(sequence, first // V.group, mask)
     all_start, any_stop = query_sight(sequence, (stop - 1) // V.group, mask)
-    gap = tl.maximum(any_start - mask.pinned, 0)
+    gap = tl.maximum(any_start - mask.sink_tokens, 0)
     slots, unwanted = tl.maximum(any_stop - gap, 0), gap * 0
     if V.page_size:
         unwanted = (sequence.first_key + gap) % V.edge_n
@@ -119,8 +119,8 @@ def reach_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, 
 @triton.jit
 def key_at(slot: tl.tensor, reach: Reach, mask: Mask, V: tl.constexpr) -> tl.tensor:
     key = slot + reach.gap
-    if V.pinned:
-        key = tl.where(slot < mask.pinned, slot, key)
+    if V.has_sink_tokens:
+        key = tl.where(slot < mask.sink_tokens, slot, key)
     return key
 
 

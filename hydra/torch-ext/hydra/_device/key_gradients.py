@@ -12,42 +12,67 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import LOG2E, dot, narrow
 from .geometry import SECTION, Mask, key_sight, tile_at, whole_tiles
-from .memory import address, heads_first_index, inside, load_rows, result_rows, view
-from .numerics import LOG2E, dot, narrow
-from .query_gradients import score_gradients
+from .memory import (
+    ResultShape,
+    View,
+    address,
+    aligned,
+    heads_first_index,
+    inside,
+    load_rows,
+    result_index,
+    row_pointers,
+)
+from .scores import Positions, Scoring, hide, products_of, score, score_gradients
 from .sequences import Batch, Sequence, sequence_at
-from .softmax import score
-from .specialisation import specialised_on
-from .sweep import Source, Tile, fetch
+from .tiles import Source, Tile, fetch
 
 
 class Operands(NamedTuple):
+    """The block's keys, and the tensors that they sweep over."""
+
+    sequence: Sequence
+    key: tl.tensor  # Each key's position in the sequence.
     k: tl.tensor
     v: tl.tensor
     q: Source
-    d_out: Source
+    grad_out: Source
     stats: tl.tensor
     pairs: tl.tensor
-    shape: tl.tuple
-    gain: tl.tensor
-    unit: tl.tensor
+    shape: ResultShape
+    scoring: Scoring
 
 
 @triton.jit
 def accumulate(
-    sums: tl.tuple, given: Operands, queries: Tile, visible: tl.tensor, WHOLE: tl.constexpr, BASES: tl.constexpr,
+    sums: tl.tuple,
+    given: Operands,
+    queries: Tile,
+    visible: tl.tensor,
+    WHOLE: tl.constexpr,
+    BASES: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    dk, dv = sums
-    index = heads_first_index(queries.holder, queries.head, queries.first, given.shape)
-    q = fetch(given.q, queries, given.k.dtype, WHOLE, V)
+) -> tl.tuple:
+    grad_k, grad_v = sums
+    sequence = given.sequence
+    positions = Positions(
+        batch=sequence.row,
+        head=queries.head,
+        query=(sequence.origin + queries.first - sequence.first_query + queries.offset)[None, :],
+        key=given.key[:, None],
+        visible=visible,
+    )
+    index = heads_first_index(queries.outer, queries.head, queries.first, given.shape)
+    q = fetch(given.q, queries, given.k.dtype, WHOLE, V.qk, V)
     if BASES and V.precision == "bf16x6":  # Huge scores need the forward pass's bits, and its parts add up in order.
-        scores = score(q, given.k, given.gain, V).T
+        products = products_of(q, given.k, V).T
     else:
-        scores = score(given.k, q, given.gain, V)
-    d_out = fetch(given.d_out, queries, q.dtype, WHOLE, V)
-    d_weights = dot(given.v, d_out.T, None, V.precision)
+        products = products_of(given.k, q, V)
+    scores = score(products, given.scoring, positions, False, V)
+    grad_out = fetch(given.grad_out, queries, q.dtype, WHOLE, V.v, V)
+    grad_weights = products_of(given.v, grad_out, V)
     pair = tl.load(given.pairs + index + queries.offset, queries.present, 0)  # One load costs half as much as two.
     shift, delta = (
         pair.to(tl.int32).to(tl.float32, bitcast=True),
@@ -58,12 +83,12 @@ def accumulate(
         stats = given.stats + 2 * (index + queries.offset)
         relative -= tl.load(stats, queries.present, 0.0)[None, :]
         shift = tl.load(stats + 1, queries.present, 0.0)
-    weights = tl.exp2(relative * (given.unit * LOG2E) + shift[None, :])
-    d_scores = score_gradients(scores, weights, d_weights, delta[None, :], V)
-    if visible is not None:
-        weights, d_scores = tl.where(visible, weights, 0.0), tl.where(visible, d_scores, 0.0)
-    dv = dot(narrow(weights, q.dtype), d_out, dv, V.precision)
-    return dot(narrow(d_scores, q.dtype), q, dk, V.precision), dv
+    weights = tl.exp2(relative * (given.scoring.score_scale * LOG2E) + shift[None, :])
+    grad_scores = score_gradients(scores, weights, grad_weights, delta[None, :], V)
+    weights = hide(weights, positions, 0.0)
+    grad_scores = hide(grad_scores, positions, 0.0)
+    grad_v = dot(narrow(weights, q.dtype), grad_out, grad_v, V.precision)
+    return dot(narrow(grad_scores, q.dtype), q, grad_k, V.precision), grad_v
 
 
 @triton.jit
@@ -79,44 +104,55 @@ def add_edge(
     return accumulate(sums, given, queries, visible, False, BASES, V)
 
 
-@specialised_on("q", "k", "v", "d_out", "dk", "dv", "q_boxes", "d_out_boxes")
+@triton.jit
 def hydra_key_gradients(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, stats: tl.tensor, pairs: tl.tensor,
-    lengths: tl.tensor, q_starts: tl.tensor, k_starts: tl.tensor,
-    dk: tl.tensor, dv: tl.tensor,
-    q_boxes: tl.tensor_descriptor, d_out_boxes: tl.tensor_descriptor,
-    q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, q_d: tl.int64,
-    k_b: tl.int64, k_h: tl.int64, k_t: tl.int64, k_d: tl.int64,
-    v_b: tl.int64, v_h: tl.int64, v_t: tl.int64, v_d: tl.int64,
-    o_b: tl.int64, o_h: tl.int64, o_t: tl.int64, o_d: tl.int64,
-    lengths_stride: tl.int64, keys: tl.int32, size: tl.int32, kv_heads: tl.int32, tokens: tl.int32,
-    behind: tl.int32, ahead: tl.int32, pinned: tl.int32, pinned_ahead: tl.int32,
-    gain: tl.float32, unit: tl.float32,
+    q: View,
+    k: View,
+    v: View,
+    grad_out: View,
+    q_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    stats: tl.tensor,
+    pairs: tl.tensor,
+    grad_k: tl.tensor,
+    grad_v: tl.tensor,
+    batch: Batch,
+    mask: Mask,
+    scoring: Scoring,
+    kv_heads: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
-    """A block sums over `V.members` of a KV head's query heads. With fewer than all, `dk` and `dv` have more heads."""
-    batch = Batch(lengths, None, None, None, q_starts, k_starts, lengths_stride, 0, size, tokens, keys, 0, 0, 0)
+) -> None:
+    """A block sums over `V.members` of a KV head's query heads. With fewer than all, the results have more heads."""
+    tl.static_assert(V.group % V.members == 0, "teams must divide a group evenly")
     teams = kv_heads * (V.group // V.members)
-    row, team, tile = tile_at(tl.program_id(0), k_starts, size, keys, teams, SECTION, 1, V.block_m, False)
+    row, team, tile = tile_at(
+        tl.program_id(0), batch.cu_seqlens_k, batch.size, batch.keys, teams, SECTION, 1, V.block_m, False
+    )
     sequence, kv_head = sequence_at(batch, row, V), team * V.members // V.group
-    owned = keys  # Slots past a row's length get zeros.
-    if q_starts is not None:
+    owned = batch.keys  # Slots past a row's length get zeros.
+    if batch.cu_seqlens_q is not None:
         owned = sequence.length
         if tile < 0 or tile * V.block_m >= owned:
             return
 
     key = tile * V.block_m + tl.arange(0, V.block_m)
-    start, stop = key_sight(sequence, key, Mask(behind, ahead, pinned, pinned_ahead))
+    start, stop = key_sight(sequence, key, mask)
     token, seen = sequence.first_key + key, start < stop
-    k_view, v_view = view(k, k_b, k_h, k_t, k_d, V.kv_aligned), view(v, v_b, v_h, v_t, v_d, V.kv_aligned)
+    k_view = aligned(k, V.kv_aligned)
+    v_view = aligned(v, V.kv_aligned)
     given = Operands(
-        load_rows(k_view, address(k_view, sequence.cache_row, kv_head, token), seen, V),
-        load_rows(v_view, address(v_view, sequence.cache_row, kv_head, token), seen, V),
-        Source(view(q, q_b, q_h, q_t, q_d, V.q_aligned), q_boxes),
-        Source(view(d_out, o_b, o_h, o_t, o_d, V.q_aligned), d_out_boxes),
-        stats, pairs.to(tl.pointer_type(tl.int64)), (kv_heads * V.group, tokens), gain, unit,
-    )  # fmt: skip
-    sums = tl.zeros((V.block_m, V.block_d), tl.float32), tl.zeros((V.block_m, V.block_d), tl.float32)
+        sequence=sequence,
+        key=key,
+        k=load_rows(k_view, address(k_view, sequence.cache_row, kv_head, token), seen, V.qk),
+        v=load_rows(v_view, address(v_view, sequence.cache_row, kv_head, token), seen, V.v),
+        q=Source(aligned(q, V.q_aligned), q_desc),
+        grad_out=Source(aligned(grad_out, V.q_aligned), grad_out_desc),
+        stats=stats,
+        pairs=pairs.to(tl.pointer_type(tl.int64)),
+        shape=ResultShape(heads=kv_heads * V.group, tokens=batch.tokens),
+        scoring=scoring,
+    )
+    sums = tl.zeros((V.block_m, V.qk.tile), tl.float32), tl.zeros((V.block_m, V.v.tile), tl.float32)
 
     low, high = tl.min(start), tl.max(stop)
     before, skipped = 0, 0
@@ -145,7 +181,10 @@ def hydra_key_gradients(
             own_query = low + own_edge * V.edge_n
             sums = add_edge(sums, given, sequence, own_head, own_query, (start, stop, high), True, V)
 
-    shape, wanted = (teams, keys), inside(key < owned, V)
-    k_sum, v_sum = narrow(sums[0] * (gain * unit), dk.dtype.element_ty), narrow(sums[1], dv.dtype.element_ty)
-    tl.store(result_rows(dk, sequence.cache_row, team, token, shape, V), k_sum, wanted)
-    tl.store(result_rows(dv, sequence.cache_row, team, token, shape, V), v_sum, wanted)
+    k_wanted = inside(key < owned, V.qk)
+    v_wanted = inside(key < owned, V.v)
+    k_sum = narrow(sums[0] * (scoring.prescale * scoring.score_scale), grad_k.dtype.element_ty)
+    v_sum = narrow(sums[1], grad_v.dtype.element_ty)
+    place = result_index(sequence.cache_row, team, token, ResultShape(heads=teams, tokens=batch.keys), V)
+    tl.store(row_pointers(grad_k, place, V.qk), k_sum, k_wanted)
+    tl.store(row_pointers(grad_v, place, V.v), v_sum, v_wanted)

@@ -10,22 +10,22 @@ import triton.language as tl
 
 
 class Batch(NamedTuple):
-    """An index tensor that the call lacks is None. *Holders* are the cache's first dim: its rows, or its pages."""
+    """The sizes of a call, and its index tensors. A tensor that the call lacks is None."""
 
-    lengths: tl.tensor
-    table: tl.tensor
-    cache_rows: tl.tensor
-    leftpad: tl.tensor
-    q_starts: tl.tensor
-    k_starts: tl.tensor
-    lengths_stride: tl.tensor
-    table_stride: tl.tensor
     size: tl.tensor
-    tokens: tl.tensor  # along q's token dim
-    keys: tl.tensor  # along k's, or in a row of the table
-    cache_size: tl.tensor  # the rows that `cache_rows` may name
-    holders: tl.tensor
-    appended: tl.tensor
+    tokens: tl.tensor  # The length of q's token dim.
+    keys: tl.tensor  # The length of k's, or the tokens in a row of the block table.
+    cache_batch: tl.tensor  # The rows that `cache_batch_idx` may name.
+    num_pages: tl.tensor
+    appended: tl.tensor  # The tokens that this call adds to each sequence.
+    kv_lengths: tl.tensor
+    lengths_stride: tl.tensor
+    block_table: tl.tensor
+    table_stride: tl.tensor
+    cache_batch_idx: tl.tensor
+    cache_leftpad: tl.tensor
+    cu_seqlens_q: tl.tensor
+    cu_seqlens_k: tl.tensor
 
 
 class Sequence(NamedTuple):
@@ -43,14 +43,14 @@ class Lost(NamedTuple):
     """`[batch, tokens]` flags, or None: the queries that would see a token for which the cache had no room."""
 
     flags: tl.tensor
-    b: tl.tensor
-    t: tl.tensor
+    stride_batch: tl.tensor
+    stride_token: tl.tensor
 
 
 @triton.jit
 def spoiler(lost: Lost, row: tl.tensor, query: tl.tensor, live: tl.tensor) -> tl.tensor:
     """NaN for such a query, and 0 for the others. Added to a sum of weights, it reaches the output and the lse."""
-    flag = tl.load(lost.flags + row.to(tl.int64) * lost.b + query.to(tl.int64) * lost.t, live, 0)
+    flag = tl.load(lost.flags + row.to(tl.int64) * lost.stride_batch + query.to(tl.int64) * lost.stride_token, live, 0)
     return tl.where(flag != 0, float("nan"), 0.0)
 
 
@@ -62,7 +62,7 @@ def read(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit
 def cached_keys(batch: Batch, row: tl.tensor) -> tl.tensor:
     """Before this call's new ones, and with the left padding."""
-    return read(batch.lengths + row.to(tl.int64) * batch.lengths_stride, 0, batch.keys)
+    return read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, 0, batch.keys)
 
 
 @triton.jit
@@ -71,37 +71,37 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     zero = row * 0
     outer, first_query, queries = row, zero, zero + batch.tokens
     cache_row, first_key, end = row, zero, zero + batch.keys
-    if batch.q_starts is not None:
-        outer, first_query = zero, read(batch.q_starts + row, 0, batch.tokens)
-        queries = read(batch.q_starts + row + 1, first_query, batch.tokens) - first_query
+    if batch.cu_seqlens_q is not None:
+        outer, first_query = zero, read(batch.cu_seqlens_q + row, 0, batch.tokens)
+        queries = read(batch.cu_seqlens_q + row + 1, first_query, batch.tokens) - first_query
         if V.page_size:
-            end = read(batch.k_starts + row + 1, 0, 2**31 - 1) - read(batch.k_starts + row, 0, 2**31 - 1)
+            end = read(batch.cu_seqlens_k + row + 1, 0, 2**31 - 1) - read(batch.cu_seqlens_k + row, 0, 2**31 - 1)
             end = tl.minimum(end, batch.keys)
         else:
-            cache_row, first_key = zero, read(batch.k_starts + row, 0, batch.keys)
-            end = read(batch.k_starts + row + 1, first_key, batch.keys)
-    if batch.lengths is not None:
+            cache_row, first_key = zero, read(batch.cu_seqlens_k + row, 0, batch.keys)
+            end = read(batch.cu_seqlens_k + row + 1, first_key, batch.keys)
+    if batch.kv_lengths is not None:
         end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
-    if batch.leftpad is not None:
-        first_key = read(batch.leftpad + row, 0, batch.keys)
+    if batch.cache_leftpad is not None:
+        first_key = read(batch.cache_leftpad + row, 0, batch.keys)
     length = end - first_key
     if V.indirect:
         length = tl.maximum(tl.minimum(end, batch.keys) - first_key, 0)
-    if batch.cache_rows is not None:
-        cache_row = read(batch.cache_rows + row, -1, batch.cache_size)
-        length = tl.where((cache_row >= 0) & (cache_row < batch.cache_size), length, 0)
+    if batch.cache_batch_idx is not None:
+        cache_row = read(batch.cache_batch_idx + row, -1, batch.cache_batch)
+        length = tl.where((cache_row >= 0) & (cache_row < batch.cache_batch), length, 0)
     return Sequence(row, outer, first_query, queries, cache_row, first_key, length, end - first_key - queries)
 
 
 @triton.jit
 def entry_at(batch: Batch, cache_row: tl.tensor, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Of the table, or -1 where it is not wanted."""
-    return tl.load(batch.table + cache_row.to(tl.int64) * batch.table_stride + column, wanted, -1)
+    return tl.load(batch.block_table + cache_row.to(tl.int64) * batch.table_stride + column, wanted, -1)
 
 
 @triton.jit
 def is_page(batch: Batch, entry: tl.tensor) -> tl.tensor:
-    return (entry >= 0) & (entry < batch.holders)
+    return (entry >= 0) & (entry < batch.num_pages)
 
 
 @triton.jit

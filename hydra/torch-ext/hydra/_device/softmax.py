@@ -13,20 +13,28 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import HUGE, LOG2E, NEG_INF, dot, finite_or_zero, narrow
 from .geometry import Rows
-from .memory import heads_first_index, inside, result_rows
-from .numerics import HUGE, LOG2E, NEG_INF, dot, finite_or_zero, narrow, tanh
-from .sweep import Tile, fetch
+from .memory import ResultShape, heads_first_index, inside, result_index, row_pointers
+from .scores import Positions, Scoring, products_of, score
+from .tiles import Source, Tile, fetch
 
 
 class Results(NamedTuple):
     out: tl.tensor
     lse: tl.tensor
     stats: tl.tensor
-    sinks: tl.tensor
+    sink_logits: tl.tensor
     sinks_stride: tl.tensor
-    shape: tl.tuple  # heads and tokens
-    unit: tl.tensor
+    shape: ResultShape
+    score_scale: tl.tensor
+
+
+class Operands(NamedTuple):
+    q: tl.tensor
+    k: Source
+    v: Source
+    scoring: Scoring
 
 
 @triton.jit
@@ -35,30 +43,18 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def score(a: tl.tensor, b: tl.tensor, gain: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Scores in multiples of `unit`, which must be positive; `gain` carries what `unit` cannot."""
-    scores = dot(a, b.T, None, V.precision)
-    if V.gain:
-        scores = tl.fma(scores, gain, 0.0)  # A product could fuse with a later sum, and round differently there.
-    if V.softcap:
-        scores = tanh(scores)
-    return scores
-
-
-@triton.jit
 def absorb(
-    state: tl.tuple, operands: tl.tuple, keys: Tile, visible: tl.tensor, WHOLE: tl.constexpr, V: tl.constexpr
+    state: tl.tuple, operands: Operands, keys: Tile, positions: Positions, WHOLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     acc, top, total = state
-    q, gain, unit = operands[0], operands[3], operands[4]
-    scores = score(q, fetch(operands[1], keys, q.dtype, WHOLE, V), gain, V)
-    if visible is not None:
-        scores = tl.where(visible, scores, NEG_INF)
-    v = fetch(operands[2], keys, q.dtype, WHOLE, V)
+    score_scale = operands.scoring.score_scale
+    k = fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V)
+    scores = score(products_of(operands.q, k, V), operands.scoring, positions, True, V)
+    v = fetch(operands.v, keys, operands.q.dtype, WHOLE, V.v, V)
     new_top = tl.maximum(top, tl.max(scores, 1))
     base = finite_or_zero(new_top)
-    decay = tl.exp2((top - base) * (unit * LOG2E))
-    weights = tl.exp2((scores - base[:, None]) * (unit * LOG2E))
+    decay = tl.exp2((top - base) * (score_scale * LOG2E))
+    weights = tl.exp2((scores - base[:, None]) * (score_scale * LOG2E))
     total = total * decay + tl.sum(weights, 1)
     return dot(narrow(weights, v.dtype), v, acc * decay[:, None], V.precision), new_top, total
 
@@ -86,7 +82,7 @@ def write_summaries(
     if results.lse is not None:
         tl.store(results.lse + index, lse, live)
     if results.stats is not None:
-        huge = (tl.abs(top * (results.unit * LOG2E)) >= HUGE) & (top != NEG_INF)
+        huge = (tl.abs(top * (results.score_scale * LOG2E)) >= HUGE) & (top != NEG_INF)
         shift = tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2E)
         tl.store(results.stats + 2 * index, tl.where(huge, top, 0.0), live)
         tl.store(results.stats + 2 * index + 1, tl.where(huge, tl.log2(factor), shift), live)
@@ -97,10 +93,11 @@ def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> No
     """Write the output, the lse and the stats."""
     acc, top, total = state
     sink = None
-    if results.sinks is not None:
-        sink = tl.load(results.sinks + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
-    factor, lse = normalise(top * results.unit, total, sink)
+    if results.sink_logits is not None:
+        sink = tl.load(results.sink_logits + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
+    factor, lse = normalise(top * results.score_scale, total, sink)
     value = narrow(acc * factor[:, None], results.out.dtype.element_ty)
-    tl.store(result_rows(results.out, rows.outer, rows.head, rows.token, results.shape, V), value, inside(rows.live, V))
+    place = result_index(rows.outer, rows.head, rows.token, results.shape, V)
+    tl.store(row_pointers(results.out, place, V.v), value, inside(rows.live, V.v))
     index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
     write_summaries(results, index, rows.live, top, factor, lse)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import LOG2E, NEG_INF, finite_or_zero
+from .._common.device.ptx import follow_previous_kernel
 from .geometry import Rows, rows_of
-from .memory import follow_previous_kernel, inside
-from .numerics import LOG2E, NEG_INF, finite_or_zero
+from .memory import inside
 from .sequences import Sequence
 from .softmax import Results, empty_state, finish
-from .specialisation import specialised_on
 
 
 class Scratch(NamedTuple):
@@ -38,9 +38,9 @@ def cell_of(scratch: Scratch, row: tl.tensor, split: tl.tensor) -> tl.tensor:
 def save_split(state: tl.tuple, scratch: Scratch, split: tl.tensor, rows: Rows, V: tl.constexpr) -> None:
     acc, top, total = state
     cell = cell_of(scratch, rows.number, split)
-    tl.store(scratch.partials + cell[:, None] * V.head_dim + tl.arange(0, V.block_d), acc, inside(rows.live, V))
-    tl.store(scratch.partials + scratch.cells * V.head_dim + cell, top, rows.live)
-    tl.store(scratch.partials + scratch.cells * (V.head_dim + 1) + cell, total, rows.live)
+    tl.store(scratch.partials + cell[:, None] * V.v.size + tl.arange(0, V.v.tile), acc, inside(rows.live, V.v))
+    tl.store(scratch.partials + scratch.cells * V.v.size + cell, top, rows.live)
+    tl.store(scratch.partials + scratch.cells * (V.v.size + 1) + cell, total, rows.live)
 
 
 @triton.jit
@@ -59,48 +59,41 @@ def merge_if_last(
 @triton.jit
 def merge_splits(scratch: Scratch, results: Results, rows: Rows, V: tl.constexpr) -> None:
     """Always in the order of the splits, so that the bits do not depend on timing."""
-    partials, column = scratch.partials, tl.arange(0, V.block_d)
-    acc, top, total = empty_state(V.merge_rows, V.block_d)
+    partials, column = scratch.partials, tl.arange(0, V.v.tile)
+    acc, top, total = empty_state(V.merge_rows, V.v.tile)
     for first in tl.range(0, scratch.splits, V.merge_splits, num_stages=1):
         split = first + tl.arange(0, V.merge_splits)
         cell, saved = cell_of(scratch, rows.number[:, None], split), rows.live[:, None] & (split < scratch.splits)
         # ".cg" reads past the L1, which other blocks' stores do not update.
-        wanted = saved[:, :, None] & (column < V.head_dim)
-        accs = tl.load(partials + cell[:, :, None] * V.head_dim + column, wanted, 0.0, cache_modifier=".cg")
-        tops = tl.load(partials + scratch.cells * V.head_dim + cell, saved, NEG_INF, cache_modifier=".cg")
-        totals = tl.load(partials + scratch.cells * (V.head_dim + 1) + cell, saved, 0.0, cache_modifier=".cg")
+        wanted = saved[:, :, None] & (column < V.v.size)
+        accs = tl.load(partials + cell[:, :, None] * V.v.size + column, wanted, 0.0, cache_modifier=".cg")
+        tops = tl.load(partials + scratch.cells * V.v.size + cell, saved, NEG_INF, cache_modifier=".cg")
+        totals = tl.load(partials + scratch.cells * (V.v.size + 1) + cell, saved, 0.0, cache_modifier=".cg")
         new_top = tl.maximum(top, tl.max(tops, 1))
         base = finite_or_zero(new_top)
-        decay = tl.exp2((top - base) * (results.unit * LOG2E))
-        weights = tl.exp2((tops - base[:, None]) * (results.unit * LOG2E))
+        decay = tl.exp2((top - base) * (results.score_scale * LOG2E))
+        weights = tl.exp2((tops - base[:, None]) * (results.score_scale * LOG2E))
         acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 1)
         total = total * decay + tl.sum(totals * weights, 1)
         top = new_top
     finish((acc, top, total), results, rows, V)
 
 
-@specialised_on("out", "lse", "partials")
+@triton.jit
 def hydra_merge_splits(
-    out: tl.tensor,
-    lse: tl.tensor,
-    stats: tl.tensor,
-    sinks: tl.tensor,
+    results: Results,
     partials: tl.tensor,
-    sinks_stride: tl.int64,
-    size: tl.int32,
-    kv_heads: tl.int32,
-    tokens: tl.int32,
-    splits: tl.int32,
-    unit: tl.float32,
+    size: tl.tensor,
+    kv_heads: tl.tensor,
+    splits: tl.tensor,
     V: tl.constexpr,
 ) -> None:
     """The merge as a kernel of its own, for states that are too many for one block."""
     follow_previous_kernel(V)
-    count = tokens * V.group
+    count = results.shape.tokens * V.group
     blocks = tl.cdiv(count, V.merge_rows)
     stream, number = tl.program_id(0) // blocks, tl.program_id(0) % blocks * V.merge_rows + tl.arange(0, V.merge_rows)
     head = stream % kv_heads * V.group + number % V.group
     rows = Rows(number, stream // kv_heads, head, number // V.group, number < count)
     scratch = Scratch(partials, size * kv_heads * count * splits, stream * count * splits, splits, 1, 0, splits)
-    results = Results(out, lse, stats, sinks, sinks_stride, (kv_heads * V.group, tokens), unit)
     merge_splits(scratch, results, rows, V)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .. import _dispatch
-from .._api import hydra
-from .._arguments import UNBOUNDED, Extras, Options
-from .._checks import check_shape
-from .._routes import traced
-from .._scalars import count, flag, number, positive
+from .._api.attention import hydra
+from .._call.arguments import Extras, Options
+from .._call.checks import check_shape
+from .._call.scalars import count, flag, number, positive
+from .._common.torch_state import is_traced
+from .._route.calls import checked
+from .._route.dispatch import attend
 from . import checks, cpu, history
 from .state import NO_LIMIT, Shape
 
@@ -29,7 +30,7 @@ def _on_its_device(method: Method) -> Method:
     def run(self: ResidentCache, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(run)(self, *args, **kwargs)
-        if traced():
+        if is_traced():
             raise NotImplementedError("a ResidentCache cannot be traced: capture it in a CUDA graph instead")
         if self.device.index is None or self.device.index == torch.cuda.current_device():
             return method(self, *args, **kwargs)
@@ -276,23 +277,24 @@ class ResidentCache:
 
     def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
         shape, state, (batch, heads, tokens, dim) = self._shape, self._state, q.shape
-        options = Options(UNBOUNDED, 0, 0, 0, scale, softcap or 0.0, 1.0, 1.0, invariant=False, return_lse=return_lse)
+        options = Options(softmax_scale=scale, window_right=0, softcap=softcap or 0.0, return_lse=return_lse)
         if state.choice is None or not q.numel():
             k, v = state.keys, state.values  # One query sees all of a ring, so it needs no order.
             if shape.ring and tokens > 1:
                 k, v = history.held(shape, state, shape.slots)
-            extras = Extras(self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
-            out, lse, _ = _dispatch.eager(_dispatch.checked, q, k, v, extras, options)
+            extras = Extras(kv_lengths=self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
+            out, lse, _ = attend(checked, q, k, v, extras, (options,))
             return (out, lse) if return_lse else out
         # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
         self._store.choose((q if tokens <= shape.recent else q[:, :, :1]).resolve_neg(), scale)
         (k, v), (table, ends, leftpad) = self._pages, state.choice
         rows = q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2)
-        extras = Extras(ends, table=table, leftpad=leftpad, lost=state.overflowed.view(-1, 1).expand(-1, tokens))
-        options = options._replace(tokens_first=True, splits=self._store.splits)
-        out, lse, _ = _dispatch.eager(_dispatch.checked, rows, k, v, extras, options)
+        lost = state.overflowed.view(-1, 1).expand(-1, tokens)
+        extras = Extras(kv_lengths=ends, block_table=table, cache_leftpad=leftpad, lost=lost)
+        options = options._replace(tokens_first=True, num_splits=self._store.splits)
+        out, lse, _ = attend(checked, rows, k, v, extras, (options,))
         out = out.transpose(1, 2).contiguous().view(q.shape)
-        return out if lse is None else (out, lse.view(batch, heads, tokens))
+        return (out, lse.view(batch, heads, tokens)) if return_lse else out
 
     def _prefill(
         self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, window: int | None, options: dict[str, Any]

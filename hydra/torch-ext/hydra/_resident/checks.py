@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import MAX_TOKENS
-from .._checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
-from .._routes import has_memory, refuse_freed
-from .._scalars import count
+from .._call.arguments import MAX_TOKENS
+from .._call.checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
+from .._call.scalars import count
+from .._common.torch_state import has_memory, refuse_freed
 from .state import NO_LIMIT, Shape
 
 PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)  # A byte of the index holds four tokens.

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._problem import ceil_div
-from .state import RANKS, RANKS_PER_OCTAVE, Shape, allocate
+from .._call.page_ranks import RANKS, RANKS_PER_OCTAVE
+from .._common.integers import ceil_div
+from .state import Shape, allocate
 
 SHIFTS = torch.arange(0, 8, 2, dtype=torch.uint8, device="cpu")[:, None]
 

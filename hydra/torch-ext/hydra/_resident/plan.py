@@ -8,8 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._problem import Gpu, ceil_div, power_of_two
-from .state import INDEX_BLOCK, RANKS, Shape
+from .._call.page_ranks import RANKS
+from .._common.dims import Dim
+from .._common.gpu import Gpu
+from .._common.integers import ceil_div, next_power_of_two
+from .state import INDEX_BLOCK, Shape
 
 STORED_ELEMENTS = 4096  # by one program
 MAX_TOTALS = 4096  # of one tile of rows, which every ranking program sums
@@ -19,9 +22,8 @@ FETCHING_PROGRAMS = 256  # 32 already fill the bus.
 
 
 @dataclass(frozen=True)
-class Variant:
-    head_dim: int
-    block_d: int
+class ResidentConfig:
+    dim: Dim
     page_size: int
     block: int
     dependent_launch: bool
@@ -36,60 +38,78 @@ class Variant:
 
 
 class Step(NamedTuple):
-    variant: Variant
+    config: ResidentConfig
     programs: int
-    numbers: tuple[int, ...]  # the kernel's last arguments
 
 
 class Choosing(NamedTuple):
     score: Step
     rank: Step
     listing: Step
-    scratch: tuple[int, ...]  # elements of scores, totals, ranks and counts
+    parts: int  # The programs that score one tile of rows.
+    room: int  # The pages of a stream, rounded up to whole programs.
+    scores: int  # These four count the elements of the scratch tensors.
+    totals: int
+    ranks: int
+    counts: int
 
 
-def _variant(shape: Shape, gpu: Gpu) -> Variant:
-    block_d = max(power_of_two(shape.head_dim), 16)
-    return Variant(shape.head_dim, block_d, 0 if shape.ring else shape.page_size, shape.block, gpu.capability == (9, 0))
+class Fetching(NamedTuple):
+    place: Step
+    fetch: Step
+    parts: int  # The programs that copy one stream's pages.
+
+
+def _config(shape: Shape, gpu: Gpu) -> ResidentConfig:
+    return ResidentConfig(
+        dim=Dim.padded(shape.head_dim),
+        page_size=0 if shape.ring else shape.page_size,
+        block=shape.block,
+        dependent_launch=gpu.uses_dependent_launch,
+    )
 
 
 def storing(shape: Shape, gpu: Gpu, aligned: bool) -> Step:
     """Its programs are those for each block of tokens."""
-    variant = _variant(shape, gpu)
-    chunk, window = min(STORED_ELEMENTS // shape.block, variant.block_d), shape.budget - shape.sinks
-    numbers = shape.kv_heads, shape.max_tokens, shape.sinks, window, shape.slots, shape.blocks
-    variant = replace(variant, aligned=aligned, chunk=chunk, registers=255)
-    return Step(variant, shape.streams * ceil_div(shape.head_dim, chunk), numbers)
+    config = _config(shape, gpu)
+    chunk = min(STORED_ELEMENTS // shape.block, config.dim.tile)
+    config = replace(config, aligned=aligned, chunk=chunk, registers=255)
+    return Step(config, shape.streams * ceil_div(shape.head_dim, chunk))
 
 
 def choosing(shape: Shape, gpu: Gpu, heads: int, queries: int) -> Choosing:
-    variant, group = _variant(shape, gpu), heads // shape.kv_heads
+    config, group = _config(shape, gpu), heads // shape.kv_heads
     count, warps = group * queries, shape.block // INDEX_BLOCK
-    rows, pages = min(power_of_two(count), 16), shape.blocks * shape.block // shape.page_size
+    rows, pages = min(next_power_of_two(count), 16), shape.blocks * shape.block // shape.page_size
     items = shape.streams * ceil_div(count, rows)
-    resident = 12 if variant.block_d * max(rows, 8) <= 1024 else 8  # warps whose registers fit a multiprocessor
+    resident = 12 if config.dim.tile * max(rows, 8) <= 1024 else 8  # warps whose registers fit a multiprocessor
     parts = min(max(resident * gpu.multiprocessors // (warps * items), 1), MAX_TOTALS // rows, shape.blocks)
     # Each listing program counts all the pages before its own, so there must be few.
     listed = 1024 if pages <= 2**14 else 4096
     room = ceil_div(pages, listed) * listed
-    sizes = room, shape.kv_heads, shape.max_tokens, shape.budget, shape.sinks, shape.recent
-    score = replace(variant, rows=rows, warps=warps, stages=3)
-    rank = replace(variant, rows=rows, parts=max(power_of_two(parts), 128), chunk=RANKED_PAGES, scan=TALLIED_RANKS)
-    listing = replace(variant, chunk=listed, scan=4 * listed, warps=listed // 256)
+    score = replace(config, rows=rows, warps=warps, stages=3)
+    rank = replace(config, rows=rows, parts=max(next_power_of_two(parts), 128), chunk=RANKED_PAGES, scan=TALLIED_RANKS)
+    listing = replace(config, chunk=listed, scan=4 * listed, warps=listed // 256)
     return Choosing(
-        Step(score, items * parts, (group, shape.blocks, count, parts, *sizes)),
-        Step(rank, shape.streams * room // RANKED_PAGES, (count, parts, *sizes)),
-        Step(listing, shape.streams * (room // listed + 1), (shape.pages, shape.width, *sizes)),
-        (items * room * rows, items * parts * rows, shape.streams * room, shape.streams * RANKS),
+        score=Step(score, items * parts),
+        rank=Step(rank, shape.streams * room // RANKED_PAGES),
+        listing=Step(listing, shape.streams * (room // listed + 1)),
+        parts=parts,
+        room=room,
+        scores=items * room * rows,
+        totals=items * parts * rows,
+        ranks=shape.streams * room,
+        counts=shape.streams * RANKS,
     )
 
 
-def fetching(shape: Shape, gpu: Gpu) -> tuple[Step, Step]:
+def fetching(shape: Shape, gpu: Gpu) -> Fetching:
     """Placing the missing pages, and copying them."""
-    variant, parts = _variant(shape, gpu), min(ceil_div(FETCHING_PROGRAMS, shape.streams), shape.width)
-    return (
-        Step(replace(variant, chunk=512, warps=16), shape.streams, (shape.width, shape.frames)),
-        Step(replace(variant, chunk=2048), shape.streams * parts, (shape.width, parts)),
+    config, parts = _config(shape, gpu), min(ceil_div(FETCHING_PROGRAMS, shape.streams), shape.width)
+    return Fetching(
+        place=Step(replace(config, chunk=512, warps=16), shape.streams),
+        fetch=Step(replace(config, chunk=2048), shape.streams * parts),
+        parts=parts,
     )
 
 

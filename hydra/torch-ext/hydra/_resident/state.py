@@ -11,14 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import ceil_div
+from .._common.integers import ceil_div
 from .pinned import pinned
 
 NO_LIMIT = 2**62
 # Tokens that share each channel's range in the index, unless a page is longer.
 INDEX_BLOCK = 64
-# Pages are ranked by their share of the attention, in steps of 2%, down to 2^-32 of it.
-RANKS, RANKS_PER_OCTAVE = 1024, 32
 # With offload, the GPU has room for this many budgets, so that a page survives some steps that do not choose it.
 POOL_BUDGETS = 2
 

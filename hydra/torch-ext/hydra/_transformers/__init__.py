@@ -1,5 +1,32 @@
-"""hydra in transformers. This is imported only when transformers loads the kernel, or by `transformers_cache`."""
+"""hydra in transformers. Only the modules inside import it, when it loads the kernel or when a cache is made."""
 
-from .resident import make_cache
+from __future__ import annotations
 
-__all__ = ["make_cache"]
+from typing import Any
+
+
+def transformers_cache(
+    model: Any,
+    *,
+    budget: int,
+    max_tokens: int | None = None,
+    sink_tokens: int = 16,
+    recent_tokens: int = 128,
+    page_size: int = 16,
+    offload: bool = False,
+) -> Any:
+    """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., cache=...)`.
+
+    The prompt is attended densely, and each generated token within the budget. Layers with a sliding window keep just
+    that window, whatever the budget. This switches the model's attention to functions that use SDPA, or eager
+    attention, for other caches.
+
+    Args:
+        max_tokens: Of the prompt and the answer. Memory for all of them is taken at the first call. By default it is
+            the model's `max_position_embeddings`, or unlimited for a ring.
+        budget: This and the others are `ResidentCache`'s.
+    """
+    from .resident import make_cache  # This imports transformers.
+
+    sizes = {"budget": budget, "sink_tokens": sink_tokens, "recent_tokens": recent_tokens, "page_size": page_size}
+    return make_cache(model, max_tokens, offload, **sizes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._checks import MAX_HEAD_DIM
+from .._call.checks import MAX_HEAD_DIM
 from .carriers import attached_plan
 from .foreign import foreign_plan
 from .keywords import Softmax, read_keywords, refuse

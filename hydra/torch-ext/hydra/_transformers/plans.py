@@ -10,8 +10,8 @@ from typing import NamedTuple, Union
 import torch
 from torch import Tensor
 
-from .._api import hydra
-from .._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .._api.attention import hydra
+from .._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .keywords import Softmax
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel, __version__
 from transformers.cache_utils import get_layer_types_and_kwargs
 
+from .._call.scalars import flag
 from .._resident.checks import check_budget
-from .._scalars import flag
 from .resident_attention import attention, mask
 from .resident_layers import Layer, Layers
 

@@ -9,10 +9,11 @@ Hardly any query has a `base`, so an optimistic block first does without them, a
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import NAN, NEG_INF, dot
+from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias, add_gradient, own_bins
-from .geometry import Block, divide, find_block, sweep_box, sweep_length, whole_line
-from .memory import View, follow_previous_kernel, load, load_scalars, store, view, without_padding
-from .numerics import NAN, NEG_INF, dot
+from .geometry import Block, Grid, divide, find_block, sweep_box, sweep_length, whole_line
+from .memory import Strided, View, load, load_scalars, store, view, without_padding
 from .products import hold, products, unit_of, visible_scores
 from .summaries import Summary, any_base, first_record, load_summary, report_bases, store_summary
 
@@ -34,63 +35,74 @@ def holds_nan(sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def natten_query_gradients(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor, padding: tl.tensor,
-    out: tl.tensor, stats: tl.tensor, grad_out: tl.tensor, grad_lse: tl.tensor,
-    grad_q: tl.tensor, summary: tl.tensor,
-    bins: tl.tensor, table: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor,
-    k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, extra_k_strides: tl.tuple, extra_v_strides: tl.tuple,
-    padding_strides: tl.tuple,
-    out_strides: tl.tuple, stats_strides: tl.tuple, grad_out_strides: tl.tuple, grad_lse_strides: tl.tuple,
-    grad_q_strides: tl.tuple, summary_strides: tl.tuple,
-    axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    extra_k: Strided,
+    extra_v: Strided,
+    padding: Strided,
+    out: Strided,
+    stats: Strided,
+    grad_out: Strided,
+    grad_lse: Strided,
+    grad_q: Strided,
+    summary: Strided,
+    bins: tl.tensor,
+    table: tl.tensor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    grid: Grid,
+    extras: tl.tensor,
+    scale: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     follow_previous_kernel(V)
-    block = find_block(axes, heads, splits, sequences, q_offsets, k_offsets, V)
+    block = find_block(grid, V)
     batch, head, kv_head, box, part = block.batch, block.head, block.head // V.group, block.box, block.part
-    queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
-    grads = hold(view(grad_out, grad_out_strides, batch, head, block.rows), block, V.v, V)
+    queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
+    grads = hold(view(grad_out, batch, head, block.rows), block, V.v, V)
 
-    base = load_scalars(view(stats, stats_strides, batch, head, block.rows), box, 0.0, V.rows, V)
+    base = load_scalars(view(stats, batch, head, block.rows), box, 0.0, V.rows, V)
     # Rows past the grid must add nothing to the bias.
-    shift = load_scalars(view(stats + 1, stats_strides, batch, head, block.rows), box, NEG_INF, V.rows, V)
+    shift = load_scalars(
+        view(Strided(stats.pointer + 1, stats.strides), batch, head, block.rows), box, NEG_INF, V.rows, V
+    )
     row_delta = tl.zeros((V.rows.size,), tl.float32)
-    outputs = view(out, out_strides, batch, head, block.rows)
+    outputs = view(out, batch, head, block.rows)
     for each in tl.static_range(V.v.parts):
         grad = grads.tile if each == 0 else load(grads.source, None, box, each, V.rows, V.v, V)
         row_delta += tl.sum(grad.to(tl.float32) * load(outputs, None, box, each, V.rows, V.v, V).to(tl.float32), 1)
     if grad_lse is not None:
-        row_delta -= load_scalars(view(grad_lse, grad_lse_strides, batch, head, block.rows), box, 0.0, V.rows, V)
-    records = view(summary, summary_strides, batch, head, block.rows)
+        row_delta -= load_scalars(view(grad_lse, batch, head, block.rows), box, 0.0, V.rows, V)
+    records = view(summary, batch, head, block.rows)
     store_summary(records, Summary(shift, row_delta, base), box, part, V)
 
-    keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
+    keys, values = view(k, batch, kv_head, block.columns), view(v, batch, kv_head, block.columns)
     if bins is not None:
-        bins = own_bins(bins, block, heads, V)
+        bins = own_bins(bins, block, grid.heads, V)
     acc, pending = tl.zeros((V.rows.size, V.qk.tile), tl.float32), True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
             if CAREFUL:
-                report_bases(first_record(summary, summary_strides, batch, kv_head, V), records, base, box, V)
+                report_bases(first_record(summary, batch, kv_head, V), records, base, box, V)
             # A base makes the first try NaN, as does a hidden score that is not finite.
             rows = queries, grads, Summary(shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta, base)
             acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
             acc = gather(
-                acc, rows, keys, values, k_boxes, v_boxes, bins, table, padding, padding_strides,
+                acc, rows, keys, values, k_desc, v_desc, bins, table, padding,
                 block.spans, block, scale, V.columns, CAREFUL, V,
             )  # fmt: skip
             if extra_k is not None:
                 flat, spans = whole_line(extras, V)
-                extra_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
-                extra_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
+                extra_keys = view(extra_k, batch, kv_head, flat)
+                extra_values = view(extra_v, batch, kv_head, flat)
                 acc = gather(
-                    acc, rows, extra_keys, extra_values, None, None, None, None, None, None,
+                    acc, rows, extra_keys, extra_values, None, None, None, None, None,
                     spans, block, scale, V.extras, CAREFUL, V,
                 )  # fmt: skip
             if not CAREFUL:
                 pending = holds_nan(acc)
-    store(view(grad_q, grad_q_strides, batch, head, block.rows), box, part, acc * scale, V.qk, V)
+    store(view(grad_q, batch, head, block.rows), box, part, acc * scale, V.qk, V)
 
 
 @triton.jit
@@ -99,12 +111,11 @@ def gather(
     rows: tl.tuple,
     keys: View,
     values: View,
-    k_boxes: tl.tensor_descriptor,
-    v_boxes: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
     bins: tl.tensor,
     table: tl.tensor,
-    padding: tl.tensor,
-    padding_strides: tl.tuple,
+    padding: Strided,
     spans: tl.tuple,
     block: Block,
     scale: tl.tensor,
@@ -116,13 +127,13 @@ def gather(
     part = block.part
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else None):
-        box = without_padding(sweep_box(spans, step, SHAPE), padding, padding_strides, block, block.columns, SHAPE, V)
+        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
         bias = Bias(table, block.head, scale)
-        scores, k_tile = visible_scores(queries, keys, k_boxes, bias, spans, box, part, SHAPE, CAREFUL, V)
-        grad_weights, _ = products(grads, values, v_boxes, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
+        scores, k_tile = visible_scores(queries, keys, k_desc, bias, spans, box, part, SHAPE, CAREFUL, V)
+        grad_weights, _ = products(grads, values, v_desc, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
         weights = weigh(scores, summary, unit_of(scale, V), CAREFUL, V)
         grad_scores = weights * (grad_weights - summary.delta[:, None])
-        acc = dot(grad_scores, k_tile, acc, V)
+        acc = dot(grad_scores, k_tile, acc, V.precision)
         if bins is not None:
             add_gradient(bins, grad_scores, block, box, k_tile.dtype, V)
     return acc
@@ -130,30 +141,36 @@ def gather(
 
 @triton.jit
 def natten_key_gradients(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, padding: tl.tensor, grad_out: tl.tensor, summary: tl.tensor,
-    grad_k: tl.tensor, grad_v: tl.tensor,
-    table: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor,
-    q_boxes: tl.tensor_descriptor, grad_out_boxes: tl.tensor_descriptor, summary_boxes: tl.tensor_descriptor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, padding_strides: tl.tuple,
-    grad_out_strides: tl.tuple, summary_strides: tl.tuple,
-    grad_k_strides: tl.tuple, grad_v_strides: tl.tuple,
-    axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    padding: Strided,
+    grad_out: Strided,
+    summary: Strided,
+    grad_k: Strided,
+    grad_v: Strided,
+    table: tl.tensor,
+    q_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    summary_desc: tl.tensor_descriptor,
+    grid: Grid,
+    scale: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """With splits, each writes its sums to a batch row of its own, `batch * splits + split`."""
     follow_previous_kernel(V)
-    block = find_block(axes, heads, splits, sequences, k_offsets, q_offsets, V)
+    block = find_block(grid, V)
     batch, kv_head, part, spans = block.batch, block.head, block.part, block.spans
-    needs_care = any_base(first_record(summary, summary_strides, batch, kv_head, V), axes, V)
+    needs_care = any_base(first_record(summary, batch, kv_head, V), grid.axes, V)
     # Most blocks make their first try while `needs_care` loads. The largest tiles have no registers left for what two
     # tries would share, so they wait for it, and make only one.
     ONE_TRY: tl.constexpr = V.optimistic and V.qk.tile + V.v.tile > 128 and V.columns.size == 64
-    key_rows = view(k, k_strides, batch, kv_head, block.rows)
-    value_rows = view(v, v_strides, batch, kv_head, block.rows)
+    key_rows = view(k, batch, kv_head, block.rows)
+    value_rows = view(v, batch, kv_head, block.rows)
     if not ONE_TRY:
         keys, values = hold(key_rows, block, V.qk, V), hold(value_rows, block, V.v, V)
 
-    stride = splits if V.split else 1
+    stride = grid.splits if V.split else 1
     slot = batch * stride + block.split
     # The host makes no more splits than there are steps.
     turns = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, stride), 1)
@@ -172,20 +189,20 @@ def natten_key_gradients(
             for turn in tl.range(turns, num_stages=1 if CAREFUL and V.optimistic else None):
                 box_step, member = divide(block.split + turn * stride, V.group)
                 box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
-                queries = view(q, q_strides, batch, head, block.columns)
-                grads = view(grad_out, grad_out_strides, batch, head, block.columns)
-                own = load_summary(view(summary, summary_strides, batch, head, block.columns), summary_boxes, box, V)
+                queries = view(q, batch, head, block.columns)
+                grads = view(grad_out, batch, head, block.columns)
+                own = load_summary(view(summary, batch, head, block.columns), summary_desc, box, V)
 
                 bias = Bias(table, head, scale)
-                scores, q_tile = visible_scores(keys, queries, q_boxes, bias, spans, box, part, V.columns, CAREFUL, V)
+                scores, q_tile = visible_scores(keys, queries, q_desc, bias, spans, box, part, V.columns, CAREFUL, V)
                 weights = weigh(scores, own, unit_of(scale, V), CAREFUL, V)
                 zeros = tl.zeros_like(scores)
-                grad_weights, grad_tile = products(values, grads, grad_out_boxes, box, part, zeros, V.columns, V.v, V)
-                k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V)
-                v_acc = dot(weights, grad_tile, v_acc, V)
+                grad_weights, grad_tile = products(values, grads, grad_out_desc, box, part, zeros, V.columns, V.v, V)
+                k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V.precision)
+                v_acc = dot(weights, grad_tile, v_acc, V.precision)
 
     if padding is not None:  # Whatever a padded key holds has reached only its own row.
-        kept = without_padding(block.box, padding, padding_strides, block, block.rows, V.rows, V).kept[:, None]
+        kept = without_padding(block.box, padding, block, block.rows, V.rows, V).kept[:, None]
         k_acc, v_acc = tl.where(kept, k_acc, 0.0), tl.where(kept, v_acc, 0.0)
-    store(view(grad_k, grad_k_strides, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
-    store(view(grad_v, grad_v_strides, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)
+    store(view(grad_k, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
+    store(view(grad_v, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)

@@ -12,16 +12,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._plan import BIAS_RUN
-from .._tuning import SMALL_TABLE
+from .._common.device.numerics import dot, narrow
+from .._common.device.ptx import load_in_place
 from .geometry import Block, Box, divide
 from .memory import in_order
-from .numerics import INTERPRETED, dot, narrow
 
 BINS = tl.constexpr(16)
 HEADROOM = tl.constexpr(14)  # bits by which numbers are scaled down, to leave the last bin to those that are not finite
-RUN = tl.constexpr(BIAS_RUN)
-FEW_ENTRIES = tl.constexpr(SMALL_TABLE)
+# One matrix product sums the diagonals of squares with this many tokens along the last axis of both boxes.
+RUN = tl.constexpr(8)
+# In a table with fewer entries, the gradient's sums may all cancel and be left with the rounding of their terms.
+# So a second product adds that back.
+FEW_ENTRIES = tl.constexpr(100)
 COPIED, FINISHED = tl.constexpr(512), tl.constexpr(16)  # entries for a block of the small kernels
 
 
@@ -53,11 +55,7 @@ def logits(scores: tl.tensor, given: Bias, rows: Box, columns: Box, V: tl.conste
         own_table = given.table + given.head.to(tl.int64) * V.table.length
         corner = own_table + (V.table.margin + first_entry(rows, columns, V))
         entries = (corner + row_terms)[:, None] - column_terms[None, :]
-        if INTERPRETED:
-            bias = tl.load(entries)
-        else:  # `tl.load` would read in a layout of its own, and reach the scores' through shared memory.
-            addresses = entries.to(tl.int64)
-            bias = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [addresses], tl.float32, True, 1)
+        bias = load_in_place(entries)
     return tl.fma(scores, tl.abs(given.scale), bias)
 
 
@@ -90,9 +88,9 @@ def add_gradient(
     cell, distance = tl.arange(0, RUN * RUN)[:, None], tl.arange(0, 2 * RUN)[None, :] - RUN
     diagonals = narrow(tl.where(cell % RUN - cell // RUN == distance, 2.0**-HEADROOM if EXACT else 1.0, 0.0), DTYPE)
     rounded = narrow(grad_scores, DTYPE)
-    sums = dot(squares(rounded), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V)
+    sums = dot(squares(rounded), diagonals, tl.zeros((ROWS * COLUMNS, 2 * RUN), tl.float32), V.precision)
     if DTYPE != tl.float32 and V.table.shape.size < FEW_ENTRIES:
-        sums = dot(squares(narrow(grad_scores - rounded.to(tl.float32), DTYPE)), diagonals, sums, V)
+        sums = dot(squares(narrow(grad_scores - rounded.to(tl.float32), DTYPE)), diagonals, sums, V.precision)
     apart = terms(COLUMNS, RUN, V.columns, V)[None, :] - terms(ROWS, RUN, V.rows, V)[:, None]
     entry = in_order(first_entry(block.box, columns, V) + apart.reshape(ROWS * COLUMNS)[:, None] + distance)
 

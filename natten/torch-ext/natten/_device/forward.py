@@ -9,10 +9,11 @@ In fp16 both tries are online, and the first only saves on the mask: see `visibl
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import LN2, NEG_INF, dot
+from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias
-from .geometry import Block, find_block, sweep_box, sweep_length, whole_line
-from .memory import View, follow_previous_kernel, load, store, store_scalars, view, without_padding
-from .numerics import LN2, NEG_INF, dot
+from .geometry import Block, Grid, find_block, sweep_box, sweep_length, whole_line
+from .memory import Strided, View, load, store, store_scalars, view, without_padding
 from .products import Rows, hold, unit_of, visible_scores
 from .stats import stats_of
 
@@ -25,39 +26,47 @@ SMALLEST_WEIGHTED_SUM = tl.constexpr(2.0**-120)
 
 @triton.jit
 def natten_forward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, extra_k: tl.tensor, extra_v: tl.tensor, padding: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, stats: tl.tensor,
-    table: tl.tensor, q_offsets: tl.tensor, k_offsets: tl.tensor,
-    k_boxes: tl.tensor_descriptor, v_boxes: tl.tensor_descriptor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple, extra_k_strides: tl.tuple, extra_v_strides: tl.tuple,
-    padding_strides: tl.tuple, out_strides: tl.tuple, lse_strides: tl.tuple, stats_strides: tl.tuple,
-    axes: tl.tuple, heads: tl.tensor, splits: tl.tensor, sequences: tl.tensor, extras: tl.tensor, scale: tl.tensor,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    extra_k: Strided,
+    extra_v: Strided,
+    padding: Strided,
+    out: Strided,
+    lse: Strided,
+    stats: Strided,
+    table: tl.tensor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    grid: Grid,
+    extras: tl.tensor,
+    scale: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     if V.packed:
         follow_previous_kernel(V)
-    block = find_block(axes, heads, splits, sequences, q_offsets, k_offsets, V)
+    block = find_block(grid, V)
     batch, head, kv_head = block.batch, block.head, block.head // V.group
-    keys, values = view(k, k_strides, batch, kv_head, block.columns), view(v, v_strides, batch, kv_head, block.columns)
+    keys, values = view(k, batch, kv_head, block.columns), view(v, batch, kv_head, block.columns)
     if not V.packed:
         follow_previous_kernel(V)
-    queries = hold(view(q, q_strides, batch, head, block.rows), block, V.qk, V)
+    queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
 
-    PLAIN: tl.constexpr = q.dtype.element_ty == tl.bfloat16
+    PLAIN: tl.constexpr = q.pointer.dtype.element_ty == tl.bfloat16
     state, pending = empty_state(0.0, V), True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
             state = empty_state(0.0 if PLAIN and not CAREFUL else NEG_INF, V)
             state = absorb(
-                state, queries, keys, values, k_boxes, v_boxes, table, padding, padding_strides,
+                state, queries, keys, values, k_desc, v_desc, table, padding,
                 block.spans, block, scale, V.columns, CAREFUL, V,
             )  # fmt: skip
             if extra_k is not None:
                 flat, spans = whole_line(extras, V)
-                extra_keys = view(extra_k, extra_k_strides, batch, kv_head, flat)
-                extra_values = view(extra_v, extra_v_strides, batch, kv_head, flat)
+                extra_keys = view(extra_k, batch, kv_head, flat)
+                extra_values = view(extra_v, batch, kv_head, flat)
                 state = absorb(
-                    state, queries, extra_keys, extra_values, None, None, None, None, None,
+                    state, queries, extra_keys, extra_values, None, None, None, None,
                     spans, block, scale, V.extras, CAREFUL, V,
                 )  # fmt: skip
             if not CAREFUL:
@@ -65,13 +74,13 @@ def natten_forward(
 
     acc, top, total, applied, _ = state
     result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
-    store(view(out, out_strides, batch, head, block.rows), block.box, block.part, result, V.v, V)
+    store(view(out, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
         logarithm = (top if V.biased else top * tl.abs(scale)) + tl.log2(total) * LN2
-        store_scalars(view(lse, lse_strides, batch, head, block.rows), block.box, block.part, logarithm, V)
+        store_scalars(view(lse, batch, head, block.rows), block.box, block.part, logarithm, V)
     if stats is not None:
         base, shift = stats_of(top, total, unit_of(scale, V))
-        target = view(stats, stats_strides, batch, head, block.rows)
+        target = view(stats, batch, head, block.rows)
         store(target, block.box, block.part, tl.join(base, shift), V.stats, V)
 
 
@@ -110,11 +119,10 @@ def absorb(
     queries: Rows,
     keys: View,
     values: View,
-    k_boxes: tl.tensor_descriptor,
-    v_boxes: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
     table: tl.tensor,
-    padding: tl.tensor,
-    padding_strides: tl.tuple,
+    padding: Strided,
     spans: tl.tuple,
     block: Block,
     scale: tl.tensor,
@@ -129,9 +137,9 @@ def absorb(
     unit = unit_of(scale, V)
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else V.stages):
-        box = without_padding(sweep_box(spans, step, SHAPE), padding, padding_strides, block, block.columns, SHAPE, V)
+        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
         bias = Bias(table, block.head, scale)
-        scores, _ = visible_scores(queries, keys, k_boxes, bias, spans, box, 0, SHAPE, CAREFUL, V)
+        scores, _ = visible_scores(queries, keys, k_desc, bias, spans, box, 0, SHAPE, CAREFUL, V)
         if ONLINE:
             new_top = tl.maximum(top, tl.max(scores, 1))
             base = tl.where(new_top == NEG_INF, 0.0, new_top)
@@ -150,7 +158,7 @@ def absorb(
             # know the applied weights, and its bias cancels too.
             weights = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
             applied_parts += thread_sums(weights)
-        acc = dot(weights, load(values, v_boxes, box, block.part, SHAPE, V.v, V), acc, V)
+        acc = dot(weights, load(values, v_desc, box, block.part, SHAPE, V.v, V), acc, V.precision)
     if ONLINE:
         return acc, top, total, total, top
     else:

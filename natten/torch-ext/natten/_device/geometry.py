@@ -12,6 +12,27 @@ import triton
 import triton.language as tl
 
 
+class AxisSizes(NamedTuple):
+    """One axis of a launch."""
+
+    rows: tl.tensor  # Tokens on the side that blocks own.
+    columns: tl.tensor  # Tokens on the side that they sweep over.
+    window: tl.tensor
+    dilation: tl.tensor
+    tiles: tl.tensor  # Boxes of rows in each dilation group.
+
+
+class Grid(NamedTuple):
+    """How a launch's blocks divide the work. The last three fields are for packed sequences."""
+
+    axes: tl.tuple
+    heads: tl.tensor
+    splits: tl.tensor
+    sequences: tl.tensor
+    row_offsets: tl.tensor
+    column_offsets: tl.tensor
+
+
 class Lattice(NamedTuple):
     """Position `p` along an axis is token `offset + p * dilation`, which wraps around if the axis is circular."""
 
@@ -87,25 +108,20 @@ def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def find_block(
-    axes: tl.tuple,
-    heads: tl.tensor,
-    splits: tl.tensor,
-    sequences: tl.tensor,
-    row_offsets: tl.tensor,
-    column_offsets: tl.tensor,
-    V: tl.constexpr,
-) -> Block:
-    """This block's share of the work. An axis is `(row tokens, column tokens, window, dilation, row tiles)`."""
+def find_block(grid: Grid, V: tl.constexpr) -> Block:
+    """Return this block's share of the work."""
     index, part = divide(tl.program_id(0), V.parts)
     split, head = 0, 0
     if V.split:
-        index, split = divide(index, splits)
+        index, split = divide(index, grid.splits)
     if V.heads_first:
-        index, head = divide(index, heads)
+        index, head = divide(index, grid.heads)
     origin, limit, spans, row_bases, column_bases, dilations, tokens = (), (), (), (), (), (), ()
     for AXIS in tl.static_range(V.rank - 1, -1, -1):
-        rows, columns, window, dilation, tiles = axes[AXIS]
+        axis = grid.axes[AXIS]
+        rows = axis.rows
+        columns = axis.columns
+        dilation = axis.dilation
         row_base, column_base, tokens = 0, 0, (rows,) + tokens
         if V.dilated:
             index, row_base = divide(index, dilation)
@@ -114,18 +130,18 @@ def find_block(
             columns = rows
         else:
             dilation = 1
-        index, tile = divide(index, tiles)
+        index, tile = divide(index, axis.tiles)
         if V.packed:
-            sequence, tile = find_sequence(row_offsets, sequences, rows, tile, V.rows.size)
-            row_base, rows = sequence_extent(row_offsets, sequence, rows)
-            column_base, columns = sequence_extent(column_offsets, sequence, columns)
+            sequence, tile = find_sequence(grid.row_offsets, grid.sequences, rows, tile, V.rows.size)
+            row_base, rows = sequence_extent(grid.row_offsets, sequence, rows)
+            column_base, columns = sequence_extent(grid.column_offsets, sequence, columns)
         first = tile * V.rows.sides[AXIS]
         origin, limit = (first,) + origin, (rows,) + limit
-        spans = (span_of(first, rows, columns, window, AXIS, V),) + spans
+        spans = (span_of(first, rows, columns, axis.window, AXIS, V),) + spans
         row_bases, column_bases = (row_base,) + row_bases, (column_base,) + column_bases
         dilations = (dilation,) + dilations
     if not V.heads_first:
-        index, head = divide(index, heads)
+        index, head = divide(index, grid.heads)
     row_lattice = Lattice(row_bases, dilations, limit, tokens)
     column_lattice = Lattice(column_bases, dilations, limit, tokens)
     return Block(index, head, part, split, Box(origin, limit, True), spans, row_lattice, column_lattice)

@@ -4,10 +4,16 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .._common.device.numerics import narrow
 from .geometry import Block, Box, Lattice, coordinate
-from .numerics import narrow
+
+
+class Strided(NamedTuple):
+    """A tensor `[batch, *grid, head, dim]`, as a kernel is given it."""
+
+    pointer: tl.tensor
+    strides: tl.tuple
 
 
 class View(NamedTuple):
@@ -23,16 +29,8 @@ class View(NamedTuple):
 
 
 @triton.jit
-def follow_previous_kernel(V: tl.constexpr) -> None:
-    """Under programmatic dependent launch a kernel starts early, and may load or store only after this."""
-    if V.dependent_launch:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def view(tensor: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, lattice: Lattice) -> View:
-    """`strides` are those of `[batch, *grid, head, dim]`."""
+def view(tensor: Strided, batch: tl.tensor, head: tl.tensor, lattice: Lattice) -> View:
+    strides = tensor.strides
     head_offset = head.to(tl.int64) * strides[len(strides) - 2]
     offset, steps, laps = batch.to(tl.int64) * strides[0] + head_offset, (), ()
     for AXIS in tl.static_range(len(strides) - 3):
@@ -40,7 +38,7 @@ def view(tensor: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor
         steps += (tl.cast(lattice.dilations[AXIS], tl.int64) * strides[1 + AXIS],)
         laps += (tl.cast(lattice.tokens[AXIS], tl.int64) * strides[1 + AXIS],)
     dim_step = strides[len(strides) - 1]
-    return View(tensor + offset, steps, dim_step, batch, head_offset.to(tl.int32), lattice.lengths, laps)
+    return View(tensor.pointer + offset, steps, dim_step, batch, head_offset.to(tl.int32), lattice.lengths, laps)
 
 
 @triton.jit
@@ -107,8 +105,7 @@ def load_scalars(source: View, box: Box, OTHER: tl.constexpr, SHAPE: tl.constexp
 @triton.jit
 def without_padding(
     box: Box,
-    padding: tl.tensor,
-    strides: tl.tuple,
+    padding: Strided,
     block: Block,
     lattice: Lattice,
     SHAPE: tl.constexpr,
@@ -116,7 +113,7 @@ def without_padding(
 ) -> Box:
     """A box of keys, whose padded tokens load as zeros: a weight of 0 would not hide a NaN."""
     if padding is not None:
-        flags = load_scalars(view(padding, strides, block.batch, block.head, lattice), box, 0, SHAPE, V)
+        flags = load_scalars(view(padding, block.batch, block.head, lattice), box, 0, SHAPE, V)
         # Packed into one word, the flags reach each thread in every layout for the price of a shift.
         WORD: tl.constexpr = tl.uint32 if SHAPE.size <= 32 else tl.uint64
         places = tl.arange(0, SHAPE.size).to(WORD)

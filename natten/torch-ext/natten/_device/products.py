@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import LOG2E, NEG_INF, dot
 from .bias import Bias, logits
 from .geometry import Block, Box, hide, is_cut
 from .memory import View, load
-from .numerics import LOG2E, NEG_INF, dot
 
 
 class Rows(NamedTuple):
@@ -39,11 +39,11 @@ def products(
     """`result` plus the products, rows by columns, and that part of the columns themselves."""
     columns = load(source, boxes, box, part, SHAPE, DIM, V)
     if DIM.parts == 1:
-        result = dot(rows.tile, columns.T, result, V)
+        result = dot(rows.tile, columns.T, result, V.precision)
     else:
         for each in range(DIM.parts):
             own = load(rows.source, None, rows.box, each, V.rows, DIM, V)
-            result = dot(own, load(source, boxes, box, each, SHAPE, DIM, V).T, result, V)
+            result = dot(own, load(source, boxes, box, each, SHAPE, DIM, V).T, result, V.precision)
     return result, columns
 
 
@@ -112,11 +112,11 @@ def reversed_products(
     queries = load(source, boxes, box, part, SHAPE, V.qk, V)
     result = tl.zeros((SHAPE.size, V.rows.size), tl.float32)
     if V.qk.parts == 1:
-        result = dot(queries, keys.tile.T, result, V)
+        result = dot(queries, keys.tile.T, result, V.precision)
     else:
         for each in range(V.qk.parts):
             own = load(keys.source, None, keys.box, each, V.rows, V.qk, V)
-            result = dot(load(source, boxes, box, each, SHAPE, V.qk, V), own.T, result, V)
+            result = dot(load(source, boxes, box, each, SHAPE, V.qk, V), own.T, result, V.precision)
     return result.T, queries
 
 

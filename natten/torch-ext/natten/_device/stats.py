@@ -8,7 +8,7 @@ so the `base` of such a query is its largest score.
 import triton
 import triton.language as tl
 
-from .numerics import HUGE, NEG_INF
+from .._common.device.numerics import HUGE, NEG_INF
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .geometry import Box
-from .memory import View, load, locate, locate_tile
+from .memory import Strided, View, load, locate, locate_tile
 
 RECORD = tl.constexpr(4)
 BASE = tl.constexpr(2)
@@ -44,11 +44,11 @@ def load_summary(records: View, boxes: tl.tensor_descriptor, box: Box, V: tl.con
 
 
 @triton.jit
-def first_record(
-    summary: tl.tensor, strides: tl.tuple, batch: tl.tensor, kv_head: tl.tensor, V: tl.constexpr
-) -> tl.tensor:
+def first_record(summary: Strided, batch: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Of the query heads that share this KV head."""
-    return summary + batch.to(tl.int64) * strides[0] + kv_head.to(tl.int64) * V.group * strides[len(strides) - 2]
+    strides = summary.strides
+    batch_row = summary.pointer + batch.to(tl.int64) * strides[0]
+    return batch_row + kv_head.to(tl.int64) * V.group * strides[len(strides) - 2]
 
 
 @triton.jit
@@ -64,6 +64,6 @@ def any_base(first: tl.tensor, axes: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """It may be true in error for a packed batch, whose padding has no records. Care changes no other query's bits."""
     records = tl.cast(V.group, tl.int64)
     for AXIS in tl.static_range(V.rank):
-        records *= axes[AXIS][1]
+        records *= axes[AXIS].columns
     place = tl.load(first + SPARE, records > 0, 0.0).to(tl.uint32, bitcast=True).to(tl.int64)
     return tl.load(first + place * RECORD + BASE, place < records, 0.0) != 0

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .geometry import Block, Box, coordinate, divide, find_block, partners
-from .memory import View, follow_previous_kernel, in_order, load, store, view
-from .numerics import dot, narrow
+from .._common.device.numerics import dot, narrow
+from .._common.device.ptx import follow_previous_kernel
+from .geometry import Block, Box, Grid, coordinate, divide, find_block, partners
+from .memory import Strided, View, in_order, load, store, view
 from .products import Rows, hold, products
 
 
@@ -31,16 +32,19 @@ class Fold(NamedTuple):
 
 @triton.jit
 def natten_scores(
-    q: tl.tensor, k: tl.tensor, rpb: tl.tensor, scores: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, scores_strides: tl.tuple,
-    axes: tl.tuple, heads: tl.tensor, hidden: tl.tensor,
+    q: Strided,
+    k: Strided,
+    scores: Strided,
+    rpb: tl.tensor,
+    grid: Grid,
+    hidden: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     follow_previous_kernel(V)
-    block = find_block(axes, heads, 1, 0, None, None, V)
-    queries = hold(view(q, q_strides, block.batch, block.head, block.rows), block, V.dim, V)
-    keys = view(k, k_strides, block.batch, block.head, block.columns)
-    target = view(scores, scores_strides, block.batch, block.head, block.rows)
+    block = find_block(grid, V)
+    queries = hold(view(q, block.batch, block.head, block.rows), block, V.dim, V)
+    keys = view(k, block.batch, block.head, block.columns)
+    target = view(scores, block.batch, block.head, block.rows)
     counts, total = count_pieces(block, V)
     for piece in range(total):
         fold = fold_piece(block, piece, counts, V)
@@ -54,7 +58,7 @@ def natten_scores(
         if V.any_causal:
             tile = tl.where(locate_weights(target, fold, fold.met, V)[1], tile, hidden)
         pointers, exists = locate_weights(target, fold, fold.exists, V)
-        tl.store(pointers, narrow(tile, scores.dtype.element_ty), exists)
+        tl.store(pointers, narrow(tile, scores.pointer.dtype.element_ty), exists)
 
 
 @triton.jit
@@ -73,23 +77,24 @@ def folded_products(
 
 @triton.jit
 def natten_weighted_sums(
-    weights: tl.tensor, tokens: tl.tensor, out: tl.tensor,
-    weights_strides: tl.tuple, tokens_strides: tl.tuple, out_strides: tl.tuple,
-    axes: tl.tuple, heads: tl.tensor,
+    weights: Strided,
+    tokens: Strided,
+    out: Strided,
+    grid: Grid,
     V: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """For each query, of the keys that it sees or, transposed, for each key, of the queries that see it."""
     follow_previous_kernel(V)
-    block = find_block(axes, heads, 1, 0, None, None, V)
-    source = view(weights, weights_strides, block.batch, block.head, block.rows)
-    columns = view(tokens, tokens_strides, block.batch, block.head, block.columns)
+    block = find_block(grid, V)
+    source = view(weights, block.batch, block.head, block.rows)
+    columns = view(tokens, block.batch, block.head, block.columns)
     acc = tl.zeros((V.rows.size, V.dim.tile), tl.float32)
     counts, total = count_pieces(block, V)
     if V.peeled:
         acc = add_piece(acc, source, columns, block, fold_piece(block, 0, counts, V), V)
     for piece in range(1 if V.peeled else 0, total):
         acc = add_piece(acc, source, columns, block, fold_piece(block, piece, counts, V), V)
-    store(view(out, out_strides, block.batch, block.head, block.rows), block.box, block.part, acc, V.dim, V)
+    store(view(out, block.batch, block.head, block.rows), block.box, block.part, acc, V.dim, V)
 
 
 @triton.jit
@@ -100,7 +105,7 @@ def add_piece(acc: tl.tensor, source: View, columns: View, block: Block, fold: F
         tile = tile.T
     for CORNER in tl.static_range(2**V.rank):
         summands = load(columns, None, corner_box(block, fold, CORNER, V), block.part, V.columns, V.dim, V)
-        acc = dot(corner_weights(tile, fold, CORNER, V), summands, acc, V)
+        acc = dot(corner_weights(tile, fold, CORNER, V), summands, acc, V.precision)
     return acc
 
 
@@ -213,7 +218,10 @@ def add_up(terms: tl.tuple, wanted: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def natten_table_sums(
-    weights: tl.tensor, table: tl.tensor, weights_strides: tl.tuple, axes: tl.tuple, V: tl.constexpr
+    weights: Strided,
+    table: tl.tensor,
+    grid: Grid,
+    V: tl.constexpr,
 ) -> None:
     """A block sums the weights of one batch row and head that belong to one entry of a contiguous bias table."""
     follow_previous_kernel(V)
@@ -222,18 +230,21 @@ def natten_table_sums(
         head, entry = divide(head, 2 * V.windows[AXIS] - 1)
         distances = (entry - V.windows[AXIS] + 1,) + distances
         if AXIS < V.rank - 1:
-            lines *= axes[AXIS][0]
+            lines *= grid.axes[AXIS].rows
     LAST: tl.constexpr = V.rank - 1
-    base, acc = weights + head.to(tl.int64) * weights_strides[V.rank + 1], tl.zeros((V.lines, V.run), tl.float32)
-    for first_token in range(0, axes[LAST][0], V.run):
+    base, acc = (
+        weights.pointer + head.to(tl.int64) * weights.strides[V.rank + 1],
+        tl.zeros((V.lines, V.run), tl.float32),
+    )
+    for first_token in range(0, grid.axes[LAST].rows, V.run):
         token = first_token + tl.arange(0, V.run)
-        along, inside = locate_slot(token, distances, weights_strides, axes, LAST, V)
+        along, inside = locate_slot(token, distances, weights.strides, grid.axes, LAST, V)
         for first_line in range(0, lines, V.lines):
             line = first_line + tl.arange(0, V.lines)
             across, real = tl.zeros((V.lines,), tl.int64), line < lines
             for AXIS in tl.static_range(LAST):
-                line, place = divide(line, axes[AXIS][0])
-                offset, met = locate_slot(place, distances, weights_strides, axes, AXIS, V)
+                line, place = divide(line, grid.axes[AXIS].rows)
+                offset, met = locate_slot(place, distances, weights.strides, grid.axes, AXIS, V)
                 across, real = across + offset, real & met
             acc += tl.load(base + across[:, None] + along[None, :], real[:, None] & inside[None, :], 0.0).to(tl.float32)
     tl.store(table + tl.program_id(0), tl.sum(acc))
@@ -244,7 +255,9 @@ def locate_slot(
     token: tl.tensor, distances: tl.tuple, strides: tl.tuple, axes: tl.tuple, AXIS: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     """Along one axis, the offset of each token's weight for the key at that distance, and whether it sees that key."""
-    tokens, _, window, dilation, _ = axes[AXIS]
+    tokens = axes[AXIS].rows
+    window = axes[AXIS].window
+    dilation = axes[AXIS].dilation
     query, group = divide(token, dilation)
     length, _ = divide(tokens - group + dilation - 1, dilation)
     start, stop = partners(query, length, length, window, AXIS, V)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._cpu import working_dtype
-from .._problem import Axis
+from .._call.arguments import Axis
+from .._cpu.attention import working_dtype
 from .products import GATHER, SCATTER, SCORES, Product
 
 

@@ -6,41 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .. import _calls, _cpu
-from .._autograd import refuse_tangents
-from .._dispatch import refuse_transforms
-from . import cpu
+from .._common.torch_state import needs_gradients, needs_operator, refuse_freed, refuse_tangents, refuse_transforms
+from .calls import run
 from .products import Product, differentiate, save
+
+OPERAND_NAMES = ("query or attn", "key or value", "rpb")
 
 
 def multiply(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None = None) -> Tensor:
-    given = [each for each in (x, y, rpb) if each is not None]
-    if forward_ad._current_level >= 0:
-        refuse_tangents((x, y, rpb))
+    operands = x, y, rpb
+    refuse_tangents(zip(OPERAND_NAMES, operands))
     if not torch.compiler.is_compiling():
         refuse_transforms()
-    if _calls.recorded() or not all(map(_calls.plain, given)):
-        from . import library  # needs a build
+    if needs_operator(operands):
+        from . import operators  # This needs a build.
 
-        return library.multiply(product, x, y, rpb)
-    _calls.refuse_freed(("query or attn", "key or value", "rpb"), (x, y, rpb))
-    if torch.is_grad_enabled() and any(each.requires_grad for each in given):
+        return operators.multiply(product, x, y, rpb)
+    refuse_freed(zip(OPERAND_NAMES, operands))
+    if needs_gradients(operands):
         return _Multiply.apply(x, y, rpb, product)
     return run(product, x, y, rpb)
-
-
-def run(product: Product, *tensors: Any) -> Tensor:
-    if _calls.backend(tensors[0]) is _cpu:
-        return cpu.multiply(product, *tensors)
-    signature = product, *_calls.placement(tensors)
-    call = _calls.known.get(signature)
-    if call is None:
-        from .launch import Call
-
-        call = _calls.remember(signature, Call(product, *tensors[:2]))
-    return call(*tensors)
 
 
 class _Multiply(torch.autograd.Function):

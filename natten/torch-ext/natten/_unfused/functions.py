@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import Flags, Sizes
+from .._call.checks import Flags, Sizes
 from .operations import aggregate, scores
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_bias, check_dense, check_fit, check_same, check_supported, check_window
-from .._dispatch import autocast
-from .._problem import MAX_LENGTH, Axis
+from .._call.arguments import MAX_LENGTH, Axis
+from .._call.checks import check_bias, check_dense, check_fit, check_same, check_supported, check_window
+from .._common.torch_state import autocast
 from .dispatch import multiply
 from .products import GATHER, SCORES, Product
 

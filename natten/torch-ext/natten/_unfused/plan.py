@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .._plan import Dim, Shape
-from .._problem import Axis, ceil_div, power_of_two
-from .._tuning import Gpu, precision
+from .._call.arguments import Axis
+from .._common.dims import Dim
+from .._common.gpu import Gpu
+from .._common.integers import ceil_div, next_power_of_two
+from .._gpu.portable.tuning import precision
+from .._gpu.shapes import Shape
 from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
 TABLE_TILE = 2048  # weights that a block adds to its sums at a time
@@ -17,8 +20,8 @@ REGISTERS_WITH_BIAS = 128
 
 
 @dataclass(frozen=True)
-class Variant:
-    """The fields that the fused kernels' `Variant` has too mean the same."""
+class ProductConfig:
+    """The fields that the fused kernels' `AttentionConfig` has too mean the same."""
 
     rank: int
     windows: tuple[int, ...]
@@ -57,16 +60,16 @@ def plan(
     far: bool,
     tf32: bool,
     gpu: Gpu,
-) -> Variant:
+) -> ProductConfig:
     axes, windows = product.axes, Shape.of(tuple(axis.window for axis in product.axes))
     columns = _sides(axes)
     # In fp32, 64 rows would meet the fault of ptxas that `schedule` describes.
     rows = (columns[0] // 2, *columns[1:]) if element_size == 4 and math.prod(columns) == 64 else columns
-    tile = min(max(power_of_two(dim), 16), 256 // element_size)
+    tile = min(max(next_power_of_two(dim), 16), 256 // element_size)
     run = TABLE_TILE if len(axes) == 1 else 64
     simple = dense and len(axes) < 3 and not far and all(side >= axis.window for side, axis in zip(columns, axes))
-    lean = gpu.capability == (9, 0) and element_size == 2 and tile <= 32 and simple
-    return Variant(
+    lean = gpu.is_hopper and element_size == 2 and tile <= 32 and simple
+    return ProductConfig(
         rank=len(axes),
         windows=windows.sides,
         slot_pitches=windows.pitches,
@@ -87,7 +90,7 @@ def plan(
         peeled=lean and product.kind == SCATTER,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
-        dependent_launch=gpu.capability == (9, 0),
+        dependent_launch=gpu.uses_dependent_launch,
         far=far,
     )
 

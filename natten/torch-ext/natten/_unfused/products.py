@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import Axis
+from .._call.arguments import Axis
 
 SCORES = 0  # from queries and keys, and a bias table
 GATHER = 1  # a sum for each query, from weights and keys

@@ -9,9 +9,8 @@ Both ask for their other inputs together with the lengths, and only then look at
 import triton
 import triton.language as tl
 
-from ..memory import follow_previous_kernel
-from ..numerics import NEG_INF, log2
-from ..specialisation import specialised_on
+from ..._common.device.numerics import NEG_INF
+from ..._common.device.ptx import follow_previous_kernel, log2
 from .layout import RANKS, RANKS_PER_OCTAVE, Budget, census
 from .score import log2_sum
 
@@ -26,17 +25,25 @@ def tally(counts: tl.tensor, rank: tl.tensor, live: tl.tensor, V: tl.constexpr) 
     tl.atomic_add(counts + low + tl.arange(0, V.scan), pages, pages > 0, sem="relaxed")
 
 
-@specialised_on("scores", "totals", "ranks", "counts")
+@triton.jit
 def hydra_resident_rank(
-    lengths: tl.tensor, scores: tl.tensor, totals: tl.tensor, ranks: tl.tensor, counts: tl.tensor,
-    count: tl.int32, parts: tl.int32, room: tl.int32,
-    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, V: tl.constexpr,
-) -> None:  # fmt: skip
+    lengths: tl.tensor,
+    scores: tl.tensor,
+    totals: tl.tensor,
+    ranks: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    room: tl.tensor,
+    kv_heads: tl.tensor,
+    budget: Budget,
+    V: tl.constexpr,
+) -> None:
     """By the share of a query row's attention that each page would get, on average over the `count` rows."""
     chunks, tiles = room // V.chunk, tl.cdiv(count, V.rows)
     stream, first = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * V.chunk
     follow_previous_kernel(V)
-    _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
+    _, older, dropped = census(lengths, stream // kv_heads, budget, V)
     page, share = first + tl.arange(0, V.chunk), tl.zeros((V.chunk,), tl.float32)
     part, row = tl.arange(0, V.parts)[:, None], tl.arange(0, V.rows)
     for tile in tl.range(tiles, num_stages=1):
@@ -65,26 +72,34 @@ def standing(rank: tl.tensor, lowest: tl.tensor) -> tl.tensor:
     return tl.where(rank == lowest, 1 << 16, (rank > lowest).to(tl.int32))
 
 
-@specialised_on("ranks", "counts")
+@triton.jit
 def hydra_resident_list(
-    lengths: tl.tensor, ranks: tl.tensor, counts: tl.tensor, table: tl.tensor, ends: tl.tensor,
-    pages: tl.int32, width: tl.int32, room: tl.int32,
-    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, V: tl.constexpr,
-) -> None:  # fmt: skip
+    lengths: tl.tensor,
+    ranks: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    ends: tl.tensor,
+    pages: tl.tensor,
+    width: tl.tensor,
+    room: tl.tensor,
+    kv_heads: tl.tensor,
+    budget: Budget,
+    V: tl.constexpr,
+) -> None:
     """A program lists a chunk of the older pages, having counted those before it. A stream's last lists the others."""
     chunks = room // V.chunk
     stream, chunk = tl.program_id(0) // (chunks + 1), tl.program_id(0) % (chunks + 1)
     follow_previous_kernel(V)
-    length, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
+    length, older, dropped = census(lengths, stream // kv_heads, budget, V)
     ranks += stream.to(tl.int64) * chunks * V.chunk
     page, earlier = chunk * V.chunk + tl.arange(0, V.chunk), tl.arange(0, V.scan)
     rank = tl.load(ranks + page, chunk < chunks, 0)
     others = tl.load(ranks + earlier, earlier < chunk * V.chunk, -1)
     lowest, ties = cutoff(counts + stream.to(tl.int64) * RANKS, dropped)
-    first, sink_pages = stream * pages, tl.cdiv(sinks, V.page_size)
+    first, sink_pages = stream * pages, tl.cdiv(budget.sinks, V.page_size)
     table += stream.to(tl.int64) * width
     if chunk == chunks:
-        end = (-sinks & (V.page_size - 1)) + length - dropped * V.page_size
+        end = (-budget.sinks & (V.page_size - 1)) + length - dropped * V.page_size
         tl.store(ends + stream, end)
         listed, tail = tl.cdiv(end, V.page_size), sink_pages + tl.where(dropped > 0, older - dropped, 0)
         for start in tl.range(0, listed, 256, num_stages=1):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._resident import state
+from ..._call import page_ranks
 from ..sequences import read
 
-RANKS, RANKS_PER_OCTAVE = tl.constexpr(state.RANKS), tl.constexpr(state.RANKS_PER_OCTAVE)
+RANKS, RANKS_PER_OCTAVE = tl.constexpr(page_ranks.RANKS), tl.constexpr(page_ranks.RANKS_PER_OCTAVE)
 
 
 class Budget(NamedTuple):

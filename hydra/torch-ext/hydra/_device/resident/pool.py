@@ -3,17 +3,27 @@
 Frames are replaced in turn, from the hand on, passing over those whose page is chosen again.
 """
 
+import triton
 import triton.language as tl
 
-from ..memory import follow_previous_kernel
-from ..specialisation import specialised_on
+from ..._common.device.ptx import follow_previous_kernel
 
 
-@specialised_on()
+@triton.jit
 def hydra_resident_place(
-    table: tl.tensor, ends: tl.tensor, frames: tl.tensor, holders: tl.tensor, hands: tl.tensor, fetched: tl.tensor,
-    kept: tl.tensor, wanted: tl.tensor, moves: tl.tensor, width: tl.int32, room: tl.int32, V: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,
+    ends: tl.tensor,
+    frames: tl.tensor,
+    holders: tl.tensor,
+    hands: tl.tensor,
+    fetched: tl.tensor,
+    kept: tl.tensor,
+    wanted: tl.tensor,
+    moves: tl.tensor,
+    width: tl.tensor,
+    room: tl.tensor,
+    V: tl.constexpr,
+) -> None:
     """Rewrites a stream's table from pages to frames, and lists in `moves` the frames that await their page.
 
     Pages and frames are numbered across streams. `kept` is zero before and after.
@@ -56,12 +66,20 @@ def hydra_resident_place(
         tl.store(hands + stream + turn * 0, (hand + turn + 1) % room, taken & (miss == misses - 1))
 
 
-@specialised_on("keys", "values", "pool_keys", "pool_values")
+@triton.jit
 def hydra_resident_fetch(
-    keys: tl.tensor, values: tl.tensor, pool_keys: tl.tensor, pool_values: tl.tensor, holders: tl.tensor,
-    fetched: tl.tensor, moves: tl.tensor, width: tl.int32, parts: tl.int32, V: tl.constexpr,
-) -> None:  # fmt: skip
-    SIZE: tl.constexpr = V.page_size * V.head_dim
+    keys: tl.tensor,
+    values: tl.tensor,
+    pool_keys: tl.tensor,
+    pool_values: tl.tensor,
+    holders: tl.tensor,
+    fetched: tl.tensor,
+    moves: tl.tensor,
+    width: tl.tensor,
+    parts: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    SIZE: tl.constexpr = V.page_size * V.dim.size
     follow_previous_kernel(V)
     stream = tl.program_id(0) // parts
     for move in tl.range(tl.program_id(0) % parts, tl.load(fetched + stream), parts, num_stages=1):

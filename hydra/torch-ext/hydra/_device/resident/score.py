@@ -7,9 +7,9 @@ a subnormal that tensor cores take at full speed. A block's steps go into q, and
 import triton
 import triton.language as tl
 
-from ..memory import address, follow_previous_kernel, load_rows, view
-from ..numerics import INTERPRETED, LOG2E, NEG_INF, dot, finite_or_zero, log2, multiply, narrow
-from ..specialisation import specialised_on
+from ..._common.device.numerics import INTERPRETED, LOG2E, NEG_INF, dot, finite_or_zero, multiply, narrow
+from ..._common.device.ptx import follow_previous_kernel, log2
+from ..memory import View, address, aligned, load_rows
 from .layout import RANKS, Budget, census
 
 # On q, to keep its products with the codes within fp32's range. Products of q and a key then overflow from 2^67 on.
@@ -43,7 +43,7 @@ def page_scores(
     steps = multiply(q, step[None, :]).T
     a, b = code_scores(packed, steps, unit, 0), code_scores(packed, steps, unit, 1)
     c, d = code_scores(packed, steps, unit, 2), code_scores(packed, steps, unit, 3)
-    bias = dot(tl.broadcast_to(base[None, :], V.block // 4, V.block_d), q.T, None, "ieee") * (unit / BOOST)
+    bias = dot(tl.broadcast_to(base[None, :], V.block // 4, V.dim.tile), q.T, None, "ieee") * (unit / BOOST)
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
     total = tl.exp2(a - top) + tl.exp2(b - top) + tl.exp2(c - top) + tl.exp2(d - top)
     top, total = (top + bias).reshape(BYTES, PAGES, V.rows), total.reshape(BYTES, PAGES, V.rows)
@@ -58,39 +58,51 @@ def log2_sum(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
     return top + log2(tl.sum(weights * tl.exp2(x - top), 0))
 
 
-@specialised_on("q", "codes", "levels", "scores", "totals", "counts")
+@triton.jit
 def hydra_resident_score(
-    q: tl.tensor, lengths: tl.tensor, codes: tl.tensor, levels: tl.tensor, scores: tl.tensor, totals: tl.tensor,
-    counts: tl.tensor, q_b: tl.int64, q_h: tl.int64, q_t: tl.int64, scale: tl.float32,
-    group: tl.int32, blocks: tl.int32, count: tl.int32, parts: tl.int32, room: tl.int32,
-    kv_heads: tl.int32, max_tokens: tl.int32, budget: tl.int32, sinks: tl.int32, recent: tl.int32, V: tl.constexpr,
-) -> None:  # fmt: skip
+    q: View,
+    lengths: tl.tensor,
+    codes: tl.tensor,
+    levels: tl.tensor,
+    scores: tl.tensor,
+    totals: tl.tensor,
+    counts: tl.tensor,
+    scale: tl.tensor,
+    group: tl.tensor,
+    blocks: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    room: tl.tensor,
+    kv_heads: tl.tensor,
+    budget: Budget,
+    V: tl.constexpr,
+) -> None:
     """A program takes a tile of a stream's `count` query rows over every `parts`th block, and leaves their totals.
 
     It also clears the `counts` of the next kernel.
     """
     PAGES: tl.constexpr = V.block // V.page_size
-    BYTES: tl.constexpr = V.block // 4 * V.head_dim
+    BYTES: tl.constexpr = V.block // 4 * V.dim.size
     tiles = tl.cdiv(count, V.rows)
     item, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     stream, number = item // tiles, item % tiles * V.rows + tl.arange(0, V.rows)
     codes += stream.to(tl.int64) * blocks * BYTES
-    levels += stream.to(tl.int64) * blocks * 2 * V.head_dim
+    levels += stream.to(tl.int64) * blocks * 2 * V.dim.size
     follow_previous_kernel(V)
-    _, older, dropped = census(lengths, stream // kv_heads, Budget(budget, sinks, recent, max_tokens), V)
-    q_view = view(q, q_b, q_h, q_t, 1, True)
+    _, older, dropped = census(lengths, stream // kv_heads, budget, V)
+    q_view = aligned(q, True)
     rows = address(q_view, stream // kv_heads, stream % kv_heads * group + number % group, number // group)
-    queries = narrow(load_rows(q_view, rows, number < count, V).to(tl.float32) * BOOST, tl.bfloat16)
+    queries = narrow(load_rows(q_view, rows, number < count, V.dim).to(tl.float32) * BOOST, tl.bfloat16)
 
-    byte, page, column = tl.arange(0, V.block // 4), tl.arange(0, PAGES)[:, None], tl.arange(0, V.block_d)
-    codes += (byte % PAGES * (V.page_size // 4) + byte // PAGES)[:, None] * V.head_dim + column
+    byte, page, column = tl.arange(0, V.block // 4), tl.arange(0, PAGES)[:, None], tl.arange(0, V.dim.tile)
+    codes += (byte % PAGES * (V.page_size // 4) + byte // PAGES)[:, None] * V.dim.size + column
     scores += (item.to(tl.int64) * room + page) * V.rows + tl.arange(0, V.rows)
     top, total = tl.full((PAGES, V.rows), NEG_INF, tl.float32), tl.zeros((PAGES, V.rows), tl.float32)
     for block in tl.range(part, tl.where(dropped > 0, tl.cdiv(older, PAGES), 0), parts, num_stages=V.stages):
-        at, real = tl.cast(block, tl.int64), column < V.head_dim
+        at, real = tl.cast(block, tl.int64), column < V.dim.size
         packed = tl.load(codes + at * BYTES, real[None, :], 0)
-        base = tl.load(levels + at * 2 * V.head_dim + column, real, 0)
-        step = tl.load(levels + (at * 2 + 1) * V.head_dim + column, real, 0)
+        base = tl.load(levels + at * 2 * V.dim.size + column, real, 0)
+        step = tl.load(levels + (at * 2 + 1) * V.dim.size + column, real, 0)
         found = page_scores(packed, base, step, queries, scale * LOG2E, V)
         found = tl.where(page < older - block * PAGES, found, NEG_INF)
         tl.store(scores + at * (PAGES * V.rows), found)

@@ -1,0 +1,148 @@
+# Generated from common/tests/offline.py by `scripts/run sync`. Edit that file, not this one.
+"""Running the GPU backend with no GPU: Triton compiles for a given target, and launches are recorded, not made.
+
+That takes a process of its own, where Triton's interpreter is off. A kernel's `offline_gpu.py` is that program:
+
+    python offline_gpu.py PACKAGE CAPABILITY SHARED_MEMORY JOB...
+
+If `SAVE_SASS` names a folder, every kernel that is loaded leaves its machine code there, to compare two revisions.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget, Language
+from triton.backends.nvidia import driver as nvidia
+
+from . import PACKAGE
+from .barriers import barrier_faults
+from .loading import forget_calls, import_package, internal
+
+SHARED_MEMORY = {80: 166912, 86: 101376, 90: 232448, 100: 232448, 120: 101376}
+
+
+def offline(kernel, capability, *jobs):
+    """Run these functions of `offline_gpu.py` for a GPU of this capability, and return their results."""
+    tests = Path(__file__).parents[1]
+    arguments = [tests / "offline_gpu.py", Path(kernel.__file__).parent, capability, SHARED_MEMORY[capability], *jobs]
+    path = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def start(package, capability, shared_memory):
+    """Return the package and the driver, which compiles for this target from now on."""
+    driver = Driver(int(capability), int(shared_memory))
+    triton.runtime.driver.set_active(driver)
+    kernel = import_package(Path(package), f"_{PACKAGE}_offline")
+    internal(kernel, "_common.trust")._verdict = True
+    internal(kernel, "_common.launcher").direct_route_works = lambda: True
+    return kernel, driver
+
+
+def both_routes(kernel, driver, call):
+    """Return what the C launcher gets for each launch of `call`, from Triton's route and from the direct one."""
+
+    def plain(value):
+        if isinstance(value, (tuple, list)):
+            return [plain(item) for item in value]
+        if type(value).__name__ in ("LazyDict", "HookChain"):  # These are for launch hooks, which our route skips.
+            return "None"
+        return repr(value.data_ptr() if isinstance(value, torch.Tensor) else value)
+
+    @cache
+    def nth_allocation(number, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    def allocate(*layout):
+        allocations.append(nth_allocation(len(allocations), *layout))
+        return allocations[-1]
+
+    internal(kernel, "_common.runtime").allocate = allocate  # Both routes then see the same addresses.
+    routes = []
+    for direct in (False, True):
+        internal(kernel, "_common.launcher").direct_route_works = lambda direct=direct: direct
+        forget_calls(kernel, setattr)
+        allocations = []
+        driver.launches.clear()
+        call()
+        assert any(isinstance(value, torch.Tensor) for value in leaves(driver.launches)) != direct
+        routes.append(plain(driver.launches))
+    return routes
+
+
+def leaves(value):
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, (tuple, list)) else [value]
+
+
+def save_sass(folder, name, cubin_path):
+    """Write the instructions alone, without their addresses and encodings, to the next free file for this name."""
+    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin_path], text=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    number = len(list(folder.glob(f"{name}-*.sass")))
+    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?;)", listing)
+    (folder / f"{name}-{number:02}.sass").write_text("\n".join(instructions) + "\n")
+
+
+class Driver:
+    """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
+
+    launcher_cls = nvidia.CudaLauncher
+
+    def __init__(self, capability, shared_memory):
+        self.capability, self.loaded, self.launches = capability, [], []
+        self.utils = SimpleNamespace(
+            launch=lambda *arguments: self.launches.append(arguments),
+            load_binary=self.load_binary,
+            unload_module=lambda module: None,
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
+            build_signature_metadata=lambda types: repr(types).encode(),
+            fill_tma_descriptor=lambda *arguments: "tensor map",
+            fill_tma_descriptor_tiled=lambda *arguments: "tensor map",
+        )
+        nvidia.compile_module_from_src = lambda **source: self.utils
+        nvidia.library_dirs = list
+        nvidia.PyKernelArg = SimpleNamespace
+        load = triton.compiler.CompiledKernel._init_handles
+
+        def load_and_inspect(compiled):
+            fresh = compiled.module is None
+            load(compiled)
+            if fresh:
+                self.inspect(compiled)
+
+        triton.compiler.CompiledKernel._init_handles = load_and_inspect
+
+    def load_binary(self, name, cubin, shared, device):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(cubin)
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+            if folder := os.environ.get("SAVE_SASS"):
+                save_sass(Path(folder), name, file.name)
+        self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
+        return 1, 2, 0, 0, 1024
+
+    def inspect(self, compiled):
+        if compiled.src.language is Language.GLUON:
+            self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0

@@ -1,0 +1,110 @@
+"""The one form into which every public function brings its arguments: q, k, v, `Extras` and `Options`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Optional
+
+from torch import Tensor
+
+# Positions are int32 on the device, where a position plus a window must not overflow.
+MAX_TOKENS = 2**29
+UNBOUNDED = 2 * MAX_TOKENS
+
+
+class Extras(NamedTuple):
+    """The optional tensors of a call."""
+
+    kv_lengths: Tensor | None = None  # These count the left padding, but not `new_k`.
+    sink_logits: Tensor | None = None
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    block_table: Tensor | None = None  # With it, the first dim of k and v counts pages.
+    cache_batch_idx: Tensor | None = None
+    cache_leftpad: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None  # With these two, the sequences are packed along the token dim.
+    cu_seqlens_k: Tensor | None = None
+    lost: Tensor | None = None  # Bools `[batch, tokens]` for the queries that lack a token of theirs, and get NaN.
+    new_k: Tensor | None = None
+    new_v: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+
+    @property
+    def indirect(self) -> bool:
+        """Whether it takes a read on the device to know where a sequence lies."""
+        indices = self.kv_lengths, self.block_table, self.cache_batch_idx, self.cache_leftpad, self.cu_seqlens_q
+        return any(x is not None for x in indices)
+
+
+NO_EXTRAS = Extras()
+
+
+class Options(NamedTuple):
+    """The scalar arguments of a call. A query sees the keys from `window_left` before it to `window_right` after it."""
+
+    softmax_scale: float
+    window_left: int = UNBOUNDED
+    window_right: int = UNBOUNDED
+    sink_tokens: int = 0  # This many first keys stay visible when they are left of the window.
+    sink_tokens_ahead: int = 0  # This many are visible even when they are right of it.
+    softcap: float = 0.0  # 0 means no cap.
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    batch_invariant: bool = False
+    return_lse: bool = False
+    tokens_first: bool = False  # The dims have FlashAttention's order.
+    max_seqlen_q: int = 0  # This is a hint for packed batches, and 0 means unknown.
+    num_splits: int = 0  # 0 leaves it to the plan.
+    rotary_interleaved: bool = False  # The elements of a rotary pair are neighbours.
+    deterministic: bool = False  # Gradients must repeat bit for bit.
+    train: bool = False  # A backward pass may follow, which needs the softmax's stats.
+
+    @property
+    def queries_advance(self) -> bool:
+        """Whether each query is rotated to its own position. FlashAttention does so only if a mask tells them apart."""
+        return self.window_left < UNBOUNDED or self.window_right < UNBOUNDED
+
+    def for_training(self, extras: Extras) -> Options:
+        """Return the options of a call that a backward pass follows. The sink logits' gradient needs the lse."""
+        return self._replace(train=True, return_lse=self.return_lse or extras.sink_logits is not None)
+
+
+# The output, and the lse and the stats where the options ask for them. A NamedTuple would slow every eager call.
+Results = tuple[Tensor, Optional[Tensor], Optional[Tensor]]
+
+
+class Outcome(NamedTuple):
+    """What the backward pass gets, beside the forward pass's arguments."""
+
+    out: Tensor
+    stats: Tensor  # Two fp32 numbers for each entry of the lse: see `_device.softmax`.
+    grad_out: Tensor
+    grad_lse: Tensor | None
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    delta: Tensor  # `sum(grad_out * out) - grad_lse` for each query and head, which the sink logits' gradient needs.
+
+
+def heads_first(x: Tensor, options: Options) -> Tensor:
+    """Return a view as `[batch, heads, tokens, dim]`. A packed tensor is a batch of 1."""
+    if not options.tokens_first:
+        return x
+    return (x if x.ndim == 4 else x[None]).transpose(1, 2)
+
+
+def lse_shape(q: Tensor, options: Options) -> tuple[int, ...]:
+    if not options.tokens_first:
+        return tuple(q.shape[:3])
+    *batch, tokens, heads, _ = q.shape
+    return *batch, heads, tokens
+
+
+def growing_dim(k: Tensor, extras: Extras, options: Options) -> int:
+    """Return the dim of k and v that may grow without a new plan: that of the tokens, or of the pages."""
+    if not options.tokens_first:
+        return 2
+    return k.ndim - 3 if extras.block_table is None else 0

@@ -1,0 +1,79 @@
+# Generated from common/compiler.py by `scripts/run sync`. Edit that file, not this one.
+"""Compiling a kernel for stated types, and finding its C launcher. Both rely on Triton's internals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import is_dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .parameters import Type, same_record
+
+
+class DirectRoute(NamedTuple):
+    """How Triton's Python wrapper would call the C launcher, without launch hooks."""
+
+    launch: Callable[..., None]
+    leading: tuple[object, ...]  # What comes between the stream and the kernel's arguments.
+    takes_tuple: bool  # Since Triton 3.7, the kernel's arguments are one tuple.
+
+
+@cache
+def compile_kernel(kernel: Any, types: tuple[Any, ...], config: Any, device: torch.device) -> Any:
+    """Compile a kernel whose last parameter is `config`, and load it on `device`, which must be the current one.
+
+    `config` is a frozen dataclass. Its fields `warps`, `stages`, `registers` and `dependent_launch` also set those
+    options of the compiler, if it has them.
+    """
+    constants: dict[tuple[int, ...], object] = {(len(types),): as_constants(config)}
+    attributes = {}
+
+    def declare(kind: Any, path: tuple[int, ...]) -> Any:
+        if kind is None:
+            constants[path] = None
+            return "constexpr"
+        if not isinstance(kind, Type):
+            return same_record(kind, (declare(field, (*path, index)) for index, field in enumerate(kind)))
+        if kind.divisor > 1:
+            attributes[path] = [["tt.divisibility", kind.divisor]]
+        return kind.name
+
+    signature = dict(zip(kernel.arg_names, (*declare(types, ()), "constexpr")))
+    options = {
+        "num_warps": getattr(config, "warps", 4),
+        "num_stages": getattr(config, "stages", 3),
+        "maxnreg": getattr(config, "registers", None),
+        "launch_pdl": getattr(config, "dependent_launch", False),
+        "enable_fp_fusion": True,  # Triton's default is due to change.
+        "sanitize_overflow": False,  # Offsets may wrap around where a mask hides them.
+    }
+    kernel.create_binder()  # This sets `ASTSource`, which differs between Triton and Gluon.
+    compiled = triton.compile(kernel.ASTSource(kernel, signature, constants, attributes), options=options)
+    compiled[1, 1, 1]  # Asking for a runner loads the binary.
+    return compiled
+
+
+def as_constants(value: Any) -> Any:
+    """Wrap a dataclass's fields, since only then does the compiler take them for constants."""
+    if not is_dataclass(value) or isinstance(value, type):
+        return value
+    return replace(value, **{name: tl.constexpr(as_constants(field)) for name, field in vars(value).items()})
+
+
+def direct_route(compiled: Any) -> DirectRoute | None:
+    """Return None for an instrumented kernel, which needs memory that only the wrapper provides."""
+    wrapper = compiled.run
+    if wrapper.global_scratch_size or wrapper.profile_scratch_size or getattr(wrapper, "gsan_enabled", False):
+        return None
+    head = compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl
+    metadata_and_hooks = compiled.packed_metadata, None, None, None
+    scratch = None, None
+    if hasattr(wrapper, "kernel_signature"):
+        leading = *head, *metadata_and_hooks, *scratch, wrapper.arg_annotations, wrapper.kernel_signature
+        return DirectRoute(wrapper.launch, leading, takes_tuple=True)
+    return DirectRoute(wrapper.launch, (*head, *scratch, *metadata_and_hooks), takes_tuple=False)

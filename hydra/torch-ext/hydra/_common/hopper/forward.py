@@ -1,0 +1,160 @@
+# Generated from common/hopper/forward.py by `scripts/run sync`. Edit that file, not this one.
+"""The forward pass. A producer warp loads tiles for two consumer warpgroups, which own 64 queries each.
+
+A consumer starts the next tile's scores before this tile's product with the values. Consumers drift apart, so one's
+softmax hides behind another's products. What a query sees, and where tensors lie, is left to the `Geometry`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from ..device.numerics import LOG2E, NEG_INF
+from ..device.ptx import follow_previous_kernel
+from .rings import (
+    CONSUMERS,
+    ROWS,
+    Queue,
+    Ring,
+    announce,
+    as_operand,
+    await_item,
+    close,
+    next_item,
+    product_layout,
+    release,
+    ring_of,
+    row_layout,
+    rows_like,
+    send,
+    take_tile,
+    ticket_ring,
+    tiles_for,
+)
+from .softmax import soften
+
+
+class Geometry(NamedTuple):
+    """The jit functions that say what a work item is. A work item is a tile of queries of one head.
+
+    The pipeline passes on what they return without looking inside: a `work` for an item, a `cursor` for a tile of keys,
+    and `bounds` for what a consumer's queries see. It reads only `work.steps`, the number of tiles of keys, which is 0
+    for an item to skip. `PART` is the consumer, and `V` the kernel's config.
+    """
+
+    work_at: Any  # (job, item, V) -> work
+    first_tile: Any  # (job, work, V) -> cursor
+    next_tile: Any  # (job, work, cursor, V) -> cursor
+    q_coords: Any  # (job, work, PART, V) -> the coordinates of a block in that tensor map
+    k_coords: Any  # (job, work, cursor, V) -> the same
+    v_coords: Any  # (job, work, cursor, V) -> the same
+    bounds_of: Any  # (job, work, PART, LAYOUT, V) -> bounds
+    visible_scores: Any  # (products, job, bounds, cursor, V) -> the scores, with -inf for hidden keys
+    finish: Any  # (row_max, row_sum, job, work, PART, V) -> each row's final factor, having written its lse
+    store: Any  # (result, job, work, PART, V)
+
+
+class Maps(NamedTuple):
+    q: tma.tensor_descriptor
+    k: tma.tensor_descriptor
+    v: tma.tensor_descriptor
+
+
+class Rings(NamedTuple):
+    tickets: Ring
+    q: Ring  # with a slot for each consumer
+    k: Ring
+    v: Ring
+
+
+@gluon.jit
+def forward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V: gl.constexpr) -> None:
+    """Run a block's work items. `GEOMETRY` is a `Geometry`, and `job` is its own record, with a `score_scale`."""
+    gl.static_assert(V.block_n % 16 == 0 and V.block_n <= 256, "a product has up to 256 columns, in steps of 16")
+    rings = Rings(
+        ticket_ring(),
+        ring_of(tiles_for(maps.q, CONSUMERS), 1, 1),
+        ring_of(tiles_for(maps.k, V.stages), 1, CONSUMERS),
+        ring_of(tiles_for(maps.v, V.stages), 1, CONSUMERS),
+    )
+    fence_async_shared()
+    follow_previous_kernel(V)
+    gl.warp_specialize(
+        [
+            (consume, (GEOMETRY, job, rings, 0, V)),
+            (consume, (GEOMETRY, job, rings, 1, V)),
+            (produce, (GEOMETRY, job, maps, queue, rings, V)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+    close(rings)
+
+
+@gluon.jit
+def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rings: Rings, V: gl.constexpr) -> None:
+    item, taken, turn = gl.program_id(0), 0, 0
+    while item < queue.items:
+        work = GEOMETRY.work_at(job, item, V)
+        if work.steps > 0:
+            announce(rings.tickets, taken, item)
+            cursor = GEOMETRY.first_tile(job, work, V)
+            send(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V))
+            for PART in gl.static_range(CONSUMERS):
+                send(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V))
+            for _ in range(work.steps - 1):  # in the order in which they are needed
+                following = GEOMETRY.next_tile(job, work, cursor, V)
+                send(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V))
+                send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
+                cursor, turn = following, turn + 1
+            send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
+            taken, turn = taken + 1, turn + 1
+        item = next_item(queue, item)
+    announce(rings.tickets, taken, -1)
+
+
+@gluon.jit
+def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> None:
+    SCORES: gl.constexpr = product_layout(V.block_n)
+    SUMS: gl.constexpr = product_layout(V.v.tile)
+    DTYPE: gl.constexpr = rings.v.slots.dtype
+    blank, unit = gl.zeros([ROWS, V.block_n], gl.float32, SCORES), job.score_scale * LOG2E
+    taken, turn = 0, 0
+    item = await_item(rings.tickets, taken)
+    while item >= 0:
+        work = GEOMETRY.work_at(job, item, V)
+        cursor, bounds = GEOMETRY.first_tile(job, work, V), GEOMETRY.bounds_of(job, work, PART, SCORES, V)
+        q = take_tile(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
+        scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V.qk).permute((1, 0)), blank, use_acc=False)
+        release(rings.k, turn)
+        top = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
+        scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
+        weights, top, decay = soften(scores, top, unit)
+        total, narrowed = gl.sum(weights, 1), as_operand(weights, DTYPE, V.v)
+        acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
+
+        for _ in range(work.steps - 1):
+            k = take_tile(rings.k, turn + 1, V.block_n, V.qk).permute((1, 0))
+            coming_scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+            coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+            cursor = GEOMETRY.next_tile(job, work, cursor, V)
+            scores = warpgroup_mma_wait(1, deps=[coming_scores])
+            release(rings.k, turn + 1)
+            scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
+            weights, top, decay = soften(scores, top, unit)
+            total = total * decay + gl.sum(weights, 1)
+            acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
+            release(rings.v, turn)
+            acc, narrowed, turn = acc * rows_like(decay, SUMS), as_operand(weights, DTYPE, V.v), turn + 1
+
+        release(rings.q, taken * CONSUMERS + PART)
+        coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+        factor = GEOMETRY.finish(top, total, job, work, PART, V)
+        acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
+        release(rings.v, turn)
+        result = gl.convert_layout((acc * rows_like(factor, SUMS)).to(DTYPE), row_layout())
+        GEOMETRY.store(result, job, work, PART, V)
+        taken, turn = taken + 1, turn + 1
+        item = await_item(rings.tickets, taken)

@@ -1,0 +1,6 @@
+"""The CPU backend, in PyTorch."""
+
+from .attention import prepare_backward, prepare_forward
+from .merge import merge
+
+__all__ = ["merge", "prepare_backward", "prepare_forward"]

@@ -1,0 +1,113 @@
+"""The CPU backend: PyTorch in fp32, a block of queries at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Extras, Gradients, Options, Outcome, Results, heads_first, lse_shape
+from .._call.checks import FP8
+from .._call.scales import scale_of
+from .append import append
+from .layout import Block, blocks, gather
+
+
+def prepare_forward(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
+    return partial(_attend, options)
+
+
+@torch.autocast("cpu", enabled=False)
+def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *_: object) -> Results:
+    results = q.new_zeros(q.shape), q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
+    if extras.new_k is not None:
+        q = append(q, k, v, extras, options)
+    q, k, v, out = (heads_first(x, options) for x in (q, k, v, results[0]))
+    lse = results[1].view(q.shape[:3])
+    sink_logits = _sinks(q, extras)
+    for block in blocks(q, k, extras, options):
+        if not block.hidden.shape[1]:
+            lse[block.queries] = sink_logits
+            continue
+        keys, values = gather(k, block), gather(v, block)
+        if k.dtype == FP8:
+            keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.rows)[..., None, None]
+            values = values * scale_of(extras.v_scales, options.v_scale, block.span.rows)[..., None, None]
+        weights, top, total = _weigh(_scores(q[block.queries], keys, options), block, sink_logits)
+        sums = (_grouped(weights, keys) @ values).view(*total.shape, -1)
+        out[block.queries] = (sums / total.masked_fill(total == 0, 1)[..., None]).to(out.dtype)
+        lse[block.queries] = top + total.log()
+    if extras.lost is not None:
+        out.masked_fill_(extras.lost[:, None, :, None], torch.nan)
+        lse.masked_fill_(extras.lost[:, None], torch.nan)
+    # This backend's backward pass computes each softmax again, so its stats are never read.
+    stats = results[1].new_zeros(*results[1].shape, 2) if options.train else None
+    return results[0], results[1] if options.return_lse else None, stats
+
+
+def _sinks(q: Tensor, extras: Extras) -> Tensor:
+    """`[heads, 1]` logits, for a q that is heads first."""
+    if extras.sink_logits is None:
+        return q.new_full((q.shape[1], 1), -torch.inf, dtype=torch.float32)
+    return extras.sink_logits.float()[:, None]
+
+
+def _weigh(scores: Tensor, block: Block, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns the scores into weights in place. Also returns each row's logit of weight 1, and its sum of weights."""
+    scores.masked_fill_(block.hidden, -torch.inf)
+    top = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
+    weights = scores.sub_(top[..., None]).exp_()
+    return weights, top, weights.sum(-1) + (sink_logits - top).exp()
+
+
+def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
+    return lambda q, k, v, extras, outcome: _gradients(q, k, v, extras, options, outcome)
+
+
+@torch.autocast("cpu", enabled=False)
+def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
+    results = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
+    q, k, v, grad_q, grad_k, grad_v, out, grad_out = (
+        heads_first(x, options) for x in (q, k, v, *results, outcome.out, outcome.grad_out)
+    )
+    sink_logits = _sinks(q, extras)
+    delta = (out.float() * grad_out.float()).sum(-1)
+    if outcome.grad_lse is not None:
+        delta -= outcome.grad_lse.view(q.shape[:3])
+    for block in blocks(q, k, extras, options):
+        if not block.hidden.shape[1]:
+            continue
+        keys, values, queries = gather(k, block), gather(v, block), q[block.queries].float()
+        scores, d_rows = _scores(queries, keys, options), _grouped(grad_out[block.queries].float(), keys)
+        weights, _, total = _weigh(scores.clone(), block, sink_logits)
+        weights = weights.div_(total[..., None]).masked_fill_(block.hidden | (total == 0)[..., None], 0)
+        grad_scores = (d_rows @ values.mT).view(scores.shape).sub_(delta[block.queries][..., None]).mul_(weights)
+        if options.softcap:
+            grad_scores *= 1 - (scores / options.softcap).square()
+        grad_scores = _grouped(grad_scores.masked_fill_(block.hidden, 0).mul_(options.softmax_scale), keys)
+        grad_q[block.queries] = (grad_scores @ keys).view(queries.shape)
+        _add(grad_k, block, grad_scores.mT @ _grouped(queries, keys))
+        _add(grad_v, block, _grouped(weights, keys).mT @ d_rows)
+    grad_q, grad_k, grad_v = (x.to(q.dtype) for x in results)
+    return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=delta.contiguous().view(outcome.stats.shape[:-1]))
+
+
+def _add(sums: Tensor, block: Block, terms: Tensor) -> None:
+    sums[block.span.cache_batch_idx].index_add_(2, block.keys[2], terms)
+
+
+def _grouped(x: Tensor, keys: Tensor) -> Tensor:
+    """With the query heads of a KV head as more rows."""
+    return x.reshape(*keys.shape[:2], -1, x.shape[-1])
+
+
+def _scores(queries: Tensor, keys: Tensor, options: Options) -> Tensor:
+    scores = (
+        (_grouped(queries.float().contiguous(), keys) @ keys.mT)
+        .view(*queries.shape[:3], -1)
+        .mul_(options.softmax_scale)
+    )
+    return scores.div_(options.softcap).tanh_().mul_(options.softcap) if options.softcap else scores

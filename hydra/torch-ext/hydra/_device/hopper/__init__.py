@@ -1,0 +1,1 @@
+"""hydra's geometry for the warp-specialised pipelines in `_common.hopper`, and their entry points."""

@@ -1,0 +1,157 @@
+"""The tile sources: the loops that lead a tile of rows over the keys that it sees.
+
+A tile source is `source(VISIT, state, operands, sweep, V)`. For each tile of keys, it replaces the state by
+`VISIT(state, operands, tile, positions, WHOLE, V)`. It knows nothing of what that computes, so the forward pass and the
+queries' gradients share the sources.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .geometry import Mask, Reach, Rows, key_at, query_sight, whole_tiles
+from .scores import Positions
+from .sequences import Batch, Sequence, entry_at, is_page
+from .tiles import Tile
+
+
+class Turns(NamedTuple):
+    """The edge tiles that this block takes. It takes the whole ones with the same step."""
+
+    first: tl.tensor
+    stop: tl.tensor
+    step: tl.tensor
+
+
+class Sweep(NamedTuple):
+    """A tile of rows, and where the keys that they see lie."""
+
+    batch: Batch
+    sequence: Sequence
+    kv_head: tl.tensor
+    rows: Rows
+    reach: Reach
+    mask: Mask
+    turns: Turns
+
+
+@triton.jit
+def sweep_keys(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
+    """Run the tile source that the kernel is compiled for."""
+    if V.page_size:
+        return from_pages(VISIT, state, operands, sweep, V)
+    else:
+        return from_interval(VISIT, state, operands, sweep, V)
+
+
+@triton.jit
+def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
+    """The keys lie one after the other. Splits take tiles in turn, so memory is read almost in order."""
+    tl.static_assert(V.block_n % V.edge_n == 0, "a whole tile must span a number of edge tiles")
+    sequence = sweep.sequence
+    reach = sweep.reach
+    turns = sweep.turns
+    start, stop = query_sight(sequence, sweep.rows.number // V.group, sweep.mask)
+    offset = tl.arange(0, V.edge_n)
+
+    # Whole tiles are those that every row sees in full.
+    before = 0
+    skipped = 0
+    if V.skip_masks:
+        before, whole = whole_tiles(reach.all_start, reach.all_stop, V.edge_n, V.block_n)
+        skipped = whole * (V.block_n // V.edge_n)
+        for index in range(turns.step - 1 - turns.first, whole, turns.step):
+            first = sequence.first_key + reach.gap + before * V.edge_n + index * V.block_n
+            keys = Tile(
+                outer=sequence.cache_row,
+                head=sweep.kv_head,
+                first=first,
+                offset=tl.arange(0, V.block_n),
+                present=tl.full((V.block_n,), True, tl.int1),
+            )
+            whole_tile = positions_of(sweep, first - sequence.first_key + keys.offset, keys.present, V)
+            # A jit function cannot return None within a record, so the mask is dropped here.
+            unmasked = Positions(whole_tile.batch, whole_tile.head, whole_tile.query, whole_tile.key, visible=None)
+            state = VISIT(state, operands, keys, unmasked, True, V)
+
+    # Edge tiles lie on either side of those.
+    for edge in tl.range(turns.first, turns.stop - skipped, turns.step, num_stages=V.edge_stages):
+        slot = tl.where(edge < before, edge, edge + skipped) * V.edge_n
+        key = key_at(slot + offset, reach, sweep.mask, V)
+        wanted = offset < reach.slots - slot
+        if V.has_sink_tokens:
+            tile = Tile(sequence.cache_row, sweep.kv_head, first=sequence.first_key, offset=key, present=wanted)
+        else:
+            first_token = sequence.first_key + reach.gap + slot
+            tile = Tile(sequence.cache_row, sweep.kv_head, first=first_token, offset=offset, present=wanted)
+        positions = positions_of(sweep, key, visible(key, wanted, start, stop, sweep.mask, V), V)
+        state = VISIT(state, operands, tile, positions, False, V)
+    return state
+
+
+@triton.jit
+def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
+    """The keys lie in pages. Tiles start at multiples of their size, so each thread needs few, at constant offsets."""
+    tl.static_assert(V.page_size & (V.page_size - 1) == 0, "the page size must be a power of two")
+    tl.static_assert(not V.has_sink_tokens, "pages cannot skip the gap after the sink tokens")
+    reach = sweep.reach
+    turns = sweep.turns
+    start, stop = query_sight(sweep.sequence, sweep.rows.number // V.group, sweep.mask)
+    offset = tl.arange(0, V.edge_n)
+    first_tile = (sweep.sequence.first_key + reach.gap) // V.edge_n
+    pages = pages_of(sweep, first_tile + turns.first, V)
+    for turn in tl.range(turns.first, turns.stop, turns.step, num_stages=V.edge_stages):
+        slot = turn * V.edge_n
+        token = (first_tile + turn) * V.edge_n
+        present = is_page(sweep.batch, pages) & (offset >= reach.unwanted - slot) & (offset < reach.slots - slot)
+        tile = Tile(
+            outer=pages,
+            head=sweep.kv_head,
+            first=token & (V.page_size - 1),
+            offset=offset % V.page_size,
+            present=present,
+        )
+        # The table is read one tile early. Triton would otherwise spend half of its pipeline on it.
+        pages = pages_of(sweep, first_tile + turn + turns.step, V)
+        key = reach.gap + slot + offset
+        positions = positions_of(sweep, key, visible(key, present, start, stop, sweep.mask, V), V)
+        state = VISIT(state, operands, tile, positions, False, V)
+    return state
+
+
+@triton.jit
+def pages_of(sweep: Sweep, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return the page of each key of a tile, or one for all if the tile lies within a page."""
+    column = tile * V.edge_n // V.page_size
+    if V.page_size < V.edge_n:
+        column += tl.arange(0, V.edge_n) // V.page_size
+    stop = tl.where(sweep.reach.slots > 0, sweep.sequence.first_key + sweep.reach.gap + sweep.reach.slots, 0)
+    return entry_at(sweep.batch, sweep.sequence.cache_row, column, column * V.page_size < stop)
+
+
+@triton.jit
+def visible(
+    key: tl.tensor, present: tl.tensor, start: tl.tensor, stop: tl.tensor, mask: Mask, V: tl.constexpr
+) -> tl.tensor:
+    """Return which keys each row sees, given the rows' windows."""
+    seen = present[None, :]
+    if not V.one_query:
+        reached = key >= start[:, None]
+        if V.has_sink_tokens:
+            reached |= key < mask.sink_tokens
+        if V.page_size:
+            reached &= seen
+        seen = reached & (key < stop[:, None])
+    return seen
+
+
+@triton.jit
+def positions_of(sweep: Sweep, key: tl.tensor, seen: tl.tensor, V: tl.constexpr) -> Positions:
+    return Positions(
+        batch=sweep.sequence.row,
+        head=sweep.rows.head[:, None],
+        query=(sweep.sequence.origin + sweep.rows.number // V.group)[:, None],
+        key=key[None, :],
+        visible=seen,
+    )

@@ -1,0 +1,40 @@
+"""The backward pass on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Extras, Gradients, Options, Outcome, heads_first
+from .._common import runtime
+from . import choose
+from .layouts import backward_call, place
+from .problem import Layout
+
+Backward = Callable[[Tensor, Tensor, Tensor, Extras, Outcome], Gradients]
+
+
+def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Backward:
+    """Prepare for the calls whose tensors lie in memory like these."""
+    # The gradient from `out.sum()` is one value with strides of 0. Reading such a tensor is slower than copying it.
+    copies_grad_out = place(heads_first(outcome.grad_out, options)).layout < Layout.ROWS_ALIGNED
+    if copies_grad_out:
+        outcome = outcome._replace(grad_out=torch.empty(q.shape, dtype=q.dtype, device="meta"))
+    call = backward_call(q, k, v, extras, options, outcome)
+    if not (q.numel() and call.problem.batch):
+        return _zeros
+    run_kernels = choose.backward(call)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
+        if copies_grad_out:
+            outcome = outcome._replace(grad_out=outcome.grad_out.clone(memory_format=torch.contiguous_format))
+        with torch.cuda.device_of(q):
+            return run_kernels(q, k, v, extras, outcome, runtime.current_stream(q.get_device()))
+
+    return run
+
+
+def _zeros(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
+    return Gradients._make(x.new_zeros(x.shape) for x in (q, k, v, outcome.stats[..., 0]))

@@ -1,0 +1,195 @@
+"""How a call's tensors lie in memory: all that a kernel family may know of them when it prepares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Extras, Options, Outcome, heads_first
+from .._call.checks import FP8
+from .._common import runtime
+from .._common.gpu import Gpu
+from .._common.runtime import TensorLayout
+from .._common.torch_state import tf32_allowed
+from .._device.memory import Strides
+from .problem import Layout, Problem
+
+BATCH, HEAD, TOKEN = range(3)
+# The longest sequence is a property of the batch, so a batch-invariant plan assumes one of this length.
+INVARIANT_QUERIES = 1024
+
+
+class Placed(NamedTuple):
+    """Where a tensor's elements lie, with its heads first."""
+
+    strides: Strides
+    layout: Layout
+
+
+class CacheSize(NamedTuple):
+    """The sizes of k and v, as the fields of `Batch` with the same names."""
+
+    keys: int
+    cache_batch: int
+    num_pages: int
+
+
+class Extent(NamedTuple):
+    """What may change between calls that share their compiled kernels."""
+
+    q_strides: Strides
+    k_strides: Strides
+    v_strides: Strides
+    cache: CacheSize
+
+
+class ForwardCall(NamedTuple):
+    """What the forward kernels are compiled for."""
+
+    problem: Problem
+    gpu: Gpu
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    k_layout: Layout  # The problem has only the worse of these two.
+    v_layout: Layout
+    extras: Any  # `Extras` with a `TensorLayout` for each tensor.
+
+
+class BackwardCall(NamedTuple):
+    problem: Problem
+    gpu: Gpu
+    device: torch.device
+    dtype: torch.dtype
+    q: Placed
+    k: Placed
+    v: Placed
+    grad_out: Placed
+    q_shape: tuple[int, ...]  # These three are in the caller's order of dims.
+    k_shape: tuple[int, ...]
+    stats_shape: tuple[int, ...]
+    cache: CacheSize
+    extras: Any
+    out_aligned: bool
+    has_grad_lse: bool
+
+
+def place(tensor: Tensor, fixed_dims: Sequence[int] = (BATCH, HEAD, TOKEN)) -> Placed:
+    """Describe a tensor with its heads first. A fixed dim of size 1 may have any stride, so it gets an aligned one."""
+    *outer, inner = tensor.stride()
+    elements = 16 if tensor.dtype is FP8 else 8
+    batch, head, token = outer
+    if (batch | head | token) % elements or not all(outer):
+        outer = [16 if dim in fixed_dims and tensor.shape[dim] == 1 else outer[dim] for dim in range(3)]
+        batch, head, token = outer
+    if tensor.data_ptr() & 15:
+        layout = Layout.UNALIGNED
+    elif (batch | head | token) % elements or inner != 1:
+        layout = Layout.BASE_ALIGNED
+    else:
+        layout = Layout.MAPPABLE if all(outer) else Layout.ROWS_ALIGNED
+    return Placed(Strides(batch, head, token, inner), layout)
+
+
+def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Problem:
+    """Return the problem with the best layouts, which the caller corrects."""
+    batch, heads, tokens, head_dim = heads_first(q, options).shape
+    queries = tokens
+    if extras.cu_seqlens_q is not None:
+        batch = len(extras.cu_seqlens_q) - 1
+        if options.batch_invariant:
+            queries = INVARIANT_QUERIES
+        elif 0 < options.max_seqlen_q < tokens:
+            queries = options.max_seqlen_q
+    return Problem(
+        batch=batch,
+        heads=heads,
+        queries=queries,
+        head_dim=head_dim,
+        kv_heads=heads_first(k, options).shape[HEAD],
+        element_size=q.dtype.itemsize,
+        tf32=q.dtype is torch.float32 and tf32_allowed(),
+        q_layout=Layout.MAPPABLE,
+        kv_layout=Layout.MAPPABLE,
+        options=options,
+        indirect=extras.indirect,
+        packed=0 if extras.cu_seqlens_q is None else tokens,
+        page_size=0 if extras.block_table is None else k.shape[1],
+        fp8=k.dtype is FP8,
+    )
+
+
+def cache_size_of(k: Tensor, extras: Extras, options: Options) -> CacheSize:
+    outer, _, tokens, _ = heads_first(k, options).shape
+    if extras.block_table is None:
+        return CacheSize(keys=tokens, cache_batch=outer, num_pages=0)
+    rows, columns = extras.block_table.shape
+    return CacheSize(keys=columns * tokens, cache_batch=rows, num_pages=outer)
+
+
+def layouts_of(extras: Extras) -> Any:
+    """Describe the extras as the attention kernels get them, which is after `begin_packed`."""
+    described: Any = Extras._make(x if x is None else TensorLayout(x.shape, x.stride(), x.dtype) for x in extras)
+    if extras.cu_seqlens_q is None:
+        return described
+    offsets = runtime.contiguous(extras.cu_seqlens_q.shape, torch.int32)
+    return described._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+
+
+def forward_call(q: Tensor, k: Tensor, extras: Extras, options: Options) -> ForwardCall:
+    """Return the call with the best layouts, which `place_forward` corrects."""
+    return ForwardCall(
+        problem=problem_of(q, k, extras, options),
+        gpu=runtime.describe(q.device),
+        device=q.device,
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
+        k_layout=Layout.MAPPABLE,
+        v_layout=Layout.MAPPABLE,
+        extras=layouts_of(extras),
+    )
+
+
+def place_forward(call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, cache: CacheSize) -> tuple[ForwardCall, Extent]:
+    """Complete a call for these tensors."""
+    problem = call.problem
+    fixed_dims = (HEAD, TOKEN) if problem.page_size else (BATCH, HEAD)
+    q_strides, q_layout = place(heads_first(q, problem.options))
+    k_strides, k_layout = place(heads_first(k, problem.options), fixed_dims)
+    v_strides, v_layout = place(heads_first(v, problem.options), fixed_dims)
+    kv_layout = min(k_layout, v_layout)
+    if problem.page_size and max(k_strides.batch, v_strides.batch) >= 2**31:
+        kv_layout = min(kv_layout, Layout.BASE_ALIGNED)  # For aligned pages, `tiles.fetch` takes 32 bits of the stride.
+    tf32 = call.dtype is torch.float32 and tf32_allowed()
+    if (q_layout, kv_layout, tf32) != (problem.q_layout, problem.kv_layout, problem.tf32):
+        problem = problem._replace(q_layout=q_layout, kv_layout=kv_layout, tf32=tf32)
+        call = call._replace(problem=problem, k_layout=k_layout, v_layout=v_layout)
+    return call, Extent(q_strides, k_strides, v_strides, cache)
+
+
+def backward_call(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> BackwardCall:
+    placed_q, placed_k, placed_v, placed_grad = (place(heads_first(x, options)) for x in (q, k, v, outcome.grad_out))
+    problem = problem_of(q, k, extras, options)._replace(
+        q_layout=min(placed_q.layout, placed_grad.layout),
+        kv_layout=min(placed_k.layout, placed_v.layout),
+    )
+    return BackwardCall(
+        problem=problem,
+        gpu=runtime.describe(q.device),
+        device=q.device,
+        dtype=q.dtype,
+        q=placed_q,
+        k=placed_k,
+        v=placed_v,
+        grad_out=placed_grad,
+        q_shape=tuple(q.shape),
+        k_shape=tuple(k.shape),
+        stats_shape=tuple(outcome.stats.shape),
+        cache=cache_size_of(k, extras, options),
+        extras=layouts_of(extras),
+        out_aligned=not outcome.out.data_ptr() & 15,
+        has_grad_lse=outcome.grad_lse is not None,
+    )

@@ -1,0 +1,108 @@
+"""Launching the portable backward pass: a kernel for the queries' gradients, and one for the keys' and values'."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._call.arguments import Extras, Gradients, Outcome
+from ..._common import runtime
+from ..._common.dims import Dim
+from ..._common.families import Accepted
+from ..._common.launcher import Launcher
+from ..._common.packing import begin_packed
+from ..._common.parameters import ALIGNED, per_call, pointer
+from ..._device.key_gradients import hydra_key_gradients
+from ..._device.query_gradients import hydra_query_gradients
+from ..._device.scores import Scoring
+from .. import records
+from ..layouts import BackwardCall, Placed
+from .maps import tile_map
+from .plan import AttentionConfig, plan_gradients
+
+
+class Backward:
+    def __init__(self, call: BackwardCall) -> None:
+        problem = call.problem
+        self.problem = problem
+        for_queries, for_keys, self.key_blocks = plan_gradients(problem, call.gpu, call.cache.keys)
+        self.query_blocks = problem.items(for_queries.block_m)
+
+        # With too few blocks otherwise, each sums over only some of a KV head's query heads, and we add up the teams.
+        self.teams = problem.group // for_keys.members
+        self.head_axis = len(call.k_shape) - 2 if problem.options.tokens_first else 1
+        sums_shape = list(call.k_shape)
+        sums_shape[self.head_axis] *= self.teams
+        self.sums = runtime.contiguous(sums_shape, call.dtype if self.teams == 1 else torch.float32)
+        self.grad_q = runtime.contiguous(call.q_shape, call.dtype)
+        self.pairs = runtime.contiguous(call.stats_shape, torch.float32)
+
+        q_shape = 1 if problem.packed else problem.batch, problem.heads, problem.tokens
+        k_shape = call.cache.cache_batch, problem.kv_heads, call.cache.keys
+
+        def descriptor(name: str, config: AttentionConfig, dim: Dim, shape: tuple[int, ...], placed: Placed) -> Any:
+            if not config.tma:
+                return per_call(name, None)
+            return tile_map(config, call.dtype, dim, shape, placed.strides).argument("q" if 0 in shape else name)
+
+        shared = {
+            "q": records.view_of("q", call.dtype, call.q),
+            "k": records.view_of("k", call.dtype, call.k),
+            "v": records.view_of("v", call.dtype, call.v),
+            "grad_out": records.view_of("outcome.grad_out", call.dtype, call.grad_out),
+            "stats": pointer("outcome.stats", torch.float32),
+            "pairs": pointer("pairs", torch.float32),
+            "batch": records.batch_of(problem, call.extras, call.cache),
+            "mask": records.mask_of(problem.options),
+            "scoring": Scoring(prescale=problem.prescale, score_scale=problem.score_scale),
+            "kv_heads": problem.kv_heads,
+        }
+        self.queries = Launcher(
+            hydra_query_gradients,
+            for_queries,
+            call.device,
+            k_desc=descriptor("k", for_queries, problem.qk, k_shape, call.k),
+            v_desc=descriptor("v", for_queries, problem.v, k_shape, call.v),
+            out=pointer("outcome.out", call.dtype, ALIGNED if call.out_aligned else 1),
+            grad_lse=pointer("outcome.grad_lse", torch.float32 if call.has_grad_lse else None),
+            grad_q=pointer("grad_q", self.grad_q, ALIGNED),
+            **shared,
+        )
+        self.keys = Launcher(
+            hydra_key_gradients,
+            for_keys,
+            call.device,
+            q_desc=descriptor("q", for_keys, problem.qk, q_shape, call.q),
+            grad_out_desc=descriptor("outcome.grad_out", for_keys, problem.v, q_shape, call.grad_out),
+            grad_k=pointer("grad_k", self.sums, ALIGNED),
+            grad_v=pointer("grad_v", self.sums, ALIGNED),
+            **shared,
+        )
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome, stream: int) -> Gradients:
+        grad_q = runtime.allocate(*self.grad_q)
+        pairs = runtime.allocate(*self.pairs)
+        grad_k = runtime.allocate(*self.sums)
+        grad_v = runtime.allocate(*self.sums)
+        if self.problem.packed:
+            results = grad_q, pairs, grad_k, grad_v
+            cu_seqlens_q, cu_seqlens_k = begin_packed(extras.cu_seqlens_q, extras.cu_seqlens_k, results)
+            extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        shared = {"q": q, "k": k, "v": v, "extras": extras, "outcome": outcome, "pairs": pairs}
+        self.queries.run(self.query_blocks, stream, grad_q=grad_q, **shared)
+        if self.key_blocks:
+            self.keys.run(self.key_blocks, stream, grad_k=grad_k, grad_v=grad_v, **shared)
+        if self.teams > 1:
+            grad_k = self._sum_teams(grad_k).to(q.dtype)
+            grad_v = self._sum_teams(grad_v).to(q.dtype)
+        return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=pairs[..., 1])
+
+    def _sum_teams(self, sums: Tensor) -> Tensor:
+        return sums.unflatten(self.head_axis, (self.problem.kv_heads, self.teams)).sum(self.head_axis + 1)
+
+
+def prepare_backward(call: BackwardCall) -> Accepted:
+    backward = Backward(call)
+    return Accepted("portable", (backward.queries.config, backward.keys.config), backward.run)

@@ -1,0 +1,103 @@
+"""What the plan is a function of. The number of keys is left out, because it changes with every token."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from .._call.arguments import Options
+from .._call.scalars import FLOAT32_MIN
+from .._common.dims import Dim
+from .._common.integers import ceil_div
+
+
+class Layout(IntEnum):
+    """What a compiled kernel may assume about a tensor. Each level includes the promises of those before it."""
+
+    UNALIGNED = 0
+    BASE_ALIGNED = 1  # The address is a multiple of 16 bytes.
+    ROWS_ALIGNED = 2  # So is every row's, and rows are dense.
+    MAPPABLE = 3  # No stride is 0, so a tensor map can describe it.
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    queries: int  # the most in one sequence; in a packed batch, some may have more
+    head_dim: int
+    kv_heads: int
+    element_size: int  # of q
+    tf32: bool
+    q_layout: Layout
+    kv_layout: Layout
+    options: Options
+    indirect: bool  # where sequences lie is read on the device
+    packed: int  # q's tokens if the sequences are packed, else 0
+    page_size: int  # 0: no pages
+    fp8: bool
+
+    @property
+    def sequences(self) -> int:
+        return self.batch * self.kv_heads
+
+    @property
+    def tokens(self) -> int:
+        """The length of q's token dim."""
+        return self.packed or self.queries
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def rows(self) -> int:
+        """Of q, for each KV head."""
+        return self.group * self.queries
+
+    @property
+    def reach(self) -> int:
+        """The most keys that a query can see."""
+        return self.options.sink_tokens + self.options.window_left + 1 + self.options.window_right
+
+    def items(self, tile_rows: int) -> int:
+        """Tiles of rows, over all sequences and KV heads. For a packed batch, it counts some that are empty."""
+        if self.packed:
+            return (self.packed * self.group // tile_rows + self.batch) * self.kv_heads
+        return self.sequences * ceil_div(self.rows, tile_rows)
+
+    @property
+    def qk(self) -> Dim:
+        return Dim.padded(self.head_dim)
+
+    @property
+    def v(self) -> Dim:
+        """The values' dim, which the checks hold to the keys'."""
+        return self.qk
+
+    @property
+    def block_d(self) -> int:
+        """The width of the wider tile, which is what the tuning rules go by."""
+        return max(self.qk.tile, self.v.tile)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.block_d * self.element_size
+
+    @property
+    def has_prescale(self) -> bool:
+        """Whether products are scaled before they become scores: see `_device.scores.Scoring`."""
+        return bool(self.options.softcap) or self.options.softmax_scale < FLOAT32_MIN or self.fp8
+
+    @property
+    def prescale(self) -> float:
+        options = self.options
+        return options.softmax_scale * options.k_scale / (options.softcap or 1.0) if self.has_prescale else 1.0
+
+    @property
+    def score_scale(self) -> float:
+        options = self.options
+        return float(options.softcap or (1.0 if self.has_prescale else options.softmax_scale))
+
+    @property
+    def full_fp32(self) -> bool:
+        return self.element_size == 4 and not self.tf32

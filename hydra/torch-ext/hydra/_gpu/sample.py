@@ -1,0 +1,47 @@
+"""The problem on which `_common.trust` compares two kernel families."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import NO_EXTRAS, Options, Outcome, lse_shape
+from .._common import runtime
+from .layouts import backward_call, cache_size_of, forward_call, place_forward
+
+# With these, there are whole, masked and partial tiles.
+TOKENS = 700
+OPTIONS = Options(softmax_scale=0.1, window_left=500, window_right=0, return_lse=True, train=True)
+# With so few, each block gets many work items.
+MULTIPROCESSORS = 3
+
+
+def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """Return each result of both passes, from the first family and from the second."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v, grad_out = (
+        torch.randn(1, heads, TOKENS, 128, generator=generator, dtype=torch.bfloat16, device=device)
+        for heads in (4, 2, 2, 4)
+    )
+    stream = runtime.current_stream(q.get_device())
+    small_gpu = runtime.describe(device)._replace(multiprocessors=MULTIPROCESSORS)
+
+    def blank_results() -> tuple[Tensor, Tensor, Tensor]:
+        lse = q.new_zeros(lse_shape(q, OPTIONS), dtype=torch.float32)
+        return torch.zeros_like(q), lse, lse.new_zeros(*lse.shape, 2)
+
+    call = forward_call(q, k, NO_EXTRAS, OPTIONS)._replace(gpu=small_gpu)
+    call, extent = place_forward(call, q, k, v, cache_size_of(k, NO_EXTRAS, OPTIONS))
+    expected = blank_results()
+    portable.prepare_forward(call, extent)[0].run(q, k, v, NO_EXTRAS, *expected, stream)
+    results = blank_results()
+    specialised.accept_forward(call, extent).run(q, k, v, NO_EXTRAS, *results, stream)
+
+    out, _, stats = expected
+    outcome = Outcome(out=out, stats=stats, grad_out=grad_out, grad_lse=None)
+    backward = backward_call(q, k, v, NO_EXTRAS, OPTIONS, outcome)._replace(gpu=small_gpu)
+    expected_grads = portable.prepare_backward(backward).run(q, k, v, NO_EXTRAS, outcome, stream)
+    grads = specialised.accept_backward(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
+    return list(zip((*results, *grads), (*expected, *expected_grads)))

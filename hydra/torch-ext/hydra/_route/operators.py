@@ -1,0 +1,127 @@
+"""Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode.
+
+An operator's arguments cannot nest, so they are q, k, v and the fields of the records, one by one. The schemas follow
+from the records. An lse or stats that the options do not ask for are empty tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
+from .._common.torch_state import operator_trains, refuse_second_order
+from .._ops import add_op_namespace_prefix
+from . import calls
+from .gradients import differentiate, save
+
+_SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+_EXTRAS = ", ".join(f"Tensor? {name}" for name in Extras._fields)
+_OPTIONS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Options).items())
+_OUTCOME = "Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse"
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Results:
+    if operator_trains((q, k, v, extras.sink_logits)):
+        options = options.for_training(extras)
+    operator = attention if extras.new_k is None else appending_attention
+    return operator(q, k, v, *extras, *options)
+
+
+def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
+    return Gradients(*gradients(*outcome, q, k, v, *extras, *options))
+
+
+def _take(record: Any, arguments: Iterator[Any]) -> Any:
+    return record._make(islice(arguments, len(record._fields)))
+
+
+def _read_call(arguments: Iterator[Any]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
+    q, k, v = islice(arguments, 3)
+    return q, k, v, _take(Extras, arguments), _take(Options, arguments)
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, ...]:
+    with torch.no_grad():
+        out, *optional = calls.forward(*_read_call(iter(arguments)))
+    return out, *(out.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
+
+
+def _attention_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    q, *_, options = _read_call(iter(arguments))
+    rows = lse_shape(q, options)
+    lse = q.new_empty(rows if options.return_lse else 0, dtype=torch.float32)
+    stats = q.new_empty((*rows, 2) if options.train else 0, dtype=torch.float32)
+    return q.new_empty(q.shape), lse, stats
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    q, k, v, extras, options = _read_call(iter(inputs))
+    # The graph may have been traced without gradients. Its cache may then have no backward pass, and it kept no stats.
+    with torch.enable_grad():
+        calls.checked(q, k, v, extras, options)
+    out, lse, stats = output
+    if not options.train:
+        with torch.no_grad():
+            _, lse, stats = attention(q, k, v, *extras, *options.for_training(extras))
+    save(ctx, q, k, v, extras, options, (out, lse, stats))
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    grads = differentiate(ctx, grad_out, grad_lse if ctx.options.return_lse else None, backward)
+    return *grads, *[None] * len(Options._fields)
+
+
+attention = torch.library.custom_op(
+    add_op_namespace_prefix("attention"),
+    _attention,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+attention.register_fake(_attention_shapes)
+attention.register_autograd(_differentiate, setup_context=_save)
+
+appending_attention = torch.library.custom_op(
+    add_op_namespace_prefix("appending_attention"),
+    _attention,
+    mutates_args=("k", "v"),
+    schema=f"(Tensor q, Tensor(a!) k, Tensor(b!) v, {_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+appending_attention.register_fake(_attention_shapes)
+
+
+@torch.library.custom_op(
+    add_op_namespace_prefix("gradients"),
+    mutates_args=(),
+    schema=f"({_OUTCOME}, Tensor q, Tensor k, Tensor v, {_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+def gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    remaining = iter(arguments)
+    outcome = _take(Outcome, remaining)
+    grads = calls.backward(*_read_call(remaining), outcome)
+    return grads.q, grads.k, grads.v, grads.delta.clone(memory_format=torch.contiguous_format)
+
+
+@gradients.register_fake
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    remaining = iter(arguments)
+    stats = _take(Outcome, remaining).stats
+    q, k, v, _, _ = _read_call(remaining)
+    return *(x.new_empty(x.shape) for x in (q, k, v)), stats.new_empty(stats.shape[:-1])
+
+
+gradients.register_autograd(refuse_second_order)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("merge_states"), mutates_args=())
+def merge_states(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return calls.merge(outputs, lses)
+
+
+@merge_states.register_fake
+def _merged_shapes(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return outputs[0].new_empty(outputs[0].shape), lses[0].new_empty(lses[0].shape)

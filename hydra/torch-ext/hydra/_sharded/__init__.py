@@ -1,0 +1,1 @@
+"""Decoding from a cache that is cut across a process group."""

@@ -1,0 +1,93 @@
+"""A call after its checks, in the form that both backends take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Optional
+
+from torch import Tensor
+
+# Positions are int32 on the device, where a position plus a window must not overflow. As a window, it means all keys.
+MAX_LENGTH = 2**29
+# The floats that the forward pass keeps for each query, for the backward pass: see `_device.stats`.
+STATS = 2
+
+
+class Axis(NamedTuple):
+    """The window along one axis. Positions count within a dilation group."""
+
+    window: int
+    stride: int
+    dilation: int
+    causal: bool
+    circular: bool = False
+
+    @property
+    def lag(self) -> int:
+        """How far before the first query of its stride group a window starts, away from the borders."""
+        return self.window - self.stride if self.causal else self.window // 2 - self.stride // 2
+
+    def keys(self, query: int, keys: int) -> range:
+        """Those of `keys` that `query` sees. On a circular axis they run past both ends."""
+        start = query // self.stride * self.stride - self.lag
+        if self.circular:
+            return range(start, start + self.window)
+        start = max(min(start, keys - self.window), 0)
+        return range(start, min(query + 1 if self.causal else start + self.window, keys))
+
+
+def full_axis(causal: bool = False) -> Axis:
+    return Axis(MAX_LENGTH, 1, 1, causal)
+
+
+def flatten_axes(axes: tuple[Axis, ...]) -> list[int]:
+    """For an operator, whose arguments cannot nest."""
+    return [x for axis in axes for x in (*axis[:3], int(axis.causal), int(axis.circular))]
+
+
+def unflatten_axes(numbers: list[int]) -> tuple[Axis, ...]:
+    each = (numbers[first : first + 5] for first in range(0, len(numbers), 5))
+    return tuple(Axis(window, stride, gap, bool(causal), bool(wraps)) for window, stride, gap, causal, wraps in each)
+
+
+class Spec(NamedTuple):
+    axes: tuple[Axis, ...]
+    scale: float
+    rpb_gradient: bool = False  # whether a backward pass computes it
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    extra_k: Tensor | None = None
+    extra_v: Tensor | None = None
+    rpb: Tensor | None = None
+    padding: Tensor | None = None  # True for the keys that nobody sees
+    cu_seqlens_q: Tensor | None = None  # of packed sequences: int32 or int64, dense
+    cu_seqlens_k: Tensor | None = None
+
+
+# What users call the fields of `Inputs`.
+PUBLIC_NAMES = (
+    "query", "key", "value", "additional_keys", "additional_values", "rpb", "key_padding_mask",
+    "cumulative_seqlen_Q", "cumulative_seqlen_KV",
+)  # fmt: skip
+
+
+def differentiated(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
+    """The fields whose gradients a backward pass returns, in order."""
+    names = "q", "k", "v", "extra_k", "extra_v", *(["rpb"] if spec.rpb_gradient else [])
+    return {name: x for name in names if (x := getattr(inputs, name)) is not None}
+
+
+# The output, and the lse and the stats if they are asked for.
+Results = tuple[Tensor, Optional[Tensor], Optional[Tensor]]
+
+
+class Outcome(NamedTuple):
+    """What the backward pass needs beside the inputs."""
+
+    out: Tensor
+    stats: Tensor  # fp32 `[batch, *grid, heads, 2]`: see `_device.stats`
+    grad_out: Tensor
+    grad_lse: Tensor | None

@@ -1,0 +1,87 @@
+# Generated from common/device/packing.py by `scripts/run sync`. Edit that file, not this one.
+"""What comes before a pass over packed sequences: putting their starts in order, and blanking the results.
+
+Blocks find their sequence by a binary search, so starts must never fall. A buffer that is longer than the batch may end
+in zeros, though: the batch ends where its starts first fall. Starts that rise again after that would give a token to
+two sequences. Nothing can raise here, so such a batch has no sequences, and its results are NaN.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+# Starts that a block reads at a time, and elements that it writes at a time.
+SCAN = tl.constexpr(256)
+CHUNK = tl.constexpr(4096)
+
+
+class Blank(NamedTuple):
+    """A dense result, and what its tokens outside all sequences get."""
+
+    pointer: tl.tensor
+    size: tl.tensor
+    value: tl.tensor
+
+
+@triton.jit
+def start_at(starts: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Past the end, the last start repeats."""
+    start = tl.load(starts + tl.minimum(index, count - 1)).to(tl.int64)
+    return tl.minimum(tl.maximum(start, 0), 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
+def survey(starts: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """The index of the last start before the first fall, and whether any rises after that."""
+    peak = count - 1
+    last_rise = -1
+    for first in tl.range(0, count, SCAN, num_stages=1):
+        index = first + tl.arange(0, SCAN)
+        step = start_at(starts, index + 1, count) - start_at(starts, index, count)
+        peak = tl.minimum(peak, tl.min(tl.where(step < 0, index, count)))
+        last_rise = tl.maximum(last_rise, tl.max(tl.where(step > 0, index, -1)))
+    return peak, last_rise > peak
+
+
+@triton.jit
+def put_in_order(cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor, ordered: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Writes `count` starts for the queries and as many for the keys. Returns whether sequences overlap."""
+    q_peak, q_overlap = survey(cu_seqlens_q, count)
+    k_peak, k_overlap = survey(cu_seqlens_k, count)
+    overlap = q_overlap | k_overlap
+    for first in tl.range(tl.program_id(0) * SCAN, count, tl.num_programs(0) * SCAN, num_stages=1):
+        index = first + tl.arange(0, SCAN)
+        tl.store(ordered + index, tl.where(overlap, 0, start_at(cu_seqlens_q, index, q_peak + 1)), index < count)
+        tl.store(
+            ordered + count + index, tl.where(overlap, 0, start_at(cu_seqlens_k, index, k_peak + 1)), index < count
+        )
+    return overlap
+
+
+@triton.jit
+def fill(blank: Blank, overlap: tl.tensor) -> None:
+    """Write this block's share of a result."""
+    value = tl.where(overlap, float("nan"), blank.value)
+    values = (tl.zeros((CHUNK,), tl.float32) + value).to(blank.pointer.dtype.element_ty)
+    offset = tl.arange(0, CHUNK)
+    whole = tl.cast(blank.size, tl.int64) // CHUNK
+    # A mask would keep the compiler from writing 16 bytes at a time, so only the rest has one.
+    for chunk in tl.range(tl.program_id(0).to(tl.int64), whole, tl.num_programs(0), num_stages=1):
+        tl.store(blank.pointer + chunk * CHUNK + offset, values)
+    if tl.program_id(0) == 0:
+        tl.store(blank.pointer + whole * CHUNK + offset, values, offset < blank.size % CHUNK)
+
+
+@triton.jit
+def begin_packed_batch(
+    cu_seqlens_q: tl.tensor,
+    cu_seqlens_k: tl.tensor,
+    ordered: tl.tensor,
+    count: tl.tensor,
+    blanks: tl.tuple,
+    V: tl.constexpr,
+) -> None:
+    overlap = put_in_order(cu_seqlens_q, cu_seqlens_k, ordered, count)
+    for index in tl.static_range(len(blanks)):
+        fill(blanks[index], overlap)

@@ -1,0 +1,76 @@
+# Generated from common/trust.py by `scripts/run sync`. Edit that file, not this one.
+"""Whether to trust the warp-specialised kernels. Gluon is experimental, and changes between Triton's releases.
+
+On a release that they have not been tested with, their first use compares them with the portable kernels.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from . import PACKAGE
+from .device.numerics import INTERPRETED
+from .families import Run
+
+TESTED = triton.__version__.startswith("3.6.")
+# The largest error, relative to a result's norm. Rounding to bf16 stays below half of it.
+TOLERANCE = 0.01
+
+# Runs one problem on both families, and returns each result of the specialised kernels with the portable kernels'.
+Sample = Callable[[torch.device], Sequence[tuple[Tensor, Tensor]]]
+
+_lock = threading.Lock()
+_verdict: bool | None = False if INTERPRETED else TESTED or None
+
+
+def prefer(specialised: Run, portable: Run, sample: Sample, device: torch.device) -> Run:
+    """Return a function that runs `specialised` if it can be trusted and finds the memory, and otherwise `portable`."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            if _verdict or _passes(sample, device):
+                return specialised(*arguments)
+        except torch.OutOfMemoryError:
+            pass  # The portable kernels need less.
+        except Exception as error:  # Whatever a changed Gluon raises, for any config, the portable kernels still work.
+            if TESTED:
+                raise
+            _distrust(error)
+        return portable(*arguments)
+
+    return run
+
+
+def _passes(sample: Sample, device: torch.device) -> bool:
+    global _verdict
+    # The comparison reads its results back, which a stream that is being captured cannot do.
+    if _verdict is None and not torch.cuda.is_current_stream_capturing():
+        with _lock:
+            if _verdict is None:
+                errors = [_relative_error(result, expected) for result, expected in sample(device)]
+                if not all(error <= TOLERANCE for error in errors):
+                    raise ArithmeticError(f"their relative errors were {errors}")
+                _verdict = True
+    return bool(_verdict)
+
+
+def _relative_error(result: Tensor, expected: Tensor) -> float:
+    return ((result.float() - expected).norm() / expected.float().norm()).item()
+
+
+def _distrust(error: Exception) -> None:
+    global _verdict
+    _verdict = False
+    warnings.warn(
+        f"{PACKAGE} cannot use its Hopper kernels on Triton {triton.__version__} ({error!r}). "
+        "Results are unaffected, but large calls are slower.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

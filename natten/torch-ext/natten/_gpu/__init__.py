@@ -1,0 +1,7 @@
+"""The GPU backend. Importing it imports Triton."""
+
+from .._common.merge import merge
+from .backward import prepare_backward
+from .forward import prepare_forward
+
+__all__ = ["merge", "prepare_backward", "prepare_forward"]

@@ -1,0 +1,41 @@
+"""The forward pass on the GPU: allocate the results, and run the chosen kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from .._call.arguments import STATS, Inputs, Results, Spec
+from .._common import runtime
+from .._common.families import Run
+from .._common.torch_state import tf32_allowed
+from . import choose
+from .problem import Call
+
+
+def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[[Inputs], Results]:
+    """Prepare for the calls whose inputs lie in memory like these."""
+    gpu = runtime.describe(inputs.q.device)
+    device_index = inputs.q.get_device()
+    fp32 = inputs.q.dtype is torch.float32
+    rows = inputs.q.shape[:-1]
+    out_shape, out_strides, dtype = runtime.contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype)
+    lse_layout = runtime.contiguous(rows, torch.float32) if want_lse else None
+    stats_layout = runtime.contiguous((*rows, STATS), torch.float32) if train else None
+    chosen: dict[bool, Run] = {}  # The key is whether TF32 is allowed, which no guard sees.
+
+    def run(inputs: Inputs) -> Results:
+        if device_index != runtime.current_device():
+            with torch.cuda.device(device_index):
+                return run(inputs)
+        tf32 = fp32 and tf32_allowed()
+        if tf32 not in chosen:
+            chosen[tf32] = choose.forward(Call(spec, gpu, inputs, tf32, want_lse=want_lse, train=train))
+        out = runtime.allocate(out_shape, out_strides, dtype)
+        lse = lse_layout and runtime.allocate(*lse_layout)
+        stats = stats_layout and runtime.allocate(*stats_layout)
+        chosen[tf32](inputs, out, lse, stats, runtime.current_stream(device_index))
+        return out, lse, stats
+
+    return run

@@ -1,0 +1,130 @@
+"""Binding a portable kernel to tensors that lie in memory in one way: its plan, its grid and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._common.launcher import Launcher
+from ..._common.parameters import INT32_LIMIT, pointer
+from ..._common.tensor_maps import TensorMap
+from ..._device.backward import natten_key_gradients, natten_query_gradients
+from ..._device.forward import natten_forward
+from ..._device.geometry import Grid
+from ..layouts import axis_sizes, check_blocks, count_boxes, map_geometry, offset_bound, strided
+from ..problem import Call, Role, problem_of
+from ..tiling import spans_axis
+from .plan import AttentionConfig, plan
+
+KERNELS = {
+    Role.FORWARD: natten_forward,
+    Role.QUERIES: natten_query_gradients,
+    Role.KEYS: natten_key_gradients,
+    Role.EXTRA_KEYS: natten_key_gradients,
+}
+# These tensors lack so many of the last dims of `[batch, *grid, head, dim]`.
+MISSING_DIMS = {"lse": 1, "grad_lse": 1, "padding": 2}
+# These have a few floats for each query, in place of a head dim.
+RECORDS = ("stats", "summary")
+
+
+class Given(NamedTuple):
+    """One of a kernel's tensors: the name under which each launch gives it, and a tensor that lies like it."""
+
+    path: str
+    like: Tensor | None
+
+
+class Binding(NamedTuple):
+    launcher: Launcher
+    blocks: int
+
+
+def bind(role: Role, call: Call, given: Mapping[str, Given], splits: int = 1, bins: Tensor | None = None) -> Binding:
+    """`given` has each of the kernel's strided tensors, by the name of its parameter.
+
+    A launch also gives the `inputs`, for their offsets, and the bias as `table`. For the queries it gives `bins`.
+    """
+    tensors = {name: _with_all_dims(name, like) for name, (_, like) in given.items() if like is not None}
+    tokens = {name: x for name, x in tensors.items() if name not in (*MISSING_DIMS, *RECORDS)}
+    swept = {name: tensors[name] for name in (("q", "grad_out", "summary") if role.transposed else ("k", "v"))}
+    rows, columns = (tensors["k"], tensors["q"]) if role.transposed else (tensors["q"], tensors["k"])
+    problem = problem_of(call, tokens, swept)._replace(bias_gradient=bins is not None)
+    config = _fit(plan(problem, role, call.gpu), call, rows, tensors, bins)
+
+    arguments: dict[str, Any] = {}
+    for name, (path, like) in given.items():
+        if like is None:
+            arguments[name] = pointer(path, None)
+        else:
+            alignment = problem.alignment if name in tokens else tensors[name].shape[-1]
+            arguments[name] = strided(path, tensors[name], alignment)
+    dims = {"q": config.qk, "k": config.qk, "v": config.v, "grad_out": config.v, "summary": config.summary}
+    for name, x in swept.items():
+        block_shape = 1, *config.columns.sides, dims[name].tile
+        tensor_map = TensorMap(x.dtype, *map_geometry(x), block_shape) if config.tma else None
+        arguments[f"{name}_desc"] = tensor_map and tensor_map.argument(given[name].path)
+    if not role.transposed:
+        arguments["extras"] = tensors["extra_k"].shape[1] if "extra_k" in tensors else 0
+    if role is Role.QUERIES:
+        arguments["bins"] = pointer("bins", bins)
+
+    grid = _grid(call, config, rows, columns, splits)
+    launcher = Launcher(
+        KERNELS[role],
+        config,
+        call.inputs.q.device,
+        table=pointer("table", torch.float32 if problem.biased else None),
+        grid=grid,
+        scale=float(call.spec.scale),
+        **arguments,
+    )
+    blocks = len(rows) * grid.heads * count_boxes(grid.axes) * config.parts * splits
+    return Binding(launcher, check_blocks(blocks, tensors["q"]))
+
+
+def _with_all_dims(name: str, x: Tensor) -> Tensor:
+    return x[(..., *[None] * MISSING_DIMS[name])] if name in MISSING_DIMS else x
+
+
+def _fit(
+    config: AttentionConfig,
+    call: Call,
+    rows: Tensor,
+    tensors: Mapping[str, Tensor],
+    bins: Tensor | None,
+) -> AttentionConfig:
+    """Add the few choices that depend on the tensors' sizes."""
+    if config.table and bins is not None:
+        config = replace(config, table=replace(config.table, copies=bins.shape[1]))
+    if any(offset_bound(x) >= INT32_LIMIT for x in tensors.values()):
+        config = replace(config, far=True)
+    last_axis = call.spec.axes[-1], rows.shape[-3], config.rows.sides[-1], config.columns.sides[-1]
+    if config.rank > 1 and spans_axis(*last_axis, config.transposed):
+        config = replace(config, columns=replace(config.columns, spanning=True))
+    return config
+
+
+def _grid(call: Call, config: AttentionConfig, rows: Tensor, columns: Tensor, splits: int) -> Grid:
+    cu_seqlens = call.inputs.cu_seqlens_q
+    sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
+    dtype = None if cu_seqlens is None else torch.int32  # `begin_packed` has converted them.
+    q_offsets = pointer("inputs.cu_seqlens_q", dtype)
+    k_offsets = pointer("inputs.cu_seqlens_k", dtype)
+    return Grid(
+        axes=axis_sizes(call.spec.axes, rows.shape[1:-2], columns.shape[1:-2], config.rows.sides, sequences),
+        heads=rows.shape[-2],
+        splits=splits,
+        sequences=sequences,
+        row_offsets=k_offsets if config.transposed else q_offsets,
+        column_offsets=q_offsets if config.transposed else k_offsets,
+    )
+
+
+def fields_of(keyword: str, record: Any, *names: str) -> dict[str, Given]:
+    """Describe these fields of a record that each launch gives as `keyword`."""
+    return {name: Given(f"{keyword}.{name}", getattr(record, name)) for name in names}

@@ -1,0 +1,39 @@
+"""Launching the portable forward kernel."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._call.arguments import STATS, Inputs
+from ..._common.families import Accepted
+from ..._common.packing import begin_packed
+from ..._common.runtime import contiguous
+from ..layouts import stand_in
+from ..problem import Call, Role
+from .bias import TableCopier
+from .binding import Given, bind, fields_of
+
+
+def prepare_forward(call: Call) -> Accepted:
+    inputs = call.inputs
+    rows = inputs.q.shape[:-1]
+    given = {
+        **fields_of("inputs", inputs, "q", "k", "v", "extra_k", "extra_v", "padding"),
+        "out": Given("out", stand_in(contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype))),
+        "lse": Given("lse", stand_in(contiguous(rows, torch.float32)) if call.want_lse else None),
+        "stats": Given("stats", stand_in(contiguous((*rows, STATS), torch.float32)) if call.train else None),
+    }
+    launcher, blocks = bind(Role.FORWARD, call, given)
+    copy_table = None if inputs.rpb is None else TableCopier(inputs.rpb, launcher.config.table)
+    packed = inputs.cu_seqlens_q is not None
+
+    def run(inputs: Inputs, out: Tensor, lse: Tensor | None, stats: Tensor | None, stream: int) -> None:
+        if packed:
+            cu_seqlens_q, cu_seqlens_k = begin_packed(inputs.cu_seqlens_q, inputs.cu_seqlens_k, (out, stats), lse)
+            inputs = inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        if blocks:
+            table = copy_table and copy_table(inputs.rpb, stream)
+            launcher.run(blocks, stream, inputs=inputs, out=out, lse=lse, stats=stats, table=table)
+
+    return Accepted("portable", (launcher.config,), run)

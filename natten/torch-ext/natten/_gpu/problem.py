@@ -1,0 +1,98 @@
+"""What a plan is a function of. The grid's size has no part in it, so one compilation serves all sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Axis, Inputs, Outcome, Spec
+from .._common.gpu import Gpu
+from .layouts import alignment_of, mappable
+
+# From this many keys on, a forward call lasts long enough to pay for encoding tensor maps on the host.
+LARGE_WINDOW = 2048
+
+
+class Role(IntEnum):
+    """What a launch computes: the output, or the gradients of some inputs."""
+
+    FORWARD = 0
+    QUERIES = 1
+    KEYS = 2
+    EXTRA_KEYS = 3
+
+    @property
+    def transposed(self) -> bool:
+        """Whether a block owns keys, and sweeps over queries."""
+        return self >= Role.KEYS
+
+
+class Call(NamedTuple):
+    """A call as a kernel family gets it to prepare. The family must not keep its tensors."""
+
+    spec: Spec
+    gpu: Gpu
+    inputs: Inputs
+    tf32: bool
+    want_lse: bool = False
+    train: bool = False
+    outcome: Outcome | None = None  # These two are for the backward pass.
+    deterministic: bool = False
+
+
+class Problem(NamedTuple):
+    axes: tuple[Axis, ...]
+    dims: tuple[int, int]  # The head dims of keys and of values.
+    group: int
+    element_size: int
+    bf16: bool
+    tf32: bool
+    alignment: int  # Elements that divide every address, stride and head dim.
+    mappable: bool  # Tensor maps can describe the tensors that the kernel sweeps over.
+    packed: bool
+    negative_scale: bool
+    padded: bool = False
+    biased: bool = False
+    bias_gradient: bool = False  # This kernel computes it.
+
+    @property
+    def large(self) -> bool:
+        return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW
+
+    @property
+    def options(self) -> bool:
+        """Whether there is padding, a bias or a circular axis."""
+        return self.padded or self.biased or any(axis.circular for axis in self.axes)
+
+    @property
+    def dilated(self) -> bool:
+        return any(axis.dilation > 1 for axis in self.axes)
+
+
+def problem_of(call: Call, tokens: Mapping[str, Tensor], swept: Mapping[str, Tensor]) -> Problem:
+    """`tokens` are all of a kernel's tensors that have a head dim, and `swept` are those that it sweeps over."""
+    spec = call.spec
+    q, k, v = tokens["q"], tokens["k"], tokens["v"]
+    alignment = min(alignment_of(x, q.element_size()) for x in tokens.values())
+    padded = call.inputs.padding is not None
+    # A tensor map neither wraps around nor leaves tokens out.
+    by_address = any(axis.circular for axis in spec.axes) or (padded and "k" in swept)
+    return Problem(
+        axes=spec.axes,
+        dims=(k.shape[-1], v.shape[-1]),
+        group=q.shape[-2] // k.shape[-2],
+        element_size=q.element_size(),
+        bf16=q.dtype is torch.bfloat16,
+        tf32=call.tf32,
+        alignment=alignment,
+        mappable=alignment == 8 and not by_address and all(map(mappable, swept.values())),
+        packed=call.inputs.cu_seqlens_q is not None,
+        negative_scale=spec.scale < 0,
+        padded=padded,
+        biased=call.inputs.rpb is not None,
+    )

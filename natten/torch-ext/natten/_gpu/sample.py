@@ -1,0 +1,44 @@
+"""The problem on which `_common.trust` compares two kernel families."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Axis, Inputs, Outcome, Spec
+from .._common import runtime
+from .problem import Call
+
+# With these, there are whole, masked and partial boxes.
+SHAPE = 1, 37, 42, 2, 128
+AXES = Axis(window=32, stride=16, dilation=1, causal=False), Axis(window=31, stride=1, dilation=1, causal=False)
+# With so few, each block gets many work items.
+MULTIPROCESSORS = 3
+
+
+def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """Return each result of both passes, from the first family and from the second."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v, grad_out = torch.randn(4, *SHAPE, generator=generator, dtype=torch.bfloat16, device=device)
+    inputs = Inputs(q, k, v)
+    stream = runtime.current_stream(q.get_device())
+    small_gpu = runtime.describe(device)._replace(multiprocessors=MULTIPROCESSORS)
+    call = Call(Spec(AXES, scale=0.1), small_gpu, inputs, tf32=False, want_lse=True, train=True)
+
+    def blank_results() -> tuple[Tensor, Tensor, Tensor]:
+        lse = q.new_zeros(q.shape[:-1], dtype=torch.float32)
+        return torch.zeros_like(q), lse, lse.new_zeros(*lse.shape, 2)
+
+    expected = blank_results()
+    portable.prepare_forward(call).run(inputs, *expected, stream)
+    results = blank_results()
+    specialised.accept_forward(call).run(inputs, *results, stream)
+
+    out, _, stats = expected
+    outcome = Outcome(out=out, stats=stats, grad_out=grad_out, grad_lse=None)
+    call = call._replace(outcome=outcome)
+    expected_grads = portable.prepare_backward(call).run(inputs, outcome, stream)
+    grads = specialised.accept_backward(call).run(inputs, outcome, stream)
+    return list(zip((*results, *grads), (*expected, *expected_grads)))

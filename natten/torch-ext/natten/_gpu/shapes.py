@@ -1,0 +1,46 @@
+"""The shapes that kernels are compiled for: boxes of tokens, and the table of a position bias."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from .._call.arguments import Axis
+
+Masks = Literal["always", "edges", "never"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of a box of tokens."""
+
+    sides: tuple[int, ...]
+    pitches: tuple[int, ...]
+    size: int
+    masks: Masks  # which boxes of a sweep get one
+    circular: tuple[bool, ...]  # the axes along which a box may run past an end
+    padded: bool = False  # Some of its tokens may be padding.
+    spanning: bool = False  # One box covers a sweep's last axis, so that axis's masks and offsets leave the loop.
+
+    @staticmethod
+    def of(sides: tuple[int, ...], masks: Masks = "always") -> Shape:
+        pitches = tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides)))
+        return Shape(sides, pitches, math.prod(sides), masks, (False,) * len(sides))
+
+
+@dataclass(frozen=True)
+class Table:
+    """One head's position bias, as the kernels read it."""
+
+    rank: int
+    shape: Shape
+    margin: int  # zeros on each side, as far as any pair of a box of rows and a box of columns reaches
+    length: int
+    copies: int = 1  # of the sums for its gradient
+
+    @staticmethod
+    def of(axes: tuple[Axis, ...], rows: tuple[int, ...], columns: tuple[int, ...]) -> Table:
+        shape = Shape.of(tuple(2 * axis.window - 1 for axis in axes))
+        margin = sum((row + column) * pitch for row, column, pitch in zip(rows, columns, shape.pitches))
+        return Table(len(axes), shape, margin, shape.size + 2 * margin)

@@ -1,1 +1,0 @@
-"""Warp-specialised kernels for sm_90, in Gluon."""

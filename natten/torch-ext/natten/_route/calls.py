@@ -1,0 +1,46 @@
+"""Finding a checked call's prepared form by its signature. Only a new signature is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import ModuleType
+
+from torch import Tensor
+
+from .. import _cpu
+from .._call.arguments import Inputs, Outcome, Results, Spec
+from .._common import prepared
+
+
+def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
+    """Run a call for an operator, below autograd."""
+    signature = "forward", spec, train, *placement(inputs)
+    run = prepared.known.get(signature)
+    if run is None:
+        run = prepared.remember(signature, backend(inputs.q).prepare_forward(spec, inputs, True, train))
+    return run(inputs)
+
+
+def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    """Return the gradients of the fields that `differentiated` names."""
+    # The gradient from `out.sum()` is one value with strides of 0. Reading such a tensor is slower than copying it.
+    if outcome.grad_out.stride(-1) != 1:
+        outcome = outcome._replace(grad_out=outcome.grad_out.contiguous())
+    signature = "backward", spec, *placement((*inputs, *outcome))
+    run = prepared.known.get(signature)
+    if run is None:
+        run = prepared.remember(signature, backend(inputs.q).prepare_backward(spec, inputs))
+    return run(inputs, outcome)
+
+
+def placement(tensors: Iterable[Tensor | None]) -> list[object]:
+    """Return all that a prepared call may assume about these tensors."""
+    return [x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in tensors]
+
+
+def backend(tensor: Tensor) -> ModuleType:
+    if not tensor.is_cuda:
+        return _cpu
+    from .. import _gpu  # This imports Triton, which CPU-only installations lack.
+
+    return _gpu

@@ -1,0 +1,105 @@
+"""Opaque operators for `torch.compile` and other tracers. Eager calls bypass them, and save tens of microseconds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import STATS, Inputs, Outcome, Results, Spec, differentiated, flatten_axes, unflatten_axes
+from .._common.torch_state import operator_trains, refuse_second_order
+from .._cpu import working_dtype
+from .._ops import add_op_namespace_prefix
+from . import calls
+from .gradients import differentiate, save
+
+
+def attend(inputs: Inputs, spec: Spec) -> Results:
+    return forward(*inputs, flatten_axes(spec.axes), spec.scale, operator_trains(inputs))
+
+
+def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    return backward(*inputs, *outcome, flatten_axes(spec.axes), spec.scale, spec.rpb_gradient)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("forward"), mutates_args=())
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extra_k: Tensor | None,
+    extra_v: Tensor | None,
+    rpb: Tensor | None,
+    padding: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    axes: list[int],
+    scale: float,
+    train: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the lse and the stats, which are empty unless it trains."""
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k)
+    out, lse, stats = calls.forward(_spec(axes, scale), inputs, train)
+    assert lse is not None
+    return out, lse, out.new_empty(0, dtype=torch.float32) if stats is None else stats
+
+
+@torch.library.custom_op(add_op_namespace_prefix("backward"), mutates_args=())
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extra_k: Tensor | None,
+    extra_v: Tensor | None,
+    rpb: Tensor | None,
+    padding: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    axes: list[int],
+    scale: float,
+    rpb_gradient: bool,
+) -> list[Tensor]:
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k)
+    return calls.backward(_spec(axes, scale, rpb_gradient), inputs, Outcome(out, stats, grad_out, grad_lse))
+
+
+@forward.register_fake
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
+    *_, train = rest
+    rows = q.shape[:-1]
+    stats = q.new_empty((*rows, STATS) if train else 0, dtype=torch.float32)
+    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows, dtype=working_dtype(q)), stats
+
+
+@backward.register_fake
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    *tensors, axes, scale, rpb_gradient = arguments
+    spec = _spec(axes, scale, rpb_gradient)
+    inputs = Inputs._make(tensors[: len(Inputs._fields)])
+    return [x.new_empty(x.shape) for x in differentiated(spec, inputs).values()]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *tensors, axes, scale, train = inputs
+    out, _, stats = output
+    if not train:  # A graph that was traced without gradients now runs with them.
+        with torch.no_grad():
+            stats = forward(*tensors, axes, scale, True)[2]
+    save(ctx, _spec(axes, scale), Inputs._make(tensors), out, stats)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    return *differentiate(ctx, ctx.needs_input_grad, grad_out, grad_lse, gradients), None, None, None
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(refuse_second_order)
+
+
+def _spec(axes: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
+    return Spec(unflatten_axes(axes), scale, rpb_gradient)

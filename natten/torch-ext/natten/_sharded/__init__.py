@@ -1,0 +1,1 @@
+"""Neighborhood attention on a grid that is cut across a process group."""
