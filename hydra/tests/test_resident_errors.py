@@ -120,7 +120,7 @@ def test_a_step_without_memory_leaves_the_cache_as_it_was(
     cache = make(kernel, k, 200, budget=budget, sink_tokens=4, recent_tokens=20, page_size=4, offload=offload)
     cache.append(k, v, torch.tensor([127, 10], device=portable_device))
     untouched = copy.deepcopy(cache)
-    module, calls = internal(kernel, "_resident.cache"), itertools.count(1)
+    module, calls = internal(kernel, "_route.dispatch"), itertools.count(1)
     attend = module.attend
 
     def run_out(*arguments):

@@ -14,7 +14,7 @@ from support import DTYPES, bind, check, force_tiles, random_inputs, reference, 
 def test_random_geometries(kernel, device, monkeypatch, request, rank, shard):
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
     if shard:  # Many small boxes, instead of the tuned few.
-        monkeypatch.setattr(kernel._cpu, "SIDES", {1: 5, 2: 3, 3: 2})
+        monkeypatch.setattr(kernel._cpu.attention, "SIDES", {1: 5, 2: 3, 3: 2})
         if on_triton:
             force_tiles(kernel, monkeypatch, 16, 32, tma=True, masks="edges", heads_first=False)
 

@@ -38,7 +38,7 @@ def positions(device, length):
 def test_random_options(kernel, device, monkeypatch, request, rank, shard):
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
     if shard:
-        monkeypatch.setattr(kernel._cpu, "SIDES", {1: 5, 2: 3, 3: 2})
+        monkeypatch.setattr(kernel._cpu.attention, "SIDES", {1: 5, 2: 3, 3: 2})
         if on_triton:
             force_tiles(kernel, monkeypatch, 32, 32, tma=True, masks="edges", heads_first=False)
     mostly = st.sampled_from([True, True, False])

@@ -15,8 +15,8 @@ from .._call.arguments import Extras, Options
 from .._call.checks import check_shape
 from .._call.scalars import count, flag, number, positive
 from .._common.torch_state import is_traced
+from .._route import dispatch
 from .._route.calls import checked
-from .._route.dispatch import attend
 from . import checks, cpu, history
 from .state import NO_LIMIT, Shape
 
@@ -283,7 +283,7 @@ class ResidentCache:
             if shape.ring and tokens > 1:
                 k, v = history.held(shape, state, shape.slots)
             extras = Extras(kv_lengths=self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
-            out, lse, _ = attend(checked, q, k, v, extras, (options,))
+            out, lse, _ = dispatch.attend(checked, q, k, v, extras, (options,))
             return (out, lse) if return_lse else out
         # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
         self._store.choose((q if tokens <= shape.recent else q[:, :, :1]).resolve_neg(), scale)
@@ -292,7 +292,7 @@ class ResidentCache:
         lost = state.overflowed.view(-1, 1).expand(-1, tokens)
         extras = Extras(kv_lengths=ends, block_table=table, cache_leftpad=leftpad, lost=lost)
         options = options._replace(tokens_first=True, num_splits=self._store.splits)
-        out, lse, _ = attend(checked, rows, k, v, extras, (options,))
+        out, lse, _ = dispatch.attend(checked, rows, k, v, extras, (options,))
         out = out.transpose(1, 2).contiguous().view(q.shape)
         return (out, lse.view(batch, heads, tokens)) if return_lse else out
 

@@ -28,6 +28,7 @@ def code_scores(packed: tl.tensor, steps: tl.tensor, unit: tl.tensor, J: tl.cons
     MASK: tl.constexpr = 3 << 2 * J
     if INTERPRETED:  # It widens bf16 subnormals wrongly.
         codes = ((packed & MASK).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        steps = steps.to(tl.float32)
     else:  # The compiler would widen the bytes one by one.
         codes = tl.inline_asm_elementwise(unpacking(MASK), "=r,=r,r", [packed], tl.bfloat16, is_pure=True, pack=4)
     return dot(codes, steps, None, "ieee") * (unit * 2.0 ** (133 - 60 - 2 * J))
