@@ -1,4 +1,4 @@
-"""Draws the plots of benchmarks.md from its tables, which stay the only place for the figures."""
+"""Draws the plots of the pages in benchmarks/ from their tables, which stay the only place for the figures."""
 
 import hashlib
 import io
@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator
 from PIL import Image, PngImagePlugin
 
-PAGE = Path(__file__).with_name("benchmarks.md")
+PAGES = Path(__file__).with_name("benchmarks")
+PICTURES = Path(__file__).with_name("plots")
 
 
 class Columns(NamedTuple):
-    """Titles in the first table of a kernel's section. Of columns with the same title, the first counts."""
+    """The titles of the columns to plot, in the first table of workloads on a kernel's page."""
 
     ours: str
     others: tuple[str, ...]
@@ -23,7 +24,7 @@ class Columns(NamedTuple):
 PLOTS = {
     "hydra": Columns("hydra", ("Floor", "cuDNN", "Best other peer")),
     "natten": Columns("natten", ("Flex", "Full SDPA")),
-    "blockwise-fp8-producers": Columns("Row", ("Floor", "torch.compile", "Eager")),
+    "blockwise-fp8-producers": Columns("Row layout", ("Floor", "torch.compile", "Eager")),
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
 }
 
@@ -32,12 +33,12 @@ CONTEXT = "resident-cache"
 Figures = dict[str, dict[str, float]]
 
 
-def table(heading: str) -> list[dict[str, str]]:
-    """The first one under it."""
-    section = PAGE.read_text(encoding="utf-8").split(f"# {heading}\n")[1]
-    lines = takewhile(bool, section[section.index("\n|") + 1 :].splitlines())
+def table(page: str, first_title: str) -> list[dict[str, str]]:
+    """The rows of the page's first table that starts with a column of this title, each as its cells by title."""
+    text = (PAGES / f"{page}.md").read_text(encoding="utf-8")
+    lines = takewhile(bool, text[text.index(f"\n| {first_title} |") + 1 :].splitlines())
     titles, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
-    return [dict(reversed(list(zip(titles, row, strict=True)))) for row in rows]
+    return [dict(zip(titles, row, strict=True)) for row in rows]
 
 
 def number(cell: str) -> float:
@@ -48,7 +49,7 @@ def ratios(kernel: str) -> Figures:
     """For each workload, every other contender's time over ours."""
     ours, others = PLOTS[kernel]
     found = {}
-    for cells in table(kernel):
+    for cells in table(kernel, "Workload"):
         times = {title: number(cells[title]) for title in (ours, *others) if cells[title]}
         label = cells["Workload"] + (", eager call" if cells.get("Clock") == "call" else "")
         if len(times) > 1:
@@ -59,8 +60,8 @@ def ratios(kernel: str) -> Figures:
 def figures(plot: str) -> Figures:
     if plot != CONTEXT:
         return ratios(plot)
-    rows = table("Against the context's length")
-    return {title: {row["Tokens"]: number(row[title]) for row in rows} for title in reversed(rows[0])}
+    rows = table(CONTEXT, "Tokens")
+    return {title: {row["Tokens"]: number(row[title]) for row in rows} for title in rows[0]}
 
 
 def checksum(data: Figures) -> str:
@@ -107,7 +108,7 @@ def main() -> None:
         data, picture, notes = figures(plot), io.BytesIO(), PngImagePlugin.PngInfo()
         (draw_context(data) if plot == CONTEXT else draw(plot, data)).savefig(picture, format="png", dpi=110)
         notes.add_text("checksum", checksum(data))
-        Image.open(picture).save(PAGE.parent / "plots" / f"{plot}.png", pnginfo=notes, optimize=True)
+        Image.open(picture).save(PICTURES / f"{plot}.png", pnginfo=notes, optimize=True)
 
 
 if __name__ == "__main__":
