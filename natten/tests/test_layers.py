@@ -19,13 +19,22 @@ def kernelized(module, layer, device, mode):
 
 @use_kernel_forward_from_hub("NeighborhoodAttention")
 class Dense(torch.nn.Module):
-    """With the attributes that NATTEN's modules have, and none of ours."""
+    """This module has the attributes of NATTEN's modules, and none of ours."""
 
     def __init__(self, axes):
         super().__init__()
-        self.na_dim, self.embed_dim, self.num_heads, self.head_dim, self.scale = axes, 24, 2, 12, 0.4
-        self.kernel_size, self.stride, self.dilation, self.is_causal = ((x,) * axes for x in (3, 2, 1, False))
-        self.qkv, self.proj, self.proj_drop = torch.nn.Linear(24, 72), torch.nn.Linear(24, 24), torch.nn.Dropout(0)
+        self.na_dim = axes
+        self.embed_dim = 24
+        self.num_heads = 2
+        self.head_dim = 12
+        self.scale = 0.4
+        self.kernel_size = (3,) * axes
+        self.stride = (2,) * axes
+        self.dilation = (1,) * axes
+        self.is_causal = (False,) * axes
+        self.qkv = torch.nn.Linear(24, 72)
+        self.proj = torch.nn.Linear(24, 24)
+        self.proj_drop = torch.nn.Dropout(0)
 
     def forward(self, x):
         q, k, v = (part.unflatten(-1, (2, 12)) for part in self.qkv(x).chunk(3, -1))
@@ -39,7 +48,8 @@ def test_outputs_and_gradients_stay(kernel, device, grid):
         out = module(x)
         return out, torch.autograd.grad(out.square().sum(), [x, *module.parameters()])
 
-    module, x = Dense(len(grid)).to(device), torch.randn(1, *grid, 24, device=device, requires_grad=True)
+    module = Dense(len(grid)).to(device)
+    x = torch.randn(1, *grid, 24, device=device, requires_grad=True)
     wanted = results()
     kernelized(module, kernel.layers.NeighborhoodAttention, device, Mode.TRAINING | Mode.TORCH_COMPILE)
     assert module.forward.__func__ is kernel.layers.NeighborhoodAttention.forward
@@ -48,12 +58,18 @@ def test_outputs_and_gradients_stay(kernel, device, grid):
 
 @use_kernel_forward_from_hub("NeighborhoodAttention")
 class Old(torch.nn.Module):
-    """With the attributes of NATTEN 0.14's, to which a test adds."""
+    """This module has the attributes of NATTEN 0.14's modules, and any that a test adds."""
 
     def __init__(self, **attributes):
         super().__init__()
-        self.num_heads, self.head_dim, self.scale, self.kernel_size, self.dilation = 2, 12, 0.4, 3, 2
-        self.qkv, self.proj, self.proj_drop = torch.nn.Linear(24, 72), torch.nn.Linear(24, 24), torch.nn.Dropout(0)
+        self.num_heads = 2
+        self.head_dim = 12
+        self.scale = 0.4
+        self.kernel_size = 3
+        self.dilation = 2
+        self.qkv = torch.nn.Linear(24, 72)
+        self.proj = torch.nn.Linear(24, 24)
+        self.proj_drop = torch.nn.Dropout(0)
         self.rpb = torch.nn.Parameter(torch.randn(2, 5, 5))
         for name, value in attributes.items():
             setattr(self, name, value)

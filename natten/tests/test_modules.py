@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import re
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ def test_a_checkpoint_in_nattens_format(kernel, device, grid):
 
 
 def test_constructor_options(kernel):
-    layer = kernel.NeighborhoodAttention2D(8, 2, 3, 1, (1, 2), True, False, None, 1.0)
+    layer = kernel.NeighborhoodAttention2D(8, 2, 3, 1, (1, 2), True, False, None, 1.0)  # in NATTEN's order
     assert (layer.kernel_size, layer.dilation, layer.is_causal, layer.scale) == ((3, 3), (1, 2), (True, True), 0.5)
     assert "qkv.bias" not in layer.state_dict() and "dilation=(1, 2)" in repr(layer)
     x = torch.randn(1, 6, 6, 8)
@@ -85,19 +87,80 @@ def test_an_old_checkpoint_loads_with_its_bias(kernel, device, grid, options):
     assert_as_plain(layer.to(device), torch.randn(1, *grid, 24, device=device), 3, dilation=2)
 
 
-def test_oneformers_call_has_a_bias_and_pads(kernel, device):
-    options = {"qkv_bias": True, "qk_scale": None, "attn_drop": 0.0, "proj_drop": 0.0}
-    layer = kernel.NeighborhoodAttention2D(24, kernel_size=3, dilation=None, num_heads=2, **options)
+def oneformers_layer(kernel, **added):
+    return kernel.NeighborhoodAttention2D(
+        24,
+        kernel_size=3,
+        dilation=None,
+        num_heads=2,
+        qkv_bias=True,
+        qk_scale=None,
+        attn_drop=0.0,
+        proj_drop=0.0,
+        **added,
+    )
+
+
+def test_oneformers_call_asks_for_rel_pos_bias(kernel):
+    with pytest.raises(TypeError, match="a call with attn_drop must also pass rel_pos_bias="):
+        oneformers_layer(kernel)
+
+
+def test_oneformers_call_pads_with_bias(kernel, device):
+    layer = oneformers_layer(kernel, bias=True)
     layer.load_state_dict(old_checkpoint(2, 5, 5))
     assert_as_plain(layer.to(device), torch.randn(2, 2, 5, 24, device=device), 3, padded=(3, 5))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("added", [{"rel_pos_bias": True}, {"bias": True}], ids=str)
+def test_a_format_1_checkpoint_loads_whole(kernel, added, assign):
+    """A state dict records its format as each module's version. Format 1 may hold a bias that no keyword asked for."""
+    saved = OrderedDict(old_checkpoint(2, 5, 5))
+    saved._metadata = {name: {"version": 1} for name in ("", "qkv", "proj", "proj_drop", "attn_drop")}
+    file = io.BytesIO()
+    torch.save(saved, file)
+    file.seek(0)
+
+    with torch.device("meta" if assign else "cpu"):
+        layer = oneformers_layer(kernel, **added)
+    layer.load_state_dict(torch.load(file), strict=True, assign=assign)
+    assert_same_bits(layer.state_dict(), saved)
+    # An optimizer's saved state finds the parameters by their order.
+    assert [name for name, _ in layer.named_parameters()] == list(saved)
+    assert_as_plain(layer, torch.randn(1, 4, 5, 24), 3)
+
+
+def test_a_pickled_module_keeps_a_bias_that_no_keyword_asked_for(kernel):
+    """Unpickling does not run the constructor, so these attributes are all that such a module has."""
+    layer = kernel.NeighborhoodAttention2D(24, 2, 3)
+    layer.rpb = torch.nn.Parameter(torch.randn(2, 5, 5))
+    layer.attn_drop = torch.nn.Dropout(0.0)
+    vars(layer).update(_legacy=True, _bias_is_a_guess=True, window_size=(3, 3))
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert_same_bits(loaded.state_dict(), layer.state_dict())
+    assert_as_plain(loaded, torch.randn(1, 2, 5, 24), 3, padded=(3, 5))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dim": 8},
+        {"embed_dim": 8, "attn_drop": 0.0},
+        {"embed_dim": 8, "kernel_size_d": 5},
+        {"embed_dim": 8, "dilation_d": 2},
+    ],
+    ids=str,
+)
+def test_an_old_call_that_leaves_the_bias_open_raises(kernel, options):
+    with pytest.raises(TypeError, match="must also pass rel_pos_bias="):
+        kernel.NeighborhoodAttention3D(num_heads=2, kernel_size=3, **options)
 
 
 @pytest.mark.parametrize(
     ("options", "has_bias", "pads"),
     [
         ({"embed_dim": 8}, False, False),
-        ({"dim": 8}, True, True),
-        ({"embed_dim": 8, "attn_drop": 0.0}, True, True),
         ({"embed_dim": 8, "bias": True}, True, True),
         ({"dim": 8, "bias": False}, False, True),
         ({"dim": 8, "rel_pos_bias": True}, True, False),
@@ -109,7 +172,7 @@ def test_oneformers_call_has_a_bias_and_pads(kernel, device):
     ],
     ids=str,
 )
-def test_the_keywords_tell_which_release_a_call_is_for(kernel, options, has_bias, pads):
+def test_a_bias_and_padding_come_only_from_their_keywords(kernel, options, has_bias, pads):
     layer = kernel.NeighborhoodAttention2D(**{"num_heads": 2, "kernel_size": 3, "dilation": 2} | options)
     assert ("rpb" in layer.state_dict()) == has_bias
     short = torch.randn(1, 9, 4, 8)
@@ -138,39 +201,27 @@ def test_a_bias_that_fits_no_window(kernel):
         kernel.NeighborhoodAttention1D(24, 2, 3).load_state_dict(old_checkpoint(2, 4), strict=False)
 
 
-def test_only_a_guessed_bias_may_be_missing_from_a_checkpoint(kernel):
-    state, x = old_checkpoint(), torch.randn(1, 9, 24)
-    guessed, without = kernel.NeighborhoodAttention1D(24, 2, 3, attn_drop=0.0), kernel.NeighborhoodAttention1D(24, 2, 3)
-    guessed.load_state_dict(state)
-    without.load_state_dict(state)
-    torch.testing.assert_close(guessed(x), without(x))
+def test_a_checkpoint_without_a_bias_needs_a_module_without_one(kernel):
+    state = old_checkpoint()
+    oneformers_layer(kernel, rel_pos_bias=False).load_state_dict(state)
     with pytest.raises(RuntimeError, match=r"Missing .*rpb"):
-        kernel.NeighborhoodAttention1D(24, 2, 3, rel_pos_bias=True).load_state_dict(state)
-
-    table = torch.randn(2, 5)
-    guessed.load_state_dict({"rpb": table}, strict=False)
-    assert guessed.load_state_dict(state, strict=False).missing_keys == ["rpb"]
-    assert_same_bits(guessed.rpb.data, table)
-
-
-def test_a_guessed_bias_on_the_meta_device_becomes_zeros(kernel):
-    with torch.device("meta"):
-        module = kernel.NeighborhoodAttention1D(dim=24, num_heads=2, kernel_size=3)
-    module.load_state_dict(old_checkpoint(), assign=True)
-    assert_same_bits(module.rpb.data, torch.zeros(2, 5))
+        oneformers_layer(kernel, rel_pos_bias=True).load_state_dict(state)
 
 
 def test_the_first_axis_has_keywords_of_its_own(kernel):
-    module = kernel.NeighborhoodAttention3D(24, 2, 3, dilation=2, kernel_size_d=5, dilation_d=1)
+    module = kernel.NeighborhoodAttention3D(24, 2, 3, dilation=2, kernel_size_d=5, dilation_d=1, bias=True)
     assert (module.kernel_size, module.dilation, module.rpb.shape) == ((5, 3, 3), (1, 2, 2), (2, 9, 5, 5))
     with pytest.raises(TypeError, match="kernel_size_d"):
         kernel.NeighborhoodAttention2D(24, 2, 3, kernel_size_d=5)
 
 
 def test_a_subclass_may_use_the_legacy_attributes_names(kernel):
-    module, x = kernel.NeighborhoodAttention1D(24, 2, 3), torch.randn(1, 9, 24)
+    module = kernel.NeighborhoodAttention1D(24, 2, 3)
+    x = torch.randn(1, 9, 24)
     expected = module(x)
-    module.attn_drop, module.rpb, module.window_size = torch.nn.Dropout(0.5), torch.ones(7), 7
+    module.attn_drop = torch.nn.Dropout(0.5)
+    module.rpb = torch.ones(7)
+    module.window_size = 7
     assert_same_bits(module(x), expected)
     with pytest.raises(ValueError, match="must fit"):
         module(x[:, :2])
@@ -216,16 +267,18 @@ def test_attention_dropout_acts_on_the_weights_in_training(kernel, device, monke
         return x / (1 - p)
 
     layer = getattr(kernel, f"NeighborhoodAttention{len(grid)}D")(24, 2, 3, dilation=2, attn_drop=0.5, **options)
-    x, seen = torch.randn(1, *grid, 24, device=device), []
+    x = torch.randn(1, *grid, 24, device=device)
+    seen = []
     window = {"dilation": 2, "is_causal": "is_causal" in options}
     torch.testing.assert_close(layer.to(device).eval()(x), plain_forward(layer, x, 3, **window))
     monkeypatch.setattr(torch.nn.functional, "dropout", scaled)
-    assert_as_plain(layer.train(), x, 3, gain=2, **window)
+    assert_as_plain(layer.train(), x, 3, weight_scale=2, **window)
     assert seen[0] == ((1, 2, *grid, 3 ** len(grid)), 0.5)
 
 
 def test_attention_dropout_is_random_and_unbiased(kernel):
-    layer, x = kernel.NeighborhoodAttention1D(8, 2, 3, attn_drop=0.25), torch.randn(1, 6, 8)
+    layer = kernel.NeighborhoodAttention1D(8, 2, 3, attn_drop=0.25, rel_pos_bias=False)
+    x = torch.randn(1, 6, 8)
     samples = layer(x.expand(4000, -1, -1))
     assert samples.std(0).min() > 0.01
     torch.testing.assert_close(samples.mean(0), layer.eval()(x)[0], rtol=0, atol=0.02)
@@ -244,7 +297,8 @@ def test_a_legacy_module_compiles_and_autocasts(kernel, attn_drop):
 
 @pytest.mark.parametrize("options", [{}, {"bias": True}], ids=str)
 def test_pickling(kernel, options):
-    layer, file = kernel.NeighborhoodAttention1D(24, 2, 3, **options), io.BytesIO()
+    layer = kernel.NeighborhoodAttention1D(24, 2, 3, **options)
+    file = io.BytesIO()
     if not options:  # A pickle may have no more than these.
         names = {"kernel_size", "stride", "dilation", "is_causal", "embed_dim", "num_heads", "head_dim", "scale"}
         assert vars(layer).keys() - vars(torch.nn.Module()).keys() == names
@@ -277,7 +331,8 @@ def save_everything():
 )
 def test_activation_checkpointing(kernel, device, options):
     layer = kernel.NeighborhoodAttention2D(16, 1, 3).to(device)
-    x, grads = torch.randn(1, 6, 6, 16, device=device, requires_grad=True), []
+    x = torch.randn(1, 6, 6, 16, device=device, requires_grad=True)
+    grads = []
     for forward in (layer, lambda x: checkpoint(layer, x, **options)):
         layer.zero_grad()
         with torch.autocast(device, torch.bfloat16, cache_enabled=False):

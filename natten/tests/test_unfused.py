@@ -15,20 +15,22 @@ LONGEST = {1: 150, 2: 21, 3: 8}
 
 
 def operands(device, grid, window, dtype=torch.float16, batch=1, heads=1, dim=16, extras=0):
-    """The tensors of the scores, then those of the aggregation."""
+    """Return the inputs of the scores, and then those of the aggregation."""
 
     def random(*shape):
         return torch.randn(shape, dtype=dtype, device=device)
 
-    tokens, extra = (batch, heads, *grid, dim), [random(batch, heads, extras, dim)] if extras else []
-    table, weights = random(heads, *[2 * size - 1 for size in window]), random(*tokens[:-1], math.prod(window) + extras)
+    tokens = (batch, heads, *grid, dim)
+    extra = [random(batch, heads, extras, dim)] if extras else []
+    table = random(heads, *[2 * size - 1 for size in window])
+    weights = random(*tokens[:-1], math.prod(window) + extras)
     return [random(*tokens), random(*tokens), table, *extra], [weights, random(*tokens), *extra]
 
 
 def bound(qk, av, window, dilation=1, is_causal=False):
     return (
-        lambda q, k, rpb, extra=None: qk(q, k, window, dilation, extra, is_causal, rpb),
-        lambda attn, v, extra=None: av(attn, v, window, dilation, extra, is_causal),
+        lambda q, k, rpb, extra=None: qk(q, k, window, dilation, extra, is_causal=is_causal, rpb=rpb),
+        lambda attn, v, extra=None: av(attn, v, window, dilation, extra, is_causal=is_causal),
     )
 
 
@@ -38,10 +40,11 @@ def ours(kernel, window, *rest):
 
 
 def check(kernel, inputs, *window):
-    """A result is rounded once, or twice if additional tokens add to it."""
+    """Compare with fp64. A result is rounded once, or twice if additional tokens add to it."""
     plain = bound(reference.window_scores, reference.window_sums, *window)
     for function, dense, tensors in zip(ours(kernel, *window), plain, inputs, strict=True):
-        actual, expected = with_gradients(function, tensors), with_gradients(dense, [x.double() for x in tensors])
+        actual = with_gradients(function, tensors)
+        expected = with_gradients(dense, [x.double() for x in tensors])
         dtype = tensors[0].dtype
         eps = {torch.float32: 1e-6, torch.float64: 1e-14}.get(dtype, torch.finfo(dtype).eps)
         assert actual[0].is_contiguous()
@@ -88,7 +91,7 @@ def test_random_windows(kernel, device, request, rank):
         ((5, 6, 7), (5, 3, 3), 1, True),
     ],
 )
-def test_windows_wider_than_a_box(kernel, triton_device, grid, window, dilation, causal):
+def test_windows_wider_than_a_tile(kernel, triton_device, grid, window, dilation, causal):
     check(kernel, operands(triton_device, grid, window), window, dilation, causal)
 
 
@@ -106,7 +109,7 @@ def test_head_dims(kernel, triton_device, dim):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("grid", "size", "dilation"), [((56, 56), 7, 1), ((45, 70), 9, 4), ((9, 12, 15), 5, 1)])
-def test_grids_of_many_boxes(kernel, grid, size, dilation, dtype):
+def test_grids_of_many_tiles(kernel, grid, size, dilation, dtype):
     window = (size,) * len(grid)
     check(kernel, operands("cuda", grid, window, dtype, batch=2, heads=3, dim=32), window, dilation)
 
@@ -131,7 +134,8 @@ def test_wide_offsets(kernel, triton_device, monkeypatch):
 
 @pytest.mark.gpu
 def test_weights_past_two_billion_elements(kernel):
-    tokens, functional = 2**31 // 61, kernel.functional
+    tokens = 2**31 // 61
+    functional = kernel.functional
     x = torch.randn(1, 1, tokens, 8, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     tail = x.detach()[:, :, -200:].requires_grad_()
     whole, part = (functional.na1d_av(functional.na1d_qk(each, each, 63), each, 63) for each in (x, tail))
@@ -154,7 +158,8 @@ def test_aggregation_takes_negative_weights(kernel, device):
 
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_the_bias_at_borders(kernel, device, dilation):
-    q, rpb = torch.zeros(1, 1, 7 * dilation, 16, device=device), torch.arange(5.0, device=device)[None]
+    q = torch.zeros(1, 1, 7 * dilation, 16, device=device)
+    rpb = torch.arange(5.0, device=device)[None]
     scores = kernel.functional.natten1dqkrpb(q, q, rpb, 3, dilation)[0, 0, ::dilation]
     assert scores.tolist() == [[2, 3, 4], *[[1, 2, 3]] * 5, [0, 1, 2]]
 
@@ -180,17 +185,15 @@ def test_the_halves_make_the_fused_function(kernel, device):
 def test_every_name(kernel, rank):
     window, dilation, old = ((5, 3, 3), (1, 2, 2), (5, 3, 1, 2)) if rank == 3 else ((3,) * rank, 2, (3, 2))
     (q, k, rpb), (weights, v) = operands("cpu", (7,) * rank, window, torch.float64)
-    biased, sums = (
-        reference.window_scores(q, k, window, dilation, rpb=rpb),
-        reference.window_sums(weights, v, window, dilation),
-    )
+    biased = reference.window_scores(q, k, window, dilation, rpb=rpb)
+    sums = reference.window_sums(weights, v, window, dilation)
     qkrpb, qk, av = (getattr(kernel.functional, f"natten{rank}d{name}") for name in ("qkrpb", "qk", "av"))
     torch.testing.assert_close(
         [qk(q, k, *old), qkrpb(q, k, None, *old)], [reference.window_scores(q, k, window, dilation)] * 2
     )
     calls = [(old, {})]
     if rank < 3:
-        calls += [((2,), {}), ((), {"dilation": 2}), ((3,), {"dilation": 2}), ((), {"kernel_size": 3, "dilation": 2})]
+        calls += [((3,), {"dilation": 2}), ((), {"kernel_size": 3, "dilation": 2})]
         torch.testing.assert_close(getattr(kernel.functional, f"na{rank}d_qk_with_bias")(q, k, rpb, 3, 2), biased)
     for sizes, named in calls:
         torch.testing.assert_close([qkrpb(q, k, rpb, *sizes, **named), av(weights, v, *sizes, **named)], [biased, sums])
@@ -240,7 +243,8 @@ def test_torch_compile(kernel, device, tmp_path):
     )
 
 
-X, W = torch.zeros(2, 4, 6, 8, 16), torch.zeros(2, 4, 6, 8, 9)
+X = torch.zeros(2, 4, 6, 8, 16)
+W = torch.zeros(2, 4, 6, 8, 9)
 
 
 @pytest.mark.parametrize(
@@ -263,9 +267,8 @@ X, W = torch.zeros(2, 4, 6, 8, 16), torch.zeros(2, 4, 6, 8, 9)
         ("na2d_av", (W, X, 3, 1, X[:, :, 0]), ValueError, "and 8 for additional_values"),
         ("na2d_av", (W.int(), X, 3), ValueError, "attn and value .* dtype"),
         ("na2d_av", (W, X.to("meta"), 3), ValueError, "attn and value .* device"),
-        ("natten2dav", (W, X), TypeError, "kernel_size and dilation"),
-        ("natten2dav", (W, X, 3, 1, 1), TypeError, "kernel_size and dilation"),
-        ("natten2dqkrpb", (X, X, None, 1), TypeError, "kernel_size is required"),
+        ("natten2dav", (W, X, 1), TypeError, "missing 1 required positional argument"),
+        ("natten2dqkrpb", (X, X, torch.zeros(4, 5, 5), 1), TypeError, "missing 1 required positional argument"),
     ],
 )
 def test_bad_arguments(kernel, name, arguments, error, message):

@@ -10,9 +10,9 @@ from . import _module_forward
 
 
 class NeighborhoodAttention(nn.Module):
-    """For a module with the attributes of NATTEN's `NeighborhoodAttention1D`, `2D` or `3D`, from 0.14 on.
+    """This layer computes the forward pass of NATTEN's `NeighborhoodAttention1D`, `2D` or `3D`, from 0.14 on.
 
-    It applies the module's `rpb` and `attn_drop`, if it has them.
+    It reads the attributes of the module that it is lent to, and applies its `rpb` and `attn_drop` if it has them.
     """
 
     has_backward = True
