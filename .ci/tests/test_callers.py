@@ -22,7 +22,7 @@ PYTHON = sys.executable if os.environ.get("CALLERS") else PACKAGES / "locked/bin
 
 @pytest.fixture
 def wheel(repo, tmp_path):
-    """The folder that it is unpacked in."""
+    """Build natten's wheel, and return the folder that it is unpacked in."""
     with zipfile.ZipFile(build_wheel(Project.open(repo / "natten"), tmp_path, "cpu").path) as archive:
         archive.extractall(tmp_path / "site")
     return tmp_path / "site"

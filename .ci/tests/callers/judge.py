@@ -32,7 +32,7 @@ def results(model, forward, x):
 
 
 def compare(model, forward, shape, owners, **plain):
-    """`plain` replaces attributes of the `owners`. The output and every gradient must stay."""
+    """Assert that the output and every gradient stay the same when `plain` replaces attributes of the `owners`."""
     with torch.no_grad():
         for name, parameter in model.to(DEVICE).named_parameters():
             if name.endswith("rpb"):  # They start at zero, which would hide a bias that is misplaced.
