@@ -58,8 +58,10 @@ def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, monkeypatch
 
     monkeypatch.setenv("LOCAL_KERNELS", "my-org/kernel-lab=kernel-lab")
     readmes = [REPO / "README.md", *(REPO / kernel / "README.md" for kernel in KERNELS)]
-    blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *readmes, REPO / "docs/publishing.md", cwd=checkout)
-    assert "0" not in blocks.split() and len(blocks.split()) == len(readmes) + 1
+    manuals = [page for page in sorted(REPO.glob("*/docs/*.md")) if "\n```python\n" in page.read_text()]
+    pages = [*readmes, *manuals, REPO / "docs/publishing.md", REPO / "docs/layers.md"]
+    blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *pages, cwd=checkout)
+    assert "0" not in blocks.split() and len(blocks.split()) == len(pages)
 
 
 def test_hydras_bench_script_prints_its_line(checkout):

@@ -11,16 +11,9 @@ from . import _merge
 from ._call import packing
 from ._call.arguments import Inputs
 from ._call.checks import Flags, Sizes, check_attention, check_neighborhood
-from ._route.dispatch import attend
-from ._unfused.functions import (
-    na1d_av,
-    na1d_qk,
+from ._compatibility import (
     na1d_qk_with_bias,
-    na2d_av,
-    na2d_qk,
     na2d_qk_with_bias,
-    na3d_av,
-    na3d_qk,
     natten1dav,
     natten1dqk,
     natten1dqkrpb,
@@ -31,6 +24,8 @@ from ._unfused.functions import (
     natten3dqk,
     natten3dqkrpb,
 )
+from ._route.dispatch import attend
+from ._unfused.functions import na1d_av, na1d_qk, na2d_av, na2d_qk, na3d_av, na3d_qk
 
 __all__ = [
     "attention",
