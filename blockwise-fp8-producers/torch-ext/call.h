@@ -14,6 +14,11 @@ namespace fp8 {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
+// The stable ABI has no exception types. A message that starts with one of these names the type that _dispatch.py
+// raises.
+constexpr char kValueError[] = "ValueError: ";
+constexpr char kOutOfMemoryError[] = "OutOfMemoryError: ";
+
 constexpr int32_t kCpu = -1;  // in place of a GPU's index
 
 inline View view_of(const Tensor& t, bool written) {

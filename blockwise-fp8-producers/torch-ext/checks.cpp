@@ -15,8 +15,7 @@ namespace {
 using std::to_string;
 
 [[noreturn]] void refuse(const char* name, const std::string& complaint) {
-  // _dispatch.py makes a ValueError of whatever starts with an argument's name.
-  throw std::runtime_error(name + (" " + complaint));
+  throw std::runtime_error(std::string(kValueError) + name + " " + complaint);
 }
 
 std::string list(const int64_t* values, int64_t count) {

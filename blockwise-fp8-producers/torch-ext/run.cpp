@@ -31,7 +31,7 @@ Tensor allocate(const Argument& like, int64_t width, ScalarType dtype, int64_t p
   if (aoti_torch_empty_strided(padded ? 1 : axes, padded ? flat : sizes, padded ? unit : strides, code, device_type,
                                like.device, &handle) != AOTI_TORCH_SUCCESS) {
     // The stable ABI does not pass the reason on, and this is nearly always it.
-    const std::string place = like.device == kCpu ? "CPU" : "CUDA";
+    const std::string place = like.device == kCpu ? "CPU" : std::string(kOutOfMemoryError) + "CUDA";
     throw std::runtime_error(place + " out of memory: cannot allocate " + std::to_string(flat[0]) + " elements");
   }
   const Tensor storage(handle);

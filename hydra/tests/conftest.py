@@ -30,7 +30,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "kernels_ci: the subset that kernel-builder's `ci-test` runs")
     # The interpreter computes with NumPy, which remarks on infinities that the kernels discard.
-    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|quick_interpreter)")
+    config.addinivalue_line(
+        "filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|common.quick_interpreter)"
+    )
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:(triton|torch)")
 
 
@@ -59,7 +61,7 @@ def interpreter(kernel, monkeypatch):
     if reason := loading.why_no_interpreter():
         pytest.skip(reason)
     speed_up_interpreter()
-    support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0), multiprocessors=16, shared_memory=166912)
+    support.pretend_gpu(kernel, monkeypatch.setattr, **support.INTERPRETED_GPU)
 
 
 @pytest.fixture(params=GPU_PATHS)

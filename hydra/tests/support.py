@@ -7,6 +7,7 @@ import torch
 from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+INTERPRETED_GPU = {"capability": (8, 0), "multiprocessors": 16, "shared_memory": 166912}
 
 
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
@@ -129,3 +130,16 @@ def capture(function):
 
 def check(kernel, q, k, v, **options):
     assert_right(kernel.hydra(q, k, v, return_lse=True, **options), q, k, v, **options)
+
+
+def sample_results(kernel):
+    """Return the results of a few calls that reach most kinds of arithmetic in the device code."""
+    torch.manual_seed(0)
+    q, k, v = (x.requires_grad_() for x in random_qkv("cpu", 1, 2, 1, 40, 70, 16))
+    out = kernel.hydra(q, k, v, sliding_window=30, sink_tokens=2, softcap=5.0)
+    grads = torch.autograd.grad(out, (q, k, v), torch.randn_like(out))
+    (k_pages, v_pages), table = paginate([flip(x.detach())[:, :64].to(torch.float8_e4m3fn) for x in (k, v)], 16)
+    paged = kernel.flash_attn_with_kvcache(
+        flip(q.detach())[:, :1], k_pages, v_pages, cache_seqlens=50, block_table=table
+    )
+    return [out.detach(), *grads, paged]

@@ -27,7 +27,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the subset that kernel-builder's `ci-test` runs")
     # The interpreter computes with NumPy, which remarks on infinities that the kernels discard.
     config.addinivalue_line(
-        "filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|numpy|quick_interpreter)"
+        "filterwarnings", "ignore::RuntimeWarning:(triton.runtime.interpreter|numpy|common.quick_interpreter)"
     )
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:(triton|torch)")
 
@@ -57,7 +57,7 @@ def interpreter(kernel, monkeypatch):
     if reason := loading.why_no_interpreter():
         pytest.skip(reason)
     speed_up_interpreter()
-    support.pretend_gpu(kernel, monkeypatch.setattr, (8, 0))
+    support.pretend_gpu(kernel, monkeypatch.setattr, **support.INTERPRETED_GPU)
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,6 +9,7 @@ import torch
 from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+INTERPRETED_GPU = {"capability": (8, 0)}
 
 
 def pretend_gpu(kernel, patch, capability):
@@ -112,3 +113,10 @@ def check(kernel, inputs, kernel_size, scale=None, key_padding_mask=None, **wind
     function = bind(kernel.neighborhood_attention_generic, kernel_size, **options, **window)
     bias_of = partial(reference.position_bias, **geometry)
     assert_right(function, inputs, reference.neighborhood_mask(**geometry), scale, bias_of, key_padding_mask)
+
+
+def sample_results(kernel):
+    """Return the results of a call that reaches most kinds of arithmetic in the device code."""
+    torch.manual_seed(0)
+    inputs = [*random_inputs("cpu", (6, 7), heads=1, dtype=torch.bfloat16), torch.randn(1, 5, 5)]
+    return list(with_gradients(bind(kernel.na2d, 3, dilation=2), inputs))

@@ -72,9 +72,26 @@ def test_a_sample_of_slower_calls_has_fewer(monkeypatch, seconds, calls_per_samp
     assert len(calls) == calls_per_sample
 
 
-def test_contenders_take_turns_and_outliers_do_not_count():
-    ticks = iter([1, 10, 900, 20, 3, 30])
+def test_contenders_change_their_order_and_outliers_do_not_count(monkeypatch):
+    monkeypatch.setattr(clocks, "HEAT_SECONDS", 0.0)
+    ticks = iter([1, 900, 10, 20, 30, 3])
     assert clocks.medians({"a": ticks.__next__, "b": ticks.__next__}, 3) == {"a": 3, "b": 20}
+
+
+def test_on_a_gpu_each_contender_is_timed_in_its_own_heat(monkeypatch):
+    runs = []
+
+    def contender(name):
+        def sample():
+            """Take a tenth of a second, and seem slow until three samples have passed since another contender's."""
+            runs.append(name)
+            return 1.0 if runs[-4:] == [name] * 4 else 9.0
+
+        return sample
+
+    monkeypatch.setattr(clocks.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(clocks.time, "perf_counter", lambda: len(runs) / 10)
+    assert clocks.medians({"a": contender("a"), "b": contender("b")}, 2) == {"a": 1.0, "b": 1.0}
 
 
 @pytest.mark.gpu

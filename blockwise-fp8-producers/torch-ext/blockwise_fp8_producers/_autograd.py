@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd import forward_ad
 
+from ._common.torch_state import count_dispatch_modes, is_transforming
 from ._ops import add_op_namespace_prefix
 
 # The arguments whose sum `residual_add_rms_norm` returns.
@@ -24,7 +25,7 @@ def refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
 
 def check_recordable(name: str, buffers: Mapping[str, Tensor]) -> None:
     """Raises before anything is written if `record` could not follow the call."""
-    if torch._C._are_functorch_transforms_active():
+    if is_transforming():
         raise NotImplementedError(f"{name} has no derivatives under torch.func: detach its inputs")
     for key, buffer in buffers.items():
         base = buffer if buffer._base is None else buffer._base
@@ -50,7 +51,7 @@ def _prepare_buffer(buffer: Tensor, forget: bool) -> None:
         # torch gives no new history to a view from `chunk` or from `no_grad`, which is how buffers are often cut.
         if _get_creation_meta(buffer) in (CreationMeta.MULTI_OUTPUT_NODE, CreationMeta.NO_GRAD_MODE):
             _set_creation_meta(buffer, CreationMeta.DEFAULT)
-    elif forget and buffer.requires_grad and type(buffer) is Tensor and not torch._C._len_torch_dispatch_stack():
+    elif forget and buffer.requires_grad and type(buffer) is Tensor and not count_dispatch_modes():
         buffer.detach_()  # A buffer that is used again and again would keep the graph of every call alive.
 
 
@@ -79,10 +80,11 @@ class _History(torch.autograd.Function):
 def _refuse(grad: Tensor, name: str, edge: tuple[Any, int], shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
     """Only a trace gets past the error. It needs one for each source, and Inductor cannot add up two in FP8."""
     node, output = edge
-    if node.metadata.get((_no_gradient, output)) == torch._C._current_graph_task_id():
+    backward_pass = torch._C._current_graph_task_id()
+    if node.metadata.get((_no_gradient, output)) == backward_pass:
         return None
     refusal = _no_gradient(grad, name, shape, dtype)
-    node.metadata[_no_gradient, output] = torch._C._current_graph_task_id()
+    node.metadata[_no_gradient, output] = backward_pass
     return refusal
 
 

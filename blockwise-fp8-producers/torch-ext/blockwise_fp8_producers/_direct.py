@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 
+from ._common.torch_state import count_dispatch_modes, is_jit_tracing, make_guard
 from ._library import NAMESPACE
 
 MAX_TENSORS = 6  # in a call, as plain.h knows too
@@ -22,10 +23,8 @@ MISSES_PER_GUARD = 61
 
 # A guard compares tensors' dispatch keys and `requires_grad`, and the thread's dispatch state, with those that it was
 # made from. That takes half as long as asking each tensor. A slot is for one number of tensors, in one grad mode.
-_Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _guards: list[tuple[Callable[..., bool], ...]] = [()] * (2 * MAX_TENSORS + 2)
 _misses = count()
-_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping `torch.jit.trace`.
 
 _module = import_module(f".{NAMESPACE}", __package__)
 shortcut = _module.shortcut
@@ -49,13 +48,13 @@ def past_default_device(values: tuple[Any, ...]) -> bool:
 def _examine(slot: int, tensors: tuple[Tensor, ...]) -> bool:
     """Decides `PlainTensors::pass` where no guard matches, and makes a guard for tensors that pass."""
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if tracked or _jit_tracing() or any(x.is_neg() or x.is_conj() for x in tensors):
+    if tracked or is_jit_tracing() or any(x.is_neg() or x.is_conj() for x in tensors):
         return False
     known = _guards[slot]
-    if _Guard and tensors and (len(known) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
+    if tensors and (len(known) < MAX_GUARDS or next(_misses) % MISSES_PER_GUARD == 0):
         any_size = [[None] * x.dim() for x in tensors]
-        guard = _Guard(*tensors, dynamic_dims_sizes=any_size, dynamic_dims_strides=any_size)
-        _guards[slot] = (guard.check, *known[: MAX_GUARDS - 1])
+        if guard := make_guard(tensors, sizes=any_size, strides=any_size):
+            _guards[slot] = (guard, *known[: MAX_GUARDS - 1])
     return True
 
 
@@ -64,7 +63,7 @@ _module.enable(
     Tensor,
     torch.nn.Parameter,
     vars(forward_ad),
-    torch._C._len_torch_dispatch_stack,
+    count_dispatch_modes,
     _is_torch_function_mode_enabled,
     torch._C._increment_version,
     _guards,

@@ -13,6 +13,9 @@ from ._direct import past_default_device, shortcut
 from ._layouts import LAYOUT_FLAGS, POWER_OF_TWO, ROUND_INTERMEDIATE
 from ._library import plain_overload, register
 
+# The stable ABI has no exception types, so the C++ code starts a message with the name of one: see call.h.
+MARKED_ERRORS = {"ValueError": ValueError, "OutOfMemoryError": torch.OutOfMemoryError}
+
 
 def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
     """Two functions with the arguments of `by_operator`, by whether Dynamo is tracing, since it cannot follow C code.
@@ -91,9 +94,7 @@ def _explain(op: Any, values: tuple[Any, ...], error: Exception) -> NoReturn:
             raise TypeError(f"{argument.name} must be {noun}, got {type(value).__name__}") from None
         if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
             raise ValueError(f"{argument.name} must be a dense tensor") from None
-    # The stable ABI has no exception types, so checks.cpp's and run.cpp's errors are known by their first words.
-    if str(error).partition(" ")[0] in {argument.name for argument in op._schema.arguments}:
-        raise ValueError(str(error)) from None
-    if str(error).startswith("CUDA out of memory") and not isinstance(error, torch.OutOfMemoryError):
-        raise torch.OutOfMemoryError(str(error)) from None
+    marker, _, message = str(error).partition(": ")
+    if marker in MARKED_ERRORS:
+        raise MARKED_ERRORS[marker](message) from None
     raise error

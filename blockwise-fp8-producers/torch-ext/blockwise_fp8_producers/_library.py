@@ -7,9 +7,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet, _after_ADInplaceOrView_keyset, _AutoDispatchBelowADInplaceOrView
-from torch.autograd import forward_ad
 
 from . import _autograd
+from ._common.torch_state import in_forward_mode
 from ._ops import add_op_namespace_prefix, ops
 
 NAMESPACE = add_op_namespace_prefix("").rstrip(":")
@@ -69,7 +69,7 @@ class _Operator:
         return self.results(*arguments)
 
     def differentiable(self, keys: DispatchKeySet, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             _autograd.refuse_tangents(self.title, arguments)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return self.versioned(keys, *arguments)

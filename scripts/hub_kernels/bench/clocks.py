@@ -1,4 +1,7 @@
-"""The two clocks. Contenders take turns, because a GPU slows as it heats."""
+"""The two clocks.
+
+Each contender is timed in its own heat, because a GPU at its power limit stays slow for a while.
+"""
 
 import math
 import statistics
@@ -10,7 +13,11 @@ import torch
 
 from .workload import Inputs
 
-DEVICE_ROUNDS, CALL_ROUNDS = 7, 5
+# The samples of each contender.
+DEVICE_ROUNDS = 8
+CALL_ROUNDS = 6
+# On a GPU, a contender runs for this long before its samples count.
+HEAT_SECONDS = 0.25
 # How long one sample lasts: long enough to drown the cost of starting and stopping it.
 DEVICE_SAMPLE_US, CALL_SAMPLE_US = 4_000, 20_000
 SLOW_CALL_US = 200_000  # A call this long is a sample by itself.
@@ -71,8 +78,16 @@ def time_calls(function: Callable[..., Any], inputs: Inputs, device: torch.devic
 
 
 def medians(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
-    samples = [[sample() for sample in samplers.values()] for _ in range(rounds)]
-    return {name: statistics.median(times) for name, times in zip(samplers, zip(*samples, strict=True), strict=True)}
+    """Return each contender's median of `rounds` samples. It takes half in the given order, and half in the reverse."""
+    heat = HEAT_SECONDS if torch.cuda.is_available() else 0.0
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    for order, count in ((list(samplers), math.ceil(rounds / 2)), (list(reversed(list(samplers))), rounds // 2)):
+        for name in order:
+            hot_from = time.perf_counter() + heat
+            while time.perf_counter() < hot_from:
+                samplers[name]()
+            samples[name] += [samplers[name]() for _ in range(count)]
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def matmul_tflops(device: torch.device, size: int = 8192) -> float:

@@ -1,5 +1,5 @@
 # Generated from common/__init__.py by `scripts/run sync`. Edit that file, not this one.
-"""What the attention kernels share. Importing this package does not import Triton."""
+"""What several kernels share. Importing this package does not import Triton."""
 
 # `scripts/run sync` writes the kernel's name here. Messages and environment variables use it.
 PACKAGE = "hydra"
