@@ -11,7 +11,7 @@ compilation serves all sizes. An argument is one of these:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -102,6 +102,15 @@ def type_of(argument: Any) -> Any:
     if not -INT32_LIMIT <= argument < INT32_LIMIT:
         raise OverflowError(f"{argument} does not fit a kernel's 32-bit argument")
     return INT32
+
+
+def leaves_of(argument: Any) -> Iterator[Any]:
+    """Yield what an argument or a type holds, in order and without its records."""
+    if isinstance(argument, tuple):
+        for field in argument:
+            yield from leaves_of(field)
+    else:
+        yield argument
 
 
 def same_record(record: tuple[Any, ...], fields: Iterable[Any]) -> Any:

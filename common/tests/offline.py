@@ -27,6 +27,8 @@ from .barriers import barrier_faults
 from .loading import forget_calls, import_package, internal
 
 SHARED_MEMORY = {80: 166912, 86: 101376, 90: 232448, 100: 232448, 120: 101376}
+# The C launcher takes this many arguments before the kernel's own.
+LEADING = 13
 
 
 def offline(kernel, capability, *jobs):
@@ -77,8 +79,13 @@ def both_routes(kernel, driver, call):
         driver.launches.clear()
         call()
         assert any(isinstance(value, torch.Tensor) for value in leaves(driver.launches)) != direct
-        routes.append(plain(driver.launches))
+        routes.append([plain([*launch[:LEADING], *run_time_values(launch[LEADING:])]) for launch in driver.launches])
     return routes
+
+
+def run_time_values(arguments):
+    """Return what reaches the GPU. Triton's route also passes constants, and keeps the records."""
+    return [leaf for leaf in leaves(arguments) if isinstance(leaf, (int, float, str, bytes, torch.Tensor))]
 
 
 def leaves(value):

@@ -42,7 +42,7 @@ def test_arguments_reach_the_c_launcher_in_the_kernels_order(kernel, make, takes
     route = internal(kernel, "_common.compiler").DirectRoute(lambda *given: calls.append(given), ("f",), takes_tuple)
     launcher.go_direct(route)
     launcher.run(7, 99, extras=None, shape=SimpleNamespace(rows=5), x=x)
-    arguments = x.data_ptr(), (5, 2**40, None), 0.5, Config()
+    arguments = x.data_ptr(), 5, 2**40, 0.5
     assert calls == [(7, 1, 1, 99, "f", arguments) if takes_tuple else (7, 1, 1, 99, "f", *arguments)]
     with pytest.raises(TypeError, match="shape"):
         launcher.run(7, 99, extras=None, x=x)

@@ -6,17 +6,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from .parameters import Type, same_record
+from .parameters import Type, leaves_of, same_record
 
 
 class DirectRoute(NamedTuple):
-    """How Triton's Python wrapper would call the C launcher, without launch hooks."""
+    """A C launcher that takes a kernel's arguments flat, and what Triton's wrapper would pass it, without hooks."""
 
     launch: Callable[..., None]
     leading: tuple[object, ...]  # What comes between the stream and the kernel's arguments.
@@ -65,11 +66,15 @@ def as_constants(value: Any) -> Any:
     return replace(value, **{name: tl.constexpr(as_constants(field)) for name, field in vars(value).items()})
 
 
-def direct_route(compiled: Any) -> DirectRoute | None:
+@cache
+def direct_route(compiled: Any, types: tuple[Any, ...]) -> DirectRoute | None:
     """Return None for an instrumented kernel, which needs memory that only the wrapper provides."""
     wrapper = compiled.run
     if wrapper.global_scratch_size or wrapper.profile_scratch_size or getattr(wrapper, "gsan_enabled", False):
         return None
+    # Triton 3.6 takes over a microsecond to unpack our records, so we make a launcher for their fields alone.
+    flat = [kind.name for kind in leaves_of(types) if kind is not None]
+    wrapper = type(wrapper)(SimpleNamespace(signature=dict(enumerate(flat))), compiled.metadata)
     head = compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl
     metadata_and_hooks = compiled.packed_metadata, None, None, None
     scratch = None, None

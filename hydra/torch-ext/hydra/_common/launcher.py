@@ -9,9 +9,10 @@ Triton's internals, so a probe tries this route before its first use.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from operator import attrgetter
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ import triton.language as tl
 from . import PACKAGE
 from .compiler import DirectRoute, compile_kernel, direct_route
 from .device.numerics import INTERPRETED
-from .parameters import INT32, Fixed, PerCall, Type, int64, per_call, pointer, same_record, type_of
+from .parameters import INT32, Fixed, PerCall, Type, int64, leaves_of, per_call, pointer, same_record, type_of
 
 
 class Launcher:
@@ -49,9 +50,12 @@ class Launcher:
         """Compile and load the kernel now, without launching it."""
         return None if INTERPRETED else compile_kernel(self._kernel, self._types, self.config, self._device)
 
+    def find_direct_route(self) -> DirectRoute | None:
+        return direct_route(self.load(), self._types)
+
     def _run_through_triton(self, blocks: int, stream: int, **values: Any) -> None:
         compiled = self.load()
-        if compiled is not None and direct_route_works() and (route := direct_route(compiled)):
+        if compiled is not None and direct_route_works() and (route := self.find_direct_route()):
             self.go_direct(route)
             self.run(blocks, stream, **values)
             return
@@ -64,7 +68,7 @@ class Launcher:
         compiled[blocks, 1, 1](*arguments, self.config, stream=stream)
 
     def go_direct(self, route: DirectRoute) -> None:
-        """Replace `run` by a function like `lambda blocks, stream, *, q: launch(blocks, ..., (q.data_ptr(), _3))`."""
+        """Replace `run` by a function like `lambda blocks, stream, *, q: launch(blocks, ..., q.data_ptr(), *_3)`."""
         scope: dict[str, Any] = {"_launch": route.launch, "_bind_context": _bind_context}
 
         def name_of(value: Any) -> str:
@@ -72,24 +76,26 @@ class Launcher:
             scope[name] = value
             return name
 
-        def source_of(argument: Any) -> str:
-            if all(leaf.type is None for leaf in _per_call_leaves(argument)):
-                return name_of(_fill(argument, None))
-            if isinstance(argument, tuple):
-                return f"({', '.join(map(source_of, argument))},)"
+        def source_of(argument: PerCall) -> str:
             if argument.convert:
                 return f"{name_of(argument.convert)}({argument.path})"
+            if isinstance(argument.type, tuple):
+                return f"*{argument.path}"
             # Given a tensor, the C launcher would ask the driver about its address.
             return f"{argument.path}.data_ptr()" if argument.is_pointer else argument.path
 
-        arguments = ", ".join([*map(source_of, self._arguments), name_of(self.config)])
-        if route.takes_tuple:
-            arguments = f"({arguments})"
-        call = f"_launch(blocks, 1, 1, stream, {', '.join(map(name_of, route.leading))}, {arguments})"
+        leaves = list(leaves_of(self._arguments))
+        present = [leaf for leaf in leaves if type_of(leaf) is not None]
+        sources: list[str] = []
+        for varying, group in groupby(present, key=lambda leaf: isinstance(leaf, PerCall)):
+            stretch = tuple(group)
+            sources += map(source_of, stretch) if varying else [f"*{name_of(_fill(stretch, None))}"]
+        arguments = f"({', '.join(sources)},)" if route.takes_tuple else ", ".join(sources)
+        call = f"_launch(blocks, 1, 1, stream, *{name_of(route.leading)}, {arguments})"
         if self._has_maps:
             call = f"_bind_context() or {call}"
-        keywords = {leaf.path.partition(".")[0] for leaf in _per_call_leaves(self._arguments)}
-        self.run = eval(_compile(f"lambda blocks, stream, *, {', '.join(sorted(keywords))}: {call}"), scope)
+        keywords = sorted({leaf.path.partition(".")[0] for leaf in leaves if isinstance(leaf, PerCall)})
+        self.run = eval(_compile(f"lambda blocks, stream, *, {', '.join(keywords)}: {call}"), scope)
 
 
 @cache
@@ -100,14 +106,6 @@ def _compile(source: str) -> CodeType:
 def _bind_context() -> None:
     """Give a new thread its CUDA context, as any call of the runtime does. Encoding a tensor map needs one."""
     torch.cuda.is_current_stream_capturing()
-
-
-def _per_call_leaves(argument: Any) -> Iterator[PerCall]:
-    if isinstance(argument, PerCall):
-        yield argument
-    elif isinstance(argument, tuple):
-        for field in argument:
-            yield from _per_call_leaves(field)
 
 
 def _fill(argument: Any, values: SimpleNamespace | None) -> Any:
@@ -174,7 +172,7 @@ def _run_probe() -> None:
     out = torch.zeros(2, dtype=torch.int64, device="cuda")
     terms = _Terms(absent=None, wide=int64(2**40), small=per_call("small", INT32), real=2.5)
     launcher = Launcher(_probe, _ProbeConfig(factor=4), out.device, out=pointer("out", out), terms=terms)
-    route = direct_route(launcher.load())
+    route = launcher.find_direct_route()
     if route is None:  # Every kernel is instrumented then, so none takes this route.
         return
     launcher.go_direct(route)
