@@ -23,21 +23,22 @@ class Layout(IntEnum):
 class Problem(NamedTuple):
     batch: int
     heads: int
-    queries: int  # the most in one sequence; in a packed batch, some may have more
+    queries: int  # This is the most in one sequence. In a packed batch it is a hint, and some may have more.
     head_dim: int
     kv_heads: int
-    element_size: int  # of q
+    element_size: int  # This is q's, which an FP8 cache does not share.
     tf32: bool
     q_layout: Layout
     kv_layout: Layout
     options: Options
-    indirect: bool  # where sequences lie is read on the device
-    packed: int  # q's tokens if the sequences are packed, else 0
-    page_size: int  # 0: no pages
+    indirect: bool  # It takes a read on the device to know where a sequence lies.
+    packed: int  # This counts q's tokens if the sequences are packed, and is 0 otherwise.
+    page_size: int  # 0 means no pages.
     fp8: bool
 
     @property
     def sequences(self) -> int:
+        """The number of sequences of keys: one for each batch row and KV head."""
         return self.batch * self.kv_heads
 
     @property
@@ -51,16 +52,16 @@ class Problem(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of q, for each KV head."""
+        """The number of q's rows that read one sequence of keys."""
         return self.group * self.queries
 
     @property
-    def reach(self) -> int:
+    def max_visible_keys(self) -> int:
         """The most keys that a query can see."""
         return self.options.sink_tokens + self.options.window_left + 1 + self.options.window_right
 
     def items(self, tile_rows: int) -> int:
-        """Tiles of rows, over all sequences and KV heads. For a packed batch, it counts some that are empty."""
+        """Count the tiles of rows over all sequences and KV heads. In a packed batch, some of them are empty."""
         if self.packed:
             return (self.packed * self.group // tile_rows + self.batch) * self.kv_heads
         return self.sequences * ceil_div(self.rows, tile_rows)

@@ -47,26 +47,26 @@ class Call(NamedTuple):
 
 class Problem(NamedTuple):
     axes: tuple[Axis, ...]
-    dims: tuple[int, int]  # The head dims of keys and of values.
+    dims: tuple[int, int]  # These are the head dims of keys and of values.
     group: int
     element_size: int
     bf16: bool
     tf32: bool
-    alignment: int  # Elements that divide every address, stride and head dim.
+    alignment: int  # This many elements divide every address, stride and head dim.
     mappable: bool  # Tensor maps can describe the tensors that the kernel sweeps over.
     packed: bool
     negative_scale: bool
     padded: bool = False
     biased: bool = False
-    bias_gradient: bool = False  # This kernel computes it.
+    bias_gradient: bool = False  # This kernel computes the bias's gradient.
 
     @property
-    def large(self) -> bool:
+    def has_large_window(self) -> bool:
         return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW
 
     @property
-    def options(self) -> bool:
-        """Whether there is padding, a bias or a circular axis."""
+    def has_score_options(self) -> bool:
+        """Whether scores depend on more than a plain window: on padding, a bias or a circular axis."""
         return self.padded or self.biased or any(axis.circular for axis in self.axes)
 
     @property
@@ -75,9 +75,14 @@ class Problem(NamedTuple):
 
 
 def problem_of(call: Call, tokens: Mapping[str, Tensor], swept: Mapping[str, Tensor]) -> Problem:
-    """`tokens` are all of a kernel's tensors that have a head dim, and `swept` are those that it sweeps over."""
+    """Return the problem of one kernel.
+
+    `tokens` are all of its tensors that have a head dim, and `swept` are those that it sweeps over.
+    """
     spec = call.spec
-    q, k, v = tokens["q"], tokens["k"], tokens["v"]
+    q = tokens["q"]
+    k = tokens["k"]
+    v = tokens["v"]
     alignment = min(alignment_of(x, q.element_size()) for x in tokens.values())
     padded = call.inputs.padding is not None
     # A tensor map neither wraps around nor leaves tokens out.

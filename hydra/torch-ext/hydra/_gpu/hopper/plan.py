@@ -1,4 +1,7 @@
-"""When the warp-specialised kernels are the faster ones, and what they are compiled for. The rules are from H100s."""
+"""When the warp-specialised kernels are the faster ones, and what they are compiled for. The rules are from H100s.
+
+A rule that names a sweep is timed against its alternatives by `python hydra/benchmarks/sweep.py NAME`.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,27 @@ from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
 from ..problem import Layout, Problem
 
-# A work item's queries or, in the backward pass, keys, and each consumer's share of them.
-TILE, ROWS = 128, 64
-# The share of the tiles' rows, over all waves of blocks, that must be real to beat the portable kernels' split keys.
+# A work item has this many queries or, in the backward pass, keys.
+TILE = 128
+# Each of the two consumers takes this many of them.
+ROWS = 64
+# This share of the tiles' rows, over all waves of blocks, must be real to beat the portable kernels' split keys.
 MIN_OCCUPANCY = 0.57
-# See `_span`. From here on, one query head is enough work for an item of the backward pass.
+# Up to this many keys there is little for the portable kernels to split, so a lower share will do.
+FEW_KEYS = 2 * TILE
+MIN_OCCUPANCY_WITH_FEW_KEYS = 0.5
+# A key's *span* is the number of queries that see it. The backward pass's fp32 sums need a long one to pay, but less
+# so when waves are few, because the portable kernels then lack blocks.
+MIN_SPAN = 1024
+MIN_SPAN_IN_FOUR_WAVES = 512
+MIN_GROUPED_SPAN_IN_TWO_WAVES = 128
+# From this span on, one query head is enough work for an item of the backward pass.
 LONG_SPAN = 1536
-# What the heads that run side by side may read again and again. More would not stay in the L2.
+# Teams of a whole group must leave this many waves of items.
+MIN_TEAM_WAVES = 3
+# The heads that run side by side may read this much again and again. More would not stay in the L2.
 SECTION_BYTES = 2**24
-# See `_device.hopper.queries.capped`.
+# The kernel's tanh is off by up to 2e-7, which a larger cap would magnify too much.
 MAX_SOFTCAP = 64
 
 
@@ -25,17 +40,17 @@ MAX_SOFTCAP = 64
 class HopperConfig:
     qk: Dim
     v: Dim
-    block_n: int  # tokens in a tile of the sweep
+    block_n: int  # A tile of the inner loop has this many tokens.
     group: int
-    members: int  # query heads whose gradients one work item sums
+    members: int  # One work item sums the gradients of this many query heads.
     tokens_first: bool
     indirect: bool
     has_sink_tokens: bool
     has_prescale: bool
     has_softcap: bool
-    pass_rows: int = 32  # for a block of the kernels before and after the backward one
-    page_size: int = 0  # for `sequence_at`
-    warps: int = 4  # of the first consumer; the kernel adds the others
+    pass_rows: int = 32  # A block of the kernels before and after the backward one takes this many rows.
+    page_size: int = 0  # The device code that finds a sequence is shared with the portable kernels, and reads this.
+    warps: int = 4  # These are the first consumer's. The kernel adds the others.
     stages: int = 2
     registers: int | None = None
     dependent_launch: bool = True
@@ -51,12 +66,14 @@ def why_not_forward(problem: Problem, gpu: Gpu, keys: int, splits: int) -> str |
 
 
 def why_not_backward(problem: Problem, gpu: Gpu, keys: int) -> str | None:
+    """Return the reason to leave a backward pass to the portable kernels, if there is one."""
     options = problem.options
     if reason := _why_impossible(problem, gpu, keys):
         return reason
     if options.deterministic:
         return "they add up gradients in any order, and these must repeat bit for bit"
-    if options.sink_tokens and keys - problem.queries - options.window_left > options.sink_tokens:
+    first_window_start = keys - problem.queries - options.window_left
+    if options.sink_tokens and first_window_start > options.sink_tokens:
         return "some keys between the sink tokens and the first window are seen by no query"
     if problem.block_d > 128 or options.softcap:
         return "a head dim above 128, or a soft cap's slopes, need more registers than there are"
@@ -68,10 +85,10 @@ def why_not_backward(problem: Problem, gpu: Gpu, keys: int) -> str | None:
 def config_of(problem: Problem, members: int = 0) -> HopperConfig:
     """Return the config of the forward pass, or of the backward pass if a work item has `members`."""
     options = problem.options
-    least = 128 if members else 64
+    min_width = 128 if members else 64
     return HopperConfig(
-        qk=Dim.padded(problem.qk.size, least),
-        v=Dim.padded(problem.v.size, least),
+        qk=Dim.padded(problem.qk.size, min_width),
+        v=Dim.padded(problem.v.size, min_width),
         block_n=ROWS if members or problem.block_d == 256 else TILE,
         group=problem.group,
         members=members,
@@ -84,52 +101,73 @@ def config_of(problem: Problem, members: int = 0) -> HopperConfig:
 
 
 def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
-    """A tile has one head's queries, where the portable kernel packs a group's, so few queries stay there."""
+    """Return whether the queries fill enough of the tiles for the faster inner loop to win.
+
+    A tile has one head's queries and all their keys, where the portable kernel packs a group's queries and can split
+    the keys. So calls with few queries stay there. Sweep: `forward-family`.
+    """
     if problem.queries <= ROWS or problem.block_d < 64 or problem.options.num_splits:
         return False
-    if problem.packed and problem.batch > 1 and keys > 2 * problem.packed:  # Some sequences are probably decoding.
+    some_probably_decode = problem.packed and problem.batch > 1 and keys > 2 * problem.packed
+    if some_probably_decode:
         return False
-    tokens = problem.packed or problem.queries
-    rows, items = (problem.packed or problem.batch * tokens) * problem.heads, count_items(problem, tokens)
-    if splits > 1 or items < gpu.multiprocessors:
+    real_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
+    items = count_items(problem, problem.tokens)
+    if splits > 1 or items < gpu.multiprocessors:  # The idle multiprocessors of the last wave count as empty tiles.
         items = ceil_div(items, gpu.multiprocessors) * gpu.multiprocessors
-    return rows >= (0.5 if keys <= 2 * TILE else MIN_OCCUPANCY) * items * TILE
+    min_occupancy = MIN_OCCUPANCY_WITH_FEW_KEYS if keys <= FEW_KEYS else MIN_OCCUPANCY
+    return real_rows >= min_occupancy * items * TILE
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
-    """Its fp32 sums need a long span to pay, unless waves are so few that the portable kernels lack blocks."""
+    """Return whether there is enough work to pay for the fp32 sums of the gradients. Sweep: `backward-family`."""
     waves = count_items(problem, keys) / gpu.multiprocessors
-    least = 128 if waves <= 2 and problem.group > 1 else 512 if waves <= 4 else 1024
-    return problem.block_d == 128 and waves >= MIN_OCCUPANCY and _span(problem, keys) >= least
+    if waves <= 2 and problem.group > 1:
+        min_span = MIN_GROUPED_SPAN_IN_TWO_WAVES
+    elif waves <= 4:
+        min_span = MIN_SPAN_IN_FOUR_WAVES
+    else:
+        min_span = MIN_SPAN
+    return problem.block_d == 128 and waves >= MIN_OCCUPANCY and _span(problem, keys) >= min_span
 
 
 def team_size(problem: Problem, gpu: Gpu, keys: int) -> int:
-    """A team of a whole group needs no fp32 sums for the keys, but has fewer items, whose queries overflow the L2."""
-    enough = count_items(problem, keys) >= 3 * problem.group * gpu.multiprocessors
-    return problem.group if enough and _span(problem, keys) < LONG_SPAN else 1
+    """Return how many query heads one work item of the backward pass sums over.
+
+    A team of a whole group needs no fp32 sums for the keys, but has fewer items, whose queries overflow the L2.
+    Sweep: `hopper-teams`.
+    """
+    enough_items = count_items(problem, keys) >= MIN_TEAM_WAVES * problem.group * gpu.multiprocessors
+    return problem.group if enough_items and _span(problem, keys) < LONG_SPAN else 1
 
 
 def count_items(problem: Problem, tokens: int) -> int:
-    """Tiles of these tokens, for all query heads. For a packed batch, it counts some that are empty."""
+    """Count the tiles of these tokens over all query heads. In a packed batch, some of them are empty."""
     tiles = tokens // TILE + problem.batch if problem.packed else problem.batch * ceil_div(tokens, TILE)
     return tiles * problem.heads
 
 
 def forward_section(problem: Problem, keys: int) -> int:
-    return max(SECTION_BYTES // (2 * keys * problem.row_bytes), 1) * problem.group
+    """Return how many query heads may run side by side while their keys and values stay in the L2."""
+    kv_head_bytes = 2 * keys * problem.row_bytes
+    return max(SECTION_BYTES // kv_head_bytes, 1) * problem.group
 
 
 def backward_section(problem: Problem, config: HopperConfig) -> int:
-    return max(SECTION_BYTES // (4 * (problem.packed or problem.queries) * problem.row_bytes * config.members), 1)
+    """Return how many teams may run side by side while what they read and sum for the queries stays in the L2."""
+    # A query has a row of q, one of the output's gradient, and fp32 sums that are as large as both.
+    team_bytes = 4 * problem.tokens * problem.row_bytes * config.members
+    return max(SECTION_BYTES // team_bytes, 1)
 
 
 def _span(problem: Problem, keys: int) -> int:
-    """Queries for each key, on average."""
-    queries, length = (
-        (problem.packed // problem.batch, keys // problem.batch) if problem.packed else (problem.queries, keys)
-    )
-    hidden = min(queries, length) ** 2 // (2 * length + 1) if problem.options.window_right == 0 else 0
-    return min(queries - hidden, problem.reach)
+    """Estimate how many queries see a key, on average."""
+    queries = problem.packed // problem.batch if problem.packed else problem.queries
+    length = keys // problem.batch if problem.packed else keys
+    causal = problem.options.window_right == 0
+    # A causal mask hides a triangle of the scores, which this spreads over the keys.
+    hidden = min(queries, length) ** 2 // (2 * length + 1) if causal else 0
+    return min(queries - hidden, problem.max_visible_keys)
 
 
 def _why_impossible(problem: Problem, gpu: Gpu, keys: int) -> str | None:

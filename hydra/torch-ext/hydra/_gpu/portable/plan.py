@@ -1,8 +1,12 @@
-"""Pure functions from a problem and a GPU to launch configurations."""
+"""Pure functions from a problem and a GPU to launch configurations.
+
+A rule that names a sweep is timed against its alternatives by `python hydra/benchmarks/sweep.py NAME`.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
@@ -11,12 +15,22 @@ from ..problem import Layout, Problem
 from ..scratch import STREAM_COUNTERS
 from .tuning import LEAD_KEYS, MAX_DECODE_ROWS, NARROW, Tiles, gradient_tiles, precision, schedule, team_size
 
-# Limits on the partial states of split keys: 16 MiB when decoding, 64 MiB for a longer chunk of queries.
-DECODE_SCRATCH_FLOATS, CHUNK_SCRATCH_FLOATS = 2**22, 2**24
+# The partial states of split keys may take 16 MiB when decoding, and 64 MiB for a longer chunk of queries.
+DECODE_SCRATCH_FLOATS = 2**22
+CHUNK_SCRATCH_FLOATS = 2**24
 MAX_DECODE_QUERIES = 64
-# Values that one warp of a merging block holds at once. A block that needs more than two rounds is slower than a
-# second kernel, which spreads the rows over the GPU.
+# One warp of a merging block holds this many values at once.
 MERGE_FLOATS_PER_WARP = 2048
+# A block that needs more rounds to merge is slower than a second kernel, which spreads the rows over the GPU.
+MAX_MERGE_ROUNDS = 2
+# A block of the second kernel takes this many rows, if that leaves a block for each multiprocessor.
+MERGE_KERNEL_ROWS = 16
+# A thread can have no more registers than these, and then a multiprocessor holds so many warps.
+MAX_REGISTERS = 255
+WARPS_AT_MAX_REGISTERS = 8
+# To find its share, a block reads the lengths of a small batch at once, and those of a large one in steps.
+SHORT_SCAN = 32
+LONG_SCAN = 256
 
 
 @dataclass(frozen=True)
@@ -25,10 +39,10 @@ class AttentionConfig:
 
     qk: Dim
     v: Dim
-    group: int  # query heads per KV head
-    block_m: int  # rows per tile
-    block_n: int  # keys per whole tile
-    edge_n: int  # keys per masked tile
+    group: int  # This many query heads read each KV head.
+    block_m: int  # A tile has this many rows.
+    block_n: int  # A whole tile has this many keys.
+    edge_n: int  # A masked tile has this many keys.
     warps: int
     stages: int
     edge_stages: int
@@ -40,118 +54,188 @@ class AttentionConfig:
     page_size: int
     fp8: bool
     native_fp8: bool
-    skip_masks: bool  # key tiles that every row sees get a loop of their own
+    skip_masks: bool  # Key tiles that every row sees get a loop of their own.
     tma: bool
     has_sink_tokens: bool
     has_prescale: bool
     has_softcap: bool
     one_query: bool = False
-    one_tile: bool = False  # a tile holds all the rows of a KV head
+    one_tile: bool = False  # A tile holds all the rows of a KV head.
     dependent_launch: bool = False
-    prefetch: bool = False  # the first tile is requested while the previous kernel ends and q arrives
+    prefetch: bool = False  # The first tile is requested while the previous kernel ends and q arrives.
     split: bool = False
-    fixed_split: int = 0  # unless 0, a row gets a split for every so many of its own keys
+    fixed_split: int = 0  # Unless this is 0, a row gets a split for every so many of its own keys.
     shares: bool = False
-    lead: int = 0  # in tiles: see LEAD_KEYS
-    scan: int = 0  # lengths that a block reads at a time, to find its share
-    one_scan: bool = False  # They are all there are.
-    merge_in_place: bool = False  # the last block to finish merges; otherwise a second kernel does
+    lead: int = 0  # This is `LEAD_KEYS` in tiles.
+    scan: int = 0  # A block reads this many lengths at a time, to find its share.
+    one_scan: bool = False  # One such read covers the batch.
+    merge_in_place: bool = False  # The last block to finish merges. Otherwise a second kernel does.
     merge_rows: int = 1
-    merge_rounds: int = 1  # of so many rows
+    merge_rounds: int = 1  # Each round takes `merge_rows` rows.
     merge_splits: int = 1
-    registers: int | None = None  # Left to itself, ptxas spills a narrow decoding kernel to stay within 128.
-    members: int = 0  # for the keys' gradients: query heads that one block sums over
+    registers: int | None = None  # This limits each thread. None leaves the choice to ptxas.
+    members: int = 0  # One block of the keys' gradients sums over this many query heads.
 
 
 @dataclass(frozen=True)
 class Plan:
     config: AttentionConfig
-    items: int  # blocks, for each split
+    items: int  # Each split has this many blocks.
     max_splits: int
     split_keys: int
-    split_floats: int  # of scratch, for each split
-    merge_blocks: int  # of the second kernel
-    counters: int  # 0 unless splits merge in place
+    split_floats: int  # Each split takes this much scratch.
+    merge_blocks: int  # The second kernel has this many blocks.
+    counters: int  # This is 0 unless splits merge in place.
     lost_keys: int  # The first tile of rows sees this many fewer keys than the last.
-    reach: int
+    max_visible_keys: int
 
     def splits(self, keys: int) -> int:
+        """Return into how many splits a call cuts this many keys."""
         if self.config.shares:
             return self.max_splits
-        shared = keys - self.lost_keys
-        worthwhile = ((shared if shared < self.reach else self.reach) - 1) // self.split_keys + 1  # faster than `min`
+        # This runs for each new length, and comparisons are faster than `min` and `max`.
+        visible = keys - self.lost_keys
+        if visible > self.max_visible_keys:
+            visible = self.max_visible_keys
+        worthwhile = (visible - 1) // self.split_keys + 1
         if worthwhile >= self.max_splits:
             return self.max_splits
         return worthwhile if worthwhile > 0 else 1
 
 
-def plan(problem: Problem, gpu: Gpu) -> Plan:
-    batch_invariant, rows = problem.options.batch_invariant, problem.rows
-    tiles, max_splits, split_keys, shares = schedule(problem, gpu)
-    items, split_floats = problem.items(tiles.rows), problem.sequences * rows * (problem.head_dim + 2)
-    if shares:
-        items, split_floats = problem.kv_heads, problem.kv_heads * 2 * rows * (problem.head_dim + 2)
-    elif not batch_invariant:
-        scratch_floats = DECODE_SCRATCH_FLOATS if problem.queries <= MAX_DECODE_QUERIES else CHUNK_SCRATCH_FLOATS
-        max_splits = max(min(max_splits, scratch_floats // split_floats), 1)
+class Merge(NamedTuple):
+    """Where partial states are merged, and how many rows and splits a block holds at once."""
 
-    one_tile, prefill, split = rows <= tiles.rows, rows > MAX_DECODE_ROWS, shares or max_splits > 1
-    merge_floats = MERGE_FLOATS_PER_WARP * tiles.warps
-    small_merge = next_power_of_two(rows) * max_splits * problem.block_d <= 2 * merge_floats
-    in_place = split and (shares or batch_invariant or (one_tile and small_merge and items <= STREAM_COUNTERS))
-    together = (
-        next_power_of_two(rows) if in_place else 16 if problem.sequences * rows >= 16 * gpu.multiprocessors else 1
-    )
-    merge_rows = min(together, next_power_of_two(rows), merge_floats // (2 * problem.block_d)) if split else 1
-    hopper, scan = gpu.is_hopper, 32 if problem.batch <= 32 else 256
-    resident = items * max_splits * tiles.warps <= 8 * gpu.multiprocessors  # even with 255 registers
-    roomy = resident and not (prefill or batch_invariant) and (problem.fp8 or tiles.keys * problem.row_bytes <= NARROW)
+    in_place: bool
+    rows: int
+    rounds: int
+    splits: int
+
+
+class GradientPlan(NamedTuple):
+    for_queries: AttentionConfig
+    for_keys: AttentionConfig
+    key_blocks: int
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan:
+    """Return the plan of a forward pass, which serves any number of keys."""
+    batch_invariant = problem.options.batch_invariant
+    tiles, max_splits, split_keys, shares = schedule(problem, gpu)
+    state_floats = problem.rows * (problem.head_dim + 2)  # Each row keeps its output, its maximum and its sum.
+    if shares:
+        items = problem.kv_heads
+        split_floats = 2 * problem.kv_heads * state_floats  # Only a share's first and last sequences can be partial.
+    else:
+        items = problem.items(tiles.rows)
+        split_floats = problem.sequences * state_floats
+        if not batch_invariant:
+            scratch_floats = DECODE_SCRATCH_FLOATS if problem.queries <= MAX_DECODE_QUERIES else CHUNK_SCRATCH_FLOATS
+            max_splits = max(min(max_splits, scratch_floats // split_floats), 1)
+
+    one_tile = problem.rows <= tiles.rows
+    prefill = problem.rows > MAX_DECODE_ROWS
+    split = shares or max_splits > 1
+    in_place = split and (shares or batch_invariant or in_place_pays(problem, tiles, items, max_splits))
+    merge = _merge(problem, gpu, tiles, max_splits, split=split, in_place=in_place)
+    scan = SHORT_SCAN if problem.batch <= SHORT_SCAN else LONG_SCAN
+    dense_rows = not problem.page_size and problem.kv_layout >= Layout.ROWS_ALIGNED
     config = replace(
-        _config(problem, gpu, tiles, prefill),
+        _config(problem, gpu, tiles, prefill=prefill),
         # A packed batch's maximum is a hint. Only shares cut the longer sequences down to it.
         one_query=problem.queries == 1 and (shares or not problem.packed),
         one_tile=one_tile,
         tma=prefill and not one_tile and _can_map(problem, gpu, problem.kv_layout),
         dependent_launch=gpu.uses_dependent_launch,
-        prefetch=hopper and not (prefill or problem.page_size) and problem.kv_layout >= Layout.ROWS_ALIGNED,
-        registers=255 if roomy else None,
+        prefetch=gpu.is_hopper and not prefill and dense_rows,
+        registers=register_limit(problem, gpu, tiles, blocks=items * max_splits),
         split=split,
         fixed_split=split_keys if batch_invariant and split else 0,
         shares=shares,
         lead=ceil_div(LEAD_KEYS, tiles.keys) if shares else 0,
         scan=scan if shares else 0,
         one_scan=shares and problem.batch <= scan,
-        merge_in_place=in_place,
-        merge_rows=merge_rows,
-        merge_rounds=next_power_of_two(rows) // merge_rows if in_place else 1,
-        merge_splits=min(next_power_of_two(max_splits), merge_floats // (merge_rows * problem.block_d)),
+        merge_in_place=merge.in_place,
+        merge_rows=merge.rows,
+        merge_rounds=merge.rounds,
+        merge_splits=merge.splits,
     )
+    counters = items * max_splits if shares else items
     return Plan(
         config=config,
         items=items,
         max_splits=max_splits,
         split_keys=split_keys,
         split_floats=split_floats,
-        merge_blocks=problem.sequences * ceil_div(rows, merge_rows),
-        counters=items * (max_splits if shares else 1) if in_place else 0,
+        merge_blocks=problem.sequences * ceil_div(problem.rows, merge.rows),
+        counters=counters if in_place else 0,
         # A batch-invariant row chooses its splits on the device, and must find enough of them.
         lost_keys=0 if batch_invariant else problem.queries - 1,
-        reach=problem.reach + (problem.queries + tiles.keys if batch_invariant else 0),
+        max_visible_keys=problem.max_visible_keys + (problem.queries + tiles.keys if batch_invariant else 0),
     )
 
 
-def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> tuple[AttentionConfig, AttentionConfig, int]:
-    """For the queries' kernel and the keys', and the latter's number of blocks."""
+def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bool:
+    """Return whether the last block should merge, which spares a launch but leaves one block the work.
+
+    Sweep: `merge`.
+    """
+    floats = next_power_of_two(problem.rows) * splits * problem.block_d
+    quick = floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
+    return problem.rows <= tiles.rows and quick and items <= STREAM_COUNTERS
+
+
+def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: bool, in_place: bool) -> Merge:
+    states_at_once = MERGE_FLOATS_PER_WARP * tiles.warps // problem.block_d
+    padded_rows = next_power_of_two(problem.rows)
+    if in_place:
+        wanted_rows = padded_rows
+    elif split and problem.sequences * problem.rows >= MERGE_KERNEL_ROWS * gpu.multiprocessors:
+        wanted_rows = min(MERGE_KERNEL_ROWS, padded_rows)
+    else:
+        wanted_rows = 1
+    rows = min(wanted_rows, states_at_once // 2)  # This leaves room for two splits of each row.
+    return Merge(
+        in_place=in_place,
+        rows=rows,
+        rounds=padded_rows // rows if in_place else 1,
+        splits=min(next_power_of_two(max_splits), states_at_once // rows),
+    )
+
+
+def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int | None:
+    """Return how many registers a thread may have, or None to leave that to ptxas.
+
+    Left to itself, ptxas spills a narrow decoding kernel to stay within 128. More registers mean fewer blocks on a
+    multiprocessor, which costs nothing if all blocks still run at once. Sweep: `decode-registers`.
+    """
+    if problem.rows > MAX_DECODE_ROWS or problem.options.batch_invariant:
+        return None
+    narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
+    all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
+    return MAX_REGISTERS if narrow and all_resident else None
+
+
+def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
+    """Return the configs of the backward pass's two kernels, and the number of blocks for the keys' kernel."""
     query_tiles, key_tiles = gradient_tiles(problem, gpu)
-    tiles = keys // key_tiles.rows + problem.batch if problem.packed else problem.batch * ceil_div(keys, key_tiles.rows)
-    members = problem.group if problem.options.batch_invariant else team_size(problem, gpu, tiles * problem.kv_heads)
-    for_queries = replace(_config(problem, gpu, query_tiles, True), tma=_can_map(problem, gpu, problem.kv_layout))
-    for_keys = replace(_config(problem, gpu, key_tiles, True), tma=_can_map(problem, gpu, problem.q_layout))
-    return (
-        for_queries,
-        replace(for_keys, edge_n=min(key_tiles.keys, 32), members=members),
-        tiles * problem.heads // members,
+    if problem.packed:
+        tile_count = keys // key_tiles.rows + problem.batch
+    else:
+        tile_count = problem.batch * ceil_div(keys, key_tiles.rows)
+    invariant = problem.options.batch_invariant
+    members = problem.group if invariant else team_size(problem, gpu, tile_count * problem.kv_heads)
+    for_queries = replace(
+        _config(problem, gpu, query_tiles, prefill=True),
+        tma=_can_map(problem, gpu, problem.kv_layout),
     )
+    for_keys = replace(
+        _config(problem, gpu, key_tiles, prefill=True),
+        tma=_can_map(problem, gpu, problem.q_layout),
+        edge_n=min(key_tiles.keys, 32),
+        members=members,
+    )
+    return GradientPlan(for_queries, for_keys, key_blocks=tile_count * problem.heads // members)
 
 
 def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
@@ -160,14 +244,15 @@ def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
 
 
 def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> AttentionConfig:
+    # Masks and pointers take registers, which a masked tile of the full width would spill.
+    max_edge_keys = 32 if problem.block_d == 256 else 64
     return AttentionConfig(
         qk=problem.qk,
         v=problem.v,
         group=problem.group,
         block_m=tiles.rows,
         block_n=tiles.keys,
-        # Masks and pointers take registers, which a tile of the full width would spill.
-        edge_n=min(tiles.keys, 32 if problem.block_d == 256 else 64) if prefill else tiles.keys,
+        edge_n=min(tiles.keys, max_edge_keys) if prefill else tiles.keys,
         warps=tiles.warps,
         stages=tiles.stages,
         edge_stages=2 if prefill and not problem.page_size else tiles.stages,

@@ -1,4 +1,7 @@
-"""Tile shapes and split counts. The rules come from sweeps on H100s and an H200; other GPUs get them shrunk to fit."""
+"""Tile shapes and split counts. The rules come from sweeps on H100s and an H200; other GPUs get them shrunk to fit.
+
+Each rule names the sweep that times it against its alternatives: `python hydra/benchmarks/sweep.py NAME`.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,60 @@ from ..problem import Layout, Problem
 MAX_DECODE_ROWS = 64
 # Up to this many rows, plain fp32 multiply-adds keep up with memory.
 MAX_SCALAR_ROWS = 8
-# Bytes of K per tile. Decoding is fastest with just enough loads in flight to fill the bus, for then all blocks advance
-# evenly. On an H100, a block draws at most 14 GB/s with TINY tiles, 22 with SMALL, 32 with NARROW and 41 with WIDE.
-TINY, SMALL, NARROW, WIDE = 4096, 8192, 16384, 32768
+# Tensor cores take this many rows at a time.
+MMA_ROWS = 16
+
+# These are bytes of K per tile. Decoding is fastest with just enough loads in flight to fill the bus, for then all
+# blocks advance evenly. Each comment gives the most that one block draws on an H100.
+TINY = 4096  # 14 GB/s
+SMALL = 8192  # 22 GB/s
+NARROW = 16384  # 32 GB/s
+WIDE = 32768  # 41 GB/s
 NARROW_BYTES_PER_SECOND = 32e9
+# Only keys of at most this many bytes take the SMALL and TINY tiles of a 16-bit cache.
+MAX_SMALL_KEY_BYTES = 256
+
+# The `decode` sweep covers this group. The *load* is the number of sequences for each multiprocessor.
+# Between these loads, whole blocks are too few for NARROW tiles to fill the bus, and end too unevenly with WIDE ones.
+MIN_SPARSE_LOAD = 0.58
+MAX_SPARSE_LOAD = 0.8
+# From this load on, single blocks take WIDE tiles even if NARROW ones would fill the bus.
+MIN_WIDE_LOAD = 0.95
+# Up to this load, small blocks can all run at once, which leaves no tail. Beyond it, blocks run in waves.
+MAX_RESIDENT_LOAD = 4
+# Two blocks on each multiprocessor pay only if the splits come this close to two.
+MIN_PAIRED_BLOCKS = 1.75
+# Up to this load, a paged cache gains more from warps that hide its addressing than from blocks of one warp.
+MAX_PAGED_LOAD = 1.6
+# Split blocks of many rows draw a fifth less, so with NARROW tiles they need this share of the multiprocessors.
+MIN_BUSY_SHARE = 0.96
+
 # Starting on a sequence takes a block about as long as reading this many keys.
 LEAD_KEYS = 128
+
+# The `shares` sweep covers this group.
 # Within a window of this size, rows differ too little for sharing to pay.
-MIN_SHARED_REACH = 1024
-# Of partial states, for one block to merge. More are quicker in a second kernel, which cannot follow shares.
+MIN_SHARED_WINDOW = 1024
+# One block merges this many floats of partial states. More are quicker in a second kernel, which cannot follow shares.
 MAX_SHARED_MERGE_FLOATS = 2**15
+# With pages smaller than this, finding them takes time, which wide tiles have more of.
+MIN_QUICK_PAGE_SIZE = 8
+
+# The `prefill` sweep covers this group.
+# The large tile leaves room for one block per multiprocessor, so nothing hides its start and end. It takes rows that
+# see this many keys on average to make up for that.
+MIN_LARGE_TILE_KEYS = 3072
+# From this many waves of blocks on, a partly empty last wave costs too little to split the keys for.
+MANY_WAVES = 3
+# Each wave starts and drains its pipelines, which the choice of splits counts as this factor.
+WAVE_COST = 1.06
+# A split that adds a wave must have this many keys.
+EXTRA_WAVE_KEYS = 1024
+
+# A batch-invariant row gets a split for every so many of its keys.
 INVARIANT_SPLIT_KEYS = 256
-MAX_INVARIANT_STATES = 256  # for each sequence and KV head
+# Such a call keeps at most this many partial states for each sequence and KV head.
+MAX_INVARIANT_STATES = 256
 
 
 class Tiles(NamedTuple):
@@ -36,157 +81,243 @@ class Tiles(NamedTuple):
 class Schedule(NamedTuple):
     tiles: Tiles
     max_splits: int
-    split_keys: int  # the fewest keys that are worth a block
+    split_keys: int  # Fewer keys than these are not worth a block.
     shares: bool = False  # The splits are shares of the whole batch's keys, not of each row's.
 
 
+class Residency(NamedTuple):
+    """Tiles, and how many blocks of them each multiprocessor should run at once."""
+
+    tiles: Tiles
+    blocks: int
+
+
 def precision(problem: Problem) -> str:
-    """Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores."""
+    """Return the precision of the matrix products.
+
+    Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores.
+    """
     if problem.tf32:
         return "tf32"
     return "bf16x6" if problem.full_fp32 and problem.rows > MAX_SCALAR_ROWS else "ieee"
 
 
 def schedule(problem: Problem, gpu: Gpu) -> Schedule:
+    """Return the forward pass's tiles, and how it may split the keys among blocks."""
     options = problem.options
     if problem.rows > (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
         tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
-        chosen = _in_waves(tiles, problem, gpu.multiprocessors * (2 if tiles.warps == 4 else 1))
         if options.batch_invariant:
-            return Schedule(tiles, 1, tiles.keys)
+            return Schedule(tiles, max_splits=1, split_keys=tiles.keys)
+        blocks = 2 if tiles.warps == 4 else 1
+        chosen = _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
     elif options.batch_invariant:
-        splits = min(max(gpu.multiprocessors // problem.kv_heads, 4), 32, MAX_INVARIANT_STATES // problem.rows)
-        chosen = Schedule(_decode_tiles(problem, gpu, NARROW, 4), splits, INVARIANT_SPLIT_KEYS)
+        chosen = _invariant_decode(problem, gpu)
     else:
         chosen = _shares(problem, gpu) or _decode(problem, gpu)
     if options.num_splits:
         chosen = chosen._replace(max_splits=options.num_splits)
-    one_tile = problem.rows <= chosen.tiles.rows
-    if (problem.packed and not chosen.shares) or (options.batch_invariant and not one_tile):
+    packed_without_shares = problem.packed and not chosen.shares
+    invariant_over_tiles = options.batch_invariant and problem.rows > chosen.tiles.rows
+    if packed_without_shares or invariant_over_tiles:
         return chosen._replace(max_splits=1)
     return chosen
 
 
-def _decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int) -> Tiles:
-    # Tensor cores take 16 rows at a time. Without them, padding is wasted work.
-    rows = max(next_power_of_two(problem.rows), 1 if problem.full_fp32 else 16)
-    row_bytes = problem.block_d if problem.fp8 else problem.row_bytes
-    return _fit(Tiles(rows, min(max(key_bytes // row_bytes, 16), 128), warps, 3), problem, gpu)
+def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4) -> Tiles:
+    """Return tiles that hold all the rows of a KV head and about `key_bytes` of K, as far as they fit."""
+    # Without tensor cores, padding is wasted work.
+    rows = max(next_power_of_two(problem.rows), 1 if problem.full_fp32 else MMA_ROWS)
+    bytes_per_key = problem.block_d if problem.fp8 else problem.row_bytes
+    keys = min(max(key_bytes // bytes_per_key, 16), 128)
+    return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=3), problem, gpu)
 
 
-def _fp8_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, int]:
-    """And blocks for each multiprocessor. A byte takes twice the instructions, so it takes eight warps to keep up."""
-    if problem.rows > 16:
-        return _decode_tiles(problem, gpu, SMALL, 4), 2
-    return _decode_tiles(problem, gpu, SMALL if problem.page_size else TINY, 2), 4
+def _invariant_decode(problem: Problem, gpu: Gpu) -> Schedule:
+    """Return a schedule that ignores the batch size. It has splits enough for a batch of one to fill the GPU."""
+    to_fill_gpu = max(gpu.multiprocessors // problem.kv_heads, 4)
+    splits = min(to_fill_gpu, 32, MAX_INVARIANT_STATES // problem.rows)
+    return Schedule(decode_tiles(problem, gpu, NARROW), max_splits=splits, split_keys=INVARIANT_SPLIT_KEYS)
+
+
+def _fp8_residency(problem: Problem, gpu: Gpu) -> Residency:
+    """Give each multiprocessor eight warps, because a byte of FP8 takes twice the instructions. Sweep: `decode`."""
+    if problem.rows > MMA_ROWS:
+        return Residency(decode_tiles(problem, gpu, SMALL), blocks=2)
+    return Residency(decode_tiles(problem, gpu, SMALL if problem.page_size else TINY, warps=2), blocks=4)
 
 
 def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
-    """For rows whose lengths only the device knows."""
+    """Return a schedule that gives blocks equal shares of the batch's keys, or None if that does not pay.
+
+    Shares even out rows whose lengths only the device knows, and cost a merge within one block. Sweep: `shares`.
+    """
     if not problem.indirect or problem.options.num_splits:
         return None
+    tiles, blocks = _shared_residency(problem, gpu)
+    if problem.rows > tiles.rows:
+        return None
+    shares = _even_shares(problem.batch, most=max(blocks * gpu.multiprocessors // problem.kv_heads, 1))
+    merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
+    rows_may_differ = problem.batch > 1 and problem.max_visible_keys > MIN_SHARED_WINDOW
+    pays = rows_may_differ and merged_floats <= MAX_SHARED_MERGE_FLOATS
+    if pays or problem.packed:  # A packed batch has no other way to split its keys.
+        return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
+    return None
+
+
+def _shared_residency(problem: Problem, gpu: Gpu) -> Residency:
     if problem.fp8:
-        tiles, blocks = _fp8_tiles(problem, gpu)
-    elif 0 < problem.page_size < 8:  # Finding so many pages takes time, which wide tiles have more of.
-        tiles, blocks = _decode_tiles(problem, gpu, WIDE, 4), 1
-    elif problem.page_size and problem.rows <= 16 and problem.row_bytes <= 256:  # Twice the warps hide the addressing.
-        tiles, blocks = _decode_tiles(problem, gpu, SMALL, 4), 2
-    elif problem.sequences > 2 * gpu.multiprocessors or 4 * problem.kv_heads > gpu.multiprocessors:
-        # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
-        tiles, blocks = _decode_tiles(problem, gpu, NARROW, 4), 2
-    else:
-        tiles, blocks = _decode_tiles(problem, gpu, NARROW, 4), 1
-    most = max(blocks * gpu.multiprocessors // problem.kv_heads, 1)
-    # If it costs few blocks, rows of equal length get whole shares, or shares whole rows, which spares merging.
-    even = (n for n in range(most, most - most // 16 - 1, -1) if n % problem.batch == 0 or problem.batch % n == 0)
-    parts = next(even, most)
-    merged = (parts // problem.batch + 1) * problem.rows * problem.block_d
-    pays = problem.batch > 1 and problem.reach > MIN_SHARED_REACH and merged <= MAX_SHARED_MERGE_FLOATS
-    fits = problem.rows <= tiles.rows
-    return Schedule(tiles, parts, tiles.keys, shares=True) if fits and (pays or problem.packed) else None
+        return _fp8_residency(problem, gpu)
+    if 0 < problem.page_size < MIN_QUICK_PAGE_SIZE:
+        return Residency(decode_tiles(problem, gpu, WIDE), blocks=1)
+    if problem.page_size and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES:
+        return Residency(decode_tiles(problem, gpu, SMALL), blocks=2)  # Twice the warps hide the addressing.
+    # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
+    many_starts = problem.sequences > 2 * gpu.multiprocessors
+    few_shares = 4 * problem.kv_heads > gpu.multiprocessors
+    return Residency(decode_tiles(problem, gpu, NARROW), blocks=2 if many_starts or few_shares else 1)
+
+
+def _even_shares(batch: int, most: int) -> int:
+    """Return a number of shares that divides the batch or is a multiple of it, or else `most`.
+
+    Rows of equal length then get whole shares, or shares whole rows. That spares merging, and is worth up to a
+    sixteenth of the blocks.
+    """
+    fewest = most - most // 16
+    for shares in range(most, fewest - 1, -1):
+        if shares % batch == 0 or batch % shares == 0:
+            return shares
+    return most
 
 
 def _decode(problem: Problem, gpu: Gpu) -> Schedule:
-    def tiles(key_bytes: int, warps: int) -> Tiles:
-        return _decode_tiles(problem, gpu, key_bytes, warps)
-
-    units = gpu.multiprocessors
-    splits, load = units // problem.sequences, problem.sequences / units
-    if problem.fp8 and not problem.full_fp32:
-        chosen, blocks = _fp8_tiles(problem, gpu)
-        return _in_waves(chosen, problem, blocks * units)
+    """Return a schedule that fills the bus with blocks that end together. Sweep: `decode`."""
     if problem.full_fp32:
-        return _in_waves(tiles(WIDE, 4), problem, units)
-    if problem.rows <= 16 and (0.58 < load < 0.8 or 1 < load <= 4):  # One block to a multiprocessor ends unevenly.
-        doubled = 2 * units // problem.sequences  # the splits for two
-        if doubled * load >= 1.75:
-            return Schedule(tiles(NARROW, 4), doubled, 192)
-        if problem.row_bytes <= 256 and problem.page_size and load <= 1.6:  # More warps hide the addressing.
-            return Schedule(tiles(SMALL, 4), doubled + 1, 256)
-        if problem.row_bytes <= 256:  # Blocks of one warp all run at once, and each at the same pace.
-            return Schedule(tiles(TINY, 1), 4 * units // problem.sequences, 64)
-    if splits:  # at most one block per multiprocessor
-        blocks = problem.sequences * splits
-        slowed = problem.rows > 16 and splits > 1 and blocks < 0.96 * units  # Such blocks draw a fifth less.
-        fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
-        single = tiles(NARROW if fills_bus and load < 0.95 and not problem.page_size else WIDE, 4)
-        return Schedule(single, splits, single.keys)
-    return _in_waves(tiles(WIDE if problem.rows <= 32 and load <= 4 else NARROW, 4), problem, units)
+        return _in_waves(decode_tiles(problem, gpu, WIDE), problem, slots=gpu.multiprocessors)
+    if problem.fp8:
+        tiles, blocks = _fp8_residency(problem, gpu)
+        return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
+    load = problem.sequences / gpu.multiprocessors
+    if problem.rows <= MMA_ROWS and _ends_unevenly(load) and (chosen := _several_blocks_each(problem, gpu, load)):
+        return chosen
+    if problem.sequences <= gpu.multiprocessors:
+        return _one_block_each(problem, gpu, load)
+    # A block with WIDE tiles draws more than its share of the bus, which suits a few waves.
+    wide = problem.rows <= 2 * MMA_ROWS and load <= MAX_RESIDENT_LOAD
+    return _in_waves(decode_tiles(problem, gpu, WIDE if wide else NARROW), problem, slots=gpu.multiprocessors)
+
+
+def _ends_unevenly(load: float) -> bool:
+    """Return whether no number of splits fills the GPU with one block on each multiprocessor."""
+    leaves_many_idle = MIN_SPARSE_LOAD < load < MAX_SPARSE_LOAD
+    leaves_a_tail = 1 < load <= MAX_RESIDENT_LOAD
+    return leaves_many_idle or leaves_a_tail
+
+
+def _several_blocks_each(problem: Problem, gpu: Gpu, load: float) -> Schedule | None:
+    """Return a schedule of smaller blocks that all run at once, or None if the keys are too wide for such blocks."""
+    splits_for_two = 2 * gpu.multiprocessors // problem.sequences
+    if splits_for_two * load >= MIN_PAIRED_BLOCKS:
+        return Schedule(decode_tiles(problem, gpu, NARROW), max_splits=splits_for_two, split_keys=192)
+    if problem.row_bytes > MAX_SMALL_KEY_BYTES:
+        return None
+    if problem.page_size and load <= MAX_PAGED_LOAD:
+        return Schedule(decode_tiles(problem, gpu, SMALL), max_splits=splits_for_two + 1, split_keys=256)
+    # Blocks of one warp all run at once, and each at the same pace.
+    splits_for_four = 4 * gpu.multiprocessors // problem.sequences
+    return Schedule(decode_tiles(problem, gpu, TINY, warps=1), max_splits=splits_for_four, split_keys=64)
+
+
+def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
+    """Return a schedule with at most one block on each multiprocessor.
+
+    NARROW tiles keep the blocks in step, but WIDE ones draw more where the blocks cannot fill the bus otherwise.
+    """
+    splits = gpu.multiprocessors // problem.sequences
+    blocks = problem.sequences * splits
+    slowed = problem.rows > MMA_ROWS and splits > 1 and blocks < MIN_BUSY_SHARE * gpu.multiprocessors
+    fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
+    narrow = fills_bus and load < MIN_WIDE_LOAD and not problem.page_size
+    tiles = decode_tiles(problem, gpu, NARROW if narrow else WIDE)
+    return Schedule(tiles, max_splits=splits, split_keys=tiles.keys)
 
 
 def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
+    """Return tiles that weigh fewer reads of the keys against registers and blocks in flight. Sweep: `prefill`."""
     if problem.full_fp32:
-        return Tiles(32 if problem.block_d <= 128 and problem.rows > 16 else 16, 32, 4, 2)  # Larger ones spill.
-    if problem.element_size == 4 or problem.kv_layout < Layout.ROWS_ALIGNED:
-        return Tiles(64, 32, 4 if problem.block_d <= 128 else 8, 2)  # Both need twice the registers.
+        rows = 32 if problem.block_d <= 128 and problem.rows > MMA_ROWS else 16  # Larger tiles spill.
+        return Tiles(rows=rows, keys=32, warps=4, stages=2)
+    if problem.element_size == 4 or problem.kv_layout < Layout.ROWS_ALIGNED:  # Both need twice the registers.
+        return Tiles(rows=64, keys=32, warps=4 if problem.block_d <= 128 else 8, stages=2)
     if problem.block_d == 256:
-        return Tiles(128, 64, 8, 2)
-    if problem.rows <= 128:
-        return Tiles(128, 64, 8, 3)
-    # The large tile leaves room for one block per multiprocessor, so nothing hides its start and end.
-    long_rows = min(problem.queries // 2, problem.options.window_left + 1) >= 3072  # keys, on average
-    if problem.block_d == 128 and long_rows and not (problem.fp8 or problem.page_size) and gpu.is_hopper:
-        return Tiles(128, 128, 8, 3)
-    return Tiles(64, 64, 4, 3)
+        return Tiles(rows=128, keys=64, warps=8, stages=2)
+    if problem.rows <= 128:  # One tile holds all the rows, so the keys are read once.
+        return Tiles(rows=128, keys=64, warps=8, stages=3)
+    mean_keys = min(problem.queries // 2, problem.options.window_left + 1)
+    plain_cache = not (problem.fp8 or problem.page_size)
+    if gpu.is_hopper and problem.block_d == 128 and plain_cache and mean_keys >= MIN_LARGE_TILE_KEYS:
+        return Tiles(rows=128, keys=128, warps=8, stages=3)
+    return Tiles(rows=64, keys=64, warps=4, stages=3)
 
 
 def _in_waves(tiles: Tiles, problem: Problem, slots: int) -> Schedule:
-    """Split the keys so that the last wave of blocks is nearly full, if there are few waves."""
+    """Split the keys so that the last wave of `slots` blocks is nearly full, if there are few waves.
+
+    Sweeps: `decode` and `prefill`.
+    """
     items = problem.items(tiles.rows)
-    if items >= 3 * slots:
-        return Schedule(tiles, 1, tiles.keys)
+    if items >= MANY_WAVES * slots:
+        return Schedule(tiles, max_splits=1, split_keys=tiles.keys)
 
     def cost(splits: int) -> float:
         waves = ceil_div(items * splits, slots)
-        return waves / splits * 1.06**waves  # Each wave starts and drains its pipelines.
+        return waves / splits * WAVE_COST**waves
 
-    splits = min(range(1, 4 * slots // items + 1), key=cost)
-    return Schedule(tiles, splits, 1024 if items * splits > slots else max(tiles.keys, 2 * tiles.rows))
+    most_splits = (MANY_WAVES + 1) * slots // items
+    splits = min(range(1, most_splits + 1), key=cost)
+    one_wave = items * splits <= slots
+    split_keys = max(tiles.keys, 2 * tiles.rows) if one_wave else EXTRA_WAVE_KEYS
+    return Schedule(tiles, max_splits=splits, split_keys=split_keys)
 
 
 def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
-    """For the queries' kernel, and for the keys'. In the second, a tile's `rows` are keys, and its `keys` queries."""
+    """Return the tiles of the queries' kernel and of the keys'. In the second, `rows` are keys, and `keys` queries.
+
+    Larger tiles read the other side less often, but take more registers and shared memory. Sweep: `gradient-tiles`.
+    """
     if problem.element_size == 4 or min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED:
-        both = (Tiles(32 if problem.block_d <= 128 else 16, 16, 4, 2),) * 2
-    elif problem.block_d == 256 and gpu.has_tensor_memory:  # These keep more copies in shared memory.
-        both = Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)
+        for_queries = for_keys = Tiles(rows=32 if problem.block_d <= 128 else 16, keys=16, warps=4, stages=2)
+    elif problem.block_d == 256 and gpu.has_tensor_memory:  # These GPUs keep more copies in shared memory.
+        for_queries = Tiles(rows=64, keys=32, warps=4, stages=2)
+        for_keys = Tiles(rows=64, keys=32, warps=8, stages=2)
     elif problem.block_d == 256:
-        both = Tiles(128, 32, 8, 2), Tiles(64, 64, 8, 2)
+        for_queries = Tiles(rows=128, keys=32, warps=8, stages=2)
+        for_keys = Tiles(rows=64, keys=64, warps=8, stages=2)
     elif problem.block_d == 128:
-        both = Tiles(64, 64, 4, 2), Tiles(64, 64 if gpu.is_hopper else 32, 4, 2)
+        for_queries = Tiles(rows=64, keys=64, warps=4, stages=2)
+        for_keys = Tiles(rows=64, keys=64 if gpu.is_hopper else 32, warps=4, stages=2)
     else:
-        both = Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)
-    return _fit(both[0], problem, gpu, resident=2), _fit(both[1], problem, gpu, resident=2)
+        for_queries = for_keys = Tiles(rows=64, keys=64, warps=4, stages=3)
+    return _fit(for_queries, problem, gpu, resident=2), _fit(for_keys, problem, gpu, resident=2)
 
 
 def team_size(problem: Problem, gpu: Gpu, blocks: int) -> int:
-    """How many query heads one block of the keys' kernel sums over, given its `blocks` when that is all of a group."""
-    sizes = [size for size in range(1, problem.group + 1) if problem.group % size == 0]
-    return max((size for size in sizes if blocks * (problem.group // size) >= 2 * gpu.multiprocessors), default=1)
+    """Return how many query heads one block of the keys' kernel sums over. With whole groups, it has `blocks` blocks.
+
+    Larger teams leave fewer fp32 sums to add up afterwards, so this takes the largest that still gives each
+    multiprocessor two blocks. Sweep: `teams`.
+    """
+    for size in range(problem.group, 1, -1):
+        teams, left_over = divmod(problem.group, size)
+        if not left_over and blocks * teams >= 2 * gpu.multiprocessors:
+            return size
+    return 1
 
 
 def _fit(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int = 1) -> Tiles:
-    """`resident` tiles of rows stay in shared memory throughout."""
+    """Shrink the tiles until they fit in shared memory, where `resident` tiles of rows stay throughout."""
     while _shared_bytes(tiles, problem, gpu, resident) > gpu.shared_memory:
         if tiles.keys > 32:
             tiles = tiles._replace(keys=tiles.keys // 2)
@@ -200,8 +331,10 @@ def _fit(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int = 1) -> Tiles:
 
 
 def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int) -> int:
-    """An estimate that the tests check. Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V."""
+    """Estimate a block's shared memory. The tests hold the estimate against compiled kernels."""
     asynchronous = gpu.has_async_products and tiles.rows >= 64 and not problem.full_fp32
+    # Asynchronous tensor cores (sm_90, sm_100) hold one more buffer of K and V.
     buffers = tiles.stages if asynchronous else tiles.stages - 1
-    weights = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
-    return (resident * tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes + resident * weights + 2048
+    token_bytes = (resident * tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes
+    weight_bytes = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
+    return token_bytes + resident * weight_bytes + 2048

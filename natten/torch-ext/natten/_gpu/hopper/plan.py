@@ -1,4 +1,7 @@
-"""When the warp-specialised kernels are the faster ones, and what they are compiled for. The rules are from H100s."""
+"""When the warp-specialised kernels are the faster ones, and what they are compiled for. The rules are from H100s.
+
+A rule that names a sweep is timed against its alternative by `python natten/benchmarks/sweep.py NAME`.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,19 @@ from ..shapes import Shape
 from ..tiling import best_tiling
 
 SMALLEST_SCALE = 2.0**-126  # It is still positive in fp32.
-# A work item's rows, and each consumer's share of them.
-TILE, ROWS = 128, 64
-# The share of the boxes' rows, over all waves of blocks, that must be real.
+# A work item has this many rows.
+TILE = 128
+# Each of the two consumers takes this many of them.
+ROWS = 64
+# This share of the boxes' rows, over all waves of blocks, must be real.
 MIN_OCCUPANCY = 0.7
-# How many more columns a box may sweep than the portable kernels' smaller ones.
+# A box may sweep this many times the columns of the portable kernels' smaller ones.
 MAX_WASTE = 1.25
-# With fewer unmasked boxes, the portable forward kernel's cheaper masks win.
+# With a smaller share of unmasked boxes, the portable forward kernel's cheaper masks win.
 MIN_UNCUT = 0.15
-# Columns that each block must sweep in all, to pay for encoding tensor maps on the host.
+# Each block must sweep this many columns in all, to pay for encoding tensor maps on the host.
 MIN_COLUMNS = 4000
+# A forward pass with fewer keys in its window stays with the portable kernel's smaller boxes.
 MIN_WINDOW = 512
 
 
@@ -32,16 +38,16 @@ class HopperConfig:
     rank: int
     strides: tuple[int, ...]
     causal: tuple[bool, ...]
-    transposed: bool  # the backward pass, whose rows are keys
+    transposed: bool  # This is the backward pass, whose rows are keys.
     group: int
     rows: Shape
     columns: Shape
-    block_n: int  # tokens in a box of columns
+    block_n: int  # A box of columns has this many tokens.
     qk: Dim
     v: Dim
-    order: tuple[int, ...]  # of the axes among the work items, fastest first
+    order: tuple[int, ...]  # The work items run through the axes in this order, fastest first.
     stages: int = 2
-    pass_rows: int = 32  # for a block of the kernels before and after the backward one
+    pass_rows: int = 32  # A block of the kernels before and after the backward one takes this many rows.
     dependent_launch: bool = True
 
 
@@ -55,7 +61,7 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
         return "they take only bf16 and fp16"
     if problem.dims not in zip(widths, widths):
         return f"they need the same head dim for keys and values, and one of {list(widths)}"
-    if problem.options or problem.dilated or problem.packed or inputs.extra_k is not None:
+    if problem.has_score_options or problem.dilated or problem.packed or inputs.extra_k is not None:
         return "they take no bias, padding, circular axis, dilation, packed sequences or additional keys"
     if call.spec.scale < SMALLEST_SCALE:
         return "they need a positive scale"
@@ -63,7 +69,8 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
         return "a tensor is empty, broadcast or not aligned to 16 bytes, so no tensor map describes it"
     if call.deterministic:
         return "they add up gradients in any order, and these must repeat bit for bit"
-    rows, columns = (inputs.k, inputs.q) if backward else (inputs.q, inputs.k)
+    rows = inputs.k if backward else inputs.q
+    columns = inputs.q if backward else inputs.k
     if not pays(problem, config_of(problem, backward), call.gpu, rows.shape[:-1], columns.shape[1:-2]):
         return "the window or the grid is too small for their large boxes, or too many of those would be masked"
     return None
@@ -73,7 +80,8 @@ def config_of(problem: Problem, backward: bool) -> HopperConfig:
     axes = problem.axes
     qk_dim, v_dim = problem.dims
     columns = ROWS if backward or max(qk_dim, v_dim) == 256 else TILE
-    tiling, order = best_tiling(axes, TILE, columns, backward), list(reversed(range(len(axes))))
+    tiling = best_tiling(axes, TILE, columns, backward)
+    order = list(reversed(range(len(axes))))
     if backward:  # Boxes within one stride sweep the same queries. Side by side, they share them through the L2.
         order.sort(key=lambda at: -max(axes[at].stride // tiling.rows[at], 1))
     return HopperConfig(
@@ -91,16 +99,21 @@ def config_of(problem: Problem, backward: bool) -> HopperConfig:
     )
 
 
-def pays(problem: Problem, config: HopperConfig, gpu: Gpu, shape: Sequence[int], columns: Sequence[int]) -> bool:
-    """`shape` is the rows' `[batch, *grid, heads]`, and `columns` the other side's grid."""
+def pays(problem: Problem, config: HopperConfig, gpu: Gpu, shape: Sequence[int], column_grid: Sequence[int]) -> bool:
+    """Return whether the faster inner loop outweighs the work that larger boxes waste.
+
+    `shape` is the rows' `[batch, *grid, heads]`. Sweeps: `forward-family` and `backward-family`.
+    """
+    batch, *row_grid, heads = shape
     ours = best_tiling(problem.axes, TILE, config.block_n, config.transposed)
     portable = best_tiling(problem.axes, ROWS, ROWS, config.transposed)
-    items = shape[0] * shape[-1] * math.prod(map(ceil_div, shape[1:-1], ours.rows))
+    items = batch * heads * math.prod(map(ceil_div, row_grid, ours.rows))
     waves = ceil_div(items, gpu.multiprocessors)
     occupied = math.prod(shape) >= MIN_OCCUPANCY * waves * gpu.multiprocessors * TILE
-    if not occupied or ours.visited > MAX_WASTE * portable.visited:
+    wasteful = ours.visited > MAX_WASTE * portable.visited
+    if wasteful or not occupied:
         return False
-    window = math.prod(min(axis.window, length) for axis, length in zip(problem.axes, columns))
+    window = math.prod(min(axis.window, length) for axis, length in zip(problem.axes, column_grid))
     if config.transposed:
         return window >= LARGE_WINDOW
     return window >= MIN_WINDOW and ours.uncut >= MIN_UNCUT and waves * window >= MIN_COLUMNS

@@ -1,4 +1,7 @@
-"""Tile sizes. The rules come from sweeps on H100s; other GPUs get those that fit in 99 KB of shared memory."""
+"""Tile sizes. The rules come from sweeps on H100s; other GPUs get those that fit in 99 KB of shared memory.
+
+Each rule names the sweep that times it against its alternatives: `python natten/benchmarks/sweep.py NAME`.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,20 @@ from ..._device.bias import FEW_ENTRIES
 from ..problem import Problem, Role
 from ..tiling import best_tiling, spans_axis
 
+# With these limits on a thread's registers, so many blocks of four warps fit a multiprocessor. More blocks hide more
+# of each other's softmax, but a limit that is too low spills.
+SIX_BLOCKS = 80
+FIVE_BLOCKS = 96
+FOUR_BLOCKS = 128
+THREE_BLOCKS = 168
+
+# Boxes of 64 columns take fewer steps than boxes of 32, but visit more columns outside the window. They are wasteful
+# if the narrow ones visit at most this share of their columns, or if they visit no more than `TINY_SWEEP` in all.
+MAX_NARROW_SHARE = 0.8
+TINY_SWEEP = 128
+# In a sweep of up to this many columns, the fewer registers of narrow boxes often outweigh their extra steps.
+SHORT_SWEEP = 400
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -18,66 +35,149 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    registers: int | None = None  # a limit for each thread, so that more blocks share a multiprocessor
+    registers: int | None = None  # This limits each thread, so that more blocks share a multiprocessor.
+
+
+class Traits(NamedTuple):
+    """What the rules of all roles go by."""
+
+    width: int  # This is the wider of the two head dims' tiles.
+    tma: bool  # Tensor maps can read the boxes of columns.
+    wasteful: bool  # See `MAX_NARROW_SHARE`.
+    short: bool  # Wide boxes are wasteful, or the sweep is within `SHORT_SWEEP`.
+    spares_registers_at_32: bool  # The width is at most 32, and a limit on registers spills little.
+    spares_registers_at_64: bool  # The width is 64, and a limit on registers spills little.
 
 
 def precision(element_size: int, tf32: bool) -> str:
-    """Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores."""
+    """Return the precision of the matrix products.
+
+    Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores.
+    """
     if element_size == 2:
         return "ieee"
     return "tf32" if tf32 else "bf16x6"
 
 
 def dim_tiles(problem: Problem, role: Role) -> list[int]:
-    widest = 256 if role is Role.FORWARD and problem.element_size == 2 and max(problem.dims) <= 256 else 128
+    """Return the tiles' widths along the head dims of keys and of values. A wider dim is cut into parts."""
+    takes_256 = role is Role.FORWARD and problem.element_size == 2 and max(problem.dims) <= 256
+    widest = 256 if takes_256 else 128
     return [min(max(next_power_of_two(size), 16), widest) for size in problem.dims]
 
 
+def can_map(problem: Problem, role: Role, gpu: Gpu) -> bool:
+    """Return whether tensor maps can read the boxes of columns."""
+    # A tensor map has five dims at most, so heads share one with their dims, and padding would be the next head.
+    unpadded = tuple(dim_tiles(problem, role)) == problem.dims
+    return gpu.uses_tma and problem.mappable and unpadded and not (problem.dilated or problem.packed)
+
+
 def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
-    """Blocks are small, so that several share a multiprocessor and one's softmax hides behind another's products."""
-    tiles = dim_tiles(problem, role)
-    width = max(tiles)
+    """Return the tiles of one kernel. Sweeps: `forward-tiles`, `query-tiles` and `key-tiles`.
+
+    Blocks are small, so that several share a multiprocessor and one's softmax hides behind another's products.
+    """
+    width = max(dim_tiles(problem, role))
     if problem.element_size == 4:
         # From 64 rows on, the three parts would be register operands of Hopper's asynchronous products, whose registers
         # ptxas before 13.3 may reuse too early.
-        return Tiles(32, 32, 4, 2) if width == 128 or problem.bias_gradient else Tiles(32, 16, 2, 2)
+        if width == 128 or problem.bias_gradient:
+            return Tiles(rows=32, columns=32, warps=4, stages=2)
+        return Tiles(rows=32, columns=16, warps=2, stages=2)
     if problem.alignment == 1:  # Loads go through registers.
-        return Tiles(64, 32, 4, 2)
-    if max(problem.dims) > width:
-        return Tiles(64, 64, 4, 2)
-
-    hopper = gpu.is_hopper
-    # A tensor map has five dims at most, so heads share one with their dims, and padding would be the next head.
-    tma = gpu.uses_tma and problem.mappable and tuple(tiles) == problem.dims and not (problem.dilated or problem.packed)
-    usual, narrow = (best_tiling(problem.axes, 64, columns, role.transposed) for columns in (64, 32))
-    wasteful = narrow.visited <= 0.8 * usual.visited or usual.visited <= 128
-    short = wasteful or usual.visited <= 400
-    # Four blocks fit a multiprocessor with 128 registers, which only simple addressing can spare.
-    simple = hopper and problem.alignment == 8
-    narrowest = simple and width <= 32 and len(problem.axes) < 3
-    lean = 128 if simple and width == 64 and not problem.options and (short or len(problem.axes) < 3) else None
-
+        return Tiles(rows=64, columns=32, warps=4, stages=2)
+    if max(problem.dims) > width:  # The head dim is cut into parts.
+        return _wide(stages=2)
+    traits = _traits(problem, role, gpu, width)
     if role is Role.FORWARD:
-        tma = tma and problem.large
-        if width == 256:
-            return Tiles(128, 64, 8, 2, tma) if tma else Tiles(64, 32, 4, 2)
-        if tma and width == 128 and not problem.options and best_tiling(problem.axes, 128, 64, False).exact:
-            return Tiles(128, 64, 8, 2, tma, 128)  # Taller boxes waste nothing here, and halve the reads.
-        if tma:
-            return Tiles(64, 64, 4, 3 if width == 128 else 2, tma)
-        spanning = len(problem.axes) > 1 and spans_axis(problem.axes[-1], 0, narrow.rows[-1], narrow.columns[-1], False)
-        small = wasteful or (short and (width != 64 or spanning))
-        six_blocks = 80 if narrowest and problem.options and not problem.biased else None
-        return Tiles(64, 32, 4, 3, False, 96 if lean else six_blocks) if small else Tiles(64, 64, 4, 3, False, lean)
+        return _forward_tiles(problem, traits)
     if role is Role.QUERIES:
-        if wasteful or (short and width < (64 if tma else 128)):
-            one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= FEW_ENTRIES.value
-            if narrowest and not problem.biased:  # Six blocks fit a multiprocessor with 80 registers.
-                return Tiles(64, 32, 4, 3, False, 96 if problem.padded else 80)
-            return Tiles(64, 32, 4, 3, False, 96 if narrowest and problem.bias_gradient and one_product else None)
-        return Tiles(64, 64, 4, 2, tma, lean)
-    if width == 128:
-        return Tiles(64, 64, 4, 2, tma) if tma and not wasteful else Tiles(64, 32, 4, 3)
-    if short:  # Five blocks fit a multiprocessor with 96 registers, and three with 168.
-        return Tiles(64, 32, 4, 3, False, 96 if narrowest and not problem.biased else 168 if lean else None)
-    return Tiles(64, 64, 4, 3, tma and problem.large)
+        return _query_tiles(problem, traits)
+    return _key_tiles(problem, traits)
+
+
+def _narrow(registers: int | None = None) -> Tiles:
+    return Tiles(rows=64, columns=32, warps=4, stages=3, registers=registers)
+
+
+def _wide(stages: int, tma: bool = False, registers: int | None = None) -> Tiles:
+    return Tiles(rows=64, columns=64, warps=4, stages=stages, tma=tma, registers=registers)
+
+
+def _traits(problem: Problem, role: Role, gpu: Gpu, width: int) -> Traits:
+    wide = best_tiling(problem.axes, 64, 64, role.transposed)
+    narrow = best_tiling(problem.axes, 64, 32, role.transposed)
+    wasteful = narrow.visited <= MAX_NARROW_SHARE * wide.visited or wide.visited <= TINY_SWEEP
+    short = wasteful or wide.visited <= SHORT_SWEEP
+    # Only simple addressing can spare registers. A third axis takes more, and so does each option.
+    simple = gpu.is_hopper and problem.alignment == 8
+    few_axes = len(problem.axes) < 3
+    return Traits(
+        width=width,
+        tma=can_map(problem, role, gpu),
+        wasteful=wasteful,
+        short=short,
+        spares_registers_at_32=simple and width <= 32 and few_axes,
+        spares_registers_at_64=simple and width == 64 and not problem.has_score_options and (short or few_axes),
+    )
+
+
+def _forward_tiles(problem: Problem, traits: Traits) -> Tiles:
+    """Return the forward kernel's tiles. Sweeps: `forward-tiles` and `forward-registers`."""
+    if traits.tma and problem.has_large_window:  # A shorter call does not pay for encoding tensor maps on the host.
+        return _mapped_forward_tiles(problem, traits.width)
+    if traits.width == 256:
+        return Tiles(rows=64, columns=32, warps=4, stages=2)
+    narrow_pays = traits.wasteful or (traits.short and (traits.width != 64 or _narrow_spans_last_axis(problem)))
+    if not narrow_pays:
+        return _wide(stages=3, registers=FOUR_BLOCKS if traits.spares_registers_at_64 else None)
+    if traits.spares_registers_at_64:
+        return _narrow(FIVE_BLOCKS)
+    if traits.spares_registers_at_32 and problem.has_score_options and not problem.biased:
+        return _narrow(SIX_BLOCKS)
+    return _narrow()
+
+
+def _mapped_forward_tiles(problem: Problem, width: int) -> Tiles:
+    tall = Tiles(rows=128, columns=64, warps=8, stages=2, tma=True)
+    if width == 256:
+        return tall
+    if width == 128 and not problem.has_score_options and best_tiling(problem.axes, 128, 64, False).exact:
+        # Taller boxes waste nothing here, and halve the reads. Two blocks of eight warps count as four of four.
+        return tall._replace(registers=FOUR_BLOCKS)
+    return _wide(stages=3 if width == 128 else 2, tma=True)
+
+
+def _narrow_spans_last_axis(problem: Problem) -> bool:
+    """Return whether a narrow box of keys covers the window's last axis, which takes that axis out of the loop."""
+    if len(problem.axes) == 1:
+        return False
+    narrow = best_tiling(problem.axes, 64, 32, False)
+    return spans_axis(problem.axes[-1], length=0, rows=narrow.rows[-1], columns=narrow.columns[-1], transposed=False)
+
+
+def _query_tiles(problem: Problem, traits: Traits) -> Tiles:
+    """Return the tiles for the queries' gradients. Sweeps: `query-tiles` and `query-registers`."""
+    min_wide_width = 64 if traits.tma else 128  # From this width on, wide boxes win in a short sweep too.
+    narrow_pays = traits.wasteful or (traits.short and traits.width < min_wide_width)
+    if not narrow_pays:
+        return _wide(stages=2, tma=traits.tma, registers=FOUR_BLOCKS if traits.spares_registers_at_64 else None)
+    if not traits.spares_registers_at_32:
+        return _narrow()
+    if not problem.biased:
+        return _narrow(FIVE_BLOCKS if problem.padded else SIX_BLOCKS)
+    # The gradient of a smaller table takes a second product, and with it more registers.
+    one_product = math.prod(2 * axis.window - 1 for axis in problem.axes) >= FEW_ENTRIES.value
+    return _narrow(FIVE_BLOCKS if problem.bias_gradient and one_product else None)
+
+
+def _key_tiles(problem: Problem, traits: Traits) -> Tiles:
+    """Return the tiles for the keys' and values' gradients. Sweeps: `key-tiles` and `key-registers`."""
+    if traits.width == 128:
+        return _wide(stages=2, tma=True) if traits.tma and not traits.wasteful else _narrow()
+    if not traits.short:
+        return _wide(stages=3, tma=traits.tma and problem.has_large_window)
+    if traits.spares_registers_at_32 and not problem.biased:
+        return _narrow(FIVE_BLOCKS)
+    return _narrow(THREE_BLOCKS if traits.spares_registers_at_64 else None)

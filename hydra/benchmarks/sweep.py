@@ -1,0 +1,300 @@
+"""Time hydra's tuning rules against their alternatives. docs/tuning.md says how to read the tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from types import ModuleType
+from typing import Any
+
+import _tool
+import torch
+from torch import Tensor
+
+from hub_kernels.bench import Inputs
+from hub_kernels.bench.sweeps import Sweep, describe_family, internal, main, the_opposite, with_gradients
+
+PORTABLE = "_gpu.portable.plan"
+HOPPER = "_gpu.hopper.plan"
+ONLY_PORTABLE = {f"{HOPPER}.forward_pays": False, f"{HOPPER}.backward_pays": False}
+
+BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4)
+# Each entry of these two has the rows, keys, warps and stages of a tile.
+PREFILL_TILES = [
+    (16, 32, 4, 2),
+    (32, 32, 4, 2),
+    (64, 32, 4, 2),
+    (64, 64, 4, 2),
+    (64, 64, 4, 3),
+    (128, 64, 8, 2),
+    (128, 64, 8, 3),
+    (128, 128, 8, 2),
+    (128, 128, 8, 3),
+]
+GRADIENT_TILES = [
+    (32, 16, 4, 2),
+    (64, 32, 4, 2),
+    (64, 32, 8, 2),
+    (64, 64, 4, 2),
+    (64, 64, 4, 3),
+    (64, 64, 8, 2),
+    (128, 32, 8, 2),
+    (128, 64, 8, 2),
+]
+# With more rows, fp32 would use Hopper's asynchronous products, whose registers ptxas before 13.3 may reuse too early.
+MAX_FP32_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Case:
+    """A causal call in FlashAttention's order of dims."""
+
+    batch: int
+    keys: int
+    queries: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    window: int = 0
+    fp8: bool = False
+    page_size: int = 0
+    ragged: bool = False  # The rows' lengths are on the device, and rise evenly to `keys`.
+    train: bool = False
+
+    @property
+    def description(self) -> str:
+        words = [
+            f"B={self.batch} H={self.heads} Hkv={self.kv_heads} Tq={self.queries} Tk={self.keys} D={self.head_dim}",
+            "fp8" if self.fp8 else str(self.dtype).removeprefix("torch."),
+            f"window={self.window}" if self.window else "",
+            f"page={self.page_size}" if self.page_size else "",
+            "ragged" if self.ragged else "",
+        ]
+        return " ".join(filter(None, words))
+
+    def inputs(self, device: torch.device) -> Inputs:
+        random = partial(torch.randn, device=device, dtype=self.dtype)
+        q = random(self.batch, self.queries, self.heads, self.head_dim)
+        k, v = (random(self.batch, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
+        if self.train:
+            return q, k, v, random(q.shape)
+        lengths = table = None
+        if self.fp8:
+            k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
+        if self.page_size:
+            k, v = (x.view(-1, self.page_size, self.kv_heads, self.head_dim) for x in (k, v))
+            table = torch.randperm(len(k), device=device, dtype=torch.int32).view(self.batch, -1)
+        if self.ragged:
+            lengths = torch.arange(1, self.batch + 1, device=device, dtype=torch.int32) * self.keys // self.batch
+        return q, k, v, lengths, table
+
+    def run(self, kernel: ModuleType, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
+        mask = {"causal": True, "window_size": (self.window - 1, -1)}
+        if self.train:
+            return with_gradients(partial(kernel.flash_attn_func, **mask), *inputs)
+        q, k, v, lengths, table = inputs
+        return kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table, **mask)
+
+
+def prefill(batch: int, tokens: int, **changes: Any) -> Case:
+    return Case(batch, keys=tokens, queries=tokens, **changes)
+
+
+def training(batch: int, tokens: int, **changes: Any) -> Case:
+    return prefill(batch, tokens, train=True, **changes)
+
+
+# With 8 KV heads on 132 multiprocessors, these batches fall on both sides of each threshold of the load.
+DECODE_BATCHES = (1, 4, 9, 11, 13, 15, 16, 19, 27, 31, 50, 100)
+DECODE_CASES = [
+    *(Case(batch, keys) for batch, keys in product(DECODE_BATCHES, (1024, 8192))),
+    *(Case(batch, 4096, head_dim=dim) for batch, dim in product((1, 11, 19), (64, 256))),
+    *(Case(batch, 4096, queries=queries) for batch, queries in product((5, 19), (8, 16))),
+    *(Case(batch, 8192, fp8=True) for batch in (1, 19)),
+    *(Case(batch, 8192, window=1024, page_size=16, ragged=True) for batch in (19, 27)),
+    Case(4, 4096, dtype=torch.float32),
+]
+SMALL_DECODE_CASES = [Case(batch, keys) for batch, keys in product((1, 2, 4, 8), (1024, 8192))]
+SHARES_CASES = [
+    *(Case(batch, 8192, ragged=True, page_size=page) for batch, page in product((2, 7, 16, 64), (0, 16))),
+    *(Case(16, keys, ragged=True) for keys in (512, 2048)),
+    *(Case(16, 8192, ragged=True, window=window) for window in (1024, 2048)),
+    *(Case(16, 8192, ragged=True, page_size=page, fp8=True) for page in (0, 16)),
+    Case(16, 8192, ragged=True, page_size=1),
+    Case(2, 8192, ragged=True, queries=16),
+]
+CHUNK_CASES = [Case(batch, 8192, queries=queries) for batch, queries in product((1, 4), (32, 96, 256, 640))]
+PREFILL_CASES = [
+    *(prefill(1, tokens, head_dim=dim) for tokens, dim in product((1024, 4096, 8192), (64, 128, 256))),
+    *CHUNK_CASES,
+    prefill(1, 8192, window=1024),
+    prefill(1, 2048, dtype=torch.float32),
+]
+GRADIENT_CASES = [
+    *(training(1, tokens, head_dim=dim) for tokens, dim in product((1024, 4096), (64, 128, 256))),
+    training(1, 1024, dtype=torch.float32),
+]
+TRAINING_CASES = [
+    *(training(batch, tokens) for batch, tokens in product((1, 4), (256, 512, 1024, 2048, 4096))),
+    *(training(1, tokens, kv_heads=32) for tokens in (512, 2048)),
+    training(1, 8192, window=512),
+]
+FORWARD_FAMILY_CASES = [
+    *(prefill(batch, tokens) for batch, tokens in product((1, 16), (80, 140, 200, 280, 512, 2048))),
+    *(prefill(1, 2048, head_dim=dim) for dim in (64, 256)),
+    *CHUNK_CASES,
+]
+
+
+def decode_tiles(kernel: ModuleType, problem: Any, gpu: Any) -> list[Any]:
+    tuning = internal(kernel, "_gpu.portable.tuning")
+    warps_by_key_bytes = {tuning.TINY: (1, 2), tuning.SMALL: (2, 4), tuning.NARROW: (4,), tuning.WIDE: (4,)}
+    return [
+        tuning.decode_tiles(problem, gpu, key_bytes, warps)
+        for key_bytes, counts in warps_by_key_bytes.items()
+        for warps in counts
+    ]
+
+
+def split_schedules(choice: Any, tiles: Any, items: int, gpu: Any) -> Iterator[Any]:
+    """Yield schedules with no splits, and with as many as give each multiprocessor a few blocks."""
+    filling = [max(blocks * gpu.multiprocessors // items, 1) for blocks in BLOCKS_PER_MULTIPROCESSOR]
+    for splits in (*filling, 1):
+        yield choice._replace(tiles=tiles, max_splits=splits, split_keys=tiles.keys, shares=False)
+
+
+def decode_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    for tiles in decode_tiles(kernel, problem, gpu):
+        yield from split_schedules(choice, tiles, problem.items(tiles.rows), gpu)
+
+
+def shared_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    for tiles, blocks in product(decode_tiles(kernel, problem, gpu), BLOCKS_PER_MULTIPROCESSOR):
+        if problem.rows <= tiles.rows:
+            shares = max(blocks * gpu.multiprocessors // problem.kv_heads, 1)
+            yield choice._replace(tiles=tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
+    yield from split_schedules(choice, choice.tiles, problem.items(choice.tiles.rows), gpu)
+
+
+def usable_tiles(like: Any, shapes: list[tuple[int, int, int, int]], problem: Any) -> list[Any]:
+    return [tiles for tiles in map(like._make, shapes) if not problem.full_fp32 or tiles.rows <= MAX_FP32_ROWS]
+
+
+def prefill_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    for tiles in usable_tiles(choice.tiles, PREFILL_TILES, problem):
+        yield from split_schedules(choice, tiles, problem.items(tiles.rows), gpu)
+
+
+def gradient_tiles(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    """Vary one kernel's tiles at a time, since the two run one after the other."""
+    for_queries, for_keys = choice
+    for tiles in usable_tiles(for_queries, GRADIENT_TILES, problem):
+        yield for_queries, tiles
+        yield tiles, for_keys
+
+
+def team_sizes(kernel: ModuleType, choice: int, problem: Any, *others: Any) -> list[int]:
+    return [size for size in range(1, problem.group + 1) if problem.group % size == 0]
+
+
+def describe_tiles(tiles: Any) -> str:
+    return f"{tiles.rows}x{tiles.keys} w{tiles.warps} s{tiles.stages}"
+
+
+def describe_schedule(schedule: Any) -> str:
+    tiles = describe_tiles(schedule.tiles)
+    if schedule.shares:
+        return f"{tiles}, {schedule.max_splits} shares"
+    if schedule.max_splits == 1:
+        return f"{tiles}, unsplit"
+    return f"{tiles}, {schedule.max_splits} splits of {schedule.split_keys}+"
+
+
+SWEEPS = [
+    Sweep(
+        name="decode",
+        summary="tiles and splits for a few queries",
+        rule=f"{PORTABLE}.schedule",
+        cases=DECODE_CASES,
+        candidates=decode_schedules,
+        describe=describe_schedule,
+    ),
+    Sweep(
+        name="decode-registers",
+        summary="the limit on a decoding thread's registers",
+        rule=f"{PORTABLE}.register_limit",
+        cases=[*SMALL_DECODE_CASES, *(Case(batch, 4096, fp8=fp8) for batch, fp8 in product((19, 100), (False, True)))],
+        candidates=lambda *_: (None, 128, 168, 255),
+        describe=lambda limit: f"{limit} registers" if limit else "no limit",
+    ),
+    Sweep(
+        name="merge",
+        summary="merging splits in the last block, or in a second kernel",
+        rule=f"{PORTABLE}.in_place_pays",
+        cases=[replace(case, queries=queries) for case, queries in product(SMALL_DECODE_CASES, (1, 4))],
+        candidates=the_opposite,
+        describe=lambda in_place: "last block" if in_place else "second kernel",
+    ),
+    Sweep(
+        name="shares",
+        summary="shares or splits for rows of different lengths",
+        rule=f"{PORTABLE}.schedule",
+        cases=SHARES_CASES,
+        candidates=shared_schedules,
+        describe=describe_schedule,
+    ),
+    Sweep(
+        name="prefill",
+        summary="the portable kernel's tiles and splits for many queries",
+        rule=f"{PORTABLE}.schedule",
+        cases=PREFILL_CASES,
+        candidates=prefill_schedules,
+        describe=describe_schedule,
+        held=ONLY_PORTABLE,
+    ),
+    Sweep(
+        name="gradient-tiles",
+        summary="the portable tiles for the queries' gradients / for the keys'",
+        rule=f"{PORTABLE}.gradient_tiles",
+        cases=GRADIENT_CASES,
+        candidates=gradient_tiles,
+        describe=lambda both: " / ".join(map(describe_tiles, both)),
+        held=ONLY_PORTABLE,
+    ),
+    Sweep(
+        name="teams",
+        summary="query heads for each block of the portable keys' kernel",
+        rule=f"{PORTABLE}.team_size",
+        cases=TRAINING_CASES,
+        candidates=team_sizes,
+        held=ONLY_PORTABLE,
+    ),
+    Sweep(
+        name="forward-family",
+        summary="portable or Hopper kernels for the forward pass",
+        rule=f"{HOPPER}.forward_pays",
+        cases=FORWARD_FAMILY_CASES,
+        candidates=the_opposite,
+        describe=describe_family,
+    ),
+    Sweep(
+        name="backward-family",
+        summary="portable or Hopper kernels for the backward pass",
+        rule=f"{HOPPER}.backward_pays",
+        cases=[*TRAINING_CASES, training(1, 4096, head_dim=64)],
+        candidates=the_opposite,
+        describe=describe_family,
+    ),
+    Sweep(
+        name="hopper-teams",
+        summary="query heads for each work item of the Hopper backward pass",
+        rule=f"{HOPPER}.team_size",
+        cases=TRAINING_CASES,
+        candidates=team_sizes,
+        held={f"{HOPPER}.backward_pays": True},
+    ),
+]
+
+if __name__ == "__main__":
+    main(SWEEPS, _tool.load, _tool.KERNEL)
