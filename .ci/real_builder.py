@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,7 @@ def compile_library(project: Project, backend: str, folder: Path) -> None:
 
 
 def build(project: Project, backend: str, sources: dict[str, bytes]) -> Path:
+    started = time.monotonic()
     revision = run("git", "rev-parse", "--short", "HEAD", cwd=project.path).strip()
     with tempfile.TemporaryDirectory() as sandbox:
         folder = Path(sandbox, "source")
@@ -136,7 +138,7 @@ def build(project: Project, backend: str, sources: dict[str, bytes]) -> Path:
         shutil.copytree(variant, project.path / "build" / variant.name)
         shutil.copy(project.path / "CARD.md", folder)
         run("kernel-builder", "fill-card", ".", project.path / "build/CARD.md", cwd=folder)
-    print(f"{project.name}: built and checked {variant.name}", flush=True)
+    print(f"{project.name}: built and checked {variant.name} in {time.monotonic() - started:.0f} s", flush=True)
     return project.path / "build" / variant.name
 
 

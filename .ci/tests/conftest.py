@@ -12,6 +12,34 @@ sys.path.append(str(REPO / "scripts/tests"))  # for the loopback Hub
 from loopback_hub import serving  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without",
+        action="append",
+        default=[],
+        metavar="SUBJECT",
+        help="leave out the tests about this kernel, or with `packaging` those about the whole repository",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "about(subject): the only kernel that the test reads, or `packaging`")
+
+
+def subject(item):
+    """Return the only kernel that the test reads, or `packaging` if it may read them all."""
+    if marker := item.get_closest_marker("about"):
+        return marker.args[0]
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("kernel", "packaging")
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = config.getoption("without")
+    config.hook.pytest_deselected(items=[item for item in items if subject(item) in unwanted])
+    items[:] = [item for item in items if subject(item) not in unwanted]
+
+
 @pytest.fixture(params=sorted(config.parent.name for config in REPO.glob("*/build.toml")))
 def kernel(request):
     return request.param
@@ -24,6 +52,7 @@ def repo():
 
 @pytest.fixture
 def built():
+    """The builds. A test may rely only on that of the kernel that it is about, since CI leaves the others out."""
     return Path(os.environ["BUILT"])
 
 

@@ -43,6 +43,7 @@ def test_the_gluon_kernels_compile(passed, kernel):
     assert passed(kernel, "-k", "test_offline and hopper_kernels_compile") >= 1
 
 
+@pytest.mark.about("natten")
 def test_the_shells_client_is_refused_before_it_makes_a_repo(hub, built, environments, tmp_path, monkeypatch):
     for name, value in hub.environment(tmp_path).items():
         monkeypatch.setenv(name, value)

@@ -18,6 +18,7 @@ from hub_kernels.wheels import build_wheel
 
 PACKAGES = Path(os.environ.get("CALLERS") or Path(sys.prefix).parent)
 PYTHON = sys.executable if os.environ.get("CALLERS") else PACKAGES / "locked/bin/python"
+pytestmark = pytest.mark.about("natten")
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from hub_kernels.project import Project
 from hub_kernels.publish import OLDEST_CLIENT
 
@@ -46,6 +48,7 @@ def test_publish_uploads_what_the_builder_would_and_the_card_and_the_benchmark_r
     assert len(results) >= 2 and all(result.get("verified") or kernel == "overhead-mre" for result in results)
 
 
+@pytest.mark.about("kernel-lab")
 def test_the_oldest_client_publishes(run, hub, repo, built, environments, tmp_path):
     assert (environments / f"oldest-hub-client/huggingface_hub-{OLDEST_CLIENT}.0.dist-info").exists()
     folder = shutil.copytree(built / "kernel-lab", tmp_path / "kernel-lab")

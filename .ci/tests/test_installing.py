@@ -57,7 +57,13 @@ def test_the_kernels_wheels(run, repo, install, tmp_path):
 
 
 @pytest.mark.xdist_group("one environment")
-@pytest.mark.parametrize(("origin", "kernel"), [("wheel", "overhead-mre"), ("git", "hydra")])
+@pytest.mark.parametrize(
+    ("origin", "kernel"),
+    [
+        pytest.param("wheel", "overhead-mre", marks=pytest.mark.about("packaging")),  # It bundles every kernel.
+        ("git", "hydra"),
+    ],
+)
 def test_the_installed_tool_builds_in_the_users_cache(run, repo, install, tmp_path, origin, kernel):
     if origin == "wheel":
         run("uv", "build", "--wheel", "--out-dir", "dist", repo)

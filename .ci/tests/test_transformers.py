@@ -5,9 +5,11 @@ import sys
 from functools import partial
 from xml.etree import ElementTree
 
+import pytest
 from huggingface_hub import snapshot_download
 
 
+@pytest.mark.about("hydra")
 def test_transformers_takes_hydra_from_the_hub(run, hub, built, environments, tmp_path):
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
     variables = hub.environment(tmp_path)

@@ -9,6 +9,20 @@ from common.loading import internal
 from common.offline import both_routes, start
 from support import flip, force_path, pretend_gpu, random_qkv
 
+# These targets compile every case: the one with the least shared memory, and the tuned one.
+FULL_TARGETS = (86, 90)
+# The other targets compile only these cases, which have the largest tiles and between them launch every kernel.
+LARGEST_CASES = (
+    "wide drafts",
+    "wide prefill",
+    "tf32 prefill",
+    "wide training",
+    "packed training",
+    "paged fp8 step",
+    "merge_states",
+    "wide resident",
+)
+
 
 def compile_all(kernel, driver):
     """What was loaded for each of a spread of problems. Triton raises if one needs too much shared memory."""
@@ -32,8 +46,10 @@ def compile_all(kernel, driver):
     found = {}
 
     def record(name, call):
-        call()
-        found[name], driver.loaded = driver.loaded, []
+        if driver.capability in FULL_TARGETS or name in LARGEST_CASES:
+            call()
+            found[name] = driver.loaded
+            driver.loaded = []
 
     for name, (batch, heads, kv_heads, queries, dim, dtype) in cases.items():
         qkv = random_qkv("cpu", batch, heads, kv_heads, queries, 64, dim, dtype)
