@@ -75,11 +75,12 @@ def test_a_kernels_outputs_from_the_root_and_alone(nix, root, built, kernel):
 
 def test_the_check_inputs_cover_the_tests_and_the_tool(nix, repo, built, kernel):
     inputs = set(json.loads(nix("nix", "eval", "--json", ".#ci-test.checkInputs", cwd=built / kernel)))
-    tests = list((repo / kernel / "tests").glob("*.py"))
+    tests = list((repo / kernel / "tests").rglob("*.py"))
+    own = {file.stem for file in tests} | {file.parent.name for file in tests}
     nodes = [node for file in tests for node in ast.walk(ast.parse(file.read_bytes()))]
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    imported = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {file.stem for file in tests}
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    imported = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - own
     assert {"torch", "kernels"} <= imported <= inputs | {"torch", "triton", "pytest"}
 
     tool = tomllib.loads((repo / "pyproject.toml").read_text())["project"]["dependencies"]

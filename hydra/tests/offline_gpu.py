@@ -20,6 +20,7 @@ LARGEST_CASES = (
     "packed training",
     "paged fp8 step",
     "merge_states",
+    "resident",
     "wide resident",
 )
 
