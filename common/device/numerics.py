@@ -29,15 +29,16 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round fp32 to the nearest `DTYPE`."""
-    if INTERPRETED and DTYPE == tl.bfloat16:  # The interpreter truncates.
+    if INTERPRETED and DTYPE == tl.bfloat16:  # The interpreter truncates, so this rounds first, with ties to even.
         bits = x.to(tl.uint32, bitcast=True)
-        x = tl.where(x == x, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
     return x.to(DTYPE)
 
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # as in `dot`
+    if INTERPRETED:  # The interpreter cannot multiply bf16: see `dot`.
         return narrow(a.to(tl.float32) * b.to(tl.float32), a.dtype)
     else:
         return a * b
@@ -45,13 +46,13 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Accurate relative to the result: a soft cap multiplies any error near 0 by the cap."""
+    """Return tanh with a small relative error, since a soft cap multiplies any error near 0 by the cap."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
 
 
 @triton.jit
-def finite_or_zero(top: tl.tensor) -> tl.tensor:
-    """What to subtract before exponentiating: -inf, the maximum of no scores, would give NaN."""
-    return tl.where(top == NEG_INF, 0.0, top)
+def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
+    """Return what to subtract before exponentiating. The maximum of no scores is -inf, which would give NaN."""
+    return tl.where(row_max == NEG_INF, 0.0, row_max)

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from .blocks import Call, Grid, by_grid, by_shares
+from .blocks import Call, Grid, by_grid
 from .e4m3 import Scale
 from .geometry import Mask
 from .memory import View, aligned
 from .sequences import Batch, Lost
+from .shares import by_shares
 from .softmax import Results
 from .tiles import Source
 
@@ -28,6 +29,7 @@ def hydra_attention(
     grid: Grid,
     V: tl.constexpr,
 ) -> None:
+    """Compute attention, with the work divided by a fixed grid or in equal shares."""
     call = Call(
         q=aligned(q, V.q_aligned),
         k=Source(aligned(k, V.kv_aligned), k_desc),

@@ -1,4 +1,8 @@
-"""The FP8 cache. Its codes come as bytes, since Triton has no e4m3 type below sm_89."""
+"""The FP8 cache. Its codes come as bytes, since Triton has no e4m3 type below sm_89.
+
+A code has a sign bit, 4 bits of exponent with a bias of 7, and 3 bits of mantissa. There is no infinity, and the
+magnitude 0x7F is NaN. The largest value is 448, the smallest normal one is 2^-6, and subnormals are 2^-9 apart.
+"""
 
 from typing import NamedTuple
 
@@ -17,6 +21,7 @@ class Scale(NamedTuple):
 
 @triton.jit
 def scale_at(scale: Scale, row: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """Return the scale of one batch row and KV head."""
     value = scale.number
     if scale.pointer is not None:
         entry = scale.pointer + row.to(tl.int64) * scale.stride_batch + kv_head.to(tl.int64) * scale.stride_head
@@ -26,30 +31,44 @@ def scale_at(scale: Scale, row: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """To fp16, which the hardware reaches in one instruction, and bf16 only in three."""
+    """Convert codes to fp16, which takes the hardware one instruction, where bf16 takes three."""
     if V.native_fp8:
         return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        size = codes.to(tl.uint16) & 0x7F
-        bits = tl.where(size == 0x7F, 0x7E00, size << 7) | (codes.to(tl.uint16) & 0x80) << 8
-        return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256
+        # A shift by 7 lines up the mantissa with fp16's, for subnormals too. 0x7E00 is fp16's NaN.
+        magnitude = codes.to(tl.uint16) & 0x7F
+        unsigned = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7)
+        sign = (codes.to(tl.uint16) & 0x80) << 8
+        # The exponent is now read with fp16's bias of 15, which makes the value 2^8 too small.
+        return (unsigned | sign).to(tl.uint16).to(tl.float16, bitcast=True) * 256
 
 
 @triton.jit
 def encode(x: tl.tensor) -> tl.tensor:
-    """From fp32, to the nearest code, with ties to even. It saturates, and keeps NaN."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # There, fp32's step is the subnormals'.
-    code = tl.where(x == x, tl.where(size < 0.015625, subnormal, normal), 0x7F)
-    return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+    """Round fp32 to the nearest code, with ties to even. Large values saturate, and NaN stays NaN."""
+    magnitude = tl.minimum(tl.abs(x), 448.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # A normal code drops 20 of the 23 bits of mantissa. Adding just under half a step, and the last bit that stays,
+    # rounds ties to even. The exponent's bias then goes from 127 to 7.
+    rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20
+    normal = rounded - (120 << 3)
+    # From 2^14 on, fp32 values are 2^-9 apart, as the subnormals are. So the sum rounds, and its low bits are the code.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(x == x, tl.where(magnitude < 0.015625, subnormal, normal), 0x7F)
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (code | sign).to(tl.uint8)
 
 
 @triton.jit
 def fit_fp16(q: tl.tensor) -> tl.tuple:
-    """Rows of bf16 as fp16, and the power of two that restores each. Only what is 2^-28 of a row's largest rounds."""
+    """Return rows of bf16 as fp16, to multiply with decoded keys, and the power of two that restores each row.
+
+    A row's largest element is scaled to between 2^14 and 2^15. Only elements below 2^-28 of it are rounded.
+    """
     wide = q.to(tl.float32)
-    exponent = tl.maximum(tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1), 15 << 23) - (14 << 23)
-    inverse = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
-    return (wide * inverse[:, None]).to(tl.float16), exponent.to(tl.float32, bitcast=True)[:, None]
+    # An fp32 with only its exponent's bits, which start at bit 23, is a power of two.
+    largest = tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1)
+    restore = tl.maximum(largest, 15 << 23) - (14 << 23)  # The floor keeps it a normal number.
+    # The biased exponents of a power of two and of its inverse add up to 2 * 127.
+    inverse = ((254 << 23) - restore).to(tl.float32, bitcast=True)
+    return (wide * inverse[:, None]).to(tl.float16), restore.to(tl.float32, bitcast=True)[:, None]

@@ -1,7 +1,7 @@
 """Which rows a block owns, and which keys they see.
 
 The query heads that share a KV head are packed into the rows of one tile, query-major, so that they share its loads.
-A tile reads the pinned keys and then its joint window. *Slots* number those keys with the gap between them closed.
+A tile reads the sink tokens and then the union of its rows' windows. *Slots* number those keys without the gap between.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,8 @@ import triton.language as tl
 
 from .sequences import Batch, Sequence, packed_tile
 
-# KV heads whose tiles run interleaved: enough to balance causal work, few enough to share their keys through the L2.
+# The tiles of this many KV heads run interleaved. That is enough to balance causal work, and few enough that their
+# keys stay in the L2.
 SECTION = tl.constexpr(8)
 
 
@@ -19,30 +20,42 @@ class Mask(NamedTuple):
     window_left: tl.tensor
     window_right: tl.tensor
     sink_tokens: tl.tensor
-    sink_tokens_ahead: tl.tensor  # the pinned keys that are seen even from before them
+    sink_tokens_ahead: tl.tensor  # This many are visible even when they are right of the window.
+
+
+class Interval(NamedTuple):
+    """The positions from `start` to before `stop`."""
+
+    start: tl.tensor
+    stop: tl.tensor
 
 
 class Rows(NamedTuple):
-    number: tl.tensor  # within the sequence and KV head
-    outer: tl.tensor
+    """A tile's rows. Each is one query of one head."""
+
+    number: tl.tensor  # Its number among the rows of the sequence and KV head.
+    outer: tl.tensor  # The index along q's batch dim.
     head: tl.tensor
     token: tl.tensor
-    live: tl.tensor
+    live: tl.tensor  # False for the rows that only pad the tile.
 
 
-class Reach(NamedTuple):
-    """The slots that any row of a tile sees, and those that all do."""
+class KeyRange(NamedTuple):
+    """The keys that a tile of rows sees, as slots."""
 
-    gap: tl.tensor
-    unwanted: tl.tensor  # first slots, which are only there to align a tile of pages
-    slots: tl.tensor
-    all_start: tl.tensor
+    gap: tl.tensor  # Past the sink tokens, a slot's key is `slot + gap`.
+    unwanted: tl.tensor  # This many first slots are only there to align the tiles with the pages.
+    slots: tl.tensor  # No row sees a slot from here on.
+    all_start: tl.tensor  # Every row sees the slots from here to before `all_stop`.
     all_stop: tl.tensor
 
 
 @triton.jit
 def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: tl.tensor) -> tl.tuple:
-    """The stream and the tile of a work item."""
+    """Return a work item's stream and tile. Items run through `section` streams at a time, tile by tile.
+
+    A *stream* is one head of one sequence, or of a whole packed batch.
+    """
     first = item // tiles // section * section
     width = tl.minimum(streams - first, section)
     within = item - first * tiles
@@ -51,74 +64,105 @@ def interleave(item: tl.tensor, streams: tl.tensor, tiles: tl.tensor, section: t
 
 @triton.jit
 def tile_at(
-    item: tl.tensor, starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, heads: tl.tensor, section: tl.tensor,
-    PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr, LATE_FIRST: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The batch row, head and tile of a work item. The longest go first: late tiles of queries, early ones of keys."""
+    item: tl.tensor,
+    starts: tl.tensor,
+    size: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    section: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LATE_FIRST: tl.constexpr,
+) -> tl.tuple:
+    """Return a work item's batch row, head and tile. `starts` is None unless the batch is packed.
+
+    A tile has `BLOCK` rows, and a token `PER_TOKEN`. The longest items go first: under a causal mask, those are the
+    late tiles of queries (`LATE_FIRST`), and the early tiles of keys.
+    """
     if starts is not None:
         tiles = tokens * PER_TOKEN // BLOCK + size
         head, tile = interleave(item, heads, tiles, section)
-        row, tile = packed_tile(starts, size, tokens, tiles - 1 - tile if LATE_FIRST else tile, PER_TOKEN, BLOCK)
+        if LATE_FIRST:
+            tile = tiles - 1 - tile
+        row, tile = packed_tile(starts, size, tokens, tile, PER_TOKEN, BLOCK)
     else:
         tiles = tl.cdiv(tokens * PER_TOKEN, BLOCK)
         stream, tile = interleave(item, size * heads, tiles, section)
-        row, head, tile = stream // heads, stream % heads, tiles - 1 - tile if LATE_FIRST else tile
+        row = stream // heads
+        head = stream % heads
+        if LATE_FIRST:
+            tile = tiles - 1 - tile
     return row, head, tile
 
 
 @triton.jit
 def locate(item: tl.tensor, batch: Batch, kv_heads: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """`tile_at` for tiles that pack a KV head's group."""
+    """Return a work item's batch row, KV head and tile, for tiles that pack a KV head's group."""
     if V.one_tile and batch.cu_seqlens_q is None:
         return item // kv_heads, item % kv_heads, item * 0
     else:
-        return tile_at(item, batch.cu_seqlens_q, batch.size, batch.tokens, kv_heads, SECTION, V.group, V.block_m, True)
+        return tile_at(
+            item,
+            starts=batch.cu_seqlens_q,
+            size=batch.size,
+            tokens=batch.tokens,
+            heads=kv_heads,
+            section=SECTION,
+            PER_TOKEN=V.group,
+            BLOCK=V.block_m,
+            LATE_FIRST=True,
+        )
 
 
 @triton.jit
 def rows_of(
     sequence: Sequence, kv_head: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, V: tl.constexpr
 ) -> Rows:
+    """Return `COUNT` rows from number `first` on. Those before `stop` are live."""
     number = first + tl.arange(0, COUNT)
     token = sequence.first_query + number // V.group
-    return Rows(number, sequence.outer, kv_head * V.group + number % V.group, token, number < stop)
+    head = kv_head * V.group + number % V.group
+    return Rows(number=number, outer=sequence.outer, head=head, token=token, live=number < stop)
 
 
 @triton.jit
-def query_sight(sequence: Sequence, query: tl.tensor, mask: Mask) -> tl.tuple:
-    """A query sees the keys below `stop` that are pinned or at least `start`."""
+def visible_keys(sequence: Sequence, query: tl.tensor, mask: Mask) -> Interval:
+    """Return the keys that a query sees. It also sees the sink tokens that come before the interval's `stop`."""
     position = sequence.origin + query
     start = tl.maximum(position - mask.window_left, 0)
     stop = tl.minimum(tl.maximum(position + mask.window_right + 1, mask.sink_tokens_ahead), sequence.length)
-    return start, stop
+    return Interval(start, stop)
 
 
 @triton.jit
-def key_sight(sequence: Sequence, key: tl.tensor, mask: Mask) -> tl.tuple:
-    """The queries from `start` to before `stop` see a key."""
+def seeing_queries(sequence: Sequence, key: tl.tensor, mask: Mask) -> Interval:
+    """Return the queries that see a key. If none does, the interval is reversed, so that a union ignores it."""
     start = tl.where(key < mask.sink_tokens_ahead, 0, tl.maximum(key - sequence.origin - mask.window_right, 0))
     stop = tl.minimum(key - sequence.origin + mask.window_left + 1, sequence.queries)
     stop = tl.where(key < mask.sink_tokens, sequence.queries, stop)
     seen = (key < sequence.length) & (start < stop)
-    return tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0)
+    return Interval(tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0))
 
 
 @triton.jit
-def reach_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, V: tl.constexpr) -> Reach:
-    """Of the rows from `first` to before `stop`."""
-    any_start, all_stop = query_sight(sequence, first // V.group, mask)
-    all_start, any_stop = query_sight(sequence, (stop - 1) // V.group, mask)
-    gap = tl.maximum(any_start - mask.sink_tokens, 0)
-    slots, unwanted = tl.maximum(any_stop - gap, 0), gap * 0
+def key_range_of(sequence: Sequence, first: tl.tensor, stop: tl.tensor, mask: Mask, V: tl.constexpr) -> KeyRange:
+    """Return the keys that the rows from `first` to before `stop` see."""
+    earliest = visible_keys(sequence, first // V.group, mask)
+    latest = visible_keys(sequence, (stop - 1) // V.group, mask)
+    gap = tl.maximum(earliest.start - mask.sink_tokens, 0)
+    slots = tl.maximum(latest.stop - gap, 0)
+    unwanted = gap * 0
     if V.page_size:
         unwanted = (sequence.first_key + gap) % V.edge_n
-        gap, slots = gap - unwanted, tl.where(slots > 0, slots + unwanted, 0)
-    return Reach(gap, unwanted, slots, all_start - gap, all_stop - gap)
+        gap -= unwanted
+        slots = tl.where(slots > 0, slots + unwanted, 0)
+    return KeyRange(gap=gap, unwanted=unwanted, slots=slots, all_start=latest.start - gap, all_stop=earliest.stop - gap)
 
 
 @triton.jit
-def key_at(slot: tl.tensor, reach: Reach, mask: Mask, V: tl.constexpr) -> tl.tensor:
-    key = slot + reach.gap
+def key_at(slot: tl.tensor, key_range: KeyRange, mask: Mask, V: tl.constexpr) -> tl.tensor:
+    """Return the position of a slot's key in its sequence."""
+    key = slot + key_range.gap
     if V.has_sink_tokens:
         key = tl.where(slot < mask.sink_tokens, slot, key)
     return key
@@ -126,6 +170,6 @@ def key_at(slot: tl.tensor, reach: Reach, mask: Mask, V: tl.constexpr) -> tl.ten
 
 @triton.jit
 def whole_tiles(start: tl.tensor, stop: tl.tensor, EDGE: tl.constexpr, WHOLE: tl.constexpr) -> tl.tuple:
-    """How many edge tiles come before `start`, and how many whole tiles then fit before `stop`."""
+    """Return how many edge tiles it takes to reach `start`, and how many whole tiles then fit before `stop`."""
     before = tl.cdiv(tl.maximum(start, 0), EDGE)
     return before, tl.maximum(stop - before * EDGE, 0) // WHOLE

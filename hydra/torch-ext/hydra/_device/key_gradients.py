@@ -1,10 +1,11 @@
 """The backward pass's second kernel. A block owns a tile of keys, and sweeps over the queries that see them.
 
 So every gradient is summed by one block, in a fixed order. Here the rows of a tile of scores are keys: `V.block_m`
-counts keys, and `V.block_n` and `V.edge_n` queries.
+counts keys, and `V.block_n` and `V.edge_n` queries. A block sums over a *team* of `V.members` query heads. Each loop
+runs over tiles and members at once, with the member changing fastest.
 
-Hardly any query has a `base`, so a block first does without them. One that has makes the sums NaN, and the block then
-starts again.
+Hardly any query has a `base` (see `softmax`), so a block first does without them. A query that has one makes the sums
+NaN, and the block then starts again.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import LOG2E, dot, narrow
-from .geometry import SECTION, Mask, key_sight, tile_at, whole_tiles
+from .geometry import SECTION, Mask, seeing_queries, tile_at, whole_tiles
 from .memory import (
     ResultShape,
     View,
@@ -40,22 +41,38 @@ class Operands(NamedTuple):
     q: Source
     grad_out: Source
     stats: tl.tensor
-    pairs: tl.tensor
+    pairs: tl.tensor  # Each query's `shift` and `delta`, as one int64.
     shape: ResultShape
     scoring: Scoring
 
 
+class Sums(NamedTuple):
+    """The block's gradients so far, in fp32. `grad_k` still lacks the scores' two scales."""
+
+    grad_k: tl.tensor
+    grad_v: tl.tensor
+
+
+class QueryRange(NamedTuple):
+    """The queries that see each of the block's keys, and those that see any. Tiles are counted from `any_start`."""
+
+    start: tl.tensor
+    stop: tl.tensor
+    any_start: tl.tensor
+    any_stop: tl.tensor
+
+
 @triton.jit
 def accumulate(
-    sums: tl.tuple,
+    sums: Sums,
     given: Operands,
     queries: Tile,
     visible: tl.tensor,
     WHOLE: tl.constexpr,
     BASES: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tuple:
-    grad_k, grad_v = sums
+) -> Sums:
+    """Add one tile of one head's queries to the sums. Only with `BASES` is it right for queries that have a base."""
     sequence = given.sequence
     positions = Positions(
         batch=sequence.row,
@@ -74,10 +91,8 @@ def accumulate(
     grad_out = fetch(given.grad_out, queries, q.dtype, WHOLE, V.v, V)
     grad_weights = products_of(given.v, grad_out, V)
     pair = tl.load(given.pairs + index + queries.offset, queries.present, 0)  # One load costs half as much as two.
-    shift, delta = (
-        pair.to(tl.int32).to(tl.float32, bitcast=True),
-        (pair >> 32).to(tl.int32).to(tl.float32, bitcast=True),
-    )
+    shift = pair.to(tl.int32).to(tl.float32, bitcast=True)
+    delta = (pair >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     relative = scores
     if BASES:
         stats = given.stats + 2 * (index + queries.offset)
@@ -87,21 +102,38 @@ def accumulate(
     grad_scores = score_gradients(scores, weights, grad_weights, delta[None, :], V)
     weights = hide(weights, positions, 0.0)
     grad_scores = hide(grad_scores, positions, 0.0)
-    grad_v = dot(narrow(weights, q.dtype), grad_out, grad_v, V.precision)
-    return dot(narrow(grad_scores, q.dtype), q, grad_k, V.precision), grad_v
+    grad_v = dot(narrow(weights, q.dtype), grad_out, sums.grad_v, V.precision)
+    grad_k = dot(narrow(grad_scores, q.dtype), q, sums.grad_k, V.precision)
+    return Sums(grad_k, grad_v)
 
 
 @triton.jit
-def add_edge(
-    sums: tl.tuple, given: Operands, sequence: Sequence, head: tl.tensor, query: tl.tensor, sight: tl.tuple,
-    BASES: tl.constexpr, V: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Adds the masked tile from `query` on. `sight` has each key's interval of queries, and the end of them all."""
-    start, stop, high = sight
+def add_edge_tile(
+    sums: Sums,
+    given: Operands,
+    query_range: QueryRange,
+    head: tl.tensor,
+    query: tl.tensor,
+    BASES: tl.constexpr,
+    V: tl.constexpr,
+) -> Sums:
+    """Add the masked tile that starts at `query`."""
     offset = tl.arange(0, V.edge_n)
-    queries = Tile(sequence.outer, head, sequence.first_query + query, offset, offset < high - query)
-    visible = (offset >= (start - query)[:, None]) & (offset < (stop - query)[:, None])
-    return accumulate(sums, given, queries, visible, False, BASES, V)
+    queries = Tile(
+        outer=given.sequence.outer,
+        head=head,
+        first=given.sequence.first_query + query,
+        offset=offset,
+        present=offset < query_range.any_stop - query,
+    )
+    visible = (offset >= (query_range.start - query)[:, None]) & (offset < (query_range.stop - query)[:, None])
+    return accumulate(sums, given, queries, visible, WHOLE=False, BASES=BASES, V=V)
+
+
+@triton.jit
+def member_head(team: tl.tensor, turn: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return `team * V.members + turn % V.members`, given that `tile` is `turn // V.members`."""
+    return turn + (team - tile) * V.members
 
 
 @triton.jit
@@ -122,13 +154,24 @@ def hydra_key_gradients(
     kv_heads: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """A block sums over `V.members` of a KV head's query heads. With fewer than all, the results have more heads."""
+    """Write the gradients of a tile of keys and values. The results have one head for each team."""
     tl.static_assert(V.group % V.members == 0, "teams must divide a group evenly")
+    tl.static_assert(V.page_size == 0 and not V.fp8, "the keys are read as they lie, without pages or codes")
+    tl.static_assert(V.block_n % V.edge_n == 0, "a whole tile must span a number of edge tiles")
     teams = kv_heads * (V.group // V.members)
     row, team, tile = tile_at(
-        tl.program_id(0), batch.cu_seqlens_k, batch.size, batch.keys, teams, SECTION, 1, V.block_m, False
+        tl.program_id(0),
+        starts=batch.cu_seqlens_k,
+        size=batch.size,
+        tokens=batch.keys,
+        heads=teams,
+        section=SECTION,
+        PER_TOKEN=1,
+        BLOCK=V.block_m,
+        LATE_FIRST=False,
     )
-    sequence, kv_head = sequence_at(batch, row, V), team * V.members // V.group
+    sequence = sequence_at(batch, row, V)
+    kv_head = team * V.members // V.group
     owned = batch.keys  # Slots past a row's length get zeros.
     if batch.cu_seqlens_q is not None:
         owned = sequence.length
@@ -136,8 +179,9 @@ def hydra_key_gradients(
             return
 
     key = tile * V.block_m + tl.arange(0, V.block_m)
-    start, stop = key_sight(sequence, key, mask)
-    token, seen = sequence.first_key + key, start < stop
+    start, stop = seeing_queries(sequence, key, mask)
+    token = sequence.first_key + key
+    seen = start < stop
     k_view = aligned(k, V.kv_aligned)
     v_view = aligned(v, V.kv_aligned)
     given = Operands(
@@ -152,39 +196,50 @@ def hydra_key_gradients(
         shape=ResultShape(heads=kv_heads * V.group, tokens=batch.tokens),
         scoring=scoring,
     )
-    sums = tl.zeros((V.block_m, V.qk.tile), tl.float32), tl.zeros((V.block_m, V.v.tile), tl.float32)
+    sums = Sums(tl.zeros((V.block_m, V.qk.tile), tl.float32), tl.zeros((V.block_m, V.v.tile), tl.float32))
+    query_range = QueryRange(start=start, stop=stop, any_start=tl.min(start), any_stop=tl.max(stop))
+    low = query_range.any_start
 
-    low, high = tl.min(start), tl.max(stop)
-    before, skipped = 0, 0
+    # Whole tiles are those whose queries all see every key. They take the place of `skipped` edge tiles.
+    before = 0
+    skipped = 0
     if V.skip_masks:
         before, whole = whole_tiles(tl.max(start) - low, tl.min(stop) - low, V.edge_n, V.block_n)
         skipped = whole * (V.block_n // V.edge_n)
         for index in range(whole * V.members):
             step = index // V.members
             first = sequence.first_query + low + before * V.edge_n + step * V.block_n
-            head, everyone = index + (team - step) * V.members, tl.full((V.block_n,), True, tl.int1)
-            queries = Tile(sequence.outer, head, first, tl.arange(0, V.block_n), everyone)
-            sums = accumulate(sums, given, queries, None, True, False, V)
-    edges = tl.cdiv(tl.maximum(high - low, 0), V.edge_n) - skipped
+            queries = Tile(
+                outer=sequence.outer,
+                head=member_head(team, index, step, V),
+                first=first,
+                offset=tl.arange(0, V.block_n),
+                present=tl.full((V.block_n,), True, tl.int1),
+            )
+            sums = accumulate(sums, given, queries, visible=None, WHOLE=True, BASES=False, V=V)
+
+    # Edge tiles lie on either side of those.
+    edges = tl.cdiv(tl.maximum(query_range.any_stop - low, 0), V.edge_n) - skipped
     for turn in tl.range(edges * V.members, num_stages=V.edge_stages):
         edge = turn // V.members
         query = low + tl.where(edge < before, edge, edge + skipped) * V.edge_n
-        sums = add_edge(sums, given, sequence, turn + (team - edge) * V.members, query, (start, stop, high), False, V)
+        sums = add_edge_tile(sums, given, query_range, member_head(team, turn, edge, V), query, BASES=False, V=V)
 
-    checksum = tl.sum(sums[1])
+    # A NaN may come from a query with a base, so the block then starts again, with bases and only edge tiles.
+    checksum = tl.sum(sums.grad_v)
     if checksum != checksum:
-        sums = tl.zeros_like(sums[0]), tl.zeros_like(sums[1])
+        sums = Sums(tl.zeros_like(sums.grad_k), tl.zeros_like(sums.grad_v))
         # The second try is rare, and a pipeline for it would cost every block registers.
-        for again in tl.range((edges + skipped) * V.members, num_stages=1):
-            own_edge = again // V.members
-            own_head = again + (team - own_edge) * V.members
-            own_query = low + own_edge * V.edge_n
-            sums = add_edge(sums, given, sequence, own_head, own_query, (start, stop, high), True, V)
+        for retry_turn in tl.range((edges + skipped) * V.members, num_stages=1):
+            retry_edge = retry_turn // V.members
+            retry_head = member_head(team, retry_turn, retry_edge, V)
+            retry_query = low + retry_edge * V.edge_n
+            sums = add_edge_tile(sums, given, query_range, retry_head, retry_query, BASES=True, V=V)
 
     k_wanted = inside(key < owned, V.qk)
     v_wanted = inside(key < owned, V.v)
-    k_sum = narrow(sums[0] * (scoring.prescale * scoring.score_scale), grad_k.dtype.element_ty)
-    v_sum = narrow(sums[1], grad_v.dtype.element_ty)
+    k_sum = narrow(sums.grad_k * (scoring.prescale * scoring.score_scale), grad_k.dtype.element_ty)
+    v_sum = narrow(sums.grad_v, grad_v.dtype.element_ty)
     place = result_index(sequence.cache_row, team, token, ResultShape(heads=teams, tokens=batch.keys), V)
     tl.store(row_pointers(grad_k, place, V.qk), k_sum, k_wanted)
     tl.store(row_pointers(grad_v, place, V.v), v_sum, v_wanted)

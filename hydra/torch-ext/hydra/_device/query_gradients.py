@@ -1,7 +1,7 @@
 """The backward pass's first kernel. A block owns a tile of rows, as in the forward pass, and sums their gradients.
 
 For each row, it leaves a pair of numbers for the second kernel: the `shift` of its stats, or NaN if they also have a
-`base`, and `delta`, with `d score = weight * (d weight - delta)`.
+`base`, and `delta`, with `grad_score = weight * (grad_weight - delta)`.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import LOG2E, dot, narrow
-from .geometry import Mask, locate, reach_of, rows_of
+from .geometry import Mask, key_range_of, locate, rows_of
 from .memory import (
     ResultShape,
     View,
@@ -43,10 +43,15 @@ class Operands(NamedTuple):
 
 @triton.jit
 def summarise(
-    out_tile: tl.tensor, grad_out_tile: tl.tensor, stats: tl.tensor, grad_lse: tl.tensor, pairs: tl.tensor,
-    index: tl.tensor, live: tl.tensor,
-) -> tl.tuple:  # fmt: skip
-    """Writes the rows' pairs, and returns their `base`, `shift` and `delta`."""
+    out_tile: tl.tensor,
+    grad_out_tile: tl.tensor,
+    stats: tl.tensor,
+    grad_lse: tl.tensor,
+    pairs: tl.tensor,
+    index: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
+    """Write the rows' pairs, and return their `base`, `shift` and `delta`."""
     base = tl.load(stats + 2 * index, live, 0.0)
     shift = tl.load(stats + 2 * index + 1, live, 0.0)
     delta = tl.sum(out_tile.to(tl.float32) * grad_out_tile.to(tl.float32), 1)
@@ -61,6 +66,7 @@ def summarise(
 def accumulate(
     grad_q: tl.tensor, operands: Operands, keys: Tile, positions: Positions, WHOLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
+    """Add one tile of keys to the rows' gradients, which still lack the scores' two scales."""
     DTYPE: tl.constexpr = operands.q.dtype
     k = fetch(operands.k, keys, DTYPE, WHOLE, V.qk, V)
     scores = score(products_of(operands.q, k, V), operands.scoring, positions, False, V)
@@ -90,14 +96,17 @@ def hydra_query_gradients(
     kv_heads: tl.tensor,
     V: tl.constexpr,
 ) -> None:
+    """Write the gradients of a tile of rows, and their pairs."""
+    tl.static_assert(not V.fp8, "the scores here lack an FP8 cache's scales")
     shape = ResultShape(heads=kv_heads * V.group, tokens=batch.tokens)
     row, kv_head, tile = locate(tl.program_id(0), batch, kv_heads, V)
     sequence = sequence_at(batch, row, V)
-    count, first = sequence.queries * V.group, tile * V.block_m
-    if first < 0 or first >= count:
+    num_rows = sequence.queries * V.group
+    first = tile * V.block_m
+    if first < 0 or first >= num_rows:
         return
-    reach = reach_of(sequence, first, tl.minimum(first + V.block_m, count), mask, V)
-    rows = rows_of(sequence, kv_head, first, count, V.block_m, V)
+    key_range = key_range_of(sequence, first, tl.minimum(first + V.block_m, num_rows), mask, V)
+    rows = rows_of(sequence, kv_head, first, num_rows, V.block_m, V)
 
     queries = aligned(q, V.q_aligned)
     grads = aligned(grad_out, V.q_aligned)
@@ -123,11 +132,11 @@ def hydra_query_gradients(
         sequence=sequence,
         kv_head=kv_head,
         rows=rows,
-        reach=reach,
+        key_range=key_range,
         mask=mask,
-        turns=Turns(first=0, stop=tl.cdiv(reach.slots, V.edge_n), step=1),
+        turns=Turns(first=0, stop=tl.cdiv(key_range.slots, V.edge_n), step=1),
     )
-    total = sweep_keys(accumulate, tl.zeros((V.block_m, V.qk.tile), tl.float32), operands, sweep, V)
+    sums = sweep_keys(accumulate, tl.zeros((V.block_m, V.qk.tile), tl.float32), operands, sweep, V)
     target = row_pointers(grad_q, place, V.qk)
-    scaled = total * (scoring.prescale * scoring.score_scale)
+    scaled = sums * (scoring.prescale * scoring.score_scale)
     tl.store(target, narrow(scaled, grad_q.dtype.element_ty), inside(rows.live, V.qk))

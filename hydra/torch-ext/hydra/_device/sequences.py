@@ -29,14 +29,16 @@ class Batch(NamedTuple):
 
 
 class Sequence(NamedTuple):
-    row: tl.tensor  # of the batch
-    outer: tl.tensor  # along q's batch dim, which a packed q lacks
+    """Where one sequence's queries and keys lie in their tensors."""
+
+    row: tl.tensor  # Its row of the batch.
+    outer: tl.tensor  # Its index along q's batch dim, which is 0 for a packed q.
     first_query: tl.tensor
     queries: tl.tensor
-    cache_row: tl.tensor  # of k, or of the table
+    cache_row: tl.tensor  # Its row of k, or of the block table.
     first_key: tl.tensor
-    length: tl.tensor
-    origin: tl.tensor  # the first query's position among the keys
+    length: tl.tensor  # The number of keys.
+    origin: tl.tensor  # The first query's position among the keys.
 
 
 class Lost(NamedTuple):
@@ -48,37 +50,44 @@ class Lost(NamedTuple):
 
 
 @triton.jit
-def spoiler(lost: Lost, row: tl.tensor, query: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """NaN for such a query, and 0 for the others. Added to a sum of weights, it reaches the output and the lse."""
+def nan_if_lost(lost: Lost, row: tl.tensor, query: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Return NaN for a lost query, and otherwise 0. Added to its `row_sum`, that reaches the output and the lse."""
     flag = tl.load(lost.flags + row.to(tl.int64) * lost.stride_batch + query.to(tl.int64) * lost.stride_token, live, 0)
     return tl.where(flag != 0, float("nan"), 0.0)
 
 
 @triton.jit
 def read(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Load an integer of any width, and clamp it to an int32 from `low` to `high`."""
     return tl.minimum(tl.maximum(tl.load(pointer).to(tl.int64), low), high).to(tl.int32)
 
 
 @triton.jit
 def cached_keys(batch: Batch, row: tl.tensor) -> tl.tensor:
-    """Before this call's new ones, and with the left padding."""
+    """Return a row's length before this call's new keys, with its left padding."""
     return read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, 0, batch.keys)
 
 
 @triton.jit
 def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
-    """`row` may be a vector."""
+    """Return the sequence of a batch row. `row` may be a vector."""
     zero = row * 0
-    outer, first_query, queries = row, zero, zero + batch.tokens
-    cache_row, first_key, end = row, zero, zero + batch.keys
+    outer = row
+    first_query = zero
+    queries = zero + batch.tokens
+    cache_row = row
+    first_key = zero
+    end = zero + batch.keys
     if batch.cu_seqlens_q is not None:
-        outer, first_query = zero, read(batch.cu_seqlens_q + row, 0, batch.tokens)
+        outer = zero
+        first_query = read(batch.cu_seqlens_q + row, 0, batch.tokens)
         queries = read(batch.cu_seqlens_q + row + 1, first_query, batch.tokens) - first_query
-        if V.page_size:
+        if V.page_size:  # The keys lie in pages, so their starts only give their number.
             end = read(batch.cu_seqlens_k + row + 1, 0, 2**31 - 1) - read(batch.cu_seqlens_k + row, 0, 2**31 - 1)
             end = tl.minimum(end, batch.keys)
         else:
-            cache_row, first_key = zero, read(batch.cu_seqlens_k + row, 0, batch.keys)
+            cache_row = zero
+            first_key = read(batch.cu_seqlens_k + row, 0, batch.keys)
             end = read(batch.cu_seqlens_k + row + 1, first_key, batch.keys)
     if batch.kv_lengths is not None:
         end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
@@ -90,12 +99,21 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     if batch.cache_batch_idx is not None:
         cache_row = read(batch.cache_batch_idx + row, -1, batch.cache_batch)
         length = tl.where((cache_row >= 0) & (cache_row < batch.cache_batch), length, 0)
-    return Sequence(row, outer, first_query, queries, cache_row, first_key, length, end - first_key - queries)
+    return Sequence(
+        row=row,
+        outer=outer,
+        first_query=first_query,
+        queries=queries,
+        cache_row=cache_row,
+        first_key=first_key,
+        length=length,
+        origin=end - first_key - queries,
+    )
 
 
 @triton.jit
 def entry_at(batch: Batch, cache_row: tl.tensor, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Of the table, or -1 where it is not wanted."""
+    """Return entries of the block table, or -1 where they are not wanted."""
     return tl.load(batch.block_table + cache_row.to(tl.int64) * batch.table_stride + column, wanted, -1)
 
 
@@ -105,16 +123,19 @@ def is_page(batch: Batch, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def packed_tile(starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, tile: tl.tensor, PER_TOKEN: tl.constexpr,
-                BLOCK: tl.constexpr) -> tl.tuple:  # fmt: skip
-    """The sequence of a packed batch that owns a tile, and the tile's number within it.
+def packed_tile(
+    starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, tile: tl.tensor, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Return the sequence of a packed batch that owns a tile, and the tile's number within it.
 
     Sequence `i` has the tiles from `starts[i] * PER_TOKEN // BLOCK + i` on, which leaves each room for a partial one.
     The starts never fall: see `packing`.
     """
-    low, high = tile * 0, size
+    low = tile * 0
+    high = size
     while high - low > 1:
         middle = (low + high) // 2
         begun = read(starts + middle, 0, tokens) * PER_TOKEN // BLOCK + middle <= tile
-        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
+        low = tl.where(begun, middle, low)
+        high = tl.where(begun, high, middle)
     return low, tile - read(starts + low, 0, tokens) * PER_TOKEN // BLOCK - low

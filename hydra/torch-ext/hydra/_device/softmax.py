@@ -1,11 +1,11 @@
 """The online softmax.
 
-A row's state is `(acc, top, total)`: its weighted sum of values, its largest score, and its sum of weights. A weight is
-`exp((score - top) * unit)`. Subtracting before scaling keeps the largest weight exactly 1, however large the scores.
+A key's weight is `exp((score - row_max) * score_scale)`. Subtracting before scaling keeps the largest weight exactly 1,
+however large the scores.
 
 For the backward pass, a row keeps its *stats*, `(base, shift)`: its final weights are
-`exp2((score - base) * unit * LOG2E + shift)`. Mostly `base` is 0 and `shift` is the lse, negated and in base 2. But one
-fp32 number cannot hold both a huge score and the log of a sum, so the `base` of such a row is its largest score.
+`exp2((score - base) * score_scale * LOG2E + shift)`. Mostly `base` is 0 and `shift` is the lse, negated and in base 2.
+But one fp32 number cannot hold both a huge score and the log of a sum, so such a row's `base` is its largest score.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,17 @@ from .scores import Positions, Scoring, products_of, score
 from .tiles import Source, Tile, fetch
 
 
+class SoftmaxState(NamedTuple):
+    """Each row's attention over the keys so far, in fp32."""
+
+    acc: tl.tensor  # The weighted sum of values.
+    row_max: tl.tensor  # The largest score.
+    row_sum: tl.tensor  # The sum of weights.
+
+
 class Results(NamedTuple):
+    """The tensors that the forward pass writes, and what it needs to finish a row. Those not wanted are None."""
+
     out: tl.tensor
     lse: tl.tensor
     stats: tl.tensor
@@ -31,6 +41,8 @@ class Results(NamedTuple):
 
 
 class Operands(NamedTuple):
+    """The block's rows, and the tensors that they sweep over."""
+
     q: tl.tensor
     k: Source
     v: Source
@@ -38,66 +50,76 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), NEG_INF, tl.float32), tl.zeros((ROWS,), tl.float32)
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> SoftmaxState:
+    return SoftmaxState(
+        acc=tl.zeros((ROWS, WIDTH), tl.float32),
+        row_max=tl.full((ROWS,), NEG_INF, tl.float32),
+        row_sum=tl.zeros((ROWS,), tl.float32),
+    )
 
 
 @triton.jit
-def absorb(
-    state: tl.tuple, operands: Operands, keys: Tile, positions: Positions, WHOLE: tl.constexpr, V: tl.constexpr
-) -> tl.tuple:
-    acc, top, total = state
+def attend_tile(
+    state: SoftmaxState, operands: Operands, keys: Tile, positions: Positions, WHOLE: tl.constexpr, V: tl.constexpr
+) -> SoftmaxState:
+    """Return the state after one more tile of keys."""
+    acc, row_max, row_sum = state
     score_scale = operands.scoring.score_scale
     k = fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V)
     scores = score(products_of(operands.q, k, V), operands.scoring, positions, True, V)
     v = fetch(operands.v, keys, operands.q.dtype, WHOLE, V.v, V)
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    base = finite_or_zero(new_top)
-    decay = tl.exp2((top - base) * (score_scale * LOG2E))
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    base = finite_or_zero(new_max)
+    rescale = tl.exp2((row_max - base) * (score_scale * LOG2E))
     weights = tl.exp2((scores - base[:, None]) * (score_scale * LOG2E))
-    total = total * decay + tl.sum(weights, 1)
-    return dot(narrow(weights, v.dtype), v, acc * decay[:, None], V.precision), new_top, total
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    acc = dot(narrow(weights, v.dtype), v, acc * rescale[:, None], V.precision)
+    return SoftmaxState(acc, new_max, row_sum)
 
 
 @triton.jit
-def normalise(top: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
-    """What makes a row's sum its output, and its lse. `top` is scaled here, and `sink` is a logit or None."""
+def normalise(row_max: tl.tensor, row_sum: tl.tensor, sink_logit: tl.tensor) -> tl.tuple:
+    """Return the factor that turns a row's `acc` into its output, and its lse.
+
+    Here `row_max` is a logit, so it includes `score_scale`. `sink_logit` may be None.
+    """
     kept = 1.0
-    if sink is not None:
-        sink_leads = sink > top
-        ratio = tl.exp(tl.where(sink_leads, top - sink, sink - finite_or_zero(top)))
+    if sink_logit is not None:
+        # The sink is one more key, without a value. If it is the largest, the others are rescaled by `kept`.
+        sink_leads = sink_logit > row_max
+        ratio = tl.exp(tl.where(sink_leads, row_max - sink_logit, sink_logit - finite_or_zero(row_max)))
         kept = tl.where(sink_leads, ratio, 1.0)
-        total = total * kept + tl.where(sink_leads, 1.0, ratio)
-        top = tl.where(sink_leads, sink, top)
-    empty = total == 0
-    total = tl.where(empty, 1.0, total)
-    return kept / total, tl.where(empty, NEG_INF, top + tl.log(total))
+        row_sum = row_sum * kept + tl.where(sink_leads, 1.0, ratio)
+        row_max = tl.where(sink_leads, sink_logit, row_max)
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    return kept / row_sum, tl.where(empty, NEG_INF, row_max + tl.log(row_sum))
 
 
 @triton.jit
 def write_summaries(
-    results: Results, index: tl.tensor, live: tl.tensor, top: tl.tensor, factor: tl.tensor, lse: tl.tensor
+    results: Results, index: tl.tensor, live: tl.tensor, row_max: tl.tensor, factor: tl.tensor, lse: tl.tensor
 ) -> None:
-    """The rows' lse and their stats, where the call wants them. `factor` is the final weight of a score of `top`."""
+    """Write the rows' lse and stats, if the call wants them. `factor` is the final weight of the largest score."""
     if results.lse is not None:
         tl.store(results.lse + index, lse, live)
     if results.stats is not None:
-        huge = (tl.abs(top * (results.score_scale * LOG2E)) >= HUGE) & (top != NEG_INF)
+        huge = (tl.abs(row_max * (results.score_scale * LOG2E)) >= HUGE) & (row_max != NEG_INF)
         shift = tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2E)
-        tl.store(results.stats + 2 * index, tl.where(huge, top, 0.0), live)
+        tl.store(results.stats + 2 * index, tl.where(huge, row_max, 0.0), live)
         tl.store(results.stats + 2 * index + 1, tl.where(huge, tl.log2(factor), shift), live)
 
 
 @triton.jit
-def finish(state: tl.tuple, results: Results, rows: Rows, V: tl.constexpr) -> None:
+def finish(state: SoftmaxState, results: Results, rows: Rows, V: tl.constexpr) -> None:
     """Write the output, the lse and the stats."""
-    acc, top, total = state
-    sink = None
+    acc, row_max, row_sum = state
+    sink_logit = None
     if results.sink_logits is not None:
-        sink = tl.load(results.sink_logits + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
-    factor, lse = normalise(top * results.score_scale, total, sink)
+        sink_logit = tl.load(results.sink_logits + rows.head * results.sinks_stride, rows.live, 0.0).to(tl.float32)
+    factor, lse = normalise(row_max * results.score_scale, row_sum, sink_logit)
     value = narrow(acc * factor[:, None], results.out.dtype.element_ty)
     place = result_index(rows.outer, rows.head, rows.token, results.shape, V)
     tl.store(row_pointers(results.out, place, V.v), value, inside(rows.live, V.v))
     index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
-    write_summaries(results, index, rows.live, top, factor, lse)
+    write_summaries(results, index, rows.live, row_max, factor, lse)

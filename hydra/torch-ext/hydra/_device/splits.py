@@ -1,7 +1,7 @@
 """Handing states from the blocks that split a row's keys to the block that merges them.
 
-The scratch holds fp32 `acc[cells, head_dim]`, then `top[cells]` and `total[cells]`. The last two stay apart because
-their sum, the lse, is too coarse to weigh splits by when scores are large.
+A *cell* holds the state of one row over one split. The scratch has fp32 `acc[cells, head_dim]`, then `row_max[cells]`
+and `row_sum[cells]`. The last two stay apart because the lse is too coarse to weigh splits by when scores are large.
 """
 
 from typing import NamedTuple
@@ -14,69 +14,77 @@ from .._common.device.ptx import follow_previous_kernel
 from .geometry import Rows, rows_of
 from .memory import inside
 from .sequences import Sequence
-from .softmax import Results, empty_state, finish
+from .softmax import Results, SoftmaxState, empty_state, finish
 
 
 class Scratch(NamedTuple):
-    """The part that belongs to one sequence and KV head."""
+    """Where the cells of one sequence and KV head lie. See `cell_of`."""
 
     partials: tl.tensor
-    cells: tl.tensor
+    cells: tl.tensor  # The number of cells in all of `partials`.
     first: tl.tensor
     per_row: tl.tensor
     per_split: tl.tensor
-    shift: tl.tensor  # of split 0
+    first_split_offset: tl.tensor  # Split 0 lies this far from `first`.
     splits: tl.tensor
 
 
 @triton.jit
 def cell_of(scratch: Scratch, row: tl.tensor, split: tl.tensor) -> tl.tensor:
-    return scratch.first + row * scratch.per_row + tl.where(split == 0, scratch.shift, split * scratch.per_split)
+    row_start = scratch.first + row * scratch.per_row
+    return row_start + tl.where(split == 0, scratch.first_split_offset, split * scratch.per_split)
 
 
 @triton.jit
-def save_split(state: tl.tuple, scratch: Scratch, split: tl.tensor, rows: Rows, V: tl.constexpr) -> None:
-    acc, top, total = state
+def save_split(state: SoftmaxState, scratch: Scratch, split: tl.tensor, rows: Rows, V: tl.constexpr) -> None:
+    acc, row_max, row_sum = state
     cell = cell_of(scratch, rows.number, split)
     tl.store(scratch.partials + cell[:, None] * V.v.size + tl.arange(0, V.v.tile), acc, inside(rows.live, V.v))
-    tl.store(scratch.partials + scratch.cells * V.v.size + cell, top, rows.live)
-    tl.store(scratch.partials + scratch.cells * (V.v.size + 1) + cell, total, rows.live)
+    tl.store(scratch.partials + scratch.cells * V.v.size + cell, row_max, rows.live)
+    tl.store(scratch.partials + scratch.cells * (V.v.size + 1) + cell, row_sum, rows.live)
 
 
 @triton.jit
 def merge_if_last(
-    counter: tl.tensor, scratch: Scratch, results: Results, sequence: Sequence, kv_head: tl.tensor, count: tl.tensor,
+    counter: tl.tensor,
+    scratch: Scratch,
+    results: Results,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    num_rows: tl.tensor,
     V: tl.constexpr,
-) -> None:  # fmt: skip
-    """Publish this block's stores. The block that counts last sees everyone's, and merges the `count` rows."""
+) -> None:
+    """Publish this block's stores. The block that counts last sees everyone's, and merges the rows."""
     tl.debug_barrier()
     if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == scratch.splits - 1:
-        tl.store(counter, 0)  # as the next launch expects it
+        tl.store(counter, 0)  # The next launch expects to find 0.
         for first in tl.range(0, V.merge_rounds * V.merge_rows, V.merge_rows, num_stages=1):
-            merge_splits(scratch, results, rows_of(sequence, kv_head, first, count, V.merge_rows, V), V)
+            merge_splits(scratch, results, rows_of(sequence, kv_head, first, num_rows, V.merge_rows, V), V)
 
 
 @triton.jit
 def merge_splits(scratch: Scratch, results: Results, rows: Rows, V: tl.constexpr) -> None:
-    """Always in the order of the splits, so that the bits do not depend on timing."""
-    partials, column = scratch.partials, tl.arange(0, V.v.tile)
-    acc, top, total = empty_state(V.merge_rows, V.v.tile)
+    """Merge the rows' splits and write their results. The order is fixed, so the bits do not depend on timing."""
+    partials = scratch.partials
+    column = tl.arange(0, V.v.tile)
+    acc, row_max, row_sum = empty_state(V.merge_rows, V.v.tile)
     for first in tl.range(0, scratch.splits, V.merge_splits, num_stages=1):
         split = first + tl.arange(0, V.merge_splits)
-        cell, saved = cell_of(scratch, rows.number[:, None], split), rows.live[:, None] & (split < scratch.splits)
-        # ".cg" reads past the L1, which other blocks' stores do not update.
+        cell = cell_of(scratch, rows.number[:, None], split)
+        saved = rows.live[:, None] & (split < scratch.splits)
         wanted = saved[:, :, None] & (column < V.v.size)
+        # ".cg" reads past the L1, which other blocks' stores do not update.
         accs = tl.load(partials + cell[:, :, None] * V.v.size + column, wanted, 0.0, cache_modifier=".cg")
-        tops = tl.load(partials + scratch.cells * V.v.size + cell, saved, NEG_INF, cache_modifier=".cg")
-        totals = tl.load(partials + scratch.cells * (V.v.size + 1) + cell, saved, 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(tops, 1))
-        base = finite_or_zero(new_top)
-        decay = tl.exp2((top - base) * (results.score_scale * LOG2E))
-        weights = tl.exp2((tops - base[:, None]) * (results.score_scale * LOG2E))
-        acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 1)
-        total = total * decay + tl.sum(totals * weights, 1)
-        top = new_top
-    finish((acc, top, total), results, rows, V)
+        maxes = tl.load(partials + scratch.cells * V.v.size + cell, saved, NEG_INF, cache_modifier=".cg")
+        sums = tl.load(partials + scratch.cells * (V.v.size + 1) + cell, saved, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(maxes, 1))
+        base = finite_or_zero(new_max)
+        rescale = tl.exp2((row_max - base) * (results.score_scale * LOG2E))
+        weights = tl.exp2((maxes - base[:, None]) * (results.score_scale * LOG2E))
+        acc = acc * rescale[:, None] + tl.sum(accs * weights[:, :, None], 1)
+        row_sum = row_sum * rescale + tl.sum(sums * weights, 1)
+        row_max = new_max
+    finish(SoftmaxState(acc, row_max, row_sum), results, rows, V)
 
 
 @triton.jit
@@ -88,12 +96,21 @@ def hydra_merge_splits(
     splits: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """The merge as a kernel of its own, for states that are too many for one block."""
+    """Merge in a kernel of its own, when the states are too many for one block. A block takes `V.merge_rows` rows."""
     follow_previous_kernel(V)
-    count = results.shape.tokens * V.group
-    blocks = tl.cdiv(count, V.merge_rows)
-    stream, number = tl.program_id(0) // blocks, tl.program_id(0) % blocks * V.merge_rows + tl.arange(0, V.merge_rows)
+    num_rows = results.shape.tokens * V.group
+    blocks = tl.cdiv(num_rows, V.merge_rows)
+    stream = tl.program_id(0) // blocks
+    number = tl.program_id(0) % blocks * V.merge_rows + tl.arange(0, V.merge_rows)
     head = stream % kv_heads * V.group + number % V.group
-    rows = Rows(number, stream // kv_heads, head, number // V.group, number < count)
-    scratch = Scratch(partials, size * kv_heads * count * splits, stream * count * splits, splits, 1, 0, splits)
+    rows = Rows(number=number, outer=stream // kv_heads, head=head, token=number // V.group, live=number < num_rows)
+    scratch = Scratch(
+        partials=partials,
+        cells=size * kv_heads * num_rows * splits,
+        first=stream * num_rows * splits,
+        per_row=splits,
+        per_split=1,
+        first_split_offset=0,
+        splits=splits,
+    )
     merge_splits(scratch, results, rows, V)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .geometry import Mask, Reach, Rows, key_at, query_sight, whole_tiles
+from .geometry import KeyRange, Mask, Rows, key_at, visible_keys, whole_tiles
 from .scores import Positions
 from .sequences import Batch, Sequence, entry_at, is_page
 from .tiles import Tile
@@ -31,7 +31,7 @@ class Sweep(NamedTuple):
     sequence: Sequence
     kv_head: tl.tensor
     rows: Rows
-    reach: Reach
+    key_range: KeyRange
     mask: Mask
     turns: Turns
 
@@ -47,22 +47,22 @@ def sweep_keys(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
 
 @triton.jit
 def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
-    """The keys lie one after the other. Splits take tiles in turn, so memory is read almost in order."""
+    """Visit keys that lie one after the other. Splits take tiles in turn, so memory is read almost in order."""
     tl.static_assert(V.block_n % V.edge_n == 0, "a whole tile must span a number of edge tiles")
     sequence = sweep.sequence
-    reach = sweep.reach
+    key_range = sweep.key_range
     turns = sweep.turns
-    start, stop = query_sight(sequence, sweep.rows.number // V.group, sweep.mask)
+    start, stop = visible_keys(sequence, sweep.rows.number // V.group, sweep.mask)
     offset = tl.arange(0, V.edge_n)
 
     # Whole tiles are those that every row sees in full.
     before = 0
     skipped = 0
     if V.skip_masks:
-        before, whole = whole_tiles(reach.all_start, reach.all_stop, V.edge_n, V.block_n)
+        before, whole = whole_tiles(key_range.all_start, key_range.all_stop, V.edge_n, V.block_n)
         skipped = whole * (V.block_n // V.edge_n)
         for index in range(turns.step - 1 - turns.first, whole, turns.step):
-            first = sequence.first_key + reach.gap + before * V.edge_n + index * V.block_n
+            first = sequence.first_key + key_range.gap + before * V.edge_n + index * V.block_n
             keys = Tile(
                 outer=sequence.cache_row,
                 head=sweep.kv_head,
@@ -78,12 +78,12 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
     # Edge tiles lie on either side of those.
     for edge in tl.range(turns.first, turns.stop - skipped, turns.step, num_stages=V.edge_stages):
         slot = tl.where(edge < before, edge, edge + skipped) * V.edge_n
-        key = key_at(slot + offset, reach, sweep.mask, V)
-        wanted = offset < reach.slots - slot
+        key = key_at(slot + offset, key_range, sweep.mask, V)
+        wanted = offset < key_range.slots - slot
         if V.has_sink_tokens:
             tile = Tile(sequence.cache_row, sweep.kv_head, first=sequence.first_key, offset=key, present=wanted)
         else:
-            first_token = sequence.first_key + reach.gap + slot
+            first_token = sequence.first_key + key_range.gap + slot
             tile = Tile(sequence.cache_row, sweep.kv_head, first=first_token, offset=offset, present=wanted)
         positions = positions_of(sweep, key, visible(key, wanted, start, stop, sweep.mask, V), V)
         state = VISIT(state, operands, tile, positions, False, V)
@@ -92,19 +92,21 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
 
 @triton.jit
 def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
-    """The keys lie in pages. Tiles start at multiples of their size, so each thread needs few, at constant offsets."""
+    """Visit keys in pages. Tiles start at multiples of their size, so a thread needs few pages, at fixed offsets."""
     tl.static_assert(V.page_size & (V.page_size - 1) == 0, "the page size must be a power of two")
     tl.static_assert(not V.has_sink_tokens, "pages cannot skip the gap after the sink tokens")
-    reach = sweep.reach
+    key_range = sweep.key_range
     turns = sweep.turns
-    start, stop = query_sight(sweep.sequence, sweep.rows.number // V.group, sweep.mask)
+    start, stop = visible_keys(sweep.sequence, sweep.rows.number // V.group, sweep.mask)
     offset = tl.arange(0, V.edge_n)
-    first_tile = (sweep.sequence.first_key + reach.gap) // V.edge_n
+    first_tile = (sweep.sequence.first_key + key_range.gap) // V.edge_n
     pages = pages_of(sweep, first_tile + turns.first, V)
     for turn in tl.range(turns.first, turns.stop, turns.step, num_stages=V.edge_stages):
         slot = turn * V.edge_n
         token = (first_tile + turn) * V.edge_n
-        present = is_page(sweep.batch, pages) & (offset >= reach.unwanted - slot) & (offset < reach.slots - slot)
+        present = (
+            is_page(sweep.batch, pages) & (offset >= key_range.unwanted - slot) & (offset < key_range.slots - slot)
+        )
         tile = Tile(
             outer=pages,
             head=sweep.kv_head,
@@ -114,7 +116,7 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
         )
         # The table is read one tile early. Triton would otherwise spend half of its pipeline on it.
         pages = pages_of(sweep, first_tile + turn + turns.step, V)
-        key = reach.gap + slot + offset
+        key = key_range.gap + slot + offset
         positions = positions_of(sweep, key, visible(key, present, start, stop, sweep.mask, V), V)
         state = VISIT(state, operands, tile, positions, False, V)
     return state
@@ -126,7 +128,9 @@ def pages_of(sweep: Sweep, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
     column = tile * V.edge_n // V.page_size
     if V.page_size < V.edge_n:
         column += tl.arange(0, V.edge_n) // V.page_size
-    stop = tl.where(sweep.reach.slots > 0, sweep.sequence.first_key + sweep.reach.gap + sweep.reach.slots, 0)
+    stop = tl.where(
+        sweep.key_range.slots > 0, sweep.sequence.first_key + sweep.key_range.gap + sweep.key_range.slots, 0
+    )
     return entry_at(sweep.batch, sweep.sequence.cache_row, column, column * V.page_size < stop)
 
 

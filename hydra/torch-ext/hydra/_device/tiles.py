@@ -32,6 +32,7 @@ def fetch(
 ) -> tl.tensor:
     """Load a tile as `DTYPE`. It is `WHOLE` if it has `V.block_n` tokens in a row, and all are present."""
     if WHOLE and V.tma:
+        tl.static_assert(V.page_size == 0, "a tensor map cannot follow pages")
         loaded = source.desc.load([tile.outer, tile.head, tile.first, 0]).reshape(V.block_n, DIM.tile)
     else:
         x = source.view

@@ -41,6 +41,7 @@ def merge_states(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
+    """Merge a tile of rows and columns, weighing each state by its lse. If `FLAT`, only the inner stride is used."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tl.program_id(1).to(tl.int64) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
     if FLAT:  # This spares three divisions of 64 bits.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-# Starts that a block reads at a time, and elements that it writes at a time.
+# A block reads `SCAN` starts at a time, and writes `CHUNK` elements at a time.
 SCAN = tl.constexpr(256)
 CHUNK = tl.constexpr(4096)
 
@@ -26,14 +26,14 @@ class Blank(NamedTuple):
 
 @triton.jit
 def start_at(starts: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Past the end, the last start repeats."""
+    """Return starts, clamped to int32. Past the end, the last one repeats."""
     start = tl.load(starts + tl.minimum(index, count - 1)).to(tl.int64)
     return tl.minimum(tl.maximum(start, 0), 2**31 - 1).to(tl.int32)
 
 
 @triton.jit
 def survey(starts: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """The index of the last start before the first fall, and whether any rises after that."""
+    """Return the index of the last start before the first fall, and whether any start rises after that."""
     peak = count - 1
     last_rise = -1
     for first in tl.range(0, count, SCAN, num_stages=1):
@@ -46,7 +46,7 @@ def survey(starts: tl.tensor, count: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def put_in_order(cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor, ordered: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Writes `count` starts for the queries and as many for the keys. Returns whether sequences overlap."""
+    """Write `count` starts for the queries and as many for the keys. Return whether sequences overlap."""
     q_peak, q_overlap = survey(cu_seqlens_q, count)
     k_peak, k_overlap = survey(cu_seqlens_k, count)
     overlap = q_overlap | k_overlap
@@ -82,6 +82,7 @@ def begin_packed_batch(
     blanks: tl.tuple,
     V: tl.constexpr,
 ) -> None:
+    """Write the starts in order, and fill each of `blanks`."""
     overlap = put_in_order(cu_seqlens_q, cu_seqlens_k, ordered, count)
     for index in tl.static_range(len(blanks)):
         fill(blanks[index], overlap)

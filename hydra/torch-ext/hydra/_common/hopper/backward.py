@@ -4,6 +4,9 @@
 The keys' and values' gradients stay in registers. For the queries', the consumers pool their scores' gradients in
 shared memory, each multiplies them by half of the keys' dims, and the copy engine adds the result to fp32 sums in any
 order. That product trails by one tile, so neither consumer waits for the other. The rest is the `Geometry`'s.
+
+Both sides count the work items that they have `taken`, which is the turn of `k` and `v`, and the tiles of queries,
+which is the `turn` of the other rings. A name that starts with `coming` holds products that must be waited for.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..device.numerics import LOG2E
 from ..device.ptx import follow_previous_kernel
 from .rings import (
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
     CONSUMERS,
+    PRODUCER_REGISTERS,
+    PRODUCER_WARPS,
     ROWS,
     TILE,
     Queue,
@@ -79,17 +86,35 @@ class Maps(NamedTuple):
 
 
 class Rings(NamedTuple):
+    """The block's shared memory. The slots of `grad_out`, and `bases` to `offsets`, are claimed with those of `q`."""
+
     tickets: Ring
     k: Ring
     v: Ring
     q: Ring
-    grad_out: Ring  # Its slots are claimed and released with those of `q`.
-    grad_scores: Ring
-    bases: gl.shared_memory_descriptor  # So are these four. The first two are each query's stats.
-    shifts: gl.shared_memory_descriptor
-    any_base: gl.shared_memory_descriptor  # whether one of the bases is not 0
-    offsets: gl.shared_memory_descriptor  # each query's `delta`, negated
-    staged: gl.shared_memory_descriptor  # each consumer's part of the queries' gradients
+    grad_out: Ring
+    grad_scores: Ring  # Both consumers write their half of a slot, and both read all of it.
+    bases: gl.shared_memory_descriptor  # Each query's `base`.
+    shifts: gl.shared_memory_descriptor  # Each query's `shift`.
+    any_base: gl.shared_memory_descriptor  # Whether one of a tile's bases is not 0.
+    offsets: gl.shared_memory_descriptor  # Each query's `delta`, negated.
+    staged: gl.shared_memory_descriptor  # Each consumer's part of the queries' gradients, on its way to the sums.
+
+
+class Gradients(NamedTuple):
+    """A consumer's sums for its keys and values."""
+
+    k: gl.tensor
+    v: gl.tensor
+
+
+class Coming(NamedTuple):
+    """A tile's two running products, and their left factors, whose registers must stay untouched until they end."""
+
+    grad_k: gl.tensor
+    grad_v: gl.tensor
+    weights: gl.tensor
+    grad_scores: gl.tensor
 
 
 @gluon.jit
@@ -100,17 +125,17 @@ def backward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V:
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pooled = gl.allocate_shared_memory(maps.q.dtype, [2, TILE, ROWS], gl.NVMMASharedLayout(128, 16))
     rings = Rings(
-        ticket_ring(),
-        ring_of(tiles_for(maps.k, 1), 1, CONSUMERS),
-        ring_of(tiles_for(maps.v, 1), 1, CONSUMERS),
-        ring_of(tiles_for(maps.q, V.stages), 1, CONSUMERS),
-        ring_of(tiles_for(maps.grad_out, V.stages), 1, CONSUMERS),
-        ring_of(pooled, CONSUMERS, CONSUMERS),
-        gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [V.stages, 1], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        tiles_for(maps.sums, CONSUMERS),
+        tickets=ticket_ring(),
+        k=ring_of(tiles_for(maps.k, 1), WRITERS=1, READERS=CONSUMERS),
+        v=ring_of(tiles_for(maps.v, 1), WRITERS=1, READERS=CONSUMERS),
+        q=ring_of(tiles_for(maps.q, V.stages), WRITERS=1, READERS=CONSUMERS),
+        grad_out=ring_of(tiles_for(maps.grad_out, V.stages), WRITERS=1, READERS=CONSUMERS),
+        grad_scores=ring_of(pooled, WRITERS=CONSUMERS, READERS=CONSUMERS),
+        bases=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
+        shifts=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
+        any_base=gl.allocate_shared_memory(gl.int32, [V.stages, 1], PLAIN),
+        offsets=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
+        staged=tiles_for(maps.sums, CONSUMERS),
     )
     fence_async_shared()
     follow_previous_kernel(V)
@@ -120,16 +145,20 @@ def backward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V:
             (consume, (GEOMETRY, job, maps.sums, rings, 1, V)),
             (produce, (GEOMETRY, job, maps, queue, rings, V)),
         ],
-        [4, 1],
-        [232, 40],
+        # The first consumer runs on the kernel's own warps, so these lists leave it out.
+        [CONSUMER_WARPS, PRODUCER_WARPS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
     close((rings.tickets, rings.k, rings.v, rings.q, rings.grad_out, rings.grad_scores))
 
 
 @gluon.jit
 def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rings: Rings, V: gl.constexpr) -> None:
+    """Load each work item's keys and values, and then its tiles of queries with their summaries."""
     WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    item, taken, turn = gl.program_id(0), 0, 0
+    item = gl.program_id(0)
+    taken = 0
+    turn = 0
     while item < queue.items:
         work = GEOMETRY.work_at(job, item, V)
         if work.steps > 0:
@@ -146,10 +175,11 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
                 rings.shifts.index(slot).store(shift)
                 rings.any_base.index(slot).store(any_base)
                 rings.offsets.index(slot).store(-delta)
-                barrier()
+                barrier()  # The copy of q publishes these stores too, so all threads must have made them.
                 fill(rings.q, turn, maps.q, GEOMETRY.q_coords(job, work, cursor, V))
                 fill(rings.grad_out, turn, maps.grad_out, GEOMETRY.grad_out_coords(job, work, cursor, V))
-                cursor, turn = GEOMETRY.next_tile(work, cursor, V), turn + 1
+                cursor = GEOMETRY.next_tile(work, cursor, V)
+                turn += 1
             taken += 1
         item = next_item(queue, item)
     announce(rings.tickets, taken, -1)
@@ -164,40 +194,52 @@ def consume(
     PART: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    taken, turn = 0, 0
+    """Sum the gradients of consumer `PART`'s keys in each work item, and add its dims of the queries' gradients."""
+    taken = 0
+    turn = 0
     item = await_item(rings.tickets, taken)
     while tl.condition(item >= 0, disable_licm=True):  # What it would hoist takes too many registers.
         work = GEOMETRY.work_at(job, item, V)
-        cursor, bounds = GEOMETRY.first_tile(work, V), GEOMETRY.bounds_of(job, work, PART, product_layout(ROWS), V)
+        cursor = GEOMETRY.first_tile(work, V)
+        bounds = GEOMETRY.bounds_of(job, work, PART, product_layout(ROWS), V)
         take(rings.k, taken)
         take(rings.v, taken)
         coming = start_tile(None, GEOMETRY, job, bounds, cursor, rings, turn, PART, V)
-        grads = end_tile(coming, rings, turn, 0)
+        grads = end_tile(coming, rings, turn, PENDING=0)
+        # Each step starts this tile's products, and then the queries' product of the tile before.
         for _ in range(work.steps - 1):
-            previous, cursor, turn = cursor, GEOMETRY.next_tile(work, cursor, V), turn + 1
+            previous = cursor
+            cursor = GEOMETRY.next_tile(work, cursor, V)
+            turn += 1
             coming = start_tile(grads, GEOMETRY, job, bounds, cursor, rings, turn, PART, V)
-            coming_dq = start_queries(rings, turn - 1, PART, V)
-            grads = end_tile(coming, rings, turn, 1)
-            end_queries(coming_dq, GEOMETRY, sums, work, previous, rings, turn - 1, PART, V)
+            coming_grad_q = start_queries(rings, turn - 1, PART, V)
+            grads = end_tile(coming, rings, turn, PENDING=1)
+            end_queries(coming_grad_q, GEOMETRY, sums, work, previous, rings, turn - 1, PART, V)
+        # Only the last tile's product for the queries is left, which needs the keys but not the values.
         tma.store_wait(0)
         release(rings.v, taken)
         end_queries(start_queries(rings, turn, PART, V), GEOMETRY, sums, work, cursor, rings, turn, PART, V)
         release(rings.k, taken)
-        GEOMETRY.store(grads[0], grads[1], job, work, PART, V)
-        taken, turn = taken + 1, turn + 1
+        GEOMETRY.store(grads.k, grads.v, job, work, PART, V)
+        taken += 1
+        turn += 1
         item = await_item(rings.tickets, taken)
     tma.store_wait(0)
 
 
 @gluon.jit
 def held(ring: Ring, turn: gl.tensor, DIM: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Its only slot. Given a plain 0, the compiler keeps each product's descriptors in registers, and spills."""
+    """Return the only slot of a ring.
+
+    Its index, `turn >> 31`, is a 0 that the compiler cannot see. Given a plain 0, it keeps each product's descriptors
+    in registers, and spills.
+    """
     return ring.slots.index(turn >> 31).reshape([TILE, DIM.tile])
 
 
 @gluon.jit
 def start_tile(
-    grads: gl.tuple,
+    grads: Gradients,
     GEOMETRY: gl.constexpr,
     job: gl.tuple,
     bounds: gl.tuple,
@@ -206,17 +248,22 @@ def start_tile(
     turn: gl.tensor,
     PART: gl.constexpr,
     V: gl.constexpr,
-) -> gl.tuple:
-    """Starts adding to the values' and the keys' gradients, and pools the scores'. Keys are the rows here."""
+) -> Coming:
+    """Start adding a tile of queries to `grads`, which is None at first, and pool the scores' gradients.
+
+    The rows of the scores are keys here.
+    """
     SCORES: gl.constexpr = product_layout(ROWS)
     DTYPE: gl.constexpr = rings.q.slots.dtype
     blank = gl.zeros([ROWS, ROWS], gl.float32, SCORES)
-    k, v = held(rings.k, turn, V.qk).slice(PART * ROWS, ROWS), held(rings.v, turn, V.v).slice(PART * ROWS, ROWS)
+    k = held(rings.k, turn, V.qk).slice(PART * ROWS, ROWS)
+    v = held(rings.v, turn, V.v).slice(PART * ROWS, ROWS)
     q = take_tile(rings.q, turn, ROWS, V.qk)
     coming_scores = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
     slot = slot_of(rings.q, turn)
     offset = rings.offsets.index(slot).load(gl.SliceLayout(0, SCORES))
     grad_out = take_tile(rings.grad_out, turn, ROWS, V.v)
+    # This product starts from `-delta`, so it gives `grad_weights - delta` without a subtraction.
     coming_excess = warpgroup_mma(v, grad_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
     any_base = gl.sum(rings.any_base.index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
@@ -228,30 +275,32 @@ def start_tile(
     weights = settle(gl.exp2(scores * (job.score_scale * LOG2E) + shift[None, :]), rings.q, turn)
     grad_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 
-    factors = as_operand(weights, DTYPE, V.v), as_operand(grad_scores, DTYPE, V.qk)
-    LATER: gl.constexpr = grads is not None
-    if not LATER:
-        grads = gl.zeros([ROWS, V.qk.tile], gl.float32, product_layout(V.qk.tile))
-        grads = grads, grads
-    coming_dv = warpgroup_mma(factors[0], grad_out, grads[1], use_acc=LATER, is_async=True)
-    coming_dk = warpgroup_mma(factors[1], q, grads[0], use_acc=LATER, is_async=True)
+    weights_factor = as_operand(weights, DTYPE, V.v)
+    grad_scores_factor = as_operand(grad_scores, DTYPE, V.qk)
+    ACCUMULATE: gl.constexpr = grads is not None
+    if not ACCUMULATE:
+        zeros = gl.zeros([ROWS, V.qk.tile], gl.float32, product_layout(V.qk.tile))
+        grads = Gradients(k=zeros, v=zeros)
+    coming_grad_v = warpgroup_mma(weights_factor, grad_out, grads.v, use_acc=ACCUMULATE, is_async=True)
+    coming_grad_k = warpgroup_mma(grad_scores_factor, q, grads.k, use_acc=ACCUMULATE, is_async=True)
     claim(rings.grad_scores, turn).slice(PART * ROWS, ROWS).store(grad_scores)
     fence_async_shared()
     publish(rings.grad_scores, turn)
-    return coming_dk, coming_dv, factors[0], factors[1]
+    return Coming(grad_k=coming_grad_k, grad_v=coming_grad_v, weights=weights_factor, grad_scores=grad_scores_factor)
 
 
 @gluon.jit
-def end_tile(coming: gl.tuple, rings: Rings, turn: gl.tensor, LATER: gl.constexpr) -> gl.tuple:
-    """`LATER` products were started since."""
-    grad_k, grad_v, _, _ = warpgroup_mma_wait(LATER, deps=coming)
-    tma.store_wait(0)  # The barrier that follows tells all that the staged tile is free.
+def end_tile(coming: Coming, rings: Rings, turn: gl.tensor, PENDING: gl.constexpr) -> Gradients:
+    """Wait for a tile's products, and release its queries. `PENDING` later products may keep running."""
+    grad_k, grad_v, _, _ = warpgroup_mma_wait(PENDING, deps=coming)
+    tma.store_wait(0)  # The barrier in `release` then tells all threads that the staged tile is free.
     release(rings.q, turn)
-    return grad_k, grad_v
+    return Gradients(k=grad_k, v=grad_v)
 
 
 @gluon.jit
 def start_queries(rings: Rings, turn: gl.tensor, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Start the product of a tile's pooled gradients with this consumer's half of the dims of all the keys."""
     half = held(rings.k, turn, V.qk).slice(PART * ROWS, ROWS, dim=1)
     blank = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
     return warpgroup_mma(take(rings.grad_scores, turn).permute((1, 0)), half, blank, use_acc=False, is_async=True)
@@ -269,6 +318,7 @@ def end_queries(
     PART: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
+    """Wait for the product of `start_queries`, and have the copy engine add it to the sums."""
     grad_q = GEOMETRY.own_queries(warpgroup_mma_wait(0, deps=[coming]), work, cursor)
     staged = rings.staged.index(PART)
     staged.reshape([ROWS, ROWS]).store(shuffle_dims(grad_q))
@@ -279,5 +329,8 @@ def end_queries(
 
 @triton.jit
 def shuffle_dims(x: tl.tensor) -> tl.tensor:
-    """Its own inverse. It gives each thread 8 dims in a row, which it can stage without bank conflicts."""
+    """Reorder the dims so that each thread has 8 in a row, which it can stage without bank conflicts.
+
+    The sums stay in that order. The function is its own inverse, so the kernel that reads them calls it again.
+    """
     return x.reshape(x.numel // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(x.shape)

@@ -1,7 +1,15 @@
 # Generated from common/hopper/rings.py by `scripts/run sync`. Edit that file, not this one.
 """How a block's producer warp hands tiles and work to its consumer warpgroups, through shared memory.
 
-A ring's *turn* counts the tiles that have passed through it, and so gives a slot and the phase of its barriers.
+A *ring* is a circular buffer of slots. Each slot has two barriers, `full` and `empty`, and goes through these steps:
+
+    writer:  `claim` waits for `empty`, and then `publish` or `fill` signals `full`.
+    reader:  `take` waits for `full`, and then `release` signals `empty`.
+
+A ring has no head or tail in memory. Each side counts its own *turn*, the number of tiles that have passed through.
+That gives the slot, and the *phase* of its barriers, a bit that flips with each lap.
+
+Work items reach the consumers in the same way, through a ring of *tickets*. A ticket of -1 ends the block.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +20,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-# A work item's rows, the warpgroups that share them, and each one's.
-TILE, CONSUMERS, ROWS = gl.constexpr(128), gl.constexpr(2), gl.constexpr(64)
+# A work item has `TILE` rows, of which each consumer takes `ROWS`: the height of a warpgroup's matrix product.
+TILE = gl.constexpr(128)
+CONSUMERS = gl.constexpr(2)
+ROWS = gl.constexpr(64)
+# The consumers need nearly all of a multiprocessor's registers, so the producer gives up most of its share.
+CONSUMER_WARPS = gl.constexpr(4)
+CONSUMER_REGISTERS = gl.constexpr(232)
+PRODUCER_WARPS = gl.constexpr(1)
+PRODUCER_REGISTERS = gl.constexpr(40)
 
 # Later releases of Triton renamed these two.
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -22,7 +37,7 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 @builtin
 def _async_add(desc: Any, coords: Any, tile: Any, _semantic: Any = None) -> None:
-    """Triton 3.6 has this operation, but no function for it."""
+    """Start adding a tile to global memory. Triton 3.6 has this operation, but no function for it."""
     handles = [_semantic.to_tensor(x).handle for x in coords]
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, handles, tile.handle)
 
@@ -45,17 +60,19 @@ class Queue(NamedTuple):
 
 @gluon.constexpr_function
 def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    """Return the layout of a warpgroup's matrix product."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.constexpr_function
 def row_layout() -> gl.BlockedLayout:
-    """Each thread has 16 bytes of a row, for stores."""
-    return gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    """Return a layout for stores, in which each thread has 16 bytes of a row."""
+    return gl.BlockedLayout(size_per_thread=[1, 8], threads_per_warp=[4, 8], warps_per_cta=[4, 1], order=[1, 0])
 
 
 @gluon.jit
 def ring_of(slots: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    """Make a ring whose slots are full once `WRITERS` have published, and empty once `READERS` have released."""
     COUNT: gl.constexpr = slots.shape[0]
     full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
@@ -86,6 +103,7 @@ def invalidate(barriers: gl.shared_memory_descriptor) -> None:
 
 @gluon.jit
 def tiles_for(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocate shared memory for `COUNT` blocks of a tensor map."""
     return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)
 
 
@@ -101,20 +119,22 @@ def phase_of(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def claim(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    """The slot to write, once its readers are done."""
+    """Wait until a slot's readers are done, and return it for writing."""
+    # This waits for the lap before. A new barrier counts that as complete, so the first lap does not wait.
     mbarrier.wait(ring.empty.index(slot_of(ring, turn)), phase_of(ring, turn) ^ 1)
     return ring.slots.index(slot_of(ring, turn))
 
 
 @gluon.jit
 def publish(ring: Ring, turn: gl.tensor) -> None:
+    """Signal that this writer has stored its part of a slot."""
     barrier()  # One thread arrives for all.
     mbarrier.arrive(ring.full.index(slot_of(ring, turn)))
 
 
 @gluon.jit
 def fill(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple) -> None:
-    """Copy a box into a claimed slot, which publishes it."""
+    """Start copying a block of a tensor map into a claimed slot. The copy publishes the slot when it lands."""
     full = ring.full.index(slot_of(ring, turn))
     mbarrier.expect(full, desc.block_type.nbytes)
     async_load(desc, coords, full, ring.slots.index(slot_of(ring, turn)))
@@ -122,12 +142,14 @@ def fill(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tu
 
 @gluon.jit
 def send(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple) -> None:
+    """Claim a slot and fill it."""
     claim(ring, turn)
     fill(ring, turn, desc, coords)
 
 
 @gluon.jit
 def take(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until a slot is full, and return it for reading."""
     mbarrier.wait(ring.full.index(slot_of(ring, turn)), phase_of(ring, turn))
     return ring.slots.index(slot_of(ring, turn))
 
@@ -139,67 +161,82 @@ def take_tile(ring: Ring, turn: gl.tensor, TOKENS: gl.constexpr, DIM: gl.constex
 
 @gluon.jit
 def settle(x: gl.tensor, ring: Ring, turn: gl.tensor) -> gl.tensor:
-    """Computes `x` before the next wait for a product, which ptxas would put first. The slot is one that was taken."""
-    x = gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, False, 1)
+    """Return `x`, computed before the next wait for a product. Left to itself, ptxas would put that wait first.
+
+    The caller must have taken the slot of this turn, and not yet released it.
+    """
+    x = gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, is_pure=False, pack=1)
     take(ring, turn)  # It passes at once, but nothing is moved across its loop.
     return x
 
 
 @gluon.jit
 def release(ring: Ring, turn: gl.tensor) -> None:
+    """Signal that this reader is done with a slot."""
     barrier()
     mbarrier.arrive(ring.empty.index(slot_of(ring, turn)))
 
 
 @gluon.jit
 def ticket_ring() -> Ring:
-    return ring_of(gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, CONSUMERS)
+    slots = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return ring_of(slots, WRITERS=1, READERS=CONSUMERS)
 
 
 @gluon.jit
 def next_item(queue: Queue, item: gl.tensor) -> gl.tensor:
+    """Return this block's next work item, which may be past the end. Its first is its own number."""
     if queue.counter is not None:
         item = gl.atomic_add(queue.counter, 1, sem="relaxed")
-        if item == queue.items - 1:  # There is one draw for each item.
+        if item == queue.items - 1:  # There is one draw for each item, so this is the last.
             gl.store(queue.counter, 0)
     return item + gl.num_programs(0)
 
 
 @gluon.jit
 def announce(tickets: Ring, turn: gl.tensor, item: gl.tensor) -> None:
+    """Send the consumers a ticket for a work item."""
     claim(tickets, turn).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     publish(tickets, turn)
 
 
 @gluon.jit
 def await_item(tickets: Ring, turn: gl.tensor) -> gl.tensor:
+    """Wait for the next ticket, and return its work item."""
     item = gl.sum(take(tickets, turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
     release(tickets, turn)
     # The shuffle shows ptxas that a warp agrees, so that it keeps what follows from the item in uniform registers.
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [item], gl.int32, False, 1)
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [item], gl.int32, is_pure=False, pack=1
+    )
 
 
 @gluon.jit
 def as_operand(x: gl.tensor, DTYPE: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
-    """The left factor of a product that is a head wide. No value changes threads."""
+    """Return `x` as the left factor of a product with `DIM.tile` columns. No value changes threads."""
     return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, product_layout(DIM.tile), 2), assert_trivial=True)
 
 
 @gluon.jit
 def columns_of(product: gl.tensor) -> gl.tuple:
-    """Their numbers, as a sum of the bits that differ between threads, and of constants, which take no registers."""
+    """Return the numbers of a product's columns, as a part that differs between threads and a constant part.
+
+    Of every 8 columns, a thread has one pair, which bits 1 and 2 select. The other bits take no registers.
+    """
     column = gl.arange(0, product.shape[1], gl.SliceLayout(0, product.type.layout))[None, :]
     return column & 6, column & -7
 
 
 @gluon.jit
 def within(first: gl.tensor, start: gl.tensor, stop: gl.tensor, columns: gl.tuple) -> gl.tensor:
-    """Whether each column, counted from `first`, is in each row's interval."""
-    distance = (columns[0] + (first - start)[:, None]) + columns[1]
+    """Return whether each column, counted from `first`, is in each row's interval."""
+    varying, constant = columns
+    distance = (varying + (first - start)[:, None]) + constant
+    # A negative distance is huge when unsigned, so one comparison checks both ends.
     return distance.to(gl.uint32) < gl.maximum(stop - start, 0).to(gl.uint32)[:, None]
 
 
 @gluon.jit
 def rows_like(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """One value for each row, as a column beside a product."""
+    """Return one value for each row as a column, which broadcasts over a product in `LAYOUT`."""
     return gl.convert_layout(x, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]

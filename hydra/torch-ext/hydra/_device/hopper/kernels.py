@@ -22,6 +22,7 @@ def hydra_hopper_forward(
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
+    gl.static_assert(V.page_size == 0, "a tensor map cannot follow pages")
     GEOMETRY: gl.constexpr = forward.Geometry(
         work_at=queries.work_at,
         first_tile=queries.first_tile,
@@ -48,6 +49,9 @@ def hydra_hopper_backward(
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
+    gl.static_assert(V.page_size == 0, "a tensor map cannot follow pages")
+    gl.static_assert(not V.has_softcap, "the pipeline does not apply a soft cap's derivative")
+    gl.static_assert(V.group % V.members == 0, "teams must divide a group evenly")
     GEOMETRY: gl.constexpr = backward.Geometry(
         work_at=keys.work_at,
         first_tile=keys.first_tile,
@@ -102,9 +106,9 @@ def hydra_end_backward(sums: tl.tensor, grad_q: tl.tensor, rows: tl.tensor, scal
     follow_previous_kernel(V)
     index = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
     dim = tl.arange(0, V.qk.tile)
-    total = tl.load(sums + index[:, None] * V.qk.tile + dim, (index < rows)[:, None])
+    tile = tl.load(sums + index[:, None] * V.qk.tile + dim, (index < rows)[:, None])
     tl.store(
         grad_q + index[:, None] * V.qk.size + dim,
-        (backward.shuffle_dims(total) * scale).to(grad_q.dtype.element_ty),
+        (backward.shuffle_dims(tile) * scale).to(grad_q.dtype.element_ty),
         inside(index < rows, V.qk),
     )

@@ -1,6 +1,6 @@
 """The forward pass's geometry. A work item is one head's tile of queries.
 
-Tiles of keys run backwards from the last key that it sees, through the window and then through the pinned keys. The
+Tiles of keys run backwards from the last key that it sees, through the window and then through the sink tokens. The
 tile that reaches past the start of either is *clipped*: see `clipped_coords`.
 """
 
@@ -11,34 +11,45 @@ from triton.experimental.gluon import language as gl
 
 from ..._common.device.numerics import LOG2E, NEG_INF
 from ..._common.hopper.rings import ROWS, TILE, columns_of, within
-from ..geometry import Mask, query_sight, tile_at
+from ..geometry import Mask, tile_at, visible_keys
 from ..memory import heads_first_index, result_index
-from ..sequences import Batch, Lost, Sequence, sequence_at, spoiler
+from ..sequences import Batch, Lost, Sequence, nan_if_lost, sequence_at
 from ..softmax import Results, normalise, write_summaries
 
 
 class Job(NamedTuple):
+    """The forward kernel's arguments, beside its tensor maps."""
+
     batch: Batch
     mask: Mask
     results: Results
     lost: Lost
-    section: gl.tensor  # heads whose tiles run interleaved
+    section: gl.tensor  # The tiles of this many heads run interleaved.
     prescale: gl.tensor
     score_scale: gl.tensor
 
 
 class Work(NamedTuple):
+    """A tile of queries, and the keys that they see."""
+
     sequence: Sequence
     head: gl.tensor
-    first: gl.tensor  # query
-    start: gl.tensor  # of the joint window
+    first: gl.tensor  # The tile's first query.
+    start: gl.tensor  # The union of the queries' windows runs from here to before `stop`.
     stop: gl.tensor
-    sink_tokens: gl.tensor  # keys before it
-    steps: gl.tensor  # 0: the item is a gap in a packed batch
+    sink_tokens: gl.tensor  # The number of sink tokens that lie apart from it.
+    steps: gl.tensor  # The number of tiles of keys, or 0 if the item is a gap in a packed batch.
+
+
+class Cursor(NamedTuple):
+    """A tile of keys."""
+
+    first: gl.tensor
+    low: gl.tensor  # The first key that may be read.
 
 
 class Bounds(NamedTuple):
-    """What each of a consumer's rows sees, and what all do."""
+    """The interval that each of a consumer's rows sees, and the one that all of them see."""
 
     start: gl.tensor
     stop: gl.tensor
@@ -48,47 +59,64 @@ class Bounds(NamedTuple):
 
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
-    batch, heads = job.batch, job.results.shape.heads
-    row, head, tile = tile_at(item, batch.cu_seqlens_q, batch.size, batch.tokens, heads, job.section, 1, TILE, True)
-    sequence, first = sequence_at(batch, row, V), tile * TILE
-    start = query_sight(sequence, first, job.mask)[0]
-    stop = gl.maximum(query_sight(sequence, gl.minimum(first + TILE, sequence.queries) - 1, job.mask)[1], 0)
-    start, sink_tokens = gl.minimum(start, stop), 0
-    if V.has_sink_tokens:
+    batch = job.batch
+    row, head, tile = tile_at(
+        item,
+        starts=batch.cu_seqlens_q,
+        size=batch.size,
+        tokens=batch.tokens,
+        heads=job.results.shape.heads,
+        section=job.section,
+        PER_TOKEN=1,
+        BLOCK=TILE,
+        LATE_FIRST=True,
+    )
+    sequence = sequence_at(batch, row, V)
+    first = tile * TILE
+    start = visible_keys(sequence, first, job.mask).start
+    last = gl.minimum(first + TILE, sequence.queries) - 1
+    stop = gl.maximum(visible_keys(sequence, last, job.mask).stop, 0)
+    start = gl.minimum(start, stop)
+    sink_tokens = 0
+    if V.has_sink_tokens:  # A window that touches the sink tokens takes them in.
         start = gl.where(start <= job.mask.sink_tokens, 0, start)
         sink_tokens = gl.minimum(job.mask.sink_tokens, start)
+    # Queries that see no key still take one step, so that their results are written.
     steps = gl.maximum(gl.cdiv(stop - start, V.block_n), 1) + gl.cdiv(sink_tokens, V.block_n)
-    return Work(
-        sequence, head, first, start, stop, sink_tokens, gl.where((first >= 0) & (first < sequence.queries), steps, 0)
-    )
+    steps = gl.where((first >= 0) & (first < sequence.queries), steps, 0)
+    return Work(sequence=sequence, head=head, first=first, start=start, stop=stop, sink_tokens=sink_tokens, steps=steps)
 
 
 @gluon.jit
-def first_tile(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
-    """A tile is known by its first key, and the first that may be read."""
-    return work.stop - V.block_n, work.start
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> Cursor:
+    return Cursor(first=work.stop - V.block_n, low=work.start)
 
 
 @gluon.jit
-def next_tile(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    first, low = cursor
-    if V.has_sink_tokens:
-        first, low = gl.where(first <= low, work.sink_tokens, first), gl.where(first <= low, 0, low)
-    return first - V.block_n, low
+def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
+    stop = cursor.first
+    low = cursor.low
+    if V.has_sink_tokens:  # After the window's last tile come the sink tokens.
+        window_done = cursor.first <= cursor.low
+        stop = gl.where(window_done, work.sink_tokens, stop)
+        low = gl.where(window_done, 0, low)
+    return Cursor(first=stop - V.block_n, low=low)
 
 
 @gluon.jit
 def clipped_coords(outer: gl.tensor, head: gl.tensor, origin: gl.tensor, first: gl.tensor, low: gl.tensor) -> gl.tuple:
-    """Of the tile from token `origin + first` on, with zeros before `origin + low`: those slots may hold NaN.
+    """Return the coordinates of the tile from token `origin + first` on, with zeros before `origin + low`.
 
-    The tensor map has the tokens twice, as where to start and as an offset from there. A negative offset is outside.
+    The tokens before that may hold NaN. The tensor map has the token dim twice: as where to start, and as an offset
+    from there. A negative offset is out of bounds, which the copy engine fills with zeros.
     """
     return outer, head, origin + gl.maximum(first, low), gl.minimum(first - low, 0), 0
 
 
 @gluon.jit
-def key_coords(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    return clipped_coords(work.sequence.cache_row, work.head // V.group, work.sequence.first_key, cursor[0], cursor[1])
+def key_coords(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> gl.tuple:
+    sequence = work.sequence
+    return clipped_coords(sequence.cache_row, work.head // V.group, sequence.first_key, cursor.first, cursor.low)
 
 
 @gluon.jit
@@ -98,70 +126,74 @@ def query_coords(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> g
 
 @gluon.jit
 def own_queries(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Return the queries of consumer `PART`."""
     return work.first + PART * ROWS + gl.arange(0, ROWS, LAYOUT)
 
 
 @gluon.jit
 def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Bounds:
-    sequence, first = work.sequence, work.first + PART * ROWS
-    start, stop = query_sight(sequence, own_queries(work, PART, gl.SliceLayout(1, LAYOUT)), job.mask)
-    all_start, all_stop = (
-        query_sight(sequence, first + ROWS - 1, job.mask)[0],
-        query_sight(sequence, first, job.mask)[1],
-    )
-    return Bounds(start, stop, all_start, all_stop)
+    sequence = work.sequence
+    first = work.first + PART * ROWS
+    start, stop = visible_keys(sequence, own_queries(work, PART, gl.SliceLayout(1, LAYOUT)), job.mask)
+    all_start = visible_keys(sequence, first + ROWS - 1, job.mask).start
+    all_stop = visible_keys(sequence, first, job.mask).stop
+    return Bounds(start=start, stop=stop, all_start=all_start, all_stop=all_stop)
 
 
 @gluon.jit
 def capped(products: gl.tensor, prescale: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Scores in multiples of the job's `score_scale`."""
+    """Return the scores, which `score_scale` turns into logits. It stands in for `_device.scores.score`."""
     if V.has_softcap:  # This tanh is off by up to 2e-7, which only a small cap can afford.
         growth = gl.exp2(products * (prescale * (2 * LOG2E))) + 1
-        products = 1 - 2 * gl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [growth], gl.float32, True, 1
+        inverse = gl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [growth], gl.float32, is_pure=True, pack=1
         )
+        products = 1 - 2 * inverse
     elif V.has_prescale:
         products = gl.fma(products, prescale, 0.0)  # This rounds as `_device.scores.score` does.
     return products
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    scores, first, low = capped(products, job.prescale, V), cursor[0], cursor[1]
-    if (first < bounds.all_start) | (first + V.block_n > bounds.all_stop):
-        seen = within(first, bounds.start, bounds.stop, columns_of(scores))
+def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    """Return the scores, with -inf for hidden keys. A tile that every row sees in full skips the mask."""
+    scores = capped(products, job.prescale, V)
+    if (cursor.first < bounds.all_start) | (cursor.first + V.block_n > bounds.all_stop):
+        seen = within(cursor.first, bounds.start, bounds.stop, columns_of(scores))
         if V.has_sink_tokens:
-            seen |= within(
-                first, bounds.stop * 0 + low, gl.minimum(bounds.stop, job.mask.sink_tokens), columns_of(scores)
-            )
+            sinks_start = bounds.stop * 0 + cursor.low
+            sinks_stop = gl.minimum(bounds.stop, job.mask.sink_tokens)
+            seen |= within(cursor.first, sinks_start, sinks_stop, columns_of(scores))
         scores = gl.where(seen, scores, NEG_INF)
     return scores
 
 
 @gluon.jit
-def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """Writes the lse and the stats, and returns what makes the rows' sums their output."""
-    results, sink = job.results, None
+def finish(
+    row_max: gl.tensor, row_sum: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    """Write the lse and the stats, and return the factor that turns each row's `acc` into its output."""
+    results = job.results
+    sink_logit = None
     if results.sink_logits is not None:
-        sink = gl.load(results.sink_logits + work.head * results.sinks_stride).to(gl.float32)
-    LAYOUT: gl.constexpr = top.type.layout
-    query, sequence = own_queries(work, PART, LAYOUT), work.sequence
+        sink_logit = gl.load(results.sink_logits + work.head * results.sinks_stride).to(gl.float32)
+    LAYOUT: gl.constexpr = row_max.type.layout
+    sequence = work.sequence
+    query = own_queries(work, PART, LAYOUT)
     live = query < sequence.queries
     if job.lost.flags is not None:
-        total += spoiler(job.lost, sequence.row, query, live)
-    factor, lse = normalise(top * results.score_scale, total, sink)
+        row_sum += nan_if_lost(job.lost, sequence.row, query, live)
+    factor, lse = normalise(row_max * results.score_scale, row_sum, sink_logit)
     index = heads_first_index(sequence.outer, work.head, sequence.first_query + query, results.shape)
-    write_summaries(results, index, live, top, factor, lse)
+    write_summaries(results, index, live, row_max, factor, lse)
     return factor
 
 
 @gluon.jit
 def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
-    query, sequence = own_queries(work, PART, gl.SliceLayout(1, result.type.layout)), work.sequence
+    sequence = work.sequence
+    query = own_queries(work, PART, gl.SliceLayout(1, result.type.layout))
     index = result_index(sequence.outer, work.head, sequence.first_query + query, job.results.shape, V)
     dim = gl.arange(0, V.v.tile, gl.SliceLayout(0, result.type.layout))[None, :]
-    gl.store(
-        job.results.out + index[:, None] * V.v.size + dim,
-        result,
-        (query < sequence.queries)[:, None] & (dim < V.v.size),
-    )
+    pointers = job.results.out + index[:, None] * V.v.size + dim
+    gl.store(pointers, result, (query < sequence.queries)[:, None] & (dim < V.v.size))

@@ -3,6 +3,9 @@
 
 A consumer starts the next tile's scores before this tile's product with the values. Consumers drift apart, so one's
 softmax hides behind another's products. What a query sees, and where tensors lie, is left to the `Geometry`.
+
+Both sides count the work items that they have `taken`, and the tiles of keys, which is the `turn` of `k` and `v`.
+A name that starts with `coming_` is a product that has been started, and must be waited for.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..device.numerics import LOG2E, NEG_INF
 from ..device.ptx import follow_previous_kernel
 from .rings import (
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
     CONSUMERS,
+    PRODUCER_REGISTERS,
+    PRODUCER_WARPS,
     ROWS,
     Queue,
     Ring,
@@ -33,7 +40,7 @@ from .rings import (
     ticket_ring,
     tiles_for,
 )
-from .softmax import soften
+from .softmax import softmax_step
 
 
 class Geometry(NamedTuple):
@@ -64,7 +71,7 @@ class Maps(NamedTuple):
 
 class Rings(NamedTuple):
     tickets: Ring
-    q: Ring  # with a slot for each consumer
+    q: Ring  # It has a slot for each consumer.
     k: Ring
     v: Ring
 
@@ -74,10 +81,10 @@ def forward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V: 
     """Run a block's work items. `GEOMETRY` is a `Geometry`, and `job` is its own record, with a `score_scale`."""
     gl.static_assert(V.block_n % 16 == 0 and V.block_n <= 256, "a product has up to 256 columns, in steps of 16")
     rings = Rings(
-        ticket_ring(),
-        ring_of(tiles_for(maps.q, CONSUMERS), 1, 1),
-        ring_of(tiles_for(maps.k, V.stages), 1, CONSUMERS),
-        ring_of(tiles_for(maps.v, V.stages), 1, CONSUMERS),
+        tickets=ticket_ring(),
+        q=ring_of(tiles_for(maps.q, CONSUMERS), WRITERS=1, READERS=1),
+        k=ring_of(tiles_for(maps.k, V.stages), WRITERS=1, READERS=CONSUMERS),
+        v=ring_of(tiles_for(maps.v, V.stages), WRITERS=1, READERS=CONSUMERS),
     )
     fence_async_shared()
     follow_previous_kernel(V)
@@ -87,15 +94,19 @@ def forward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V: 
             (consume, (GEOMETRY, job, rings, 1, V)),
             (produce, (GEOMETRY, job, maps, queue, rings, V)),
         ],
-        [4, 1],
-        [232, 40],
+        # The first consumer runs on the kernel's own warps, so these lists leave it out.
+        [CONSUMER_WARPS, PRODUCER_WARPS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
     close(rings)
 
 
 @gluon.jit
 def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rings: Rings, V: gl.constexpr) -> None:
-    item, taken, turn = gl.program_id(0), 0, 0
+    """Load each work item's tiles in the order in which they are needed, so the keys run one ahead of the values."""
+    item = gl.program_id(0)
+    taken = 0
+    turn = 0
     while item < queue.items:
         work = GEOMETRY.work_at(job, item, V)
         if work.steps > 0:
@@ -104,37 +115,47 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
             send(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V))
             for PART in gl.static_range(CONSUMERS):
                 send(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V))
-            for _ in range(work.steps - 1):  # in the order in which they are needed
+            for _ in range(work.steps - 1):
                 following = GEOMETRY.next_tile(job, work, cursor, V)
                 send(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V))
                 send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
-                cursor, turn = following, turn + 1
+                cursor = following
+                turn += 1
             send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
-            taken, turn = taken + 1, turn + 1
+            taken += 1
+            turn += 1
         item = next_item(queue, item)
     announce(rings.tickets, taken, -1)
 
 
 @gluon.jit
 def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> None:
+    """Attend with consumer `PART`'s queries of each work item."""
     SCORES: gl.constexpr = product_layout(V.block_n)
     SUMS: gl.constexpr = product_layout(V.v.tile)
     DTYPE: gl.constexpr = rings.v.slots.dtype
-    blank, unit = gl.zeros([ROWS, V.block_n], gl.float32, SCORES), job.score_scale * LOG2E
-    taken, turn = 0, 0
+    blank = gl.zeros([ROWS, V.block_n], gl.float32, SCORES)
+    log2_scale = job.score_scale * LOG2E
+    taken = 0
+    turn = 0
     item = await_item(rings.tickets, taken)
     while item >= 0:
         work = GEOMETRY.work_at(job, item, V)
-        cursor, bounds = GEOMETRY.first_tile(job, work, V), GEOMETRY.bounds_of(job, work, PART, SCORES, V)
+        cursor = GEOMETRY.first_tile(job, work, V)
+        bounds = GEOMETRY.bounds_of(job, work, PART, SCORES, V)
+
+        # The first tile's scores have no product with values to overlap.
         q = take_tile(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
         scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V.qk).permute((1, 0)), blank, use_acc=False)
         release(rings.k, turn)
-        top = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
+        row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
         scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
-        weights, top, decay = soften(scores, top, unit)
-        total, narrowed = gl.sum(weights, 1), as_operand(weights, DTYPE, V.v)
+        weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
+        row_sum = gl.sum(weights, 1)
+        narrowed = as_operand(weights, DTYPE, V.v)
         acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
 
+        # The softmax of tile `turn + 1` runs while the tensor cores multiply the weights of tile `turn` by its values.
         for _ in range(work.steps - 1):
             k = take_tile(rings.k, turn + 1, V.block_n, V.qk).permute((1, 0))
             coming_scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
@@ -143,18 +164,23 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
             scores = warpgroup_mma_wait(1, deps=[coming_scores])
             release(rings.k, turn + 1)
             scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
-            weights, top, decay = soften(scores, top, unit)
-            total = total * decay + gl.sum(weights, 1)
+            weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
+            row_sum = row_sum * rescale + gl.sum(weights, 1)
+            # The product reads `narrowed` from registers, which must stay untouched until it ends.
             acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
             release(rings.v, turn)
-            acc, narrowed, turn = acc * rows_like(decay, SUMS), as_operand(weights, DTYPE, V.v), turn + 1
+            acc *= rows_like(rescale, SUMS)
+            narrowed = as_operand(weights, DTYPE, V.v)
+            turn += 1
 
+        # The last tile's product with the values overlaps the writing of the lse.
         release(rings.q, taken * CONSUMERS + PART)
         coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
-        factor = GEOMETRY.finish(top, total, job, work, PART, V)
+        factor = GEOMETRY.finish(row_max, row_sum, job, work, PART, V)
         acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
         release(rings.v, turn)
         result = gl.convert_layout((acc * rows_like(factor, SUMS)).to(DTYPE), row_layout())
         GEOMETRY.store(result, job, work, PART, V)
-        taken, turn = taken + 1, turn + 1
+        taken += 1
+        turn += 1
         item = await_item(rings.tickets, taken)
