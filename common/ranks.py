@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# By its name in an error message, each thing that must be the same on all ranks.
+# This holds each thing that must be the same on all ranks, under its name in an error message.
 Terms = dict[str, str]
 
-# The kinds of error that other ranks repeat. Any other reaches them as a `RuntimeError`.
+# Other ranks repeat these kinds of error. Any other reaches them as a `RuntimeError`.
 ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError, NotImplementedError)}
-FAILED = -1  # in place of a length
+FAILED = -1  # A rank whose checks raised sends this in place of a length.
 
 
 class Ranks:
-    """Ranks count within the group."""
+    """A process group, with this process's place in it. Ranks count within the group."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -33,24 +33,26 @@ class Ranks:
             if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
                 raise ValueError(f"group must include this process, which has global rank {dist.get_rank()}")
             raise TypeError(f"group must be a process group or None, got {type(group).__name__}")
-        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
         self.backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
 
     def carrier(self, name: str, x: Tensor) -> torch.device:
-        """The device from which `x` is sent. gloo's sockets reach only host memory."""
+        """Return the device from which `x` is sent. gloo's sockets reach only host memory."""
         if x.device.type not in self.backends:
             raise ValueError(f"{name} is on {x.device}, but the group's backends are {self.backends}")
         return torch.device("cpu") if self.backends[x.device.type] == "gloo" else x.device
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's vector, as the rows of a matrix."""
+        """Return every rank's vector, as the rows of a matrix."""
         rows = x.new_empty(self.size * len(x))
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # That is its old name.
         all_gather(rows, x, group=self.group)
         return rows.view(self.size, len(x))
 
     def agree(self, describe: Callable[[], tuple[Terms, int]], leader: Any) -> tuple[int, ...]:
-        """Every rank's length. All ranks raise if `describe` raises on any, or gives them different terms.
+        """Return every rank's length. All ranks raise if `describe` raises on any, or gives them different terms.
 
         Args:
             describe: Checks this rank's arguments, and returns its terms and the length of its share.
@@ -64,22 +66,31 @@ class Ranks:
         return self._compare(terms, length, leader)
 
     def _compare(self, terms: Terms, length: int, leader: Any) -> tuple[int, ...]:
-        on_gpu = isinstance(leader, Tensor) and leader.is_cuda
-        device = "cpu" if "cpu" in self.backends else leader.device if on_gpu else "cuda"
+        """Exchange lengths and hashes of the terms. Only if something is wrong do the terms themselves travel."""
+        device = self._control_device(leader)
         text = json.dumps(terms).encode()
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
-        lengths, digests, sizes = zip(*self.gather(torch.tensor([length, digest, len(text)], device=device)).tolist())
+        headers = self.gather(torch.tensor([length, digest, len(text)], device=device))
+        lengths, digests, sizes = zip(*headers.tolist())
         if FAILED in lengths or len(set(digests)) > 1:
-            texts = self.gather(torch.tensor(list(text.ljust(max(sizes))), dtype=torch.uint8, device=device))
-            if length != FAILED:
+            padded_text = text.ljust(max(sizes))
+            texts = self.gather(torch.tensor(list(padded_text), dtype=torch.uint8, device=device))
+            if length != FAILED:  # A rank that failed raises its own error.
                 _refuse([json.loads(bytes(row)) for row in texts.tolist()], lengths)
         return lengths
+
+    def _control_device(self, leader: Any) -> torch.device | str:
+        if "cpu" in self.backends:
+            return "cpu"
+        return leader.device if isinstance(leader, Tensor) and leader.is_cuda else "cuda"
 
 
 def _refuse(everyone: list[Terms], lengths: tuple[int, ...]) -> NoReturn:
     if FAILED in lengths:
         rank = lengths.index(FAILED)
-        raise ERRORS.get(everyone[rank]["kind"], RuntimeError)(f"on rank {rank}: {everyone[rank]['message']}")
+        failure = everyone[rank]
+        kind = ERRORS.get(failure["kind"], RuntimeError)
+        raise kind(f"on rank {rank}: {failure['message']}")
     first = everyone[0]
     rank, other = next((rank, terms) for rank, terms in enumerate(everyone) if terms != first)
     name = next(name for name in {**first, **other} if first.get(name) != other.get(name))
@@ -89,7 +100,7 @@ def _refuse(everyone: list[Terms], lengths: tuple[int, ...]) -> NoReturn:
 
 
 def tensor_terms(name: str, x: Tensor | None, split: int | None = None) -> Terms:
-    """Ranks may differ in the size of dim `split`."""
+    """Return a tensor's shape and dtype as terms. Ranks may differ in the size of dim `split`."""
     if x is None:
         return {f"the shape of {name}": "None"}
     shape = ", ".join("*" if dim == split else str(size) for dim, size in enumerate(x.shape))

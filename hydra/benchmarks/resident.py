@@ -40,8 +40,8 @@ def workload(kernel: ModuleType, keys: int, mode: Mode) -> Workload:
 
     def run(q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
         if mode == "offload-cold":  # Forgetting the pages is timed too.
-            cache._state.pool.frames.fill_(-1)
-            cache._state.pool.holders.fill_(-1)
+            cache._state.pool.page_frames.fill_(-1)
+            cache._state.pool.frame_pages.fill_(-1)
         return cache.attend(q)
 
     cudnn = decode_peers(1, None, torch.device("cuda"), compiled=False)["cuDNN SDPA"]

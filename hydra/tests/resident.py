@@ -37,18 +37,18 @@ def assert_attends_right(cache, q, k, v, lengths=None, **options):
             token = torch.arange(length, device=k.device)
             seen = torch.isin(token, read)
             assert read.tolist() == token[seen].tolist()
-            assert seen[: shape.sinks].all() and seen[-shape.recent :].all()
+            assert seen[: shape.sink_tokens].all() and seen[-shape.recent_tokens :].all()
             assert seen.all() if length <= shape.budget else shape.budget - shape.page_size < len(read) <= shape.budget
             held = (x[row, head, read][None, None] for x in (k, v))
             if length:
                 assert_right((out[heads].contiguous(), lse[heads]), q[heads], *held, **options)
             else:
                 assert not out[heads].any() and (lse[heads] == -torch.inf).all()
-            older = (length - shape.sinks - shape.recent) // shape.page_size
-            chosen = seen[shape.sinks :: shape.page_size][: max(older, 0)]
+            older = (length - shape.sink_tokens - shape.recent_tokens) // shape.page_size
+            chosen = seen[shape.sink_tokens :: shape.page_size][: max(older, 0)]
             if chosen.any() and not chosen.all():
                 scale = options.get("scale", q.shape[-1] ** -0.5)
-                keys = k[row, head, shape.sinks : length]
+                keys = k[row, head, shape.sink_tokens : length]
                 share, slack = shares(q[heads].flatten(0, 2), keys, older, shape.page_size, scale)
                 assert share[~chosen].max() <= share[chosen].min() * 2 ** (1 / 32) * slack.exp() + 2**-31
     return out

@@ -162,10 +162,10 @@ def test_offload_changes_no_bit_and_fetches_only_what_is_missing(kernel, triton_
     for number, stop in enumerate([500, 501, 501, 515, 516, 517, 563, 564, 565, 690, 699, 700]):
         for cache in (plain, offloaded):
             cache.append(k[:, :, start:stop], v[:, :, start:stop])
-        query, before, start = 3 * q[:, :, number : number + 1], pool.holders.clone(), stop
+        query, before, start = 3 * q[:, :, number : number + 1], pool.frame_pages.clone(), stop
         assert_same_bits(offloaded.attend(query), plain.attend(query))
         for head in range(2):
-            pages = ((tokens_read(offloaded, 0, head) + 12) // 16).unique() + head * pool.frames.shape[1]
+            pages = ((tokens_read(offloaded, 0, head) + 12) // 16).unique() + head * pool.page_frames.shape[1]
             assert pool.fetched[head] == (~torch.isin(pages, before)).sum()
     assert_same_bits(offloaded.attend(query), plain.attend(query))
     assert not pool.fetched.any()

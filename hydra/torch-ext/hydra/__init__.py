@@ -28,7 +28,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Serves `flash_attn_varlen_func`, and registers hydra's own functions when it is transformers that asks for it.
+    """Return `flash_attn_varlen_func`, and register hydra's own functions when it is transformers that asks for it.
 
     transformers would wrap any kernel that has this function in code that drops masks. Its look-up is the only moment
     at which a kernel learns its name there, and it comes even if the kernel was loaded long before.

@@ -31,11 +31,16 @@ def attention(
     key = torch.arange(keys, device=q.device)
     length = torch.full((batch,), keys, device=q.device) if kv_lengths is None else kv_lengths.long().clamp(0, keys)
     length = length.view(batch, 1, 1, 1)
-    sink = torch.full((heads,), -torch.inf, device=q.device) if sink_logits is None else sink_logits
+    if sink_logits is None:
+        sink_logits = torch.full((heads,), -torch.inf, device=q.device)
     q = q.to(dtype) * (head_dim**-0.5 if scale is None else scale)
-    q, k, v = q.unflatten(1, (kv_heads, heads // kv_heads)), _scaled(k, k_scale, dtype), _scaled(v, v_scale, dtype)
+    q = q.unflatten(1, (kv_heads, heads // kv_heads))
+    k = _scaled(k, k_scale, dtype)
+    v = _scaled(v, v_scale, dtype)
+    window_left, window_right = window_size
 
-    outputs, lses = [], []
+    outputs = []
+    lses = []
     chunk = max(SCORES_PER_CHUNK // max(batch * heads * keys, 1), 1)
     for index in torch.arange(queries, device=q.device).split(chunk):
         position = length - queries + index[:, None]
@@ -44,18 +49,19 @@ def attention(
             visible = visible & (key <= position)
         if sliding_window is not None:
             visible = visible & (((key - position).abs() < sliding_window) | (key < sink_tokens))
-        if window_size[0] >= 0:
-            visible = visible & (key >= position - window_size[0])
-        if window_size[1] >= 0:
-            visible = visible & (key <= position + window_size[1])
+        if window_left >= 0:
+            visible = visible & (key >= position - window_left)
+        if window_right >= 0:
+            visible = visible & (key <= position + window_right)
 
         scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, index], k).flatten(1, 2)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         scores = scores.masked_fill(~visible, -torch.inf)
-        scores = torch.cat([scores, sink.to(dtype).view(heads, 1, 1).expand(batch, heads, len(index), 1)], -1)
+        sink_column = sink_logits.to(dtype).view(heads, 1, 1).expand(batch, heads, len(index), 1)
+        scores = torch.cat([scores, sink_column], -1)
         empty = (scores == -torch.inf).all(-1, keepdim=True)
-        scores = scores.masked_fill(empty, 0)  # which keeps NaN out of the gradients
+        scores = scores.masked_fill(empty, 0)  # This keeps NaN out of the gradients.
         lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
         weights = scores.softmax(-1).masked_fill(empty, 0)[..., :keys]
         outputs.append(torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, q.shape[1:3]), v).flatten(1, 2))

@@ -10,7 +10,7 @@ from ._api.attention import hydra
 
 
 class CausalAttention(nn.Module):
-    """`hydra`, for a module with these two attributes. The queries are the newest tokens of the keys."""
+    """Calls `hydra` with the module's `scale` and `sliding_window`. The queries are the newest tokens of the keys."""
 
     has_backward = True
     can_torch_compile = True

@@ -16,15 +16,17 @@ from .arguments import MAX_TOKENS, Extras
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ANY_FLOAT = (*FLOAT_DTYPES, torch.float64)
-INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+BLOCK_TABLE_DTYPES = (torch.int32, torch.int64, torch.int16)
+INDEX_DTYPES = (*BLOCK_TABLE_DTYPES, torch.int8, torch.uint8)
 FP8 = torch.float8_e4m3fn
 MAX_HEAD_DIM = 256
 
-# What the public functions call q, k, v and the extras, where that is not their own name.
+# This maps q, k, v and the extras to what a public function calls them, where that is not their own name.
 Names = dict[str, str]
 
 
 def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names) -> list[tuple[str, Any]]:
+    """Return q, k, v and the extras that are given, each with its name in an error message."""
     pairs = zip(("q", "k", "v", *Extras._fields), (q, k, v, *extras))
     names = {"k_scales": "k_scale", "v_scales": "v_scale", **names}
     return [(names.get(name, name), x) for name, x in pairs if x is not None or name in ("q", "k", "v")]
@@ -43,81 +45,95 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first:
 
     batch = _check_batch(q, k, extras, tokens_first, names)
     heads, kv_heads = _check_qkv(q, k, v, tokens_first, names)
-    for name, tensor, dtypes, size, each in (
-        ("kv_lengths", extras.kv_lengths, INDEX_DTYPES, batch, "batch row"),
-        ("cache_batch_idx", extras.cache_batch_idx, INDEX_DTYPES, batch, "batch row"),
-        ("cache_leftpad", extras.cache_leftpad, INDEX_DTYPES, batch, "batch row"),
-        ("sink_logits", extras.sink_logits, ANY_FLOAT, heads, "query head"),
+    for name, tensor in (
+        ("kv_lengths", extras.kv_lengths),
+        ("cache_batch_idx", extras.cache_batch_idx),
+        ("cache_leftpad", extras.cache_leftpad),
     ):
         if tensor is not None:
-            check_shape(names.get(name, name), tensor, dtypes, (size,), f"one value per {each}")
+            check_shape(names.get(name, name), tensor, INDEX_DTYPES, (batch,), "one value per batch row")
+    if extras.sink_logits is not None:
+        name = names.get("sink_logits", "sink_logits")
+        check_shape(name, extras.sink_logits, ANY_FLOAT, (heads,), "one value per query head")
     for name, tensor in (("k_scale", extras.k_scales), ("v_scale", extras.v_scales)):
         if tensor is not None:
             check_scaled(name, k)
-            shape = (
-                (batch, kv_heads) if tensor.ndim > 1 else tuple(tensor.shape) if tensor.numel() == 1 else (kv_heads,)
-            )
-            check_shape(name, tensor, ANY_FLOAT, shape, "or be one value, [kv_heads] or [batch, kv_heads]")
-    if (
-        extras.new_k is not None
-        or extras.new_v is not None
-        or extras.rotary_cos is not None
-        or extras.rotary_sin is not None
-    ):
+            _check_scale_shape(name, tensor, batch, kv_heads)
+    if any(x is not None for x in (extras.new_k, extras.new_v, extras.rotary_cos, extras.rotary_sin)):
         _check_append(q, k, extras)
 
-    serving = extras.block_table, extras.cache_batch_idx, extras.cache_leftpad, extras.new_k
+    serving = (extras.block_table, extras.cache_batch_idx, extras.cache_leftpad, extras.new_k)
     forward_only = k.dtype == FP8 or any(x is not None for x in serving)
     refuse_gradients(named, "an FP8, paged, indexed, padded or appended cache" if forward_only else "")
 
 
+def _check_scale_shape(name: str, scale: Tensor, batch: int, kv_heads: int) -> None:
+    shape: tuple[int, ...]
+    if scale.ndim > 1:
+        shape = (batch, kv_heads)
+    elif scale.numel() == 1:
+        shape = tuple(scale.shape)
+    else:
+        shape = (kv_heads,)
+    check_shape(name, scale, ANY_FLOAT, shape, "or be one value, [kv_heads] or [batch, kv_heads]")
+
+
 def check_scaled(name: str, k: Tensor) -> None:
+    """Refuse the scale `name` unless the cache is in FP8."""
     if k.dtype != FP8:
         raise ValueError(f"{name} is for a cache in {FP8}, but this one is {k.dtype}")
 
 
 def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names: Names) -> int:
-    """The number of dims, and whatever says which keys belong to which queries. Returns the batch size."""
-    k_name, block_table, starts = names.get("k", "k"), extras.block_table, extras.cu_seqlens_q
-    q_dims = k_dims = ["batch", "tokens", "heads"] if tokens_first else ["batch", "heads", "tokens"]
-    if starts is not None:
-        q_dims = k_dims = ["tokens", "heads"]
-    if block_table is not None:
-        k_dims = ["pages", "page_size", "heads"]
+    """Check the number of dims, and whatever says which keys belong to which queries. Return the batch size."""
+    k_name = names.get("k", "k")
+    block_table = extras.block_table
+    cu_seqlens_q = extras.cu_seqlens_q
+    if cu_seqlens_q is not None:
+        q_dims = ["tokens", "heads"]
+    elif tokens_first:
+        q_dims = ["batch", "tokens", "heads"]
+    else:
+        q_dims = ["batch", "heads", "tokens"]
+    k_dims = q_dims if block_table is None else ["pages", "page_size", "heads"]
     for name, tensor, dims in (("q", q, q_dims), (k_name, k, k_dims)):
         if tensor.ndim != len(dims) + 1:
             raise ValueError(f"{name} must have shape [{', '.join(dims)}, head_dim], got {list(tensor.shape)}")
 
     batch = q.shape[0]
-    if starts is not None:
-        batch = max(starts.numel() - 1, 0)
-        for name, given in (("cu_seqlens_q", starts), ("cu_seqlens_k", extras.cu_seqlens_k)):
+    if cu_seqlens_q is not None:
+        batch = max(cu_seqlens_q.numel() - 1, 0)
+        for name, given in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", extras.cu_seqlens_k)):
             check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
     if block_table is not None:
         if block_table.ndim != 2:
             raise ValueError(f"block_table must have shape [batch, pages], got {list(block_table.shape)}")
         rows = batch if extras.cache_batch_idx is None else block_table.shape[0]
-        check_shape(
-            "block_table", block_table, INDEX_DTYPES[:3], (rows, block_table.shape[1]), "a row for each sequence"
-        )
+        pages = block_table.shape[1]
+        check_shape("block_table", block_table, BLOCK_TABLE_DTYPES, (rows, pages), "a row for each sequence")
         page_size = k.shape[1]
         if page_size < 1 or page_size & (page_size - 1):
             raise ValueError(f"{k_name} must have a page size that is a power of two, got {page_size}")
-        if block_table.shape[1] * page_size > MAX_TOKENS:
+        if pages * page_size > MAX_TOKENS:
             raise ValueError(f"block_table must have room for at most {MAX_TOKENS} tokens in a row")
-    elif starts is None and extras.cache_batch_idx is None and k.shape[0] != batch:
+    elif cu_seqlens_q is None and extras.cache_batch_idx is None and k.shape[0] != batch:
         raise ValueError(f"{k_name} must have q's batch {batch}, got shape {list(k.shape)}")
     return batch
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names) -> tuple[int, int]:
-    k_name, v_name = names.get("k", "k"), names.get("v", "v")
+    """Check the dtypes and sizes of q, k and v against each other. Return the numbers of query heads and KV heads."""
+    k_name = names.get("k", "k")
+    v_name = names.get("v", "v")
     if k.dtype != q.dtype and k.dtype != FP8:
         raise TypeError(f"{k_name} must have q's dtype {q.dtype}, or {FP8}, got {k.dtype}")
     if v.dtype != k.dtype:
         raise TypeError(f"{v_name} must have {k_name}'s dtype {k.dtype}, got {v.dtype}")
-    head_axis, token_axis = (-2, -3) if tokens_first else (-3, -2)
-    heads, kv_heads, head_dim = q.shape[head_axis], k.shape[head_axis], q.shape[-1]
+    head_axis = -2 if tokens_first else -3
+    token_axis = -3 if tokens_first else -2
+    heads = q.shape[head_axis]
+    kv_heads = k.shape[head_axis]
+    head_dim = q.shape[-1]
     if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
         raise ValueError(f"q must have a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
     if k.shape[-1] != head_dim:
@@ -134,7 +150,8 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names
 
 
 def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
-    new_k, new_v, cos, sin = extras.new_k, extras.new_v, extras.rotary_cos, extras.rotary_sin
+    new_k = extras.new_k
+    new_v = extras.new_v
     if new_k is None or new_v is None:
         raise ValueError(f"{'k' if new_k is None else 'v'} is missing: appending and rotary take both k and v")
     if extras.kv_lengths is None:
@@ -142,11 +159,18 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
     tokens = min(new_k.shape[1], MAX_TOKENS) if new_k.ndim == 4 else 1
     for name, tensor in (("k", new_k), ("v", new_v)):
         check_shape(name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]")
+    _check_rotary(q, k, extras)
+
+
+def _check_rotary(q: Tensor, k: Tensor, extras: Extras) -> None:
+    cos = extras.rotary_cos
+    sin = extras.rotary_sin
     if cos is None and sin is None:
         return
     if cos is None or sin is None:
         raise ValueError(f"{'rotary_cos' if cos is None else 'rotary_sin'} is missing: rotary takes both")
-    capacity = max(k.shape[1] * (1 if extras.block_table is None else extras.block_table.shape[1]), 1)
+    pages = 1 if extras.block_table is None else extras.block_table.shape[1]
+    capacity = max(k.shape[1] * pages, 1)
     if cos.ndim != 2 or cos.shape[0] < capacity or not 0 < 2 * cos.shape[1] <= q.shape[-1]:
         raise ValueError(
             f"rotary_cos must have a row for each of the cache's {capacity} positions, and 1 to {q.shape[-1] // 2} "
@@ -157,6 +181,7 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
 
 
 def check_shape(name: str, x: Tensor | None, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], why: str) -> None:
+    """Check a tensor's dtype and shape. `why` explains the shape in the error message."""
     if x is None:
         raise _not_dense(name, x)
     if x.dtype not in dtypes:
@@ -168,7 +193,9 @@ def check_shape(name: str, x: Tensor | None, dtypes: Sequence[torch.dtype], shap
 def check_states(
     outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
-    outputs, lses = _tensor_list("outputs", outputs), _tensor_list("lses", lses)
+    """Check the arguments of `merge_states`, and return them as lists."""
+    outputs = _tensor_list("outputs", outputs)
+    lses = _tensor_list("lses", lses)
     if len(outputs) != len(lses):
         raise ValueError(f"lses must hold one tensor for each of the {len(outputs)} outputs, got {len(lses)}")
     first = outputs[0]
@@ -192,7 +219,7 @@ def check_states(
 
 
 def _check_leader(name: str, tensor: Tensor) -> None:
-    """The tensor whose dtype and device the others must share."""
+    """Check the tensor whose dtype and device the others must share."""
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
     if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
@@ -222,7 +249,7 @@ def _not_dense(name: str, value: object) -> TypeError:
 
 
 def refuse_gradients(named: Sequence[tuple[str, Tensor]], forward_only: str) -> None:
-    """Forward-mode ones always, and the others if `forward_only` says what lacks them."""
+    """Refuse tangents. If `forward_only` names something that has no backward pass, refuse gradients too."""
     for name, tensor in named:
         if forward_only and tensor.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(

@@ -8,7 +8,8 @@ import torch
 
 from .arguments import UNBOUNDED
 
-FLOAT32_MIN, FLOAT32_MAX = 1.2e-38, 3.4e38
+FLOAT32_MIN = 1.2e-38
+FLOAT32_MAX = 3.4e38
 
 
 def flag(name: str, value: bool) -> bool:
@@ -18,6 +19,7 @@ def flag(name: str, value: bool) -> bool:
 
 
 def count(name: str, value: int, least: int) -> int:
+    """Check an integer, and return it as an int of at most `UNBOUNDED`."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise TypeError(f"{name} must be an int, got {type(value).__name__}")
@@ -28,8 +30,10 @@ def count(name: str, value: int, least: int) -> int:
 
 
 def bound(name: str, value: int) -> int:
-    """A count that a tracer may know only when the graph runs, so that it cannot be compared."""
-    return value if torch.compiler.is_compiling() or isinstance(value, torch.SymInt) else count(name, value, 0)
+    """Check a count that is not negative, unless it is being traced and may be known only when the graph runs."""
+    if torch.compiler.is_compiling() or isinstance(value, torch.SymInt):
+        return value
+    return count(name, value, 0)
 
 
 def number(name: str, value: float) -> float:

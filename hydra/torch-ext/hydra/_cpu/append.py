@@ -8,12 +8,16 @@ from torch import Tensor
 from .._call.arguments import Extras, Options
 from .._call.checks import FP8
 from .._call.scales import scale_of
-from .layout import capacity, place
+from .layout import capacity, locate
+
+E4M3_MAX = 448
 
 
 def append(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Tensor:
-    """Returns q, rotated. All tensors are tokens first."""
-    new_k, new_v, kv_lengths, block_table = extras.new_k, extras.new_v, extras.kv_lengths, extras.block_table
+    """Write the new keys and values into the cache, and return q, rotated if asked. All tensors are tokens first."""
+    new_k = extras.new_k
+    new_v = extras.new_v
+    kv_lengths = extras.kv_lengths
     assert new_k is not None and new_v is not None and kv_lengths is not None
     room = capacity(k.transpose(1, 2), extras)
     cached = kv_lengths.long().clamp(0, room)[:, None]
@@ -29,7 +33,9 @@ def append(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
     cache_batch_idx = range(len(q)) if extras.cache_batch_idx is None else extras.cache_batch_idx.tolist()
     # Every token has its slot before any is written, so an error leaves the cache as it was.
     slots = {
-        row: _slots(k, block_table, row, at, positions[row], room) for row, at in enumerate(cache_batch_idx) if at >= 0
+        row: _slots(k, extras, row, cache_row, positions[row])
+        for row, cache_row in enumerate(cache_batch_idx)
+        if cache_row >= 0
     }
     for row, index in slots.items():
         k[index] = new_k[row].to(k.dtype)
@@ -37,32 +43,39 @@ def append(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
     return q
 
 
-def _slots(
-    k: Tensor, block_table: Tensor | None, row: int, at: int, positions: Tensor, room: int
-) -> tuple[Tensor, Tensor]:
-    """An index into the cache for the new tokens of a batch row, whose row in the cache or the table is `at`."""
+def _slots(k: Tensor, extras: Extras, row: int, cache_row: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an index into the cache for the new tokens of a batch row, or raise if one of them has no slot."""
     if not len(positions):
         return positions, positions
-    rows = len(k if block_table is None else block_table)
-    if at >= rows:
-        raise ValueError(f"cache_batch_idx is {at} for row {row}, but there are only {rows} rows to append to")
+    k = k.transpose(1, 2)
+    rows = len(k if extras.block_table is None else extras.block_table)
+    room = capacity(k, extras)
+    if cache_row >= rows:
+        raise ValueError(f"cache_batch_idx is {cache_row} for row {row}, but there are only {rows} rows to append to")
     if positions[-1] >= room:
         raise ValueError(f"cache_seqlens leaves row {row} no room for {len(positions)} tokens: it holds only {room}")
-    present, num_pages, tokens = place(k.transpose(1, 2), block_table, slice(at, at + 1), positions)
-    if not present.all():
-        raise ValueError(f"block_table has no page for token {int(positions[~present][0])} of row {row}")
-    return num_pages, tokens
+    places = locate(k, extras.block_table, cache_row, positions)
+    if not places.present.all():
+        raise ValueError(f"block_table has no page for token {int(positions[~places.present][0])} of row {row}")
+    return places.outer, places.tokens
 
 
-def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, rotary_interleaved: bool) -> Tensor:
-    pairs, x = cos.shape[1], x.to(torch.float32, copy=True)
-    cos, sin = (angles[positions.clamp(max=len(angles) - 1)][:, :, None].float() for angles in (cos, sin))
-    turned = x[..., : 2 * pairs]
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if rotary_interleaved else (turned[..., :pairs], turned[..., pairs:])
-    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Return an fp32 copy of `x` with the rotary embedding of these positions."""
+    pairs = cos.shape[1]
+    x = x.to(torch.float32, copy=True)
+    positions = positions.clamp(max=len(cos) - 1)
+    cos = cos[positions][:, :, None].float()
+    sin = sin[positions][:, :, None].float()
+    a = x[..., 0 : 2 * pairs : 2] if interleaved else x[..., :pairs]
+    b = x[..., 1 : 2 * pairs : 2] if interleaved else x[..., pairs : 2 * pairs]
+    rotated_a = a * cos - b * sin
+    rotated_b = b * cos + a * sin
+    a[:] = rotated_a
+    b[:] = rotated_b
     return x
 
 
 def _quantised(x: Tensor, scale: Tensor) -> Tensor:
-    """Still in fp32, but within e4m3's range."""
-    return (x.float() / scale[:, None, :, None]).clamp(-448, 448)
+    """Return `x` over its scale, still in fp32 but within e4m3's range."""
+    return (x.float() / scale[:, None, :, None]).clamp(-E4M3_MAX, E4M3_MAX)

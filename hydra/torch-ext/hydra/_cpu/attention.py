@@ -22,45 +22,48 @@ def prepare_forward(q: Tensor, k: Tensor, extras: Extras, options: Options) -> C
 
 @torch.autocast("cpu", enabled=False)
 def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *_: object) -> Results:
-    results = q.new_zeros(q.shape), q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
+    # The results have the caller's order of dims, and are written through views that are heads first.
+    out_result = q.new_zeros(q.shape)
+    lse_result = q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
     if extras.new_k is not None:
         q = append(q, k, v, extras, options)
-    q, k, v, out = (heads_first(x, options) for x in (q, k, v, results[0]))
-    lse = results[1].view(q.shape[:3])
-    sink_logits = _sinks(q, extras)
+    q, k, v, out = (heads_first(x, options) for x in (q, k, v, out_result))
+    lse = lse_result.view(q.shape[:3])
+    sink_logits = _sink_logits(q, extras)
     for block in blocks(q, k, extras, options):
         if not block.hidden.shape[1]:
             lse[block.queries] = sink_logits
             continue
-        keys, values = gather(k, block), gather(v, block)
+        keys = gather(k, block)
+        values = gather(v, block)
         if k.dtype == FP8:
-            keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.rows)[..., None, None]
-            values = values * scale_of(extras.v_scales, options.v_scale, block.span.rows)[..., None, None]
-        weights, top, total = _weigh(_scores(q[block.queries], keys, options), block, sink_logits)
-        sums = (_grouped(weights, keys) @ values).view(*total.shape, -1)
-        out[block.queries] = (sums / total.masked_fill(total == 0, 1)[..., None]).to(out.dtype)
-        lse[block.queries] = top + total.log()
+            keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.batch_rows)[..., None, None]
+            values = values * scale_of(extras.v_scales, options.v_scale, block.span.batch_rows)[..., None, None]
+        weights, row_max, row_sum = _exponentiate(_scores(q[block.queries], keys, options), block, sink_logits)
+        sums = (_grouped(weights, keys) @ values).view(*row_sum.shape, -1)
+        out[block.queries] = (sums / row_sum.masked_fill(row_sum == 0, 1)[..., None]).to(out.dtype)
+        lse[block.queries] = row_max + row_sum.log()
     if extras.lost is not None:
         out.masked_fill_(extras.lost[:, None, :, None], torch.nan)
         lse.masked_fill_(extras.lost[:, None], torch.nan)
     # This backend's backward pass computes each softmax again, so its stats are never read.
-    stats = results[1].new_zeros(*results[1].shape, 2) if options.train else None
-    return results[0], results[1] if options.return_lse else None, stats
+    stats = lse_result.new_zeros(*lse_result.shape, 2) if options.train else None
+    return out_result, lse_result if options.return_lse else None, stats
 
 
-def _sinks(q: Tensor, extras: Extras) -> Tensor:
-    """`[heads, 1]` logits, for a q that is heads first."""
+def _sink_logits(q: Tensor, extras: Extras) -> Tensor:
+    """Return the sink logits as `[heads, 1]`, or -inf without any, for a q that is heads first."""
     if extras.sink_logits is None:
         return q.new_full((q.shape[1], 1), -torch.inf, dtype=torch.float32)
     return extras.sink_logits.float()[:, None]
 
 
-def _weigh(scores: Tensor, block: Block, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns the scores into weights in place. Also returns each row's logit of weight 1, and its sum of weights."""
+def _exponentiate(scores: Tensor, block: Block, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn the scores into unnormalised weights in place. Return them, each row's maximum, and its sum of weights."""
     scores.masked_fill_(block.hidden, -torch.inf)
-    top = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
-    weights = scores.sub_(top[..., None]).exp_()
-    return weights, top, weights.sum(-1) + (sink_logits - top).exp()
+    row_max = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
+    weights = scores.sub_(row_max[..., None]).exp_()
+    return weights, row_max, weights.sum(-1) + (sink_logits - row_max).exp()
 
 
 def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
@@ -70,44 +73,46 @@ def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: O
 @torch.autocast("cpu", enabled=False)
 def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
     results = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
-    q, k, v, grad_q, grad_k, grad_v, out, grad_out = (
-        heads_first(x, options) for x in (q, k, v, *results, outcome.out, outcome.grad_out)
-    )
-    sink_logits = _sinks(q, extras)
+    q, k, v = (heads_first(x, options) for x in (q, k, v))
+    grad_q, grad_k, grad_v = (heads_first(x, options) for x in results)
+    out = heads_first(outcome.out, options)
+    grad_out = heads_first(outcome.grad_out, options)
+    sink_logits = _sink_logits(q, extras)
     delta = (out.float() * grad_out.float()).sum(-1)
     if outcome.grad_lse is not None:
         delta -= outcome.grad_lse.view(q.shape[:3])
     for block in blocks(q, k, extras, options):
         if not block.hidden.shape[1]:
             continue
-        keys, values, queries = gather(k, block), gather(v, block), q[block.queries].float()
-        scores, d_rows = _scores(queries, keys, options), _grouped(grad_out[block.queries].float(), keys)
-        weights, _, total = _weigh(scores.clone(), block, sink_logits)
-        weights = weights.div_(total[..., None]).masked_fill_(block.hidden | (total == 0)[..., None], 0)
-        grad_scores = (d_rows @ values.mT).view(scores.shape).sub_(delta[block.queries][..., None]).mul_(weights)
+        keys = gather(k, block)
+        values = gather(v, block)
+        queries = q[block.queries].float()
+        scores = _scores(queries, keys, options)
+        grad_rows = _grouped(grad_out[block.queries].float(), keys)
+        weights, _, row_sum = _exponentiate(scores.clone(), block, sink_logits)
+        weights = weights.div_(row_sum[..., None]).masked_fill_(block.hidden | (row_sum == 0)[..., None], 0)
+        grad_weights = (grad_rows @ values.mT).view(scores.shape)
+        grad_scores = grad_weights.sub_(delta[block.queries][..., None]).mul_(weights)
         if options.softcap:
             grad_scores *= 1 - (scores / options.softcap).square()
         grad_scores = _grouped(grad_scores.masked_fill_(block.hidden, 0).mul_(options.softmax_scale), keys)
         grad_q[block.queries] = (grad_scores @ keys).view(queries.shape)
-        _add(grad_k, block, grad_scores.mT @ _grouped(queries, keys))
-        _add(grad_v, block, _grouped(weights, keys).mT @ d_rows)
+        _add_to_keys(grad_k, block, grad_scores.mT @ _grouped(queries, keys))
+        _add_to_keys(grad_v, block, _grouped(weights, keys).mT @ grad_rows)
     grad_q, grad_k, grad_v = (x.to(q.dtype) for x in results)
     return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=delta.contiguous().view(outcome.stats.shape[:-1]))
 
 
-def _add(sums: Tensor, block: Block, terms: Tensor) -> None:
-    sums[block.span.cache_batch_idx].index_add_(2, block.keys[2], terms)
+def _add_to_keys(sums: Tensor, block: Block, terms: Tensor) -> None:
+    sums[block.span.cache_rows].index_add_(2, block.key_tokens, terms)
 
 
 def _grouped(x: Tensor, keys: Tensor) -> Tensor:
-    """With the query heads of a KV head as more rows."""
+    """Return `x` as `[batch, kv_heads, rows, dim]`, where the rows are the tokens of all query heads of a KV head."""
     return x.reshape(*keys.shape[:2], -1, x.shape[-1])
 
 
 def _scores(queries: Tensor, keys: Tensor, options: Options) -> Tensor:
-    scores = (
-        (_grouped(queries.float().contiguous(), keys) @ keys.mT)
-        .view(*queries.shape[:3], -1)
-        .mul_(options.softmax_scale)
-    )
+    products = _grouped(queries.float().contiguous(), keys) @ keys.mT
+    scores = products.view(*queries.shape[:3], -1).mul_(options.softmax_scale)
     return scores.div_(options.softcap).tanh_().mul_(options.softcap) if options.softcap else scores

@@ -16,22 +16,33 @@ MAX_QUERIES_PER_BLOCK = 256
 
 
 class Span(NamedTuple):
-    """Sequences that lie alike: one, or neighbouring rows of a dense batch."""
+    """Sequences that can be attended together: a single one, or neighbouring rows of a dense batch."""
 
-    rows: slice  # of the batch
-    outer: slice  # of q's first dim
+    batch_rows: slice
+    q_rows: slice  # This indexes q's first dim, which has one row for a packed batch.
     queries: range
-    cache_batch_idx: slice  # of k's first dim, or of the table's
+    cache_rows: slice  # This indexes the first dim of k, or of the block table.
     first_key: int
     length: int
-    origin: int  # the first query's position among the keys
+    first_position: int  # This is the first query's position among the keys.
 
 
 class Block(NamedTuple):
+    """Some queries of a span, and the keys that any of them sees."""
+
     span: Span
-    queries: tuple[slice, slice, slice]  # an index into q
-    keys: tuple[Tensor | slice, slice, Tensor]  # and into k, of those that any of the queries sees
-    hidden: Tensor  # [queries, keys]
+    queries: tuple[slice, slice, slice]  # This indexes q.
+    key_outer: Tensor | slice  # This indexes k's first dim: it is each key's page, or the span's rows.
+    key_tokens: Tensor  # This indexes k's token dim.
+    hidden: Tensor  # `[queries, keys]`
+
+
+class Places(NamedTuple):
+    """Where some tokens of one row lie in the cache. The indices leave out the tokens that have no page."""
+
+    present: Tensor
+    outer: Tensor  # This indexes k's first dim, of rows or of pages.
+    tokens: Tensor
 
 
 def _clamp(value: int, low: int, high: int) -> int:
@@ -39,7 +50,7 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 def _check_order(name: str, starts: list[int]) -> None:
-    """A batch ends where its starts fall. If they rose again, two sequences could have the same token."""
+    """Refuse starts that rise after a fall, which ends a batch. Two sequences could then have the same token."""
     highest = 0
     for index, (start, stop) in enumerate(zip(starts, starts[1:])):
         start = max(start, 0)
@@ -49,84 +60,133 @@ def _check_order(name: str, starts: list[int]) -> None:
 
 
 def capacity(k: Tensor, extras: Extras) -> int:
+    """Return the most tokens that a row of the cache can hold."""
     return k.shape[2] * (1 if extras.block_table is None else extras.block_table.shape[1])
 
 
 def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Span]:
-    (batch, heads, tokens, _), keys = q.shape, capacity(k, extras)
-    if not extras.indirect and not options.batch_invariant:
-        step = max(SCORES_PER_BLOCK // max(heads * keys * min(tokens, MAX_QUERIES_PER_BLOCK), 1), 1)
-        for rows in (slice(row, row + step) for row in range(0, batch, step)):
-            yield Span(rows, rows, range(tokens), rows, 0, keys, keys - tokens)
+    batch, heads, tokens, _ = q.shape
+    if extras.indirect or options.batch_invariant:
+        yield from _single_sequences(q, k, extras)
         return
+    keys = capacity(k, extras)
+    scores_per_row = heads * keys * min(tokens, MAX_QUERIES_PER_BLOCK)
+    step = max(SCORES_PER_BLOCK // max(scores_per_row, 1), 1)
+    for row in range(0, batch, step):
+        rows = slice(row, row + step)
+        yield Span(
+            batch_rows=rows,
+            q_rows=rows,
+            queries=range(tokens),
+            cache_rows=rows,
+            first_key=0,
+            length=keys,
+            first_position=keys - tokens,
+        )
 
-    indices = extras.kv_lengths, extras.cache_batch_idx, extras.cache_leftpad, extras.cu_seqlens_q, extras.cu_seqlens_k
-    kv_lengths, cache_batch_idx, cache_leftpad, cu_seqlens_q, cu_seqlens_k = (
-        [] if x is None else x.tolist() for x in indices
-    )
+
+def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
+    """Yield a span for each sequence. Indices that are out of range are clamped, or leave the sequence without keys."""
+    batch, _, tokens, _ = q.shape
+    keys = capacity(k, extras)
+    appended = 0 if extras.new_k is None else extras.new_k.shape[1]
+    cache_batch = len(k if extras.block_table is None else extras.block_table)
+    kv_lengths = _as_list(extras.kv_lengths)
+    cache_batch_idx = _as_list(extras.cache_batch_idx)
+    cache_leftpad = _as_list(extras.cache_leftpad)
+    cu_seqlens_q = _as_list(extras.cu_seqlens_q)
+    cu_seqlens_k = _as_list(extras.cu_seqlens_k)
     _check_order("cu_seqlens_q", cu_seqlens_q)
     _check_order("cu_seqlens_k", cu_seqlens_k)
     for row in range(len(cu_seqlens_q) - 1 if cu_seqlens_q else batch):
-        outer, queries, cache_row, first, end = row, range(tokens), row, 0, keys
+        q_row = row
+        cache_row = row
+        queries = range(tokens)
+        first = 0
+        end = keys
         if cu_seqlens_q:
-            outer, queries = 0, queries[max(cu_seqlens_q[row], 0) : max(cu_seqlens_q[row + 1], 0)]
+            q_row = 0
+            queries = queries[max(cu_seqlens_q[row], 0) : max(cu_seqlens_q[row + 1], 0)]
             if extras.block_table is None:
-                cache_row, first = 0, _clamp(cu_seqlens_k[row], 0, keys)
+                cache_row = 0
+                first = _clamp(cu_seqlens_k[row], 0, keys)
                 end = _clamp(cu_seqlens_k[row + 1], first, keys)
             else:
                 end = min(max(cu_seqlens_k[row + 1], 0) - max(cu_seqlens_k[row], 0), keys)
         if kv_lengths:
-            end = _clamp(kv_lengths[row], 0, keys) + (0 if extras.new_k is None else extras.new_k.shape[1])
+            end = _clamp(kv_lengths[row], 0, keys) + appended
         if cache_leftpad:
             first = _clamp(cache_leftpad[row], 0, keys)
         length = max(min(end, keys) - first, 0)
         if cache_batch_idx:
             cache_row = cache_batch_idx[row]
-            if not 0 <= cache_row < len(k if extras.block_table is None else extras.block_table):
-                cache_row = length = 0
-        rows, outers, held = (slice(at, at + 1) for at in (row, outer, cache_row))
-        yield Span(rows, outers, queries, held, first, length, end - first - len(queries))
+            if not 0 <= cache_row < cache_batch:
+                cache_row = 0
+                length = 0
+        yield Span(
+            batch_rows=slice(row, row + 1),
+            q_rows=slice(q_row, q_row + 1),
+            queries=queries,
+            cache_rows=slice(cache_row, cache_row + 1),
+            first_key=first,
+            length=length,
+            first_position=end - first - len(queries),
+        )
 
 
-def place(
-    k: Tensor, block_table: Tensor | None, cache_batch_idx: slice, tokens: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For one row of the cache: which of `tokens` exist, and their indices along k's first and third dims."""
+def locate(k: Tensor, block_table: Tensor | None, cache_row: int, tokens: Tensor) -> Places:
     if block_table is None:
-        return torch.ones_like(tokens, dtype=torch.bool), torch.full_like(tokens, cache_batch_idx.start), tokens
-    pages = block_table[cache_batch_idx].flatten()[tokens // k.shape[2]].long()
+        return Places(torch.ones_like(tokens, dtype=torch.bool), torch.full_like(tokens, cache_row), tokens)
+    page_size = k.shape[2]
+    pages = block_table[cache_row : cache_row + 1].flatten()[tokens // page_size].long()
     present = (pages >= 0) & (pages < len(k))
-    return present, pages[present], tokens[present] % k.shape[2]
+    return Places(present, pages[present], tokens[present] % page_size)
 
 
 def blocks(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Block]:
-    """Small enough for memory to stay linear in the input. Keys that none of a block's queries sees are left out."""
-    for span in spans(q, k, extras, options) if q.shape[1] else ():
-        step = _clamp(SCORES_PER_BLOCK // max(q.shape[1] * span.length, 1), 1, MAX_QUERIES_PER_BLOCK)
+    """Yield blocks that cover all queries, and are small enough for memory to stay linear in the input."""
+    heads = q.shape[1]
+    if not heads:
+        return
+    for span in spans(q, k, extras, options):
+        step = _clamp(SCORES_PER_BLOCK // max(heads * span.length, 1), 1, MAX_QUERIES_PER_BLOCK)
         for offset in range(0, len(span.queries), step):
-            queries, first = span.queries[offset : offset + step], span.origin + offset
-            stop = _clamp(max(first + len(queries) + options.window_right, options.sink_tokens_ahead), 0, span.length)
-            start = _clamp(first - options.window_left, 0, stop)
-            keys = torch.cat([_range(0, min(options.sink_tokens, start)), _range(start, stop)])
-            num_pages, tokens = span.cache_batch_idx, span.first_key + keys
+            queries = span.queries[offset : offset + step]
+            positions = range(span.first_position + offset, span.first_position + offset + len(queries))
+            keys = _visible_keys(positions, span.length, options)
+            key_outer: Tensor | slice = span.cache_rows
+            key_tokens = span.first_key + keys
             if extras.block_table is not None:
-                present, num_pages, tokens = place(k, extras.block_table, span.cache_batch_idx, tokens)  # type: ignore[assignment]
+                present, key_outer, key_tokens = locate(k, extras.block_table, span.cache_rows.start, key_tokens)
                 keys = keys[present]
-            distance = _range(first, first + len(queries))[:, None] - keys
+            distance = _range(positions.start, positions.stop)[:, None] - keys
             hidden = (distance > options.window_left) & (keys >= options.sink_tokens)
             hidden |= (distance < -options.window_right) & (keys >= options.sink_tokens_ahead)
-            every = slice(None)
             yield Block(
-                span, (span.outer, every, slice(queries.start, queries.stop)), (num_pages, every, tokens), hidden
+                span=span,
+                queries=(span.q_rows, slice(None), slice(queries.start, queries.stop)),
+                key_outer=key_outer,
+                key_tokens=key_tokens,
+                hidden=hidden,
             )
 
 
+def _visible_keys(positions: range, length: int, options: Options) -> Tensor:
+    """Return the keys of a sequence that a query at any of these positions may see."""
+    stop = _clamp(max(positions.stop + options.window_right, options.sink_tokens_ahead), 0, length)
+    start = _clamp(positions.start - options.window_left, 0, stop)
+    return torch.cat([_range(0, min(options.sink_tokens, start)), _range(start, stop)])
+
+
 def gather(x: Tensor, block: Block) -> Tensor:
-    """The block's keys or values, in fp32."""
-    num_pages, _, tokens = block.keys
-    if isinstance(num_pages, slice):
-        return x[num_pages].index_select(2, tokens).float()
-    return x[block.keys].transpose(0, 1)[None].contiguous().float()
+    """Return the block's keys or values, in fp32."""
+    if isinstance(block.key_outer, slice):
+        return x[block.key_outer].index_select(2, block.key_tokens).float()
+    return x[block.key_outer, :, block.key_tokens].transpose(0, 1)[None].contiguous().float()
+
+
+def _as_list(x: Tensor | None) -> list[int]:
+    return [] if x is None else x.tolist()
 
 
 def _range(start: int, stop: int) -> Tensor:

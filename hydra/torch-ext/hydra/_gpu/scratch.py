@@ -13,7 +13,8 @@ import threading
 import torch
 from torch import Tensor
 
-STREAM_FLOATS, STREAM_COUNTERS = 2**18, 2**12
+STREAM_FLOATS = 2**18
+STREAM_COUNTERS = 2**12
 RESERVE_COUNTERS = 2**20
 
 _lock = threading.Lock()
@@ -22,16 +23,19 @@ _by_stream: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
 
 
 def borrow(device: torch.device, stream: int, floats: int, counters: int) -> tuple[Tensor, Tensor]:
-    """At least this many fp32 values and zero int32 counters, for one call on `stream`, the current stream."""
+    """Return at least this many fp32 values and zero int32 counters, for one call on `stream`, the current stream."""
     if stream and torch.cuda.is_current_stream_capturing():  # The default stream, 0, cannot be captured.
-        return torch.empty(floats, dtype=torch.float32, device=device), _reserved(device, counters)
-    partials, zeros = _by_stream.get((device, stream)) or _keep(device, stream)
+        return torch.empty(floats, dtype=torch.float32, device=device), _take_from_reserve(device, counters)
+    partials, zeros = _by_stream.get((device, stream)) or _allocate_for_stream(device, stream)
     if floats > STREAM_FLOATS:
         partials = torch.empty(floats, dtype=torch.float32, device=device)
-    return partials, zeros if counters <= STREAM_COUNTERS else torch.zeros(counters, dtype=torch.int32, device=device)
+    if counters > STREAM_COUNTERS:
+        zeros = torch.zeros(counters, dtype=torch.int32, device=device)
+    return partials, zeros
 
 
-def _reserved(device: torch.device, count: int) -> Tensor:
+def _take_from_reserve(device: torch.device, count: int) -> Tensor:
+    """Take zero counters out of the reserve for good, or make new ones if it is used up."""
     with _lock:
         reserve = _reserves.get(device)
         if reserve is None or len(reserve) < count:
@@ -40,24 +44,27 @@ def _reserved(device: torch.device, count: int) -> Tensor:
         return reserve[:count]
 
 
-def _keep(device: torch.device, stream: int) -> tuple[Tensor, Tensor]:
+def _allocate_for_stream(device: torch.device, stream: int) -> tuple[Tensor, Tensor]:
+    """Allocate the set that a stream keeps, and with the device's first set its reserve."""
     current = torch.cuda.current_stream(device) if device.type == "cuda" else None
     errors: list[Exception] = []
 
     def allocate() -> None:
         try:
             if current is not None:
-                torch.cuda.set_stream(current)  # never restored, which would open a context on GPU 0
+                # The thread's old stream is never restored, because that would open a context on GPU 0.
+                torch.cuda.set_stream(current)
                 if device not in _reserves:
                     _reserves[device] = torch.zeros(RESERVE_COUNTERS, dtype=torch.int32, device=device)
                     current.synchronize()  # Graphs will use it on other streams.
             partials = torch.empty(STREAM_FLOATS, dtype=torch.float32, device=device)
-            _by_stream[device, stream] = partials, torch.zeros(STREAM_COUNTERS, dtype=torch.int32, device=device)
+            zeros = torch.zeros(STREAM_COUNTERS, dtype=torch.int32, device=device)
+            _by_stream[device, stream] = (partials, zeros)
         except Exception as error:
             errors.append(error)
 
-    # On a fresh thread, because the caller's may be allocating from a private pool, as `torch.compile` does while it
-    # warms up for CUDA graphs, and such a pool reuses memory that it does not know to be alive.
+    # A fresh thread allocates, because the caller's may be allocating from a private pool, as `torch.compile` does
+    # while it warms up for CUDA graphs. Such a pool reuses memory that it does not know to be alive.
     with _lock:
         if (device, stream) not in _by_stream:
             thread = threading.Thread(target=allocate)

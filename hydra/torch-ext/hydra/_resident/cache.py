@@ -18,13 +18,13 @@ from .._common.torch_state import is_traced
 from .._route import dispatch
 from .._route.calls import checked
 from . import checks, cpu, history
-from .state import NO_LIMIT, Shape
+from .state import NO_LIMIT, Choice, Shape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _on_its_device(method: Method) -> Method:
-    """Also keeps the method out of traced graphs, which would miss its launches."""
+    """Make a method run on the cache's device, and keep it out of traced graphs, which would miss its launches."""
 
     @wraps(method)
     def run(self: ResidentCache, *args: Any, **kwargs: Any) -> Any:
@@ -71,31 +71,39 @@ class ResidentCache:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
     ) -> None:
-        sizes = checks.size("batch", batch, 0), checks.size("kv_heads", kv_heads, 1), checks.check_head_dim(head_dim)
-        self._shape = Shape(*sizes, *checks.check_budget(max_tokens, budget, sink_tokens, recent_tokens, page_size))
-        self.dtype, self.device = checks.check_dtype(dtype), checks.check_device(device)
+        self._shape = Shape(
+            batch=checks.check_size("batch", batch, 0),
+            kv_heads=checks.check_size("kv_heads", kv_heads, 1),
+            head_dim=checks.check_head_dim(head_dim),
+            **checks.check_budget(max_tokens, budget, sink_tokens, recent_tokens, page_size)._asdict(),
+        )
+        self.dtype = checks.check_dtype(dtype)
+        self.device = checks.check_device(device)
         self._offload = flag("offload", offload)
         self._allocate()
 
     def _allocate(self) -> None:
-        with torch.inference_mode(False):  # so that it can be written outside too
+        with torch.inference_mode(False):  # The tensors must be writable outside inference mode too.
             self._store = backend(self.device).Store(self._shape, self.dtype, self.device, self._offload)
-        self._state = state = self._store.state
-        self._bound = 0  # No row is longer, unless a graph has appended.
-        self._appended = 0  # tokens that all calls have brought, with their padding
-        self._in_graph = False
+        state = self._store.state
+        self._state = state
+        self._length_bound = 0  # No row is longer, unless a graph has appended.
+        self._appended = 0  # This counts the tokens that all calls have brought, with their padding.
+        self._appended_in_graph = False
         if state.choice is not None:
             held = state.pool or state
-            self._pages = [x.view(-1, self._shape.page_size, 1, self._shape.head_dim) for x in (held.keys, held.values)]
+            paged_shape = (-1, self._shape.page_size, 1, self._shape.head_dim)
+            self._paged_keys = held.keys.view(paged_shape)
+            self._paged_values = held.values.view(paged_shape)
 
     @property
     def lengths(self) -> Tensor:
-        """int64 `[B]` on the device: the tokens appended to each row. Do not write to it."""
+        """The number of tokens appended to each row, as int64 `[B]` on the device. Do not write to it."""
         return self._state.lengths
 
     @property
     def overflowed(self) -> Tensor:
-        """bool `[B]` on the device: the rows that lacked room in a graph's replay. They get NaN until a reset."""
+        """Which rows lacked room in a graph's replay, as bool `[B]` on the device. They get NaN until a reset."""
         return self._state.overflowed[:, 0]
 
     @_on_its_device
@@ -123,10 +131,13 @@ class ResidentCache:
         Several queries share one choice of pages, and each sees it up to its own position. They must all be among the
         recent tokens, unless the budget still covers everything.
         """
-        shape, tokens = self._shape, checks.check_tensors(self._shape, self._state.keys, q=q)
+        shape = self._shape
+        tokens = checks.check_tensors(self._shape, self._state.keys, q=q)
         options = self._options(scale, softcap, return_lse)
-        if tokens > shape.recent and self._longest(exact=True) > shape.budget:
-            raise ValueError(f"q must have at most recent_tokens = {shape.recent} tokens, got {tokens}: use step()")
+        if tokens > shape.recent_tokens and self._longest(exact=True) > shape.budget:
+            raise ValueError(
+                f"q must have at most recent_tokens = {shape.recent_tokens} tokens, got {tokens}: use step()"
+            )
         return self._attend(q, **options)
 
     @_on_its_device
@@ -138,11 +149,12 @@ class ResidentCache:
         Past the budget that is also how it runs, except in a ring. `prefill` is much faster for a prompt.
         A step that fails, for lack of memory say, leaves the cache as it was.
         """
-        shape, tokens = self._shape, checks.check_tensors(self._shape, self._state.keys, q=q, k=k, v=v)
+        shape = self._shape
+        tokens = checks.check_tensors(self._shape, self._state.keys, q=q, k=k, v=v)
         options = self._options(scale, softcap, False)
         self._check_room(tokens, None)
         if shape.ring and tokens > 1:
-            return self._prefill(q, k, v, None, shape.budget - shape.sinks, options)
+            return self._prefill(q, k, v, new_lengths=None, window=shape.window, options=options)
         before = self._appended
         try:
             return self._step(q, k, v, options)
@@ -151,21 +163,24 @@ class ResidentCache:
             raise
 
     def _step(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        shape, tokens = self._shape, q.shape[2]
+        shape = self._shape
+        tokens = q.shape[2]
         if tokens <= 1:
             self._append(k, v, None)
             return self._attend(q, **options)
-        counts = None
+        new_lengths = None
         if self._capturing():  # A row takes the whole chunk or none of it.
             fits = self.lengths <= shape.max_tokens - tokens
             self._state.overflowed.logical_or_(~fits[:, None])
-            counts = fits * tokens
+            new_lengths = fits * tokens
+        # The tokens that still fit in the budget see all keys, so one dense call serves them.
         dense = tokens if shape.budget >= shape.max_tokens else min(max(shape.budget - self._longest(), 0), tokens)
         outs = []
         if dense:
-            outs.append(self._prefill(q[:, :, :dense], k[:, :, :dense], v[:, :, :dense], counts, None, options))
+            dense_q, dense_k, dense_v = (x[:, :, :dense] for x in (q, k, v))
+            outs.append(self._prefill(dense_q, dense_k, dense_v, new_lengths=new_lengths, window=None, options=options))
         for token in range(dense, tokens):
-            self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), counts)
+            self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), new_lengths)
             outs.append(self._attend(q.narrow(2, token, 1), **options))
         return outs[0] if len(outs) == 1 else torch.cat(outs, 2)
 
@@ -184,34 +199,34 @@ class ResidentCache:
     ) -> Any:
         """Append a prompt, and attend causally to it and to all that the cache holds, whatever the budget.
 
-        `lengths` is `append`'s, and padding gets zeros. The options are `hydra`'s, and the sinks stay visible. Unless
-        the cache is empty, this takes a passing copy of its tokens on the GPU.
+        `lengths` is `append`'s, and padding gets zeros. The options are `hydra`'s, and the sink tokens stay visible.
+        Unless the cache is empty, this takes a temporary copy of its tokens on the GPU.
         """
         tokens = checks.check_tensors(self._shape, self._state.keys, lengths, q=q, k=k, v=v)
         window = None if sliding_window is None else count("sliding_window", sliding_window, 1)
         options = self._options(scale, softcap, return_lse)
         self._check_room(tokens, lengths)
-        return self._prefill(q, k, v, lengths, window, options)
+        return self._prefill(q, k, v, new_lengths=lengths, window=window, options=options)
 
     @_on_its_device
     def reset(self, rows: Tensor | Sequence[int] | int | None = None) -> None:
         """Empty all rows, or those given by number, or by a bool mask `[B]`. A graph can read a mask on the device."""
-        marks = self.lengths[:, None], self._state.overflowed
+        counters = (self.lengths[:, None], self._state.overflowed)
         if isinstance(rows, Tensor) and rows.dtype is torch.bool:
             check_shape("rows", rows, (torch.bool,), (self._shape.batch,), "one value per batch row")
-            for x in marks:
+            for x in counters:
                 x.masked_fill_(rows.to(self.device)[:, None], 0)
             return
         chosen = set(range(self._shape.batch) if rows is None else checks.check_rows(rows, self._shape.batch))
         every = len(chosen) == self._shape.batch
         for row in [slice(None)] if every else chosen:
-            for x in marks:
+            for x in counters:
                 x[row].zero_()
         if every and not self._capturing():
-            self._bound = 0
+            self._length_bound = 0
 
     def tokens_read(self) -> Tensor:
-        """The positions that `attend` or a one-token `step` just read: int64 `[B, Hkv, N]`, rising, then -1s."""
+        """Return the positions that `attend` or a one-token `step` just read: int64 `[B, Hkv, N]`, rising, then -1s."""
         return history.tokens_read(self._shape, self._state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ResidentCache:
@@ -221,7 +236,7 @@ class ResidentCache:
         for target, source in zip(tree_leaves(copy._state), tree_leaves(self._state)):
             if source is not None:
                 target.copy_(source)
-        copy._bound = self._longest()
+        copy._length_bound = self._longest()
         return copy
 
     def __reduce__(self) -> NoReturn:
@@ -238,36 +253,39 @@ class ResidentCache:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _longest(self, exact: bool = False) -> int:
-        """A bound on the rows' lengths, whenever the work that is being queued runs."""
+        """Return a bound on the rows' lengths that holds whenever the work that is being queued runs."""
         if self._capturing():
             return self._shape.max_tokens
-        if exact or self._in_graph:
-            self._bound = max(self.lengths.tolist(), default=0)
-        return self._bound
+        if exact or self._appended_in_graph:
+            self._length_bound = max(self.lengths.tolist(), default=0)
+        return self._length_bound
 
-    def _check_room(self, tokens: int, counts: Tensor | None) -> None:
-        """Reads the lengths back only if the host cannot tell that there is room."""
+    def _check_room(self, tokens: int, new_lengths: Tensor | None) -> None:
+        """Raise if a row would overflow. The lengths are read back only if the host cannot tell that there is room."""
         limit = self._shape.max_tokens
         if self._capturing() or limit == NO_LIMIT or self._longest() + tokens <= limit:
             return
         self._longest(exact=True)
-        new = [tokens] * self._shape.batch if counts is None else counts.long().clamp(0, tokens).tolist()
+        new = [tokens] * self._shape.batch if new_lengths is None else new_lengths.long().clamp(0, tokens).tolist()
         for row, (length, more) in enumerate(zip(self.lengths.tolist(), new)):
             if length + more > limit:
                 raise ValueError(f"k adds {more} tokens to the {length} of row {row}, but max_tokens is {limit}")
 
-    def _append(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
+    def _append(self, k: Tensor, v: Tensor, new_lengths: Tensor | None) -> None:
         if k.numel():
-            self._store.append(k.resolve_neg(), v.resolve_neg(), None if counts is None else counts.resolve_neg())
-            self._bound += k.shape[2]
+            if new_lengths is not None:
+                new_lengths = new_lengths.resolve_neg()
+            self._store.append(k.resolve_neg(), v.resolve_neg(), new_lengths)
+            self._length_bound += k.shape[2]
             self._appended += k.shape[2]
-            self._in_graph |= self._capturing()
+            self._appended_in_graph |= self._capturing()
 
     def _take_back(self, tokens: int, k: Tensor) -> None:
         """Undo a step's appends, without taking memory. In a ring that is one token, whose slot was another's."""
         if not tokens or self._capturing():  # A failed capture never runs.
             return
-        lengths, evicted = self.lengths, self._state.evicted
+        lengths = self.lengths
+        evicted = self._state.evicted
         lengths.sub_(tokens)
         if evicted is None:  # Appending nothing brings what the store derives from the lengths up to date.
             self._store.append(k[:, :, :0], k[:, :, :0], None)
@@ -276,47 +294,79 @@ class ResidentCache:
             lengths.sub_(1)
 
     def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
-        shape, state, (batch, heads, tokens, dim) = self._shape, self._state, q.shape
         options = Options(softmax_scale=scale, window_right=0, softcap=softcap or 0.0, return_lse=return_lse)
-        if state.choice is None or not q.numel():
-            k, v = state.keys, state.values  # One query sees all of a ring, so it needs no order.
-            if shape.ring and tokens > 1:
-                k, v = history.held(shape, state, shape.slots)
-            extras = Extras(kv_lengths=self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
-            out, lse, _ = dispatch.attend(checked, q, k, v, extras, (options,))
-            return (out, lse) if return_lse else out
+        choice = self._state.choice
+        if choice is None or not q.numel():
+            out, lse = self._attend_to_slots(q, options)
+        else:
+            out, lse = self._attend_to_pages(q, choice, options)
+        return (out, lse) if return_lse else out
+
+    def _attend_to_slots(self, q: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+        shape = self._shape
+        state = self._state
+        batch, _, tokens, _ = q.shape
+        if shape.ring and tokens > 1:
+            k, v = history.held(shape, state, shape.slots)
+        else:  # One query sees all of a ring, so it needs no order.
+            k = state.keys
+            v = state.values
+        extras = Extras(kv_lengths=self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
+        out, lse, _ = dispatch.attend(checked, q, k, v, extras, (options,))
+        return out, lse
+
+    def _attend_to_pages(self, q: Tensor, choice: Choice, options: Options) -> tuple[Tensor, Tensor | None]:
+        """Choose pages, and attend to them. Each KV head has its own, so each is a batch row of the paged attention."""
+        batch, heads, tokens, dim = q.shape
         # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
-        self._store.choose((q if tokens <= shape.recent else q[:, :, :1]).resolve_neg(), scale)
-        (k, v), (table, ends, leftpad) = self._pages, state.choice
-        rows = q.reshape(shape.streams, -1, tokens, dim).transpose(1, 2)
-        lost = state.overflowed.view(-1, 1).expand(-1, tokens)
-        extras = Extras(kv_lengths=ends, block_table=table, cache_leftpad=leftpad, lost=lost)
-        options = options._replace(tokens_first=True, num_splits=self._store.splits)
-        out, lse, _ = dispatch.attend(checked, rows, k, v, extras, (options,))
+        choosing_queries = q if tokens <= self._shape.recent_tokens else q[:, :, :1]
+        self._store.choose(choosing_queries.resolve_neg(), options.softmax_scale)
+        rows = q.reshape(self._shape.kv_rows, -1, tokens, dim).transpose(1, 2)
+        extras = Extras(
+            kv_lengths=choice.kv_lengths,
+            block_table=choice.block_table,
+            cache_leftpad=choice.cache_leftpad,
+            lost=self._state.overflowed.view(-1, 1).expand(-1, tokens),
+        )
+        options = options._replace(tokens_first=True, num_splits=self._store.num_splits)
+        out, lse, _ = dispatch.attend(checked, rows, self._paged_keys, self._paged_values, extras, (options,))
         out = out.transpose(1, 2).contiguous().view(q.shape)
-        return (out, lse.view(batch, heads, tokens)) if return_lse else out
+        return out, None if lse is None else lse.view(batch, heads, tokens)
 
     def _prefill(
-        self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, window: int | None, options: dict[str, Any]
+        self, q: Tensor, k: Tensor, v: Tensor, new_lengths: Tensor | None, window: int | None, options: dict[str, Any]
     ) -> Any:
-        if counts is not None:  # Padding follows the real tokens, so only a NaN in it could reach them.
-            padding = (torch.arange(q.shape[2], device=self.device) >= counts[:, None])[:, None, :, None]
-            k, v = k.masked_fill(padding, 0), v.masked_fill(padding, 0)
-        keys, values, ends = history.followed_by(self._shape, self._state, self._longest(), k, v)
-        given: dict[str, Any] = {**options, "return_lse": True, "sink_tokens": self._shape.sinks}
-        out, lse = hydra(q, keys, values, kv_lengths=ends, sliding_window=window, **given)
-        self._append(k, v, counts)
-        if self._in_graph:
+        if new_lengths is not None:  # Padding follows the real tokens, so only a NaN in it could reach them.
+            padding = (torch.arange(q.shape[2], device=self.device) >= new_lengths[:, None])[:, None, :, None]
+            k = k.masked_fill(padding, 0)
+            v = v.masked_fill(padding, 0)
+        keys, values, kv_lengths = history.followed_by(self._shape, self._state, self._longest(), k, v)
+        out, lse = hydra(
+            q,
+            keys,
+            values,
+            kv_lengths=kv_lengths,
+            sliding_window=window,
+            sink_tokens=self._shape.sink_tokens,
+            scale=options["scale"],
+            softcap=options["softcap"],
+            return_lse=True,
+        )
+        self._append(k, v, new_lengths)
+        if self._appended_in_graph:
             lost = self.overflowed[:, None, None]
-            out, lse = out.masked_fill_(lost[..., None], torch.nan), lse.masked_fill_(lost, torch.nan)
-        if counts is not None:
-            out, lse = out.masked_fill_(padding, 0), lse.masked_fill_(padding[..., 0], -torch.inf)
+            out.masked_fill_(lost[..., None], torch.nan)
+            lse.masked_fill_(lost, torch.nan)
+        if new_lengths is not None:
+            out.masked_fill_(padding, 0)
+            lse.masked_fill_(padding[..., 0], -torch.inf)
         return (out, lse) if options["return_lse"] else out
 
 
 def backend(device: torch.device) -> Any:
+    """Return the module whose `Store` serves this device."""
     if device.type != "cuda":
         return cpu
-    from . import launch  # imports Triton, which CPU-only installations lack
+    from . import launch  # This imports Triton, which CPU-only installations lack
 
     return launch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,30 +16,49 @@ from .state import NO_LIMIT, Shape
 PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)  # A byte of the index holds four tokens.
 
 
-def size(name: str, value: int, least: int) -> int:
-    if (number := count(name, value, least)) > MAX_TOKENS:
+class BudgetSizes(NamedTuple):
+    """The fields of `Shape` that do not depend on the model or the batch."""
+
+    max_tokens: int
+    budget: int
+    sink_tokens: int
+    recent_tokens: int
+    page_size: int
+
+
+def check_size(name: str, value: int, least: int) -> int:
+    number = count(name, value, least)
+    if number > MAX_TOKENS:
         raise ValueError(f"{name} must be at most {MAX_TOKENS}, got {value}")
     return number
 
 
 def check_budget(
     max_tokens: int | None, budget: int, sink_tokens: int, recent_tokens: int, page_size: int
-) -> tuple[int, int, int, int, int]:
-    """The last five fields of `Shape`."""
-    sinks, recent = size("sink_tokens", sink_tokens, 0), size("recent_tokens", recent_tokens, 1)
-    budget = size("budget", budget, 1) if max_tokens is None else count("budget", budget, 1)
-    if budget < sinks + recent:
-        raise ValueError(f"budget must be at least sink_tokens + recent_tokens = {sinks + recent}, got {budget}")
+) -> BudgetSizes:
+    sink_tokens = check_size("sink_tokens", sink_tokens, 0)
+    recent_tokens = check_size("recent_tokens", recent_tokens, 1)
+    always_read = sink_tokens + recent_tokens
+    budget = check_size("budget", budget, 1) if max_tokens is None else count("budget", budget, 1)
+    if budget < always_read:
+        raise ValueError(f"budget must be at least sink_tokens + recent_tokens = {always_read}, got {budget}")
     page_size = count("page_size", page_size, 1)
-    if budget > sinks + recent and page_size not in PAGE_SIZES:
+    if budget > always_read and page_size not in PAGE_SIZES:
         raise ValueError(f"page_size must be one of {PAGE_SIZES}, got {page_size}")
-    if max_tokens is None and budget > sinks + recent:
+    if max_tokens is None and budget > always_read:
         raise ValueError("max_tokens may be None only for a ring, whose budget is sink_tokens + recent_tokens")
-    return NO_LIMIT if max_tokens is None else size("max_tokens", max_tokens, 1), budget, sinks, recent, page_size
+    return BudgetSizes(
+        max_tokens=NO_LIMIT if max_tokens is None else check_size("max_tokens", max_tokens, 1),
+        budget=budget,
+        sink_tokens=sink_tokens,
+        recent_tokens=recent_tokens,
+        page_size=page_size,
+    )
 
 
 def check_head_dim(head_dim: int) -> int:
-    if (head_dim := count("head_dim", head_dim, 1)) % 8 or head_dim > MAX_HEAD_DIM:
+    head_dim = count("head_dim", head_dim, 1)
+    if head_dim % 8 or head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
     return head_dim
 
@@ -51,9 +70,11 @@ def check_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def check_device(device: Any) -> torch.device:
-    """With its index."""
+    """Return the device, with its index if it is a GPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+        device = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must be a CUDA device or the CPU, got {device!r}") from error
     if device.type == "cpu":
@@ -64,13 +85,15 @@ def check_device(device: Any) -> torch.device:
 
 
 def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **tensors: Tensor) -> int:
-    """Some of q, k and v, against the cache's keys. Returns their number of tokens."""
-    named = [*tensors.items(), *([] if lengths is None else [("lengths", lengths)])]
+    """Check some of q, k and v against the cache's keys `like`, and return their number of tokens."""
+    named = list(tensors.items())
+    if lengths is not None:
+        named.append(("lengths", lengths))
     for name, x in named:
         check_dense(name, x)
         if x.device != like.device:
             raise ValueError(f"{name} must be on the cache's device {like.device}, got {x.device}")
-    first = named[0][1]
+    first = next(iter(tensors.values()))
     tokens = min(first.shape[2], MAX_TOKENS) if first.ndim == 4 else 1
     for name, x in tensors.items():
         heads = x.shape[1] if name == "q" and x.ndim == 4 else shape.kv_heads
@@ -89,7 +112,9 @@ def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **t
 
 def check_rows(rows: Any, batch: int) -> list[int]:
     rows = rows.tolist() if hasattr(rows, "tolist") else rows
-    rows = [count("rows", row, 0) for row in (rows if isinstance(rows, (list, tuple, range, set)) else [rows])]
+    if not isinstance(rows, (list, tuple, range, set)):
+        rows = [rows]
+    rows = [count("rows", row, 0) for row in rows]
     if any(row >= batch for row in rows):
         raise ValueError(f"rows must be below the batch size {batch}, got {rows}")
     return rows

@@ -33,32 +33,35 @@ class Chooser(NamedTuple):
 
 
 class Store:
+    """A cache's tensors, with the two operations that each backend has: `append` and `choose`."""
+
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, offload: bool) -> None:
         self.gpu = runtime.describe(device)
         self.device = device
         self.dtype = dtype
         self.shape = shape
         self.state = allocate(shape, dtype, device, offload)
-        self.splits = plan.attention_splits(shape, self.gpu)
+        self.num_splits = plan.attention_splits(shape, self.gpu)
         self.appenders: dict[object, tuple[Launcher, int]] = {}
         self.choosers: dict[object, Chooser] = {}
-        self.arrivals = self._zeros(shape.batch)  # The kernel leaves them at zero, like `kept`.
+        self.arrivals = self._zeros(shape.batch)  # The kernels leave this and `in_use` at zero.
         if self.state.pool:
             self.fetching = plan.fetching(shape, self.gpu)
             self.place, self.fetch = self._fetchers()
-            self.kept = self._zeros(shape.streams * shape.frames)
-            self.wanted = self._zeros(shape.streams * shape.width)
-            self.moves = self._zeros(shape.streams * shape.width)
+            self.in_use = self._zeros(shape.kv_rows * shape.frames)
+            self.missed_entries = self._zeros(shape.kv_rows * shape.table_width)
+            self.frames_to_fill = self._zeros(shape.kv_rows * shape.table_width)
 
-    def append(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
+    def append(self, k: Tensor, v: Tensor, new_lengths: Tensor | None) -> None:
+        """Add tokens, and index the pages that they complete. Without tokens, index each row's last block again."""
         k_strides, k_layout = place(k)
         v_strides, v_layout = place(v)
-        kind = k_layout, v_layout, None if counts is None else counts.dtype
+        kind = k_layout, v_layout, None if new_lengths is None else new_lengths.dtype
         if kind not in self.appenders:
             self.appenders[kind] = self._appender(*kind)
         launcher, programs = self.appenders[kind]
         tokens = k.shape[2]
-        parts = ceil_div(tokens - 1, self.shape.block) + 1
+        parts = ceil_div(tokens - 1, self.shape.block) + 1  # The tokens touch at most this many blocks.
         launcher.run(
             programs * parts,
             runtime.current_stream(self.device.index),
@@ -66,8 +69,8 @@ class Store:
             v=v,
             k_strides=k_strides,
             v_strides=v_strides,
-            counts=counts,
-            counts_stride=0 if counts is None else counts.stride(0),
+            new_lengths=new_lengths,
+            new_lengths_stride=0 if new_lengths is None else new_lengths.stride(0),
             tokens=tokens,
             parts=parts,
             arrivals=self.arrivals,
@@ -84,9 +87,9 @@ class Store:
             self.choosers[q.shape] = self._chooser(heads=q.shape[1], queries=q.shape[2])
         planned, score, rank, listing = self.choosers[q.shape]
         scores = runtime.allocate((planned.scores,), (1,), torch.float32)
-        totals = runtime.allocate((planned.totals,), (1,), torch.float32)
+        partial_lse = runtime.allocate((planned.partial_lse,), (1,), torch.float32)
         ranks = runtime.allocate((planned.ranks,), (1,), torch.int16)
-        counts = runtime.allocate((planned.counts,), (1,), torch.int32)
+        histogram = runtime.allocate((planned.histogram,), (1,), torch.int32)
         stream = runtime.current_stream(self.device.index)
         state = self.state
         score.run(
@@ -97,17 +100,31 @@ class Store:
             scale=scale,
             state=state,
             scores=scores,
-            totals=totals,
-            counts=counts,
+            partial_lse=partial_lse,
+            histogram=histogram,
         )
-        rank.run(planned.rank.programs, stream, state=state, scores=scores, totals=totals, ranks=ranks, counts=counts)
-        listing.run(planned.listing.programs, stream, state=state, ranks=ranks, counts=counts)
+        rank.run(
+            planned.rank.programs,
+            stream,
+            state=state,
+            scores=scores,
+            partial_lse=partial_lse,
+            ranks=ranks,
+            histogram=histogram,
+        )
+        listing.run(planned.listing.programs, stream, state=state, ranks=ranks, histogram=histogram)
         if state.pool:
-            placing, fetching, _ = self.fetching
-            self.place.run(placing.programs, stream, state=state, kept=self.kept, wanted=self.wanted, moves=self.moves)
-            self.fetch.run(fetching.programs, stream, state=state, moves=self.moves)
+            self.place.run(
+                self.fetching.place.programs,
+                stream,
+                state=state,
+                in_use=self.in_use,
+                missed_entries=self.missed_entries,
+                frames_to_fill=self.frames_to_fill,
+            )
+            self.fetch.run(self.fetching.fetch.programs, stream, state=state, frames_to_fill=self.frames_to_fill)
 
-    def _appender(self, k_layout: Layout, v_layout: Layout, counts: torch.dtype | None) -> tuple[Launcher, int]:
+    def _appender(self, k_layout: Layout, v_layout: Layout, new_lengths: torch.dtype | None) -> tuple[Launcher, int]:
         shape = self.shape
         step = plan.storing(shape, self.gpu, aligned=min(k_layout, v_layout) >= Layout.ROWS_ALIGNED)
         launcher = Launcher(
@@ -116,25 +133,25 @@ class Store:
             self.device,
             k=moving_view_of("k", self.dtype, k_layout, "k_strides"),
             v=moving_view_of("v", self.dtype, v_layout, "v_strides"),
-            counts=pointer("counts", counts),
-            counts_stride=per_call("counts_stride", INT64),
+            new_lengths=pointer("new_lengths", new_lengths),
+            new_lengths_stride=per_call("new_lengths_stride", INT64),
             tokens=per_call("tokens", INT32),
             parts=per_call("parts", INT32),
             arrivals=pointer("arrivals", torch.int32),
-            lengths=self._held("lengths"),
-            overflowed=self._held("overflowed"),
-            keys=self._held("keys", ALIGNED),
-            values=self._held("values", ALIGNED),
-            codes=self._held("sketch.codes", ALIGNED),
-            levels=self._held("sketch.levels", ALIGNED),
-            pool_keys=self._held("pool.keys", ALIGNED),
-            pool_values=self._held("pool.values", ALIGNED),
-            frames=self._held("pool.frames"),
-            evicted=self._held("evicted"),
+            lengths=self._state_pointer("lengths"),
+            overflowed=self._state_pointer("overflowed"),
+            keys=self._state_pointer("keys", ALIGNED),
+            values=self._state_pointer("values", ALIGNED),
+            codes=self._state_pointer("key_index.codes", ALIGNED),
+            levels=self._state_pointer("key_index.levels", ALIGNED),
+            pool_keys=self._state_pointer("pool.keys", ALIGNED),
+            pool_values=self._state_pointer("pool.values", ALIGNED),
+            page_frames=self._state_pointer("pool.page_frames"),
+            evicted=self._state_pointer("evicted"),
             kv_heads=shape.kv_heads,
             max_tokens=int64(shape.max_tokens),
-            sinks=shape.sinks,
-            window=shape.budget - shape.sinks,
+            sink_tokens=shape.sink_tokens,
+            window=shape.window,
             slots=shape.slots,
             blocks=shape.blocks,
         )
@@ -145,16 +162,21 @@ class Store:
         planned = plan.choosing(shape, self.gpu, heads, queries)
         group = heads // shape.kv_heads
         shared = {
-            "lengths": self._held("lengths"),
-            "counts": pointer("counts", torch.int32, ALIGNED),
-            "room": planned.room,
+            "lengths": self._state_pointer("lengths"),
+            "histogram": pointer("histogram", torch.int32, ALIGNED),
+            "padded_pages": planned.padded_pages,
             "kv_heads": shape.kv_heads,
-            "budget": Budget(tokens=shape.budget, sinks=shape.sinks, recent=shape.recent, max_tokens=shape.max_tokens),
+            "budget": Budget(
+                tokens=shape.budget,
+                sink_tokens=shape.sink_tokens,
+                recent_tokens=shape.recent_tokens,
+                max_tokens=shape.max_tokens,
+            ),
         }
         scored = {
             "scores": pointer("scores", torch.float32, ALIGNED),
-            "totals": pointer("totals", torch.float32, ALIGNED),
-            "count": group * queries,
+            "partial_lse": pointer("partial_lse", torch.float32, ALIGNED),
+            "query_rows": group * queries,
             "parts": planned.parts,
         }
         ranks = pointer("ranks", torch.int16, ALIGNED)
@@ -164,8 +186,8 @@ class Store:
             self.device,
             q=moving_view_of("q", self.dtype, Layout.ROWS_ALIGNED, "q_strides"),
             scale=per_call("scale", FLOAT32),
-            codes=self._held("sketch.codes", ALIGNED),
-            levels=self._held("sketch.levels", ALIGNED),
+            codes=self._state_pointer("key_index.codes", ALIGNED),
+            levels=self._state_pointer("key_index.levels", ALIGNED),
             group=group,
             blocks=shape.blocks,
             **scored,
@@ -177,10 +199,10 @@ class Store:
             planned.listing.config,
             self.device,
             ranks=ranks,
-            table=self._held("choice.table"),
-            ends=self._held("choice.ends"),
+            block_table=self._state_pointer("choice.block_table"),
+            kv_lengths=self._state_pointer("choice.kv_lengths"),
             pages=shape.pages,
-            width=shape.width,
+            table_width=shape.table_width,
             **shared,
         )
         return Chooser(planned, score, rank, listing)
@@ -188,38 +210,38 @@ class Store:
     def _fetchers(self) -> tuple[Launcher, Launcher]:
         placing, fetching, parts = self.fetching
         shared = {
-            "holders": self._held("pool.holders"),
-            "fetched": self._held("pool.fetched"),
-            "moves": pointer("moves", torch.int32),
-            "width": self.shape.width,
+            "frame_pages": self._state_pointer("pool.frame_pages"),
+            "fetched": self._state_pointer("pool.fetched"),
+            "frames_to_fill": pointer("frames_to_fill", torch.int32),
+            "table_width": self.shape.table_width,
         }
         place_pages = Launcher(
             hydra_resident_place,
             placing.config,
             self.device,
-            table=self._held("choice.table"),
-            ends=self._held("choice.ends"),
-            frames=self._held("pool.frames"),
-            hands=self._held("pool.hands"),
-            kept=pointer("kept", torch.int32),
-            wanted=pointer("wanted", torch.int32),
-            room=self.shape.frames,
+            block_table=self._state_pointer("choice.block_table"),
+            kv_lengths=self._state_pointer("choice.kv_lengths"),
+            page_frames=self._state_pointer("pool.page_frames"),
+            hands=self._state_pointer("pool.hands"),
+            in_use=pointer("in_use", torch.int32),
+            missed_entries=pointer("missed_entries", torch.int32),
+            frames=self.shape.frames,
             **shared,
         )
         fetch_pages = Launcher(
             hydra_resident_fetch,
             fetching.config,
             self.device,
-            keys=self._held("keys", ALIGNED),
-            values=self._held("values", ALIGNED),
-            pool_keys=self._held("pool.keys", ALIGNED),
-            pool_values=self._held("pool.values", ALIGNED),
+            keys=self._state_pointer("keys", ALIGNED),
+            values=self._state_pointer("values", ALIGNED),
+            pool_keys=self._state_pointer("pool.keys", ALIGNED),
+            pool_values=self._state_pointer("pool.values", ALIGNED),
             parts=parts,
             **shared,
         )
         return place_pages, fetch_pages
 
-    def _held(self, path: str, alignment: int = 1) -> Any:
+    def _state_pointer(self, path: str, alignment: int = 1) -> Any:
         """Describe a tensor of the state. The kernel gets None for one that this cache lacks."""
         held: Any = self.state
         for name in path.split("."):

@@ -13,13 +13,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+PORTABLE_AND_MAPPED = 3  # These are flags of `cudaHostRegister`.
 
 _unused: list[tuple[Tensor, torch.device]] = []
 
 
 class _Mapping:
-    """torch takes this for GPU memory, so its own operators on it run on the stream too."""
+    """Pinned host memory that torch takes for GPU memory, so that its own operators on it run on the stream too."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -32,12 +32,15 @@ class _Mapping:
             raise MemoryError(f"offload cannot pin {size} bytes of host memory: {torch.cuda.CudaError(error)}")
         weakref.finalize(self, _release, host, device).atexit = False
         self.__cuda_array_interface__ = {
-            "shape": (size,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2,
-        }  # fmt: skip
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (host.data_ptr(), False),
+            "version": 2,
+        }
 
 
 def _release(host: Tensor, device: torch.device) -> None:
-    """Once no kernel uses it. Waiting would break a graph's capture, so then it is left to the next release."""
+    """Unpin memory once no kernel uses it. Waiting would break a graph's capture, so then the next release does it."""
     _unused.append((host, device))
     while _unused and not torch.cuda.is_current_stream_capturing():
         host, device = _unused.pop()
@@ -46,8 +49,9 @@ def _release(host: Tensor, device: torch.device) -> None:
 
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised, as a tensor of `device`."""
+    """Return uninitialised pinned host memory, as a tensor of `device`."""
     if device.type != "cuda":
         return torch.empty(shape, dtype=dtype, device=device)
     with torch.cuda.device(device):
-        return torch.as_tensor(_Mapping(prod(shape) * dtype.itemsize, device), device=device).view(dtype).view(shape)
+        mapping = _Mapping(prod(shape) * dtype.itemsize, device)
+        return torch.as_tensor(mapping, device=device).view(dtype).view(shape)

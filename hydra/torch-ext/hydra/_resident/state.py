@@ -1,7 +1,7 @@
-"""What a cache holds, and where. A *stream* is one KV head of one row.
+"""What a cache holds, and where. A *KV row* is one KV head of one batch row.
 
-A ring keeps token `t` in slot `t` until it is full, and then overwrites the oldest token after the sinks. Otherwise
-token `t` lies in slot `pad + t`, so that the sinks end where a page does. Pages and blocks of the index start there.
+A ring keeps token `t` in slot `t` until it is full, and then overwrites the oldest token after the sink tokens.
+Otherwise token `t` lies in slot `leftpad + t`, so that the sink tokens end where a page does. The index starts there.
 """
 
 from __future__ import annotations
@@ -15,117 +15,145 @@ from .._common.integers import ceil_div
 from .pinned import pinned
 
 NO_LIMIT = 2**62
-# Tokens that share each channel's range in the index, unless a page is longer.
+# This many tokens share each channel's range in the index, unless a page is longer.
 INDEX_BLOCK = 64
 # With offload, the GPU has room for this many budgets, so that a page survives some steps that do not choose it.
 POOL_BUDGETS = 2
 
 
 class Shape(NamedTuple):
+    """The checked sizes that a cache was made with, and the sizes that follow from them."""
+
     batch: int
     kv_heads: int
     head_dim: int
     max_tokens: int
     budget: int
-    sinks: int
-    recent: int
+    sink_tokens: int
+    recent_tokens: int
     page_size: int
 
     @property
     def ring(self) -> bool:
         """Whether the budget has no room for an older page. What room it has goes to more recent tokens."""
-        return self.budget - self.sinks - self.recent < self.page_size
+        return self.budget - self.sink_tokens - self.recent_tokens < self.page_size
 
     @property
-    def streams(self) -> int:
+    def window(self) -> int:
+        """The number of last tokens that a ring keeps."""
+        return self.budget - self.sink_tokens
+
+    @property
+    def kv_rows(self) -> int:
         return self.batch * self.kv_heads
 
     @property
-    def pad(self) -> int:
-        return 0 if self.ring else -self.sinks % self.page_size
+    def leftpad(self) -> int:
+        return 0 if self.ring else -self.sink_tokens % self.page_size
 
     @property
     def pages(self) -> int:
-        return ceil_div(self.pad + self.max_tokens, self.page_size)
+        return ceil_div(self.leftpad + self.max_tokens, self.page_size)
 
     @property
     def slots(self) -> int:
         return min(self.budget, self.max_tokens) if self.ring else self.pages * self.page_size
 
     @property
-    def width(self) -> int:
-        """The most pages that one call attends to."""
-        return min(ceil_div(self.pad + self.budget, self.page_size), self.pages)
+    def table_width(self) -> int:
+        """The most pages of a KV row that one call attends to."""
+        return min(ceil_div(self.leftpad + self.budget, self.page_size), self.pages)
 
     @property
     def frames(self) -> int:
-        """The pages of a stream that the GPU holds, with offload."""
-        return min(POOL_BUDGETS * self.width, self.pages)
+        """The number of pages of a KV row that the GPU holds, with offload."""
+        return min(POOL_BUDGETS * self.table_width, self.pages)
 
     @property
     def block(self) -> int:
+        """The number of tokens in a block of the index."""
         return INDEX_BLOCK if self.ring else max(INDEX_BLOCK, self.page_size)
 
     @property
     def blocks(self) -> int:
-        return 0 if self.ring else max(ceil_div(self.max_tokens - self.sinks, self.block), 1)
+        return 0 if self.ring else max(ceil_div(self.max_tokens - self.sink_tokens, self.block), 1)
 
 
-class Index(NamedTuple):
-    """The keys after the sinks, in 2 bits each: a key is about `base + code * step`. Only whole pages are in it."""
+class KeyIndex(NamedTuple):
+    """The keys after the sink tokens in 2 bits each, for whole pages only. A key is about `base + code * step`."""
 
-    codes: Tensor  # uint8 [streams, tokens / 4, D]: four tokens in a byte, the first in its lowest bits
-    levels: Tensor  # bf16 [streams, blocks, 2, D]: each channel's base and step
+    codes: Tensor  # uint8 `[kv_rows, tokens / 4, D]`. A byte holds four tokens, the first in its lowest bits.
+    levels: Tensor  # bf16 `[kv_rows, blocks, 2, D]`. It holds each channel's base and step.
 
 
 class Choice(NamedTuple):
-    """The arguments of the paged attention, for which each stream is a row."""
+    """The chosen pages, as the arguments of a paged attention whose batch is the KV rows."""
 
-    table: Tensor  # [streams, width]: the pages of the sinks, the chosen ones in order, and the recent ones
-    ends: Tensor
-    leftpad: Tensor | None
+    block_table: Tensor  # `[kv_rows, table_width]`. It lists the sink pages, the chosen ones, and the recent ones.
+    kv_lengths: Tensor
+    cache_leftpad: Tensor | None
 
 
 class Pool(NamedTuple):
-    """Copies of some pages on the GPU. Appending writes to them too, so they are never stale."""
+    """Copies of some pages on the GPU, each in a *frame*. Appending writes to them too, so they are never stale."""
 
-    keys: Tensor  # [streams, frames * page_size, D]
+    keys: Tensor  # `[kv_rows, frames * page_size, D]`
     values: Tensor
-    frames: Tensor  # [streams, pages]: where a page is, or -1
-    holders: Tensor  # [streams, frames]: the reverse
-    hands: Tensor  # [streams]: the frame to replace next
-    fetched: Tensor  # [streams]: the pages that the last call fetched
+    page_frames: Tensor  # `[kv_rows, pages]`. It holds each page's frame, or -1.
+    frame_pages: Tensor  # `[kv_rows, frames]`. It holds each frame's page, or -1.
+    hands: Tensor  # `[kv_rows]`. It holds the frame to replace next.
+    fetched: Tensor  # `[kv_rows]`. It counts the pages that the last call fetched.
 
 
 class State(NamedTuple):
+    """All of a cache's tensors. Only a ring has `evicted`, and only other caches have an index and a choice."""
+
     lengths: Tensor
-    overflowed: Tensor  # [batch, kv_heads], alike for a row's heads
-    keys: Tensor  # [batch, kv_heads, slots, D]
+    overflowed: Tensor  # `[batch, kv_heads]`. It is the same for all heads of a row.
+    keys: Tensor  # `[batch, kv_heads, slots, D]`
     values: Tensor
-    sketch: Index | None
-    choice: Choice | None
-    pool: Pool | None
-    evicted: Tensor | None = None  # [batch, kv_heads, 2, D]: the key and value that a ring's last token replaced
+    key_index: KeyIndex | None = None
+    choice: Choice | None = None
+    pool: Pool | None = None
+    evicted: Tensor | None = None  # `[batch, kv_heads, 2, D]`. It holds the key and value that a token last replaced.
 
 
 def allocate(shape: Shape, dtype: torch.dtype, device: torch.device, offload: bool) -> State:
-    def empty(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+    def vectors(*size: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.empty((*size, shape.head_dim), dtype=dtype, device=device)
 
     def full(*size: int, value: int = 0, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.full(size, value, dtype=dtype, device=device)
 
-    streams, size = shape.streams, (2, shape.batch, shape.kv_heads, shape.slots)
-    counts = full(shape.batch, dtype=torch.int64), full(shape.batch, shape.kv_heads, dtype=torch.bool)
-    offload = offload and streams > 0 and not shape.ring
-    keys, values = pinned((*size, shape.head_dim), dtype, device) if offload else empty(*size)
+    kv_rows = shape.kv_rows
+    offload = offload and kv_rows > 0 and not shape.ring
+    lengths = full(shape.batch, dtype=torch.int64)
+    overflowed = full(shape.batch, shape.kv_heads, dtype=torch.bool)
+    size = (2, shape.batch, shape.kv_heads, shape.slots)
+    keys, values = pinned((*size, shape.head_dim), dtype, device) if offload else vectors(*size)
+    state = State(lengths=lengths, overflowed=overflowed, keys=keys, values=values)
     if shape.ring:
-        return State(*counts, keys, values, None, None, None, empty(shape.batch, shape.kv_heads, 2))
-    codes = empty(streams, shape.blocks * shape.block // 4, dtype=torch.uint8)
-    index = Index(codes, empty(streams, shape.blocks, 2, dtype=torch.bfloat16))
-    choice = Choice(full(streams, shape.width), full(streams), full(streams, value=shape.pad) if shape.pad else None)
+        return state._replace(evicted=vectors(shape.batch, shape.kv_heads, 2))
+
+    key_index = KeyIndex(
+        codes=vectors(kv_rows, shape.blocks * shape.block // 4, dtype=torch.uint8),
+        levels=vectors(kv_rows, shape.blocks, 2, dtype=torch.bfloat16),
+    )
+    choice = Choice(
+        block_table=full(kv_rows, shape.table_width),
+        kv_lengths=full(kv_rows),
+        cache_leftpad=full(kv_rows, value=shape.leftpad) if shape.leftpad else None,
+    )
     if not offload:
-        return State(*counts, keys, values, index, choice, None)
-    maps = full(streams, shape.pages, value=-1), full(streams, shape.frames, value=-1)
-    copies = empty(2, streams, shape.frames * shape.page_size)
-    return State(*counts, keys, values, index, choice, Pool(copies[0], copies[1], *maps, full(streams), full(streams)))
+        return state._replace(key_index=key_index, choice=choice)
+
+    copies = vectors(2, kv_rows, shape.frames * shape.page_size)
+    pool = Pool(
+        keys=copies[0],
+        values=copies[1],
+        page_frames=full(kv_rows, shape.pages, value=-1),
+        frame_pages=full(kv_rows, shape.frames, value=-1),
+        hands=full(kv_rows),
+        fetched=full(kv_rows),
+    )
+    return state._replace(key_index=key_index, choice=choice, pool=pool)

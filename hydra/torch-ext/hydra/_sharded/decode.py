@@ -16,7 +16,9 @@ from .._common.ranks import Ranks, Terms, tensor_terms
 from . import span as _span
 from .span import State
 
+# These are the options of `hydra`, with their defaults.
 DEFAULTS = {x.name: x.default for x in inspect.signature(hydra).parameters.values() if x.kind is x.KEYWORD_ONLY}
+# Ranks compare these options as floats, so that 1 agrees with 1.0.
 FLOATS = ("scale", "softcap", "k_scale", "v_scale")
 
 
@@ -50,7 +52,8 @@ def sharded_decode(
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(sharded_decode)(q, k, v, group=group, spans=spans, **options)
-    ranks, options = Ranks(group), {**DEFAULTS, **options}
+    ranks = Ranks(group)
+    options = {**DEFAULTS, **options}
 
     def describe() -> tuple[Terms, int]:
         _check(ranks, q, k, v, options)
@@ -62,7 +65,8 @@ def sharded_decode(
         _check(ranks, q, k, v, options)
         spans = _check_spans(ranks, spans, k)
 
-    own = _span.attend(q, k, v, sum(spans[: ranks.rank]), sum(spans), options) or [_valueless(q, None)]
+    own = _span.attend(q, k, v, first=sum(spans[: ranks.rank]), total=sum(spans), options=options)
+    own = own or [_valueless(q, None)]
     states = _gather(ranks, _merge(own)) if q.numel() else own
     if options["sink_logits"] is not None:
         states.append(_valueless(q, options["sink_logits"]))
@@ -71,7 +75,7 @@ def sharded_decode(
 
 
 def _valueless(q: Tensor, logits: Tensor | None) -> State:
-    """A state that adds these logits, or nothing, to the softmax's denominator."""
+    """Return a state that adds these logits, or nothing, to the softmax's denominator."""
     if logits is None:
         return q.new_zeros(q.shape), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     return q.new_zeros(q.shape), logits.float()[:, None].expand(q.shape[:3])
@@ -82,12 +86,13 @@ def _merge(states: list[State]) -> State:
 
 
 def _gather(ranks: Ranks, state: State) -> list[State]:
-    """Every rank's state. Output and lse differ in dtype, so they travel together as bytes."""
+    """Return every rank's state. Output and lse differ in dtype, so they travel together as bytes."""
     out, lse = state
     message = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in state])
     messages = ranks.gather(message.to(ranks.carrier("q", out))).to(out.device)
     outs = messages[:, : out.nbytes].view(out.dtype).unflatten(1, out.shape)
-    return list(zip(outs, messages[:, out.nbytes :].view(lse.dtype).unflatten(1, lse.shape)))
+    lses = messages[:, out.nbytes :].view(lse.dtype).unflatten(1, lse.shape)
+    return list(zip(outs, lses))
 
 
 def _check(ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
@@ -98,7 +103,7 @@ def _check(ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any
     # Without queries, `hydra` checks its arguments and launches nothing.
     sliceable = isinstance(q, Tensor) and q.layout is torch.strided and not q.is_nested and q.ndim == 4
     hydra(q[:, :, :0] if sliceable else q, k, v, **options)
-    ranks.carrier("q", q)
+    ranks.carrier("q", q)  # This raises if the group cannot send from q's device.
 
 
 def _check_spans(ranks: Ranks, spans: Sequence[int], k: Tensor) -> list[int]:
@@ -113,8 +118,9 @@ def _check_spans(ranks: Ranks, spans: Sequence[int], k: Tensor) -> list[int]:
 
 
 def _terms(q: Tensor, k: Tensor, options: dict[str, Any]) -> Terms:
+    """Return all that the ranks must agree on."""
     terms = {"the function": "sharded_decode", "the device of q": q.device.type}
-    terms |= tensor_terms("q", q) | tensor_terms("k", k, 2)
+    terms |= tensor_terms("q", q) | tensor_terms("k", k, split=2)
     for name, x in options.items():
         if isinstance(x, Tensor):
             terms |= {name: "a tensor", **tensor_terms(name, x)}

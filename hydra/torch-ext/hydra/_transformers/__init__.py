@@ -15,15 +15,15 @@ def transformers_cache(
     page_size: int = 16,
     offload: bool = False,
 ) -> Any:
-    """A `ResidentCache` for each layer of a transformers model, for `model.generate(..., cache=...)`.
+    """Return a `ResidentCache` for each layer of a transformers model, for `model.generate(..., cache=...)`.
 
     The prompt is attended densely, and each generated token within the budget. Layers with a sliding window keep just
     that window, whatever the budget. This switches the model's attention to functions that use SDPA, or eager
     attention, for other caches.
 
     Args:
-        max_tokens: Of the prompt and the answer. Memory for all of them is taken at the first call. By default it is
-            the model's `max_position_embeddings`, or unlimited for a ring.
+        max_tokens: The most tokens of the prompt and the answer together. Memory for all of them is taken at the first
+            call. By default it is the model's `max_position_embeddings`, or unlimited for a ring.
         budget: This and the others are `ResidentCache`'s.
     """
     from .resident import make_cache  # This imports transformers.

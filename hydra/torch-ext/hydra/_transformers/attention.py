@@ -13,7 +13,7 @@ from .carriers import attached_plan
 from .foreign import foreign_plan
 from .keywords import Softmax, read_keywords, refuse
 from .packing import with_packing
-from .plans import Band, Plan
+from .plans import Band, MaskShape, Plan
 
 
 def attention(
@@ -22,10 +22,12 @@ def attention(
     softmax = read_keywords(module, query, given)
     if query.ndim != 4:
         refuse(module, f"its queries have {query.ndim} dims")
-    shape = query.shape[0], query.shape[2], key.shape[2]
+    shape = MaskShape(batch=query.shape[0], queries=query.shape[2], keys=key.shape[2])
     if attention_mask is None:
         causal = given.get("is_causal")
-        if shape[1] > 1 and (getattr(module, "is_causal", False) if causal is None else causal):
+        if causal is None:
+            causal = getattr(module, "is_causal", False)
+        if shape.queries > 1 and causal:
             refuse(module, "it is causal but has no mask, which eager attention and SDPA take differently")
         plan: Plan = Band(causal=False)
     else:
@@ -35,14 +37,18 @@ def attention(
 
 
 def run(plan: Plan, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-    """Gives the tensors one dtype and one head dim, as hydra needs."""
-    width = v.shape[3]
-    padded = (max(q.shape[3], width) + 7) // 8 * 8
-    if padded > MAX_HEAD_DIM:
-        refuse(module, f"its head dim is {max(q.shape[3], width)}, and hydra's is at most {MAX_HEAD_DIM}")
-    kind = q.device.type
-    dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else v.dtype
+    """Run a plan, after giving the tensors one dtype and one head dim, as hydra needs."""
+    value_dim = v.shape[3]
+    padded_dim = (max(q.shape[3], value_dim) + 7) // 8 * 8
+    if padded_dim > MAX_HEAD_DIM:
+        refuse(module, f"its head dim is {max(q.shape[3], value_dim)}, and hydra's is at most {MAX_HEAD_DIM}")
+    device_type = q.device.type
+    dtype = (
+        torch.get_autocast_dtype(device_type)
+        if device_type != "meta" and torch.is_autocast_enabled(device_type)
+        else v.dtype
+    )
     q, k, v = (x if x.dtype == dtype else x.to(dtype) for x in (q, k, v))
-    q, k, v = (x if x.shape[3] == padded else pad(x, (0, padded - x.shape[3])) for x in (q, k, v))
+    q, k, v = (x if x.shape[3] == padded_dim else pad(x, (0, padded_dim - x.shape[3])) for x in (q, k, v))
     out = plan.attend(q, k, v, softmax)
-    return (out if width == padded else out[..., :width]).contiguous()
+    return (out if value_dim == padded_dim else out[..., :value_dim]).contiguous()

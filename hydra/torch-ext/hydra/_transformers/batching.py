@@ -27,7 +27,8 @@ _second_names: dict[str, str] = {}
 
 def register(name: str) -> None:
     # A digit after "flash" would pass for a version of FlashAttention.
-    second = _second_names[name] = f"{name} in place of flash"
+    second = f"{name} in place of flash"
+    _second_names[name] = second
     AttentionInterface.register(second, paged_attention)
     AttentionMaskInterface.register(second, make_mask)
     extend_manager()
@@ -35,6 +36,7 @@ def register(name: str) -> None:
 
 @cache
 def extend_manager() -> None:
+    """Make the manager give a model on hydra its second name, just before it looks at the name."""
     switch = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
     if switch is None:
         return
@@ -56,7 +58,8 @@ def paged_attention(
     if attention_mask is not None:  # The manager begins with an ordinary forward pass.
         return attention(module, query, key, value, attention_mask, **given)
     softmax = read_keywords(module, query, given, known=KNOWN_IN_BATCHES)
-    q_starts, k_starts = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    q_starts = given.get("cu_seq_lens_q")
+    k_starts = given.get("cu_seq_lens_k")
     if "write_index" not in given or not isinstance(q_starts, Tensor) or not isinstance(k_starts, Tensor):
         refuse(module, "during continuous batching it has neither a mask nor the paged cache")
     band = Band(causal=True, window=window_of(module, given.get("sliding_window")))
@@ -65,11 +68,15 @@ def paged_attention(
 
 
 def window_of(module: Any, passed: int | None) -> int | None:
-    """There is no mask here. The config says which one the layer would get, and not every layer passes its window."""
+    """Return a layer's sliding window, or None.
+
+    There is no mask here. The config says which one the layer would get, and not every layer passes its window.
+    """
     config = module.config
     kinds = getattr(config, "layer_types", None)
     window = getattr(config, "sliding_window", None)
-    kind = kinds[module.layer_idx] if kinds else "sliding_attention" if window else "full_attention"
+    default_kind = "sliding_attention" if window else "full_attention"
+    kind = kinds[module.layer_idx] if kinds else default_kind
     if kind not in ("full_attention", "sliding_attention") or not getattr(config, "is_causal", True):
         refuse(module, "continuous batching is for causal layers with full or sliding attention")
     return passed or (window if kind == "sliding_attention" else None)

@@ -7,34 +7,39 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from .plans import Plan
+from . import torch_private
+from .plans import MaskShape, Plan
+from .torch_private import assert_async, count_writes, make_subclass, tree_map_only, without_subclass_overrides
 
-# What describes a tensor without its values. torch.compile asks for most of it.
+# These describe a tensor without its values. torch.compile asks for most of them.
 PROPERTIES = """
-    _base device dtype grad grad_fn is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse layout names ndim
+    device dtype grad grad_fn is_cuda is_leaf is_meta is_mkldnn is_nested is_quantized is_sparse layout names ndim
     requires_grad shape
 """
 METHODS = """
-    _is_view dim is_conj is_contiguous is_floating_point is_inference is_neg numel size storage_offset stride
-    untyped_storage
+    dim is_conj is_contiguous is_floating_point is_inference is_neg numel size storage_offset stride untyped_storage
 """
+_properties = (*PROPERTIES.split(), *torch_private.METADATA_PROPERTIES)
+_methods = (*METHODS.split(), *torch_private.METADATA_METHODS)
 METADATA = frozenset(
-    [getattr(Tensor, name).__get__ for name in PROPERTIES.split() if hasattr(Tensor, name)]
-    + [getattr(Tensor, name) for name in METHODS.split()]
+    [getattr(Tensor, name).__get__ for name in _properties if hasattr(Tensor, name)]
+    + [getattr(Tensor, name) for name in _methods]
 )
 # An additive mask hides a key with the dtype's least value, with -inf, or in older code with this.
 HIDDEN = -1e4
 
 
 class Note(NamedTuple):
+    """What the mask function attaches to a mask, as its attribute `hydra_note`."""
+
     plan: Plan | None
-    shape: tuple[int, int, int]  # rows, queries and keys
-    visible: Tensor | None = None  # what the mask showed when it was made
+    shape: MaskShape
+    visible: Tensor | None = None  # This is what the mask showed when it was made.
 
 
-def attach(build: Callable[[], Tensor], plan: Plan | None, shape: tuple[int, int, int]) -> Tensor:
+def attach(build: Callable[[], Tensor], plan: Plan | None, shape: MaskShape) -> Tensor:
+    """Build a mask, and return it with its plan attached."""
     if torch.compiler.is_compiling():
         mask = build()
         needs_check(mask)  # This graph has made it.
@@ -45,29 +50,31 @@ def attach(build: Callable[[], Tensor], plan: Plan | None, shape: tuple[int, int
     return mask
 
 
-def attached_plan(mask: Tensor, shape: tuple[int, int, int]) -> Plan | None:
-    """None unless the mask is still as the mask function made it, and made for this shape."""
+def attached_plan(mask: Tensor, shape: MaskShape) -> Plan | None:
+    """Return a mask's plan, or None unless the mask is still as the mask function made it, and made for this shape."""
     note = getattr(mask, "hydra_note", None)
     if note is None or note.shape != shape:
         return None
     if isinstance(mask, Deferred):
         return note.plan if mask.built is None else None
     if not torch.compiler.is_compiling():
-        return None if mask.is_inference() or mask._version else note.plan
+        return note.plan if count_writes(mask) == 0 else None
     if len(needs_check(mask)):
         unchanged = torch.where(note.visible, mask == 0, mask <= HIDDEN).all()
-        torch._assert_async(unchanged, "hydra: a graph cannot follow a mask that was changed in place. Change a clone")
+        assert_async(unchanged, "hydra: a graph cannot follow a mask that was changed in place. Change a clone")
     return note.plan
 
 
 @torch.compiler.allow_in_graph
 def needs_check(mask: Tensor) -> Tensor:
-    """Empty if this graph has seen the mask and not written to it since. A trace can branch on a tensor's length.
+    """Return an empty tensor if this graph has seen the mask and not written to it since, or else one of length 1.
 
-    torch.compile calls this with its own stand-in for the mask, which lasts for one graph.
+    A trace can branch on a tensor's length. torch.compile calls this with its own stand-in for the mask, which lasts
+    for one graph.
     """
     seen = getattr(mask, "hydra_seen", None)
-    version = mask.hydra_seen = None if mask.is_inference() else mask._version  # type: ignore[attr-defined]
+    version = count_writes(mask)
+    mask.hydra_seen = version  # type: ignore[attr-defined]
     return mask.new_empty(int(seen is None or seen != version))
 
 
@@ -83,13 +90,15 @@ class Deferred(Tensor):
         cls,
         build: Callable[[], Tensor],
         plan: Plan | None,
-        shape: tuple[int, int, int],
+        shape: MaskShape,
         dtype: torch.dtype,
         device: torch.device,
     ) -> Deferred:
         stand_in = torch.full((), torch.nan, dtype=dtype, device=device)
-        mask = Tensor._make_subclass(cls, stand_in.expand(shape[0], 1, *shape[1:]))
-        mask.build, mask.built, mask.hydra_note = build, None, Note(plan, shape)
+        mask = make_subclass(cls, stand_in.expand(shape.batch, 1, shape.queries, shape.keys))
+        mask.build = build
+        mask.built = None
+        mask.hydra_note = Note(plan, shape)
         return mask
 
     def in_full(self) -> Tensor:
@@ -101,7 +110,7 @@ class Deferred(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **kwargs)
         mask = args[0] if args else None
         if isinstance(mask, Deferred) and mask.built is None:

@@ -11,15 +11,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .carriers import HIDDEN, Deferred
 from .graphs import refuse_recording
 from .keywords import refuse
-from .plans import Plan
+from .plans import MaskShape, Plan
 from .reading import read_plan
+from .torch_private import count_writes
 
 NO_PLAN = "its attention mask does not come down to a few runs of neighbouring keys"
 
 
 class Reading(NamedTuple):
+    """A mask's plan, which the layers of one forward pass share."""
+
     plan: Plan
-    state: tuple[Any, ...]
+    state: tuple[Any, ...]  # The plan holds only while this stays the same.
     layers: set[int]  # A layer that comes again has begun another forward pass, so the mask may have been refilled.
 
 
@@ -27,7 +30,7 @@ _readings = WeakIdKeyDictionary()
 
 
 @torch.compiler.disable(reason="hydra reads a 4-D mask on the host, once in a forward pass")
-def foreign_plan(module: torch.nn.Module, mask: Any, shape: tuple[int, int, int]) -> Plan:
+def foreign_plan(module: torch.nn.Module, mask: Any, shape: MaskShape) -> Plan:
     if not isinstance(mask, Tensor):
         refuse(module, f"its attention mask is a {type(mask).__name__}")
     refuse_recording(mask.device)
@@ -35,23 +38,25 @@ def foreign_plan(module: torch.nn.Module, mask: Any, shape: tuple[int, int, int]
         if mask.built is None and mask.hydra_note.shape == shape:
             refuse(module, NO_PLAN)
         mask = mask.in_full()
-    state = shape, torch.is_grad_enabled(), None if mask.is_inference() else mask._version
+    state = (shape, torch.is_grad_enabled(), count_writes(mask))
     reading = _readings.get(mask)
     if reading is None or reading.state != state or id(module) in reading.layers:
         visible = visibility(module, mask, shape)
         plan = read_plan(lambda start, stop: visible[:, start:stop], shape, mask.device)
         if plan is None:
             refuse(module, NO_PLAN)
-        reading = _readings[mask] = Reading(plan, state, set())
+        reading = Reading(plan, state, layers=set())
+        _readings[mask] = reading
     reading.layers.add(id(module))
     return reading.plan
 
 
-def visibility(module: torch.nn.Module, mask: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """As a bool tensor of `shape`."""
+def visibility(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> Tensor:
+    """Return which keys each query sees, as a bool tensor of `shape`, or refuse a mask that says more than that."""
     sizes = (mask.shape[0], *mask.shape[2:]) if mask.ndim == 4 else None
     if sizes is None or any(size not in (1, wanted) for size, wanted in zip(sizes, shape)):
-        refuse(module, f"its attention mask is {list(mask.shape)}, for [{shape[0]}, 1, {shape[1]}, {shape[2]}] scores")
+        batch, queries, keys = shape
+        refuse(module, f"its attention mask is {list(mask.shape)}, for [{batch}, 1, {queries}, {keys}] scores")
     if mask.requires_grad and torch.is_grad_enabled():
         refuse(module, "its attention mask is a bias that needs a gradient")
     if mask.dtype == torch.bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .plans import Band, Packed, Sequences
+from .torch_private import assert_async, assume, is_compiling_full_graph
 
 
 def recording(device: torch.device) -> bool:
@@ -14,7 +15,7 @@ def recording(device: torch.device) -> bool:
 
 
 def recording_calls(device: torch.device) -> bool:
-    """Unlike torch.compile, these recorders cannot leave a step to the host."""
+    """Return whether a trace or a CUDA graph is recording. Unlike torch.compile, they leave no work to the host."""
     return torch.jit.is_tracing() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
@@ -25,27 +26,24 @@ def refuse_recording(device: torch.device) -> None:
 
 @torch.compiler.assume_constant_result
 def must_not_break() -> bool:
-    """Whether torch.compile is tracing with `fullgraph=True`, or torch.export is."""
-    if torch.compiler.is_exporting():
-        return True
-    try:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        return bool(InstructionTranslator.current_tx().one_graph)
-    except (AttributeError, ImportError):
-        return False
+    """Return whether torch.compile is tracing with `fullgraph=True`, or torch.export is."""
+    return torch.compiler.is_exporting() or is_compiling_full_graph()
 
 
 def presume_packing(mask: Tensor, band: Band) -> Packed:
-    """For an unpadded `[B, T, T]` mask. transformers lays packing over each one that it traces without a cache."""
+    """Return the plan of an unpadded `[B, T, T]` mask that holds packed sequences. The graph asserts that it does.
+
+    transformers lays packing over each such mask that it traces without a cache.
+    """
     tokens = mask.shape[1]
     begins = pad(~mask.diagonal(-1, 1, 2), (1, 0), value=True)
     sequence = begins.cumsum(1)
     index = torch.arange(tokens, device=mask.device)
     distance = index[:, None] - index
-    behind, ahead = (tokens if side < 0 else side for side in band.window_size())
-    presumed = (sequence[:, :, None] == sequence[:, None]) & (distance <= behind) & (distance >= -ahead)
-    torch._assert_async((presumed == mask).all(), "hydra must read this mask on the host: pass fullgraph=False")
+    window_left, window_right = (tokens if side < 0 else side for side in band.window_size())
+    same_sequence = sequence[:, :, None] == sequence[:, None]
+    presumed = same_sequence & (distance <= window_left) & (distance >= -window_right)
+    assert_async((presumed == mask).all(), "hydra must read this mask on the host: pass fullgraph=False")
     starts = pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    torch._check(starts.shape[0] > 1)
+    assume(starts.shape[0] > 1)
     return Packed((Sequences(band.window_size(), starts, starts, longest=tokens),), cuts=begins.flatten())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 HONOURED = "cu_seq_lens_k cu_seq_lens_q max_length_k max_length_q position_ids s_aux"
-# Inputs of other parts of a model, which reach attention only because layers pass on all their keywords.
+# These are inputs of other parts of a model. They reach attention only because layers pass on all their keywords.
 HARMLESS = """
     cache_position decoder_attention_mask decoder_input_ids decoder_inputs_embeds decoder_position_ids
     encoder_attention_mask encoder_hidden_states encoder_outputs grid_thw image_grid_thw image_sizes input_features
@@ -26,11 +26,11 @@ class Softmax(NamedTuple):
 
     scale: float
     softcap: float | None
-    sinks: Tensor | None
+    sink_logits: Tensor | None
     deterministic: bool
 
     def for_flash(self) -> dict[str, Any]:
-        return {"softmax_scale": self.scale, "softcap": self.softcap or 0.0, "s_aux": self.sinks}
+        return {"softmax_scale": self.scale, "softcap": self.softcap or 0.0, "s_aux": self.sink_logits}
 
 
 def refuse(module: torch.nn.Module, reason: str) -> NoReturn:
@@ -43,6 +43,7 @@ def refuse(module: torch.nn.Module, reason: str) -> NoReturn:
 def read_keywords(
     module: torch.nn.Module, query: Tensor, given: Mapping[str, Any], known: frozenset[str] = KNOWN
 ) -> Softmax:
+    """Return what the keywords say about the softmax, after refusing those that hydra cannot honour."""
     for name, value in given.items():
         if name not in known and carries_tensor(value):
             refuse(module, f"it passes the tensor `{name}`, which hydra would ignore")
@@ -50,7 +51,8 @@ def read_keywords(
         refuse(module, f"it trains with an attention dropout of {given['dropout']}, and hydra has none")
     if given.get("output_attentions"):
         refuse(module, "`output_attentions` asks for weights that hydra never stores")
-    scale, deterministic = given.get("scaling"), given.get("deterministic")
+    scale = given.get("scaling")
+    deterministic = given.get("deterministic")
     if isinstance(scale, Tensor):
         refuse(module, "its `scaling` is a tensor")
     if deterministic is None:
@@ -58,7 +60,7 @@ def read_keywords(
     return Softmax(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,
         softcap=given.get("softcap") or None,
-        sinks=given.get("s_aux"),
+        sink_logits=given.get("s_aux"),
         deterministic=bool(deterministic),
     )
 

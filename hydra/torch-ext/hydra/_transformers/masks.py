@@ -15,7 +15,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from .carriers import Deferred, attach
 from .graphs import must_not_break, presume_packing, recording, refuse_recording
-from .plans import Band, Plan, select
+from .plans import Band, MaskShape, Plan, select
 from .reading import read_plan
 
 # A larger mask is built only if a model computes with it.
@@ -24,15 +24,15 @@ NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 def make_mask(**given: Any) -> Tensor:
-    """The keywords are those of transformers' `sdpa_mask`."""
+    """Return the mask with its plan. The keywords are those of transformers' `sdpa_mask`."""
     given = {"q_offset": 0, "kv_offset": 0, "mask_function": causal_mask_function, "attention_mask": None, **given}
     given["device"] = torch.device(given.get("device", "cpu"))
-    shape = given["batch_size"], given["q_length"], given["kv_length"]
+    shape = MaskShape(batch=given["batch_size"], queries=given["q_length"], keys=given["kv_length"])
     plan = known_plan(given)
     if plan is None:
         plan = plan_from_values(given, shape)
     given.update(NO_SKIPS)
-    if torch.compiler.is_compiling() or shape[1] == 1 or shape[0] * shape[1] * shape[2] <= MAX_ENTRIES:
+    if torch.compiler.is_compiling() or shape.queries == 1 or shape.batch * shape.queries * shape.keys <= MAX_ENTRIES:
         return attach(partial(eager_mask, **given), plan, shape)
     if isinstance(given["q_offset"], Tensor):
         given["q_offset"] = given["q_offset"].clone()  # A static cache advances it in place.
@@ -41,10 +41,12 @@ def make_mask(**given: Any) -> Tensor:
 
 
 def known_plan(given: dict[str, Any]) -> Plan | None:
-    """The plan of an unpadded causal, sliding or full mask, which needs no look at its values."""
+    """Return the plan of an unpadded causal, sliding or full mask without a look at its values, or else None."""
     if given["attention_mask"] is not None:
         return None
-    function, window, config = given["mask_function"], given.get("local_size"), given.get("config")
+    function = given["mask_function"]
+    window = given.get("local_size")
+    config = given.get("config")
     if function is bidirectional_mask_function:
         return Band(causal=False)
     # transformers allows a skip only while nothing is laid over the pattern, and gives a chunk's size as a window's.
@@ -66,24 +68,32 @@ def known_plan(given: dict[str, Any]) -> Plan | None:
     return Band(band.causal, band.window, ends=ends)
 
 
-def plan_from_values(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
+def plan_from_values(given: dict[str, Any], shape: MaskShape) -> Plan | None:
+    """Return the plan of any other mask. A graph cannot read it on the host, so there it is derived on the device."""
     if 0 in shape or given["device"].type == "meta":
         return Band(causal=False)
-    if recording(given["device"]) and (shape[1] == 1 or given["mask_function"] is bidirectional_mask_function):
+    if recording(given["device"]) and (shape.queries == 1 or given["mask_function"] is bidirectional_mask_function):
         return select(visible(given, 0, 1)[:, 0])
-    if torch.compiler.is_compiling() and must_not_break() and given["attention_mask"] is None and shape[1] == shape[2]:
-        causal, window = "allow_is_bidirectional_skip" not in given, given.get("local_size")
+    if (
+        torch.compiler.is_compiling()
+        and must_not_break()
+        and given["attention_mask"] is None
+        and shape.queries == shape.keys
+    ):
+        causal = "allow_is_bidirectional_skip" not in given
+        window = given.get("local_size")
         band = Band(causal, window if causal or window is None else window + 1)
-        return presume_packing(visible(given, 0, shape[1]), band)
+        return presume_packing(visible(given, 0, shape.queries), band)
     return read_mask(given, shape)
 
 
 @torch.compiler.disable(reason="hydra reads a padded, packed or custom mask on the host, once in a forward pass")
-def read_mask(given: dict[str, Any], shape: tuple[int, int, int]) -> Plan | None:
+def read_mask(given: dict[str, Any], shape: MaskShape) -> Plan | None:
     refuse_recording(given["device"])
     return read_plan(partial(visible, given), shape, given["device"])
 
 
 def visible(given: dict[str, Any], start: int, stop: int) -> Tensor:
+    """Return the bool mask `[B, queries, keys]` of the queries from `start` to `stop`."""
     queries = {"q_length": stop - start, "q_offset": given["q_offset"] + start}
     return sdpa_mask(**{**given, **NO_SKIPS, **queries})[:, 0]

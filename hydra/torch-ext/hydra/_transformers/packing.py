@@ -7,20 +7,30 @@ from `cu_seq_lens_q`. Its FlashAttention keeps the sequences apart in those case
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .graphs import recording
-from .plans import Band, Packed, Plan, Sequences, WithBlind
+from .plans import Band, MaskShape, Packed, Plan, Sequences, WithEmptyQueries
+from .torch_private import assert_async
 
 IN_THE_MASK = "pass position_ids, use_cache=False and no attention_mask"
 MIXED = f"hydra: this mask lets the sequences of cu_seq_lens_q see each other. To keep them apart, {IN_THE_MASK}"
 
 
-def with_packing(plan: Plan, mask: Tensor, shape: tuple[int, int, int], given: Mapping[str, Any]) -> Plan:
+class Remembered(NamedTuple):
+    """What the first layer found. It stays on the mask, so that the other layers need not read the device."""
+
+    source: Tensor
+    mask_plan: Plan
+    packed_plan: Plan
+
+
+def with_packing(plan: Plan, mask: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
+    """Return the mask's plan, changed to keep apart the sequences that `cu_seq_lens_q` or `position_ids` mark."""
     batch, queries, keys = shape
     if queries == 1 or mask.is_meta:
         return plan
@@ -35,20 +45,21 @@ def with_packing(plan: Plan, mask: Tensor, shape: tuple[int, int, int], given: M
     if recording(source.device):
         if band is not None:
             return recorded_plan(band, source, shape, given)
-        torch._assert_async(keeps_apart(plan, source), MIXED)
+        assert_async(keeps_apart(plan, source), MIXED)
         return plan
     remembered = getattr(mask, "hydra_packing", None)
-    if remembered is None or remembered[0] is not source or remembered[1] is not plan:
+    if remembered is None or remembered.source is not source or remembered.mask_plan is not plan:
         if band is None and not keeps_apart(plan, source):
             raise NotImplementedError(MIXED)
-        remembered = source, plan, plan if band is None else read_packing(band, source, shape, given)
+        packed_plan = plan if band is None else read_packing(band, source, shape, given)
+        remembered = Remembered(source=source, mask_plan=plan, packed_plan=packed_plan)
         mask.hydra_packing = remembered  # type: ignore[attr-defined]
-    return remembered[2]
+    return remembered.packed_plan
 
 
 def keeps_apart(plan: Plan, starts: Tensor) -> Tensor:
-    """Whether a mask that is padded, chunked or packed already hides these sequences from each other."""
-    if isinstance(plan, WithBlind):
+    """Return whether a mask that is padded, chunked or packed already hides these sequences from each other."""
+    if isinstance(plan, WithEmptyQueries):
         plan = plan.plan
     if not isinstance(plan, Packed) or plan.cuts is None:
         return torch.zeros((), dtype=torch.bool, device=starts.device)
@@ -56,8 +67,9 @@ def keeps_apart(plan: Plan, starts: Tensor) -> Tensor:
     return cuts[starts.clamp(0, len(plan.cuts))].all()
 
 
-def read_packing(band: Band, source: Tensor, shape: tuple[int, int, int], given: Mapping[str, Any]) -> Plan:
-    tokens = shape[0] * shape[1]
+def read_packing(band: Band, source: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
+    """Return the plan for the sequences in `source`, which is 2-D `position_ids` or 1-D `cu_seq_lens_q`."""
+    tokens = shape.batch * shape.queries
     if source.ndim == 2:
         starts = pad(restarts(source).nonzero()[:, 0] + 1, (1, 0))
         if len(starts) == 1:
@@ -75,23 +87,24 @@ def read_packing(band: Band, source: Tensor, shape: tuple[int, int, int], given:
     return Packed((Sequences(band.window_size(), starts, starts, longest=int(starts.diff().max())),))
 
 
-def recorded_plan(band: Band, source: Tensor, shape: tuple[int, int, int], given: Mapping[str, Any]) -> Plan:
-    """A graph cannot branch on values, so it asserts them."""
-    tokens = shape[0] * shape[1]
+def recorded_plan(band: Band, source: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
+    """Do the work of `read_packing` in a graph, which cannot branch on values and so asserts them."""
+    tokens = shape.batch * shape.queries
     if source.ndim == 2:
         message = "hydra: to pack sequences by position_ids in a graph, pass use_cache=False and no attention_mask"
-        torch._assert_async(~restarts(source).any(), message)
+        assert_async(~restarts(source).any(), message)
         return band
     message = "hydra: cu_seq_lens_q and cu_seq_lens_k must be equal, and run from 0 to the number of tokens"
-    torch._assert_async(covers(source, given.get("cu_seq_lens_k"), tokens), message)
+    assert_async(covers(source, given.get("cu_seq_lens_k"), tokens), message)
     return Packed((Sequences(band.window_size(), source, source, longest=tokens),))
 
 
 def restarts(positions: Tensor) -> Tensor:
-    """For each token but the first, whether it begins a sequence."""
+    """Return for each token but the first whether it begins a sequence."""
     return positions[0, 1:] == positions.min()
 
 
 def covers(q_starts: Tensor, k_starts: Tensor | None, tokens: int) -> Tensor:
+    """Return whether the starts run from 0 to `tokens`, and are the same for queries and keys."""
     whole = (q_starts[0] == 0) & (q_starts.max() == tokens)
     return whole if k_starts is None else whole & (q_starts == k_starts).all()

@@ -15,6 +15,12 @@ from .._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_wit
 from .keywords import Softmax
 
 
+class MaskShape(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+
+
 class Band(NamedTuple):
     """Each row sees one run of its keys, at whose end the last query sits. Nothing is copied."""
 
@@ -24,8 +30,9 @@ class Band(NamedTuple):
     starts: Tensor | None = None  # With these there are no gradients.
 
     def window_size(self) -> tuple[int, int]:
-        reach = -1 if self.window is None else self.window - 1
-        return reach, 0 if self.causal else reach
+        """Return the window in FlashAttention's form."""
+        side = -1 if self.window is None else self.window - 1
+        return side, 0 if self.causal else side
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         if self.ends is not None and self.starts is None:
@@ -35,7 +42,7 @@ class Band(NamedTuple):
                 v,
                 is_causal=self.causal,
                 sliding_window=self.window,
-                sink_logits=softmax.sinks,
+                sink_logits=softmax.sink_logits,
                 scale=softmax.scale,
                 softcap=softmax.softcap,
                 kv_lengths=self.ends.to(q.device),
@@ -46,14 +53,15 @@ class Band(NamedTuple):
         options = {"causal": self.causal, "window_size": self.window_size(), **softmax.for_flash()}
         if self.ends is None or self.starts is None:
             return flash_attn_func(q, k, v, deterministic=softmax.deterministic, **options)
-        ends, starts = self.ends.to(q.device), self.starts.to(q.device)
+        ends = self.ends.to(q.device)
+        starts = self.starts.to(q.device)
         return flash_attn_with_kvcache(q, k, v, cache_seqlens=ends, cache_leftpad=starts, **options)
 
 
 class Selection(NamedTuple):
     """All queries of a row see the same keys, wherever they lie. Those are copied to the row's front."""
 
-    order: Tensor  # [B, 1, keys, 1]
+    order: Tensor  # `[B, 1, keys, 1]`. It lists each row's visible keys first.
     counts: Tensor
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
@@ -68,11 +76,11 @@ class Sequences(NamedTuple):
     q_starts: Tensor
     k_starts: Tensor
     longest: int
-    queries: Tensor | None = None  # The tokens to pack, unless they lie so already.
+    queries: Tensor | None = None  # These two list the tokens to pack, unless they lie so already.
     keys: Tensor | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        """This one takes and returns `[tokens, H, D]`."""
+        """Return the attention of these sequences. Unlike a plan, this takes and returns `[tokens, H, D]`."""
         return flash_attn_varlen_func(
             pick(q, self.queries),
             pick(k, self.keys),
@@ -92,8 +100,9 @@ class Packed(NamedTuple):
     """One call for each kind of window. Every query belongs to one of them."""
 
     calls: tuple[Sequences, ...]
-    places: Tensor | None = None  # Where each query lies among the calls' outputs, unless they are in order.
-    cuts: Tensor | None = None  # For each token of self-attention, whether no query sees across the gap before it.
+    places: Tensor | None = None  # This finds each query among the calls' outputs, unless they are in order.
+    # For each token of self-attention, this tells whether no query sees across the gap before it.
+    cuts: Tensor | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         batch, heads, tokens, dim = q.shape
@@ -103,24 +112,24 @@ class Packed(NamedTuple):
         return pick(out, self.places).view(batch, tokens, heads, dim)
 
 
-class WithBlind(NamedTuple):
-    """Eager attention gives a query that sees no key the mean of all values, unless there is a sink.
+class WithEmptyQueries(NamedTuple):
+    """A plan with queries that see no key. Eager attention gives them the mean of all values, unless it has a sink.
 
     Such queries are padding, but a model with a convolution or a recurrence carries their outputs on to real tokens.
     """
 
     plan: Band | Selection | Packed
-    blind: Tensor  # [B, queries, 1, 1]
+    empty: Tensor  # `[B, queries, 1, 1]`
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         out = self.plan.attend(q, k, v, softmax)
-        if softmax.sinks is not None:
+        if softmax.sink_logits is not None:
             return out
         means = v.mean(2).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-        return torch.where(self.blind.to(q.device), means[:, None], out)
+        return torch.where(self.empty.to(q.device), means[:, None], out)
 
 
-Plan = Union[Band, Selection, Packed, WithBlind]
+Plan = Union[Band, Selection, Packed, WithEmptyQueries]
 
 
 def pick(x: Tensor, index: Tensor | None) -> Tensor:
@@ -128,10 +137,11 @@ def pick(x: Tensor, index: Tensor | None) -> Tensor:
 
 
 def select(visible: Tensor) -> Selection:
-    """For the keys that a bool tensor `[B, keys]` marks."""
+    """Return the plan in which all queries see the keys that a bool tensor `[B, keys]` marks."""
     before = visible.cumsum(1)
     counts = before[:, -1:]
     index = torch.arange(visible.shape[1], device=visible.device).expand_as(before)
+    # This is a stable partition: the visible keys go to the front, and the others after them.
     places = torch.where(visible, before - 1, counts + index - before)
     order = torch.empty_like(places).scatter(1, places, index)
     return Selection(order[:, None, :, None], counts[:, 0].int())

@@ -17,7 +17,7 @@ _names: set[str] = set()
 
 
 def notice(caller: FrameType) -> None:
-    """`caller` is the function of transformers that is running while `flash_attn_varlen_func` is looked up."""
+    """Register hydra's functions if `caller`, which is looking up `flash_attn_varlen_func`, is transformers' loader."""
     code = caller.f_code
     if "flash_attn_varlen_func" not in (*code.co_consts, *code.co_names):
         return  # The look-up comes from a guard of torch.compile, which has no frame of its own.
@@ -52,7 +52,8 @@ def register(name: str) -> None:
 def refuse_flash(name: str) -> None:
     if "flash" not in name:
         return
-    repo, revision = re.split("[@:]", name)[0], name.partition(":")[0]
+    repo = re.split("[@:]", name)[0]
+    revision = name.partition(":")[0]
     if "flash" not in revision:
         advice = f'write attn_implementation="{revision}"'
     elif "flash" not in repo:

@@ -17,8 +17,9 @@ from .resident_layers import Layer, Layers
 def make_cache(model: Any, max_tokens: int | None, offload: bool, **budget: int) -> Layers:
     windows = windows_of(model)
     config = model.config.get_text_config(decoder=True)
-    _, tokens, sinks, recent, _ = check_budget(1 if max_tokens is None else max_tokens, **budget)
-    if max_tokens is None and tokens > sinks + recent:
+    # The default of `max_tokens` depends on the other sizes, so they are checked first, with a stand-in for it.
+    sizes = check_budget(1 if max_tokens is None else max_tokens, **budget)
+    if max_tokens is None and sizes.budget > sizes.sink_tokens + sizes.recent_tokens:
         max_tokens = getattr(config, "max_position_embeddings", None)
     check_budget(max_tokens, **budget)
     options = {"max_tokens": max_tokens, "offload": flag("offload", offload)}
@@ -39,7 +40,7 @@ def make_cache(model: Any, max_tokens: int | None, offload: bool, **budget: int)
 
 
 def windows_of(model: Any) -> list[int | None]:
-    """Each layer's sliding window, if the cache can serve the model."""
+    """Return each layer's sliding window, or raise if the cache cannot serve the model."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers.PreTrainedModel, got {type(model).__name__}")
     if not hasattr(GenerationMixin, "_prefill"):
@@ -57,7 +58,10 @@ def windows_of(model: Any) -> list[int | None]:
 
 
 def switch_attention(model: Any) -> str:
-    """To functions that leave other caches to transformers. Each loaded revision has a name of its own."""
+    """Switch the model to attention functions that leave other caches to transformers, and return their name.
+
+    Each loaded revision of hydra has a name of its own.
+    """
     fallback = "sdpa" if model._supports_sdpa and not model.config._attn_implementation.endswith("eager") else "eager"
     name = f"{__package__}_resident_{fallback}"
     AttentionInterface.register(name, partial(attention, fallback))

@@ -17,10 +17,14 @@ KNOWN_WITHOUT_PACKING = KNOWN - {"cu_seq_lens_q", "cu_seq_lens_k"}
 
 
 def mask(fallback: str, **given: Any) -> Any:
+    """Return a `Padding` in place of a mask, or the mask of the `fallback` attention if the cache is another."""
     if not isinstance(given.get("kv_offset"), ResidentOffset):
         return AttentionMaskInterface()[fallback](**given)
-    real, seen, tokens = given.get("attention_mask"), given["kv_offset"], given["q_length"]
-    window, prompt = given.get("local_size"), is_prompt(tokens)
+    real = given.get("attention_mask")
+    seen = given["kv_offset"]
+    tokens = given["q_length"]
+    window = given.get("local_size")
+    prompt = is_prompt(tokens)
     if given.get("use_vmap") or (tokens > 1 and looks_ahead(**given)):
         raise NotImplementedError("a ResidentCache takes causal masks only, and this model asks for another")
     if real is None:
@@ -43,14 +47,16 @@ def mask(fallback: str, **given: Any) -> Any:
 def looks_ahead(
     mask_function: Callable[..., Tensor], batch_size: int, kv_offset: int, q_length: int, device: Any, **_: Any
 ) -> bool:
+    """Return whether the mask lets any query see the token after its own."""
     row = torch.arange(batch_size, device=device)[:, None]
     query = torch.arange(kv_offset, kv_offset + q_length - 1, device=device)
     return bool(mask_function(row, row * 0, query, query + 1).any())
 
 
 def has_gap(real: Tensor, window: int) -> bool:
-    """Whether a row that is longer than the window has padding between its tokens."""
-    before, counts = real.cumsum(1), real.sum(1, keepdim=True)
+    """Return whether a row that is longer than the window has padding between its tokens."""
+    before = real.cumsum(1)
+    counts = real.sum(1, keepdim=True)
     gaps = (~real & (before > 0) & (before < counts)).sum(1, keepdim=True)
     return bool(((gaps > 0) & (counts + gaps > window)).any())
 
@@ -64,7 +70,8 @@ def attention(
     attention_mask: Any = None,
     **given: Any,
 ) -> tuple[Tensor, Any]:
-    layer, ours = vars(key).pop("resident_layer", None), isinstance(attention_mask, Padding)
+    layer = vars(key).pop("resident_layer", None)
+    ours = isinstance(attention_mask, Padding)
     if layer is None and not ours:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         return AttentionInterface().get(fallback, eager)(module, query, key, value, attention_mask, **given)
@@ -72,9 +79,10 @@ def attention(
         raise ValueError("attention_mask must be [batch, tokens] or None for a ResidentCache")
     if layer is None:
         raise NotImplementedError(f"a ResidentCache cannot serve {type(module).__name__}: it changes or reuses keys")
-    scale, softcap, sinks, _ = read_keywords(module, query, given, known=KNOWN_WITHOUT_PACKING)
-    options = {"scale": scale, "softcap": softcap, "return_lse": sinks is not None}
+    scale, softcap, sink_logits, _ = read_keywords(module, query, given, known=KNOWN_WITHOUT_PACKING)
+    options = {"scale": scale, "softcap": softcap, "return_lse": sink_logits is not None}
     out, *lse = layer.attend(query, key, value, attention_mask, **options)
-    if sinks is not None:
-        out = (out * (lse[0] - sinks[:, None, None]).sigmoid()).to(query.dtype)
+    if sink_logits is not None:
+        # A sink logit leaves the keys this share of the softmax.
+        out = (out * (lse[0] - sink_logits[:, None, None]).sigmoid()).to(query.dtype)
     return out.transpose(1, 2).contiguous(), None

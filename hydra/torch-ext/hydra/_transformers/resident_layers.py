@@ -18,15 +18,15 @@ from .._resident.cache import ResidentCache
 
 
 class ResidentOffset(int):
-    """Tells the mask function, which never sees the cache, that it is ours."""
+    """A key offset whose type tells the mask function, which never sees the cache, that the cache is ours."""
 
 
 class Padding(NamedTuple):
-    """In place of a mask. The tensors are None if all new tokens are real."""
+    """What a layer gets in place of a mask. The tensors are None if all new tokens are real."""
 
     window: int | None
     prompt: bool
-    order: Tensor | None = None  # [B, 1, T, 1]: each row's real tokens first
+    order: Tensor | None = None  # `[B, 1, T, 1]`. It lists each row's real tokens first.
     counts: Tensor | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -39,7 +39,10 @@ def is_prompt(tokens: int) -> bool:
 
 @torch.compiler.disable
 def generate_is_prefilling() -> bool:
-    """A prompt's last chunk may be a single token, and nothing that a model is given tells it from a generated one."""
+    """Return whether `generate` is passing the prompt, by a look at the call stack.
+
+    A prompt's last chunk may be a single token, and nothing that a model is given tells it from a generated one.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "_prefill" and frame.f_globals.get("__name__") == "transformers.generation.utils":
@@ -55,11 +58,11 @@ class Layers(Cache):
         self.restart_at = restart_at
 
     def __bool__(self) -> bool:
-        """Such a model keeps a false cache, which can then take a long prompt, or refuse."""
+        """Be false up to `restart_at`. The model then keeps the cache, which can take a long prompt, or refuse."""
         return self.get_seq_length() > self.restart_at
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """A forward pass begins with this, so no layer has changed if it raises."""
+        """Refuse what the cache cannot follow. A forward pass begins with this, so no layer has changed yet."""
         seen = self.get_seq_length()
         if 0 < seen <= self.restart_at < seen + query_length:
             raise NotImplementedError(
@@ -77,10 +80,12 @@ class Layer(CacheLayerMixin):
 
     def __init__(self, options: dict[str, Any], window: int | None, check_model: Callable[[], None]) -> None:
         super().__init__()
-        self.options, self.window, self.check_model = options, window, check_model
+        self.options = options
+        self.window = window
+        self.check_model = check_model
         room = options["budget"] - options["sink_tokens"] - options["recent_tokens"]
         self.forgets = window is None and room < options["page_size"]  # A ring drops tokens that the model would see.
-        self.seen = 0  # with the padding
+        self.seen = 0  # This counts the tokens with their padding.
         self.resident: ResidentCache
         self.is_initialized: bool
 
@@ -111,11 +116,13 @@ class Layer(CacheLayerMixin):
         return k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Padding, **options: Any) -> list[Tensor]:
-        """The output, and the lse if `options` ask for it."""
+        """Append the new tokens, and return the output, followed by the lse if `options` ask for it."""
         window, prompt, order, counts = padding
         if window != self.window:
             raise NotImplementedError(f"the model's mask has the window {window}, but its config says {self.window}")
-        q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, rotating has widened them.
+        # Under autocast, rotating has widened q and k.
+        q = q.to(v.dtype)
+        k = k.to(v.dtype)
         self.lazy_initialization(k, v)
         if order is not None:
             order = order.to(q.device)
@@ -128,7 +135,11 @@ class Layer(CacheLayerMixin):
             self.resident.append(k, v, counts)
             result = self.resident.attend(q, **options)
         self.seen += q.shape[2]
-        results = [result[0], result[1][..., None]] if options["return_lse"] else [result]
+        if options["return_lse"]:
+            out, lse = result
+            results = [out, lse[..., None]]
+        else:
+            results = [result]
         return results if order is None else [x.take_along_dim(order.argsort(2), 2) for x in results]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

@@ -1,1 +1,1 @@
-"""The kernels of `ResidentCache`. A *stream* is one KV head of one row."""
+"""The kernels of `ResidentCache`. A *KV row* is one KV head of one batch row."""

@@ -1,6 +1,6 @@
 """Bringing the chosen pages from host memory into the GPU's frames.
 
-Frames are replaced in turn, from the hand on, passing over those whose page is chosen again.
+Frames are replaced in turn, as by the hand of a clock, which passes over those whose page is chosen again.
 """
 
 import triton
@@ -11,59 +11,67 @@ from ..._common.device.ptx import follow_previous_kernel
 
 @triton.jit
 def hydra_resident_place(
-    table: tl.tensor,
-    ends: tl.tensor,
-    frames: tl.tensor,
-    holders: tl.tensor,
+    block_table: tl.tensor,
+    kv_lengths: tl.tensor,
+    page_frames: tl.tensor,
+    frame_pages: tl.tensor,
     hands: tl.tensor,
     fetched: tl.tensor,
-    kept: tl.tensor,
-    wanted: tl.tensor,
-    moves: tl.tensor,
-    width: tl.tensor,
-    room: tl.tensor,
+    in_use: tl.tensor,
+    missed_entries: tl.tensor,
+    frames_to_fill: tl.tensor,
+    table_width: tl.tensor,
+    frames: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Rewrites a stream's table from pages to frames, and lists in `moves` the frames that await their page.
+    """Rewrite a KV row's block table from pages to frames, and list the frames that await their page.
 
-    Pages and frames are numbered across streams. `kept` is zero before and after.
+    Pages and frames are numbered through all KV rows. `in_use` is zero before and after.
     """
     follow_previous_kernel(V)
-    stream = tl.program_id(0)
-    table, wanted, moves = table + stream * width, wanted + stream * width, moves + stream * width
-    listed, hand = tl.cdiv(tl.load(ends + stream), V.page_size), tl.load(hands + stream)
+    kv_row = tl.program_id(0)
+    block_table += kv_row * table_width
+    missed_entries += kv_row * table_width
+    frames_to_fill += kv_row * table_width
+    entries = tl.cdiv(tl.load(kv_lengths + kv_row), V.page_size)
+    hand = tl.load(hands + kv_row)
 
+    # The first pass marks the frames whose page is chosen again, and lists the entries whose page has no frame.
     misses = 0
-    for start in tl.range(0, listed, V.chunk, num_stages=1):
+    for start in tl.range(0, entries, V.chunk, num_stages=1):
         at = start + tl.arange(0, V.chunk)
-        frame = tl.load(frames + tl.load(table + at, at < listed, 0), at < listed, -1)
-        missing = ((at < listed) & (frame < 0)).to(tl.int32)
+        chosen_page = tl.load(block_table + at, at < entries, 0)
+        frame = tl.load(page_frames + chosen_page, at < entries, -1)
+        missing = ((at < entries) & (frame < 0)).to(tl.int32)
         place = misses + tl.cumsum(missing) - 1
         misses += tl.sum(missing)
-        tl.store(kept + frame, 1, frame >= 0)
-        tl.store(table + at, frame, frame >= 0)
-        tl.store(wanted + place, at, missing != 0)
-    tl.store(fetched + stream, misses)
+        tl.store(in_use + frame, 1, frame >= 0)
+        tl.store(block_table + at, frame, frame >= 0)
+        tl.store(missed_entries + place, at, missing != 0)
+    tl.store(fetched + kv_row, misses)
     tl.debug_barrier()
 
-    found = 0
-    for start in tl.range(0, room, 2 * V.chunk, num_stages=1):
+    # The second pass goes once around from the hand, and gives the nth unmarked frame to the nth miss.
+    free_frames = 0
+    for start in tl.range(0, frames, 2 * V.chunk, num_stages=1):
         turn = start + tl.arange(0, 2 * V.chunk)
-        victim = stream * room + (hand + turn) % room
-        free = tl.load(kept + victim, turn < room, 1) == 0
-        miss = found + tl.cumsum(free.to(tl.int32)) - 1
-        found += tl.sum(free.to(tl.int32))
-        tl.store(kept + victim, 0, turn < room)
+        victim = kv_row * frames + (hand + turn) % frames
+        free = tl.load(in_use + victim, turn < frames, 1) == 0
+        miss = free_frames + tl.cumsum(free.to(tl.int32)) - 1
+        free_frames += tl.sum(free.to(tl.int32))
+        tl.store(in_use + victim, 0, turn < frames)
         taken = free & (miss < misses)
-        entry = table + tl.load(wanted + miss, taken, 0)
-        page, evicted = tl.load(entry, taken, 0), tl.load(holders + victim, taken, -1)
+        entry = block_table + tl.load(missed_entries + miss, taken, 0)
+        page = tl.load(entry, taken, 0)
+        evicted = tl.load(frame_pages + victim, taken, -1)
         tl.debug_barrier()  # Several threads may read one entry.
-        tl.store(frames + evicted, -1, evicted >= 0)
-        tl.store(frames + page, victim, taken)
-        tl.store(holders + victim, page, taken)
+        tl.store(page_frames + evicted, -1, evicted >= 0)
+        tl.store(page_frames + page, victim, taken)
+        tl.store(frame_pages + victim, page, taken)
         tl.store(entry, victim, taken)
-        tl.store(moves + miss, victim, taken)
-        tl.store(hands + stream + turn * 0, (hand + turn + 1) % room, taken & (miss == misses - 1))
+        tl.store(frames_to_fill + miss, victim, taken)
+        # The hand stops after the last frame that is taken. `turn * 0` gives its address the shape of the mask.
+        tl.store(hands + kv_row + turn * 0, (hand + turn + 1) % frames, taken & (miss == misses - 1))
 
 
 @triton.jit
@@ -72,21 +80,25 @@ def hydra_resident_fetch(
     values: tl.tensor,
     pool_keys: tl.tensor,
     pool_values: tl.tensor,
-    holders: tl.tensor,
+    frame_pages: tl.tensor,
     fetched: tl.tensor,
-    moves: tl.tensor,
-    width: tl.tensor,
+    frames_to_fill: tl.tensor,
+    table_width: tl.tensor,
     parts: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = V.page_size * V.dim.size
+    """Copy the missing pages into their frames. The `parts` programs of a KV row take its pages in turn."""
+    PAGE_ELEMENTS: tl.constexpr = V.page_size * V.dim.size
     follow_previous_kernel(V)
-    stream = tl.program_id(0) // parts
-    for move in tl.range(tl.program_id(0) % parts, tl.load(fetched + stream), parts, num_stages=1):
-        frame = tl.load(moves + stream * width + move)
-        source, target = tl.load(holders + frame).to(tl.int64) * SIZE, frame.to(tl.int64) * SIZE
-        for start in tl.range(0, SIZE, V.chunk, num_stages=1):
+    kv_row = tl.program_id(0) // parts
+    part = tl.program_id(0) % parts
+    for miss in tl.range(part, tl.load(fetched + kv_row), parts, num_stages=1):
+        frame = tl.load(frames_to_fill + kv_row * table_width + miss)
+        source = tl.load(frame_pages + frame).to(tl.int64) * PAGE_ELEMENTS
+        target = frame.to(tl.int64) * PAGE_ELEMENTS
+        for start in tl.range(0, PAGE_ELEMENTS, V.chunk, num_stages=1):
             at = start + tl.arange(0, V.chunk)
-            k, v = tl.load(keys + source + at, at < SIZE), tl.load(values + source + at, at < SIZE)
-            tl.store(pool_keys + target + at, k, at < SIZE)
-            tl.store(pool_values + target + at, v, at < SIZE)
+            k = tl.load(keys + source + at, at < PAGE_ELEMENTS)
+            v = tl.load(values + source + at, at < PAGE_ELEMENTS)
+            tl.store(pool_keys + target + at, k, at < PAGE_ELEMENTS)
+            tl.store(pool_values + target + at, v, at < PAGE_ELEMENTS)
