@@ -16,6 +16,7 @@ from ._route import calls
 
 
 def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the output and the lse over all the sets of keys, given those over each."""
     _check(outputs, lses)
     if _fusable(outputs, lses):
         refuse_freed(zip(repeat("outputs"), outputs))
@@ -23,18 +24,23 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
         return calls.backend(outputs[0]).merge(outputs, lses)
     dtype = _cpu.working_dtype(outputs[0])
     stacked = torch.stack([lse.to(dtype) for lse in lses])
+    # An output whose set has no keys is masked, since a weight of 0 would not hide a NaN in it.
     empty = stacked == -math.inf
-    nothing = empty.all(0)
-    stacked = stacked.masked_fill(nothing, 0)  # or the softmax and its gradient would be NaN
+    all_empty = empty.all(0)
+    stacked = stacked.masked_fill(all_empty, 0)  # Otherwise the softmax and its gradient would be NaN.
     weights = stacked.softmax(0)[..., None]
     out = outputs[0].masked_fill(empty[0, ..., None], 0) * weights[0]
     for index in range(1, len(outputs)):
         out = out.addcmul(outputs[index].masked_fill(empty[index, ..., None], 0), weights[index])
-    return out.to(outputs[0].dtype).contiguous(), stacked.logsumexp(0).masked_fill(nothing, -math.inf)
+    merged_lse = stacked.logsumexp(0).masked_fill(all_empty, -math.inf)
+    return out.to(outputs[0].dtype).contiguous(), merged_lse
 
 
 def _fusable(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
-    """Derivatives of any order and mode come from torch's operators, which a compiler fuses by itself."""
+    """Return whether the GPU's merge kernel can serve the call.
+
+    Otherwise torch's operators do. They have derivatives of any order and mode, and a compiler fuses them by itself.
+    """
     tensors = *outputs, *lses
     if needs_operator(tensors) or in_forward_mode() or is_transforming() or needs_gradients(tensors):
         return False

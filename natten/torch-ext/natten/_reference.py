@@ -10,22 +10,28 @@ from torch import Tensor
 
 
 def axis_mask(length: int, window: int, stride: int, dilation: int, causal: bool, queries: Tensor) -> Tensor:
-    """`[len(queries), length]`: whether a query sees a key."""
-    query, key = queries[:, None], torch.arange(length, device=queries.device)
-    group, place, key_place = query % dilation, query // dilation, key // dilation
+    """Return whether each of `queries` sees each key of one axis, as `[len(queries), length]`."""
+    query = queries[:, None]
+    key = torch.arange(length, device=queries.device)
+    group = query % dilation
+    place = query // dilation
+    key_place = key // dilation
+    # This is the length of each query's dilation group.
     members = (key % dilation == group).sum(1, keepdim=True)
+    # The queries of a stride group all take the window of their leader.
     leader = torch.minimum(place - place % stride + (stride - 1 if causal else stride // 2), members - 1)
     if causal:
         near = (key_place <= place) & (leader - key_place < window)
     else:
-        before, after = window // 2, (window - 1) // 2
+        before = window // 2
+        after = (window - 1) // 2
         centre = torch.minimum(leader.clamp(min=before), members - 1 - after)
         near = (centre - before <= key_place) & (key_place <= centre + after)
     return near & (key % dilation == group)
 
 
 def ring_slots(length: int, window: int, stride: int, dilation: int, queries: Tensor) -> Tensor:
-    """`[len(queries), length]` on a circular axis: where a pair is in the bias table, or -1 if it does not meet."""
+    """Return each pair's place in the bias table along a circular axis, or -1 if the query does not see the key."""
     slots = queries.new_full((len(queries), length), -1)
     leader = stride // 2 - queries // dilation % stride
     steps = leader[:, None] + torch.arange(-(window // 2), (window + 1) // 2, device=queries.device)
@@ -35,18 +41,24 @@ def ring_slots(length: int, window: int, stride: int, dilation: int, queries: Te
 def axis_slots(
     grid: Sequence[int], queries: Tensor | None, *window: int | Sequence[int]
 ) -> Iterator[tuple[int, Tensor]]:
-    """For each axis, the bias table's size and what `ring_slots` gives, whether or not the axis is circular."""
+    """Yield the bias table's size along each axis, and each pair's place in it, or -1 for a hidden pair.
+
+    `window` is `kernel_size, stride, dilation, is_causal, circular`.
+    """
     if queries is None:
         queries = torch.arange(math.prod(grid))
     settings = _per_axis(grid, *window)
     for axis, length in enumerate(grid):
-        size, step, gap, causal, circular = (setting[axis] for setting in settings)
+        size, stride, axis_dilation, causal, circular = (setting[axis] for setting in settings)
         own = queries // math.prod(grid[axis + 1 :]) % length
         if circular:
-            yield 2 * size - 1, ring_slots(length, size, step, gap, own)
+            yield 2 * size - 1, ring_slots(length, size, stride, axis_dilation, own)
         else:
-            slots = (torch.arange(length, device=own.device) - own[:, None]) // gap + size - 1
-            yield 2 * size - 1, slots.masked_fill(~axis_mask(length, size, step, gap, bool(causal), own), -1)
+            slots = (torch.arange(length, device=own.device) - own[:, None]) // axis_dilation + size - 1
+            yield (
+                2 * size - 1,
+                slots.masked_fill(~axis_mask(length, size, stride, axis_dilation, bool(causal), own), -1),
+            )
 
 
 def neighborhood_mask(
@@ -58,8 +70,9 @@ def neighborhood_mask(
     queries: Tensor | None = None,
     circular: bool | Sequence[bool] = False,
 ) -> Tensor:
-    """`[queries, tokens]` over the flattened grid, for the given flat indices or for all."""
-    mask, *others = (x >= 0 for _, x in axis_slots(grid, queries, kernel_size, stride, dilation, is_causal, circular))
+    """Return whether each query sees each key of the flattened grid. `queries` are flat indices, by default all."""
+    per_axis = axis_slots(grid, queries, kernel_size, stride, dilation, is_causal, circular)
+    mask, *others = (slots >= 0 for _, slots in per_axis)
     for along in others:
         mask = (mask[:, :, None] & along[:, None, :]).flatten(1)
     return mask
@@ -75,7 +88,7 @@ def position_bias(
     queries: Tensor | None = None,
     circular: bool | Sequence[bool] = False,
 ) -> Tensor:
-    """`[H, queries, tokens]`. It means something only where `neighborhood_mask` is True."""
+    """Return each pair's bias, as `[H, queries, tokens]`. It means something only where `neighborhood_mask` is True."""
     (_, slots), *others = axis_slots(grid, queries, kernel_size, stride, dilation, is_causal, circular)
     for size, along in others:
         slots = (slots[:, :, None] * size + along[:, None, :]).flatten(1)
@@ -93,13 +106,15 @@ def masked_attention(
     bias: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Output and lse, computed in the inputs' dtype. Tensors are `[B, *grid, H, D]`; `mask` is queries by keys."""
-    shape, mask = q.shape[:-1], mask.to(q.device)[None]
+    """Return the output and lse, in the inputs' dtype. Tensors are `[B, *grid, H, D]`; `mask` is queries by keys."""
+    shape = q.shape[:-1]
+    mask = mask.to(q.device)[None]
     q, k, v = (x.flatten(1, -3) for x in (q, k, v))
     if key_padding_mask is not None:
         mask = mask & ~key_padding_mask.flatten(1)[:, None]
     if additional_keys is not None and additional_values is not None:
-        k, v = torch.cat([k, additional_keys], 1), torch.cat([v, additional_values], 1)
+        k = torch.cat([k, additional_keys], 1)
+        v = torch.cat([v, additional_values], 1)
         mask = torch.cat([mask, mask.new_ones(*mask.shape[:2], additional_keys.shape[1])], 2)
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bqhk", q, k) * (scale or q.shape[-1] ** -0.5)
@@ -108,7 +123,8 @@ def masked_attention(
     blind = ~mask.any(2, keepdim=True)  # Such a query gets zeros, and an lse of -inf.
     scores = scores.masked_fill(~(mask | blind)[:, :, None], -math.inf)
     out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v).masked_fill(blind[..., None], 0)
-    return out.reshape(*shape, v.shape[-1]), scores.logsumexp(-1).masked_fill(blind, -math.inf).reshape(shape)
+    lse = scores.logsumexp(-1).masked_fill(blind, -math.inf)
+    return out.reshape(*shape, v.shape[-1]), lse.reshape(shape)
 
 
 def window_keys(
@@ -117,10 +133,12 @@ def window_keys(
     dilation: int | Sequence[int],
     is_causal: bool | Sequence[bool],
 ) -> tuple[Tensor, Tensor]:
-    """`[tokens, slots]`: the key in each slot of each window, and whether the query sees it."""
-    keys, seen = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1, dtype=torch.bool)
-    for length, window, gap, causal in zip(grid, *_per_axis(grid, kernel_size, dilation, is_causal)):
-        along = axis_mask(length, window, 1, gap, bool(causal), torch.arange(length))
+    """Return the key in each slot of each window, and whether the query sees it, both as `[tokens, slots]`."""
+    keys = torch.zeros(1, 1, dtype=torch.int64)
+    seen = torch.ones(1, 1, dtype=torch.bool)
+    for length, window, axis_dilation, causal in zip(grid, *_per_axis(grid, kernel_size, dilation, is_causal)):
+        along = axis_mask(length, window, 1, axis_dilation, bool(causal), torch.arange(length))
+        # A stable sort brings the keys that a query sees to the front, in order.
         met, key = (x[:, :window] for x in along.sort(descending=True, stable=True))
         keys = (keys[:, None, :, None] * length + key[:, None]).flatten(2).flatten(0, 1)
         seen = (seen[:, None, :, None] & met[:, None]).flatten(2).flatten(0, 1)
@@ -136,8 +154,9 @@ def window_scores(
     is_causal: bool | Sequence[bool] = False,
     rpb: Tensor | None = None,
 ) -> Tensor:
-    """What `na2d_qk` and its kin compute."""
-    grid, q = query.shape[2:-1], query.flatten(2, -2)
+    """Return what `na1d_qk`, `na2d_qk` and `na3d_qk` compute."""
+    grid = query.shape[2:-1]
+    q = query.flatten(2, -2)
     keys, seen = (x.to(q.device) for x in window_keys(grid, kernel_size, dilation, is_causal))
     scores = q @ key.flatten(2, -2).mT
     if rpb is not None:
@@ -156,12 +175,14 @@ def window_sums(
     additional_values: Tensor | None = None,
     is_causal: bool | Sequence[bool] = False,
 ) -> Tensor:
-    """What `na2d_av` and its kin compute."""
-    grid, weights = value.shape[2:-1], attn.flatten(2, -2)
+    """Return what `na1d_av`, `na2d_av` and `na3d_av` compute."""
+    grid = value.shape[2:-1]
+    weights = attn.flatten(2, -2)
     keys, seen = (x.to(value.device) for x in window_keys(grid, kernel_size, dilation, is_causal))
-    near, far = weights[..., : keys.shape[1]].masked_fill(~seen, 0), weights[..., keys.shape[1] :]
-    out = torch.einsum("bhqs,bhqsd->bhqd", near, value.flatten(2, -2)[:, :, keys])
-    return (out if additional_values is None else out + far @ additional_values).unflatten(2, grid)
+    window_weights = weights[..., : keys.shape[1]].masked_fill(~seen, 0)
+    extra_weights = weights[..., keys.shape[1] :]
+    out = torch.einsum("bhqs,bhqsd->bhqd", window_weights, value.flatten(2, -2)[:, :, keys])
+    return (out if additional_values is None else out + extra_weights @ additional_values).unflatten(2, grid)
 
 
 def _per_axis(grid: Sequence[int], *settings: int | Sequence[int]) -> list[Sequence[int]]:

@@ -23,11 +23,11 @@ class Axis(NamedTuple):
 
     @property
     def lag(self) -> int:
-        """How far before the first query of its stride group a window starts, away from the borders."""
+        """Return how far before the first query of its stride group a window starts, away from the borders."""
         return self.window - self.stride if self.causal else self.window // 2 - self.stride // 2
 
     def keys(self, query: int, keys: int) -> range:
-        """Those of `keys` that `query` sees. On a circular axis they run past both ends."""
+        """Return the positions that `query` sees among `keys` keys. On a circular axis they run past both ends."""
         start = query // self.stride * self.stride - self.lag
         if self.circular:
             return range(start, start + self.window)
@@ -36,46 +36,62 @@ class Axis(NamedTuple):
 
 
 def full_axis(causal: bool = False) -> Axis:
-    return Axis(MAX_LENGTH, 1, 1, causal)
+    """Return an axis whose window holds all keys."""
+    return Axis(window=MAX_LENGTH, stride=1, dilation=1, causal=causal)
 
 
 def flatten_axes(axes: tuple[Axis, ...]) -> list[int]:
-    """For an operator, whose arguments cannot nest."""
-    return [x for axis in axes for x in (*axis[:3], int(axis.causal), int(axis.circular))]
+    """Return the axes' fields in one list, since an operator's arguments cannot nest."""
+    return [x for axis in axes for x in (axis.window, axis.stride, axis.dilation, int(axis.causal), int(axis.circular))]
 
 
 def unflatten_axes(numbers: list[int]) -> tuple[Axis, ...]:
-    each = (numbers[first : first + 5] for first in range(0, len(numbers), 5))
-    return tuple(Axis(window, stride, gap, bool(causal), bool(wraps)) for window, stride, gap, causal, wraps in each)
+    fields = len(Axis._fields)
+    axes = []
+    for first in range(0, len(numbers), fields):
+        window, stride, dilation, causal, circular = numbers[first : first + fields]
+        axes.append(Axis(window=window, stride=stride, dilation=dilation, causal=bool(causal), circular=bool(circular)))
+    return tuple(axes)
 
 
 class Spec(NamedTuple):
+    """All that a backend needs of a call, apart from its tensors."""
+
     axes: tuple[Axis, ...]
     scale: float
-    rpb_gradient: bool = False  # whether a backward pass computes it
+    rpb_gradient: bool = False  # Whether a backward pass computes the gradient of the bias.
 
 
 class Inputs(NamedTuple):
+    """A call's tensors. `PUBLIC_NAMES` has the names of their arguments."""
+
     q: Tensor
     k: Tensor
     v: Tensor
     extra_k: Tensor | None = None
     extra_v: Tensor | None = None
     rpb: Tensor | None = None
-    padding: Tensor | None = None  # True for the keys that nobody sees
-    cu_seqlens_q: Tensor | None = None  # of packed sequences: int32 or int64, dense
+    padding: Tensor | None = None  # True for the keys that no query sees.
+    cu_seqlens_q: Tensor | None = None  # The offsets of packed sequences: contiguous, and int32 or int64.
     cu_seqlens_k: Tensor | None = None
 
 
 # What users call the fields of `Inputs`.
 PUBLIC_NAMES = (
-    "query", "key", "value", "additional_keys", "additional_values", "rpb", "key_padding_mask",
-    "cumulative_seqlen_Q", "cumulative_seqlen_KV",
-)  # fmt: skip
+    "query",
+    "key",
+    "value",
+    "additional_keys",
+    "additional_values",
+    "rpb",
+    "key_padding_mask",
+    "cumulative_seqlen_Q",
+    "cumulative_seqlen_KV",
+)
 
 
 def differentiated(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
-    """The fields whose gradients a backward pass returns, in order."""
+    """Return the inputs whose gradients a backward pass returns, in order."""
     names = "q", "k", "v", "extra_k", "extra_v", *(["rpb"] if spec.rpb_gradient else [])
     return {name: x for name in names if (x := getattr(inputs, name)) is not None}
 

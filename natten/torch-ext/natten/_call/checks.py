@@ -17,7 +17,9 @@ Flags = Optional[Union[bool, Sequence[bool]]]
 GPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BACKENDS = ("cutlass", "hopper", "blackwell", "flex")
 SCHEDULES = ("non", "coop", "pp")
-MIN_SCALE, MAX_SCALE = 1e-37, 1e38  # float32's range, with room for a factor of log2(e)
+# This is float32's range, with room for a factor of log2(e).
+MIN_SCALE = 1e-37
+MAX_SCALE = 1e38
 
 
 def check_neighborhood(
@@ -31,7 +33,10 @@ def check_neighborhood(
     backend: Any,
     kernel_schedule: Any,
 ) -> Spec:
-    spec = check_slab(inputs, scale, kernel_size, stride, dilation, is_causal, circular)
+    """Check a call of `na1d`, `na2d` or `na3d`, and return its spec."""
+    spec = check_slab(
+        inputs, scale, kernel_size=kernel_size, stride=stride, dilation=dilation, is_causal=is_causal, circular=circular
+    )
     grid = inputs.q.shape[1:-2]
     check_fit(spec.axes, grid)
     # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
@@ -41,14 +46,16 @@ def check_neighborhood(
     return spec
 
 
-def check_slab(inputs: Inputs, scale: Any, *window: Any) -> Spec:
-    """What must hold for any part of a grid too."""
+def check_slab(
+    inputs: Inputs, scale: Any, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any
+) -> Spec:
+    """Check all but that the window fits in the grid, which need not hold for one slab of a sharded grid."""
     _check_qkv(inputs, (4, 5, 6), "[batch, *grid, heads, head_dim] with 1 to 3 grid axes")
     grid = inputs.q.shape[1:-2]
     for index, length in enumerate(grid):
         check_same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
     _check_additional(inputs)
-    axes = check_window(len(grid), *window)
+    axes = check_window(len(grid), kernel_size, stride, dilation, is_causal, circular)
     if inputs.rpb is not None:
         check_bias("rpb", inputs.rpb, inputs.q, inputs.q.shape[-2], axes)
     if inputs.padding is not None:
@@ -57,6 +64,7 @@ def check_slab(inputs: Inputs, scale: Any, *window: Any) -> Spec:
 
 
 def check_attention(inputs: Inputs, is_causal: Any, scale: Any, backend: Any, kernel_schedule: Any) -> Spec:
+    """Check a call of `attention`, and return its spec."""
     _check_qkv(inputs, (4,), "[batch, tokens, heads, head_dim]")
     if not isinstance(is_causal, bool):
         raise ValueError(f"is_causal must be a bool, got {is_causal!r}")
@@ -69,10 +77,12 @@ def check_attention(inputs: Inputs, is_causal: Any, scale: Any, backend: Any, ke
 def check_window(
     rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any = False
 ) -> tuple[Axis, ...]:
-    windows = _sizes("kernel_size", kernel_size, rank, 2)
-    strides = _sizes("stride", 1 if stride is None else stride, rank, 1)
-    dilations = _sizes("dilation", 1 if dilation is None else dilation, rank, 1)
-    causal, wraps = _flags("is_causal", is_causal, rank), _flags("circular", circular, rank)
+    """Check the window's arguments, each a single value or one for each axis, and return the axes."""
+    windows = _sizes("kernel_size", kernel_size, rank, least=2)
+    strides = _sizes("stride", 1 if stride is None else stride, rank, least=1)
+    dilations = _sizes("dilation", 1 if dilation is None else dilation, rank, least=1)
+    causal = _flags("is_causal", is_causal, rank)
+    wraps = _flags("circular", circular, rank)
     for index in range(rank):
         if causal[index] and wraps[index]:
             raise ValueError(f"circular and is_causal exclude each other, but axis {index} has both")
@@ -81,10 +91,14 @@ def check_window(
                 f"stride must not exceed kernel_size, but axis {index} has "
                 f"stride {strides[index]} and kernel_size {windows[index]}"
             )
-    return tuple(Axis(windows[i], strides[i], dilations[i], causal[i], wraps[i]) for i in range(rank))
+    return tuple(
+        Axis(window=windows[i], stride=strides[i], dilation=dilations[i], causal=causal[i], circular=wraps[i])
+        for i in range(rank)
+    )
 
 
 def check_fit(axes: tuple[Axis, ...], grid: Sequence[int], hint: str = "") -> None:
+    """Check that each window fits in the grid. `hint` ends the message if one is too large."""
     for index, axis in enumerate(axes):
         if axis.window * axis.dilation > grid[index]:
             raise ValueError(
@@ -119,7 +133,7 @@ def check_dense(name: str, x: Any) -> None:
 
 
 def check_supported(name: str, x: Tensor) -> None:
-    """For the tensor whose dtype and device the others must share."""
+    """Check that a backend takes this tensor's dtype and device, which the call's other tensors must share."""
     if not (x.is_cuda or x.is_cpu or x.is_meta):
         raise NotImplementedError(f"{name} must be on a CUDA device or the CPU, got {x.device}")
     if x.dtype not in GPU_DTYPES and (x.is_cuda or x.dtype is not torch.float64):
@@ -127,7 +141,9 @@ def check_supported(name: str, x: Tensor) -> None:
 
 
 def _check_qkv(inputs: Inputs, ranks: tuple[int, ...], form: str) -> None:
-    q, k, v = inputs.q, inputs.k, inputs.v
+    q = inputs.q
+    k = inputs.k
+    v = inputs.v
     for name, x in (("query", q), ("key", k), ("value", v)):
         check_dense(name, x)
         if x.ndim not in ranks:
@@ -146,7 +162,8 @@ def _check_qkv(inputs: Inputs, ranks: tuple[int, ...], form: str) -> None:
 
 
 def _check_additional(inputs: Inputs) -> None:
-    extra_k, extra_v = inputs.extra_k, inputs.extra_v
+    extra_k = inputs.extra_k
+    extra_v = inputs.extra_v
     if extra_k is None and extra_v is None:
         return
     if extra_k is None or extra_v is None:
@@ -217,6 +234,7 @@ def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
 
 
 def _scale(scale: Any, q: Tensor) -> float:
+    """Return the softmax scale. Both None and 0 mean the default."""
     if scale is not None and (isinstance(scale, bool) or not isinstance(scale, (float, int, Real))):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
     if not scale:

@@ -11,34 +11,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.arguments import Axis, Inputs, Outcome, Results, Spec, differentiated
+from .._call.arguments import STATS, Axis, Inputs, Outcome, Results, Spec, differentiated
 
 # Queries along each axis of a box, by the number of axes.
 SIDES = {1: 128, 2: 12, 3: 5}
 
 
 class Stretch(NamedTuple):
-    """One axis of a box."""
+    """A box along one axis: some queries of one dilation group or sequence, and the keys that any of them sees."""
 
     queries: slice
     keys: slice
-    hidden: Tensor  # queries by keys
-    first_slot: int  # in the bias table, of the first key for the first query
+    hidden: Tensor  # Queries by keys: True where the query does not see the key.
+    first_slot: int  # The place in the bias table of the first query's pair with the first key.
 
 
 class Box:
-    """Queries are `[B, Hkv, group, queries, D]` and keys `[B, Hkv, 1, keys, D]`, the additional ones last."""
+    """The scores and the weights between a box of queries and the keys that they see.
+
+    Queries are `[B, Hkv, group, queries, D]` and keys `[B, Hkv, 1, keys, D]`. The additional keys come after the
+    `grid_keys` others. `queries` and `keys` index the box in a tensor `[B, *grid, ...]`.
+    """
 
     def __init__(self, inputs: Inputs, scale: float, stretches: tuple[Stretch, ...]) -> None:
         self.queries = (slice(None), *(stretch.queries for stretch in stretches))
         self.keys = (slice(None), *(stretch.keys for stretch in stretches))
-        self.kv_heads, self.dtype = inputs.k.shape[-2], working_dtype(inputs.q)
+        self.kv_heads = inputs.k.shape[-2]
+        self.dtype = working_dtype(inputs.q)
         self.q = self.read(inputs.q[self.queries])
-        self.k, self.v = self.read(inputs.k[self.keys]), self.read(inputs.v[self.keys])
-        self.near = self.k.shape[3]
-        if inputs.padding is not None:
+        self.k = self.read(inputs.k[self.keys])
+        self.v = self.read(inputs.v[self.keys])
+        self.grid_keys = self.k.shape[3]
+        if inputs.padding is not None:  # A weight of 0 would not hide a NaN in the padding.
             padded = inputs.padding[self.keys].flatten(1)[:, None, None, :, None]
-            self.k, self.v = self.k.masked_fill(padded, 0), self.v.masked_fill(padded, 0)
+            self.k = self.k.masked_fill(padded, 0)
+            self.v = self.v.masked_fill(padded, 0)
         if inputs.extra_k is not None and inputs.extra_v is not None:
             self.k = torch.cat([self.k, self.read(inputs.extra_k)], 3)
             self.v = torch.cat([self.v, self.read(inputs.extra_v)], 3)
@@ -46,19 +53,21 @@ class Box:
         for stretch in stretches[1:]:
             hidden = (hidden[:, None, :, None] | stretch.hidden[:, None, :]).flatten(2).flatten(0, 1)
         self.scores = self.q @ self.k.mT * scale
-        near = self.scores[..., : self.near]
+        grid_scores = self.scores[..., : self.grid_keys]
         if inputs.rpb is not None:
             self.slots = _slots(stretches, inputs.rpb.shape[1:])
-            near += inputs.rpb.flatten(1)[:, self.slots].unflatten(0, (self.kv_heads, -1))
-        near.masked_fill_(hidden if inputs.padding is None else hidden | padded.mT, -math.inf)
-        self.weights = self.scores.softmax(-1).masked_fill_(self.scores.amax(-1, keepdim=True) == -math.inf, 0)
+            grid_scores += inputs.rpb.flatten(1)[:, self.slots].unflatten(0, (self.kv_heads, -1))
+        grid_scores.masked_fill_(hidden if inputs.padding is None else hidden | padded.mT, -math.inf)
+        sees_nothing = self.scores.amax(-1, keepdim=True) == -math.inf
+        self.weights = self.scores.softmax(-1).masked_fill_(sees_nothing, 0)
 
     def read(self, x: Tensor) -> Tensor:
+        """Return `[B, *grid, H, D]` as `[B, Hkv, group, tokens, D]`, in the working dtype."""
         return x.flatten(1, -3).unflatten(2, (self.kv_heads, -1)).movedim(1, 3).to(self.dtype)
 
 
 def _slots(stretches: tuple[Stretch, ...], table: torch.Size) -> Tensor:
-    """Queries by keys: indices into one head's flattened bias table, arbitrary for the pairs that are hidden."""
+    """Return each pair's index into one head's flattened bias table, queries by keys. A hidden pair's is arbitrary."""
     slots = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
     for stretch, size in zip(stretches, table):
         query, key = (torch.arange(count, device="cpu") for count in stretch.hidden.shape)
@@ -68,7 +77,7 @@ def _slots(stretches: tuple[Stretch, ...], table: torch.Size) -> Tensor:
 
 
 def _laps(spec: Spec, grid: torch.Size) -> Iterator[tuple[int, Tensor]]:
-    """For each circular axis, its dim and its tokens in order, with those that windows wrap to at both ends."""
+    """Yield each circular axis's dim, and its tokens in order, with those that windows wrap to at both ends."""
     for dim, (axis, length) in enumerate(zip(spec.axes, grid), 1):
         if axis.circular:
             tokens = torch.arange(length + (axis.window - axis.stride) * axis.dilation, device="cpu")
@@ -76,22 +85,24 @@ def _laps(spec: Spec, grid: torch.Size) -> Iterator[tuple[int, Tensor]]:
 
 
 def _unroll(spec: Spec, inputs: Inputs) -> Inputs:
+    """Return the inputs with keys repeated at both ends of each circular axis, so that no window has to wrap."""
     for dim, tokens in _laps(spec, inputs.q.shape[1:-2]):
         padding = None if inputs.padding is None else inputs.padding.index_select(dim, tokens)
-        k, v = inputs.k.index_select(dim, tokens), inputs.v.index_select(dim, tokens)
+        k = inputs.k.index_select(dim, tokens)
+        v = inputs.v.index_select(dim, tokens)
         inputs = inputs._replace(k=k, v=v, padding=padding)
     return inputs
 
 
 def _roll_up(spec: Spec, grid: torch.Size, grad: Tensor) -> Tensor:
-    """The gradient of `_unroll`."""
+    """Return the gradient of the keys or values, given that of their unrolled copy."""
     for dim, tokens in _laps(spec, grid):
         grad = grad.new_zeros(*grad.shape[:dim], grid[dim - 1], *grad.shape[dim + 1 :]).index_add_(dim, tokens, grad)
     return grad
 
 
 def add(target: Tensor, x: Tensor) -> None:
-    """The inverse of `Box.read`."""
+    """Add `x`, which has the layout that `Box.read` returns, to a `target` in the inputs' layout."""
     target += x.movedim(3, 1).reshape(target.shape)
 
 
@@ -100,13 +111,16 @@ def working_dtype(q: Tensor) -> torch.dtype:
 
 
 def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
-    """Of unrolled inputs."""
+    """Yield boxes that hold each query with keys once. The inputs must be unrolled."""
     if not inputs.q.numel():
         return
-    q_grid, k_grid, side = inputs.q.shape[1:-2], inputs.k.shape[1:-2], SIDES[len(spec.axes)]
+    q_grid = inputs.q.shape[1:-2]
+    k_grid = inputs.k.shape[1:-2]
+    side = SIDES[len(spec.axes)]
     if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None:
-        own = _sequences("cumulative_seqlen_Q", inputs.cu_seqlens_q, q_grid[0])
-        groups = [list(zip(own, _sequences("cumulative_seqlen_KV", inputs.cu_seqlens_k, k_grid[0])))]
+        q_sequences = _sequences("cumulative_seqlen_Q", inputs.cu_seqlens_q, q_grid[0])
+        k_sequences = _sequences("cumulative_seqlen_KV", inputs.cu_seqlens_k, k_grid[0])
+        groups = [list(zip(q_sequences, k_sequences))]
     else:
         groups = [
             [
@@ -117,13 +131,13 @@ def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
         ]
     outer, *inner = (_stretches(axis, pairs, side) for axis, pairs in zip(spec.axes, groups))
     rest = list(product(*inner))
-    for stretch in outer:  # lazily: the masks of full attention would be quadratic together
+    for stretch in outer:  # These come one at a time, since all masks of full attention would be quadratic.
         for others in rest:
             yield Box(inputs, spec.scale, (stretch, *others))
 
 
 def _sequences(name: str, offsets: Tensor, tokens: int) -> list[range]:
-    """They end where the offsets fall. If those rose again, two sequences could have the same token."""
+    """Return each packed sequence's tokens. They end where the offsets fall: a later rise could repeat a token."""
     steps = offsets.clamp(min=0).diff()
     if ((steps > 0) & ((steps < 0).cumsum(0) > 0)).any():
         raise ValueError(f"{name} must not rise after it has fallen")
@@ -132,6 +146,7 @@ def _sequences(name: str, offsets: Tensor, tokens: int) -> list[range]:
 
 
 def _stretches(axis: Axis, groups: list[tuple[range, range]], side: int) -> Iterator[Stretch]:
+    """Cut each pair of queries and keys in `groups` into stretches of up to `side` queries."""
     unrolled = axis.lag if axis.circular else 0
     for queries, keys in groups:
         for first in range(0, len(queries) if keys else 0, side):
@@ -142,15 +157,15 @@ def _stretches(axis: Axis, groups: list[tuple[range, range]], side: int) -> Iter
             place = torch.arange(seen[0].start, seen[-1].stop, device="cpu")
             own_slice, joint_slice = (slice(each.start, each.stop, each.step) for each in (own, joint))
             first_slot = seen[0].start - first + axis.window - 1
-            yield Stretch(own_slice, joint_slice, (place < start) | (place >= stop), first_slot)
+            yield Stretch(
+                queries=own_slice, keys=joint_slice, hidden=(place < start) | (place >= stop), first_slot=first_slot
+            )
 
 
 def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q = inputs.q
-    out, lse = (
-        q.new_zeros(*q.shape[:-1], inputs.v.shape[-1]),
-        q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q)),
-    )
+    out = q.new_zeros(*q.shape[:-1], inputs.v.shape[-1])
+    lse = q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q))
     for box in boxes(_unroll(spec, inputs), spec):
         add(out[box.queries], box.weights @ box.v)
         add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))
@@ -159,34 +174,37 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
     inputs = _unroll(spec, inputs)
-    leaves = differentiated(spec, inputs).values()
-    grads = [x.new_zeros(x.shape, dtype=working_dtype(inputs.q)) for x in leaves]
+    leaves = differentiated(spec, inputs)
+    grads = {name: x.new_zeros(x.shape, dtype=working_dtype(inputs.q)) for name, x in leaves.items()}
     for box in boxes(inputs, spec):
-        weights, grad_out = box.weights, box.read(outcome.grad_out[box.queries])
+        weights = box.weights
+        grad_out = box.read(outcome.grad_out[box.queries])
         grad_weights = grad_out @ box.v.mT
         delta = (grad_out * box.read(outcome.out[box.queries])).sum(-1, keepdim=True)
         if outcome.grad_lse is not None:
             delta -= box.read(outcome.grad_lse[box.queries][..., None])
         grad_scores = weights * (grad_weights - delta)
         if spec.rpb_gradient:
-            by_head = grad_scores[..., : box.near].sum(0).flatten(0, 1)
-            grads[-1].flatten(1).index_add_(1, box.slots.flatten(), by_head.flatten(1))
+            by_head = grad_scores[..., : box.grid_keys].sum(0).flatten(0, 1)
+            grads["rpb"].flatten(1).index_add_(1, box.slots.flatten(), by_head.flatten(1))
         grad_scores *= spec.scale
-        add(grads[0][box.queries], grad_scores @ box.k)
-        for index, each in ((1, grad_scores.mT @ box.q), (2, weights.mT @ grad_out)):
-            total = each.sum(2, keepdim=True)
-            add(grads[index][box.keys], total[:, :, :, : box.near])
+        add(grads["q"][box.queries], grad_scores @ box.k)
+        for name, by_query_head in (("k", grad_scores.mT @ box.q), ("v", weights.mT @ grad_out)):
+            total = by_query_head.sum(2, keepdim=True)
+            add(grads[name][box.keys], total[:, :, :, : box.grid_keys])
             if inputs.extra_k is not None:
-                add(grads[index + 2], total[:, :, :, box.near :])
-    grads[1:3] = [_roll_up(spec, inputs.q.shape[1:-2], grad) for grad in grads[1:3]]
-    return [grad.to(x.dtype) for grad, x in zip(grads, leaves)]
+                add(grads[f"extra_{name}"], total[:, :, :, box.grid_keys :])
+    for name in ("k", "v"):
+        grads[name] = _roll_up(spec, inputs.q.shape[1:-2], grads[name])
+    return [grads[name].to(x.dtype) for name, x in leaves.items()]
 
 
 def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:
     def run(tensors: tuple[Any, ...]) -> Results:
         out, lse = _without_autocast(forward, spec, Inputs(*tensors))
         # This backend's backward pass computes each softmax again, so its stats are never read.
-        return out, lse, lse.new_zeros(*lse.shape, 2, dtype=torch.float32) if train else None
+        stats = lse.new_zeros(*lse.shape, STATS, dtype=torch.float32) if train else None
+        return out, lse, stats
 
     return run
 

@@ -14,21 +14,27 @@ from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias, add_gradient, own_bins
 from .geometry import Block, Grid, divide, find_block, sweep_box, sweep_length, whole_line
 from .memory import Strided, View, load, load_scalars, store, view, without_padding
-from .products import hold, products, unit_of, visible_scores
+from .products import Rows, hold, log2_scale_of, products, visible_scores
 from .summaries import Summary, any_base, first_record, load_summary, report_bases, store_summary
 
 
 @triton.jit
-def weigh(scores: tl.tensor, summary: Summary, unit: tl.tensor, CAREFUL: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    KEYS: tl.constexpr = 0 if V.transposed else 1  # the dim of the scores that they run along
+def weights_of(
+    scores: tl.tensor, summary: Summary, log2_scale: tl.tensor, CAREFUL: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Return the softmax's final weights. Only a careful try subtracts the bases."""
+    KEYS: tl.constexpr = 0 if V.transposed else 1  # The keys run along this dim of the scores.
     if CAREFUL:
         scores -= summary.base.expand_dims(KEYS)
-    return tl.exp2(scores * unit + summary.shift.expand_dims(KEYS))
+    return tl.exp2(scores * log2_scale + summary.shift.expand_dims(KEYS))
 
 
 @triton.jit
-def holds_nan(sums: tl.tensor) -> tl.tensor:
-    """From a weight, which spoils a whole row. The compiler leaves out sums with -0.0."""
+def first_column_has_nan(sums: tl.tensor) -> tl.tensor:
+    """Return whether a weight was NaN. That spoils a whole row of `sums`, so one column is enough to look at.
+
+    The other columns become -0.0, because the compiler leaves out sums with that.
+    """
     total = tl.sum(tl.where(tl.arange(0, sums.shape[1])[None, :] == 0, sums, -0.0))
     return total != total
 
@@ -56,59 +62,100 @@ def natten_query_gradients(
     scale: tl.tensor,
     V: tl.constexpr,
 ) -> None:
+    """Write the gradients and the summaries of one box of queries, and add to the bias's gradient in `bins`."""
+    tl.static_assert(not V.transposed and not V.split, "a block owns queries, and sweeps over all their keys")
+    tl.static_assert(V.parts == V.qk.parts, "each part of the queries' head dim needs a block")
+    tl.static_assert(bins is None or not V.optimistic, "a second try would add to the bias's gradient twice")
     follow_previous_kernel(V)
     block = find_block(grid, V)
-    batch, head, kv_head, box, part = block.batch, block.head, block.head // V.group, block.box, block.part
+    batch = block.batch
+    head = block.head
+    kv_head = block.head // V.group
+    box = block.box
+    part = block.part
     queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
-    grads = hold(view(grad_out, batch, head, block.rows), block, V.v, V)
+    grad_outs = hold(view(grad_out, batch, head, block.rows), block, V.v, V)
 
     base = load_scalars(view(stats, batch, head, block.rows), box, 0.0, V.rows, V)
-    # Rows past the grid must add nothing to the bias.
-    shift = load_scalars(
-        view(Strided(stats.pointer + 1, stats.strides), batch, head, block.rows), box, NEG_INF, V.rows, V
-    )
+    shifts = view(Strided(stats.pointer + 1, stats.strides), batch, head, block.rows)
+    # Rows past the grid get weights of 0, since they must add nothing to the bias's gradient.
+    shift = load_scalars(shifts, box, NEG_INF, V.rows, V)
     row_delta = tl.zeros((V.rows.size,), tl.float32)
     outputs = view(out, batch, head, block.rows)
     for each in tl.static_range(V.v.parts):
-        grad = grads.tile if each == 0 else load(grads.source, None, box, each, V.rows, V.v, V)
+        grad = grad_outs.tile if each == 0 else load(grad_outs.source, None, box, each, V.rows, V.v, V)
         row_delta += tl.sum(grad.to(tl.float32) * load(outputs, None, box, each, V.rows, V.v, V).to(tl.float32), 1)
     if grad_lse is not None:
         row_delta -= load_scalars(view(grad_lse, batch, head, block.rows), box, 0.0, V.rows, V)
     records = view(summary, batch, head, block.rows)
     store_summary(records, Summary(shift, row_delta, base), box, part, V)
 
-    keys, values = view(k, batch, kv_head, block.columns), view(v, batch, kv_head, block.columns)
+    keys = view(k, batch, kv_head, block.columns)
+    values = view(v, batch, kv_head, block.columns)
     if bins is not None:
         bins = own_bins(bins, block, grid.heads, V)
-    acc, pending = tl.zeros((V.rows.size, V.qk.tile), tl.float32), True
+    acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
+    pending = True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
             if CAREFUL:
                 report_bases(first_record(summary, batch, kv_head, V), records, base, box, V)
             # A base makes the first try NaN, as does a hidden score that is not finite.
-            rows = queries, grads, Summary(shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta, base)
+            tried = Summary(shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta, base)
             acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
-            acc = gather(
-                acc, rows, keys, values, k_desc, v_desc, bins, table, padding,
-                block.spans, block, scale, V.columns, CAREFUL, V,
-            )  # fmt: skip
+            acc = add_query_gradients(
+                acc=acc,
+                queries=queries,
+                grad_outs=grad_outs,
+                summary=tried,
+                keys=keys,
+                values=values,
+                k_desc=k_desc,
+                v_desc=v_desc,
+                bins=bins,
+                table=table,
+                padding=padding,
+                spans=block.spans,
+                block=block,
+                scale=scale,
+                SHAPE=V.columns,
+                CAREFUL=CAREFUL,
+                V=V,
+            )
             if extra_k is not None:
-                flat, spans = whole_line(extras, V)
-                extra_keys = view(extra_k, batch, kv_head, flat)
-                extra_values = view(extra_v, batch, kv_head, flat)
-                acc = gather(
-                    acc, rows, extra_keys, extra_values, None, None, None, None, None,
-                    spans, block, scale, V.extras, CAREFUL, V,
-                )  # fmt: skip
+                line, spans = whole_line(extras, V)
+                extra_keys = view(extra_k, batch, kv_head, line)
+                extra_values = view(extra_v, batch, kv_head, line)
+                acc = add_query_gradients(
+                    acc=acc,
+                    queries=queries,
+                    grad_outs=grad_outs,
+                    summary=tried,
+                    keys=extra_keys,
+                    values=extra_values,
+                    k_desc=None,
+                    v_desc=None,
+                    bins=None,
+                    table=None,
+                    padding=None,
+                    spans=spans,
+                    block=block,
+                    scale=scale,
+                    SHAPE=V.extras,
+                    CAREFUL=CAREFUL,
+                    V=V,
+                )
             if not CAREFUL:
-                pending = holds_nan(acc)
+                pending = first_column_has_nan(acc)
     store(view(grad_q, batch, head, block.rows), box, part, acc * scale, V.qk, V)
 
 
 @triton.jit
-def gather(
+def add_query_gradients(
     acc: tl.tensor,
-    rows: tl.tuple,
+    queries: Rows,
+    grad_outs: Rows,
+    summary: Summary,
     keys: View,
     values: View,
     k_desc: tl.tensor_descriptor,
@@ -123,15 +170,15 @@ def gather(
     CAREFUL: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:
-    queries, grads, summary = rows
+    """Return `acc` plus the queries' gradients from the keys in `spans`, which are still to be scaled."""
     part = block.part
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else None):
         box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
         bias = Bias(table, block.head, scale)
         scores, k_tile = visible_scores(queries, keys, k_desc, bias, spans, box, part, SHAPE, CAREFUL, V)
-        grad_weights, _ = products(grads, values, v_desc, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
-        weights = weigh(scores, summary, unit_of(scale, V), CAREFUL, V)
+        grad_weights, _ = products(grad_outs, values, v_desc, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
+        weights = weights_of(scores, summary, log2_scale_of(scale, V), CAREFUL, V)
         grad_scores = weights * (grad_weights - summary.delta[:, None])
         acc = dot(grad_scores, k_tile, acc, V.precision)
         if bins is not None:
@@ -157,10 +204,19 @@ def natten_key_gradients(
     scale: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """With splits, each writes its sums to a batch row of its own, `batch * splits + split`."""
+    """Write the gradients of one box of keys and values, summed over the query heads that share them.
+
+    If blocks split a sweep, each writes its sums to a batch row of its own, `batch * splits + split`.
+    """
+    tl.static_assert(V.transposed, "a block owns keys, and sweeps over the queries that see them")
+    tl.static_assert(V.parts >= V.qk.parts and V.parts >= V.v.parts, "each part of both head dims needs a block")
+    tl.static_assert(not V.columns.padded, "the columns are queries, and only keys can be padding")
     follow_previous_kernel(V)
     block = find_block(grid, V)
-    batch, kv_head, part, spans = block.batch, block.head, block.part, block.spans
+    batch = block.batch
+    kv_head = block.head
+    part = block.part
+    spans = block.spans
     needs_care = any_base(first_record(summary, batch, kv_head, V), grid.axes, V)
     # Most blocks make their first try while `needs_care` loads. The largest tiles have no registers left for what two
     # tries would share, so they wait for it, and make only one.
@@ -168,14 +224,16 @@ def natten_key_gradients(
     key_rows = view(k, batch, kv_head, block.rows)
     value_rows = view(v, batch, kv_head, block.rows)
     if not ONE_TRY:
-        keys, values = hold(key_rows, block, V.qk, V), hold(value_rows, block, V.v, V)
+        keys = hold(key_rows, block, V.qk, V)
+        values = hold(value_rows, block, V.v, V)
 
-    stride = grid.splits if V.split else 1
-    slot = batch * stride + block.split
-    # The host makes no more splits than there are steps.
-    turns = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, stride), 1)
+    splits = grid.splits if V.split else 1
+    result_batch = batch * splits + block.split
+    # A step takes one box of queries of one head. The host makes no more splits than there are steps.
+    steps = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, splits), 1)
 
-    k_acc, v_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32), tl.zeros((V.rows.size, V.v.tile), tl.float32)
+    k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
+    v_acc = tl.zeros((V.rows.size, V.v.tile), tl.float32)
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if CAREFUL and V.optimistic:
             pending = needs_care
@@ -183,26 +241,32 @@ def natten_key_gradients(
             pending = not needs_care if ONE_TRY else True
         if pending:
             if ONE_TRY:
-                keys, values = hold(key_rows, block, V.qk, V), hold(value_rows, block, V.v, V)
+                keys = hold(key_rows, block, V.qk, V)
+                values = hold(value_rows, block, V.v, V)
             k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
             v_acc = tl.zeros((V.rows.size, V.v.tile), tl.float32)
-            for turn in tl.range(turns, num_stages=1 if CAREFUL and V.optimistic else None):
-                box_step, member = divide(block.split + turn * stride, V.group)
-                box, head = sweep_box(spans, box_step, V.columns), kv_head * V.group + member
+            for step in tl.range(steps, num_stages=1 if CAREFUL and V.optimistic else None):
+                box_step, head_in_group = divide(block.split + step * splits, V.group)
+                box = sweep_box(spans, box_step, V.columns)
+                head = kv_head * V.group + head_in_group
                 queries = view(q, batch, head, block.columns)
-                grads = view(grad_out, batch, head, block.columns)
-                own = load_summary(view(summary, batch, head, block.columns), summary_desc, box, V)
+                grad_outs = view(grad_out, batch, head, block.columns)
+                query_summary = load_summary(view(summary, batch, head, block.columns), summary_desc, box, V)
 
                 bias = Bias(table, head, scale)
                 scores, q_tile = visible_scores(keys, queries, q_desc, bias, spans, box, part, V.columns, CAREFUL, V)
-                weights = weigh(scores, own, unit_of(scale, V), CAREFUL, V)
+                weights = weights_of(scores, query_summary, log2_scale_of(scale, V), CAREFUL, V)
                 zeros = tl.zeros_like(scores)
-                grad_weights, grad_tile = products(values, grads, grad_out_desc, box, part, zeros, V.columns, V.v, V)
-                k_acc = dot(weights * (grad_weights - own.delta[None, :]), q_tile, k_acc, V.precision)
+                grad_weights, grad_tile = products(
+                    values, grad_outs, grad_out_desc, box, part, zeros, V.columns, V.v, V
+                )
+                grad_scores = weights * (grad_weights - query_summary.delta[None, :])
+                k_acc = dot(grad_scores, q_tile, k_acc, V.precision)
                 v_acc = dot(weights, grad_tile, v_acc, V.precision)
 
     if padding is not None:  # Whatever a padded key holds has reached only its own row.
         kept = without_padding(block.box, padding, block, block.rows, V.rows, V).kept[:, None]
-        k_acc, v_acc = tl.where(kept, k_acc, 0.0), tl.where(kept, v_acc, 0.0)
-    store(view(grad_k, slot, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
-    store(view(grad_v, slot, kv_head, block.rows), block.box, part, v_acc, V.v, V)
+        k_acc = tl.where(kept, k_acc, 0.0)
+        v_acc = tl.where(kept, v_acc, 0.0)
+    store(view(grad_k, result_batch, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
+    store(view(grad_v, result_batch, kv_head, block.rows), block.box, part, v_acc, V.v, V)

@@ -6,6 +6,8 @@ in bf16 have fp32's range, so for most scores they need none of that. A block th
 In fp16 both tries are online, and the first only saves on the mask: see `visible_scores`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,14 +16,28 @@ from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias
 from .geometry import Block, Grid, find_block, sweep_box, sweep_length, whole_line
 from .memory import Strided, View, load, store, store_scalars, view, without_padding
-from .products import Rows, hold, unit_of, visible_scores
+from .products import Rows, hold, log2_scale_of, visible_scores
 from .stats import stats_of
 
-SMALLEST_SUM, LARGEST_SUM = tl.constexpr(2.0**-60), tl.constexpr(2.0**120)
+# The plain `exp(score)` serves only rows whose sums stay between these.
+SMALLEST_SUM = tl.constexpr(2.0**-60)
+LARGEST_SUM = tl.constexpr(2.0**120)
 # From this sum of weights on, a weighted sum has enough bits even for the smallest normal output.
 AMPLE_SUM = tl.constexpr(2.0**-8)
 # With less, a weighted sum must be this far above the end of fp32's range.
 SMALLEST_WEIGHTED_SUM = tl.constexpr(2.0**-120)
+# The bits of an fp32 that bf16 keeps, 0xFFFF0000, as an int32.
+BF16_BITS = tl.constexpr(-0x10000)
+
+
+class Softmax(NamedTuple):
+    """The state of each row's softmax."""
+
+    acc: tl.tensor  # The weighted sum of the values.
+    row_max: tl.tensor  # The score that has a weight of 1. With the plain `exp(score)`, it stays 0.
+    row_sum: tl.tensor  # The sum of the exact weights, for the lse.
+    applied_sum: tl.tensor  # The sum of the weights as they were applied to the values, for the output.
+    largest_score: tl.tensor  # It tells a row without keys from one whose weights vanish.
 
 
 @triton.jit
@@ -43,79 +59,117 @@ def natten_forward(
     scale: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    if V.packed:
+    """Write the output of one box of queries, and their lse and stats if those are given."""
+    tl.static_assert(not V.transposed and not V.split, "a block owns queries, and sweeps over all their keys")
+    tl.static_assert(V.parts == V.v.parts, "each part of the values' head dim needs a block")
+    tl.static_assert(V.stats.size == 2, "a query's stats are its base and its shift")
+    if V.packed:  # Finding a packed block reads the offsets, which the previous kernel may write.
         follow_previous_kernel(V)
     block = find_block(grid, V)
-    batch, head, kv_head = block.batch, block.head, block.head // V.group
-    keys, values = view(k, batch, kv_head, block.columns), view(v, batch, kv_head, block.columns)
+    batch = block.batch
+    head = block.head
+    kv_head = block.head // V.group
+    keys = view(k, batch, kv_head, block.columns)
+    values = view(v, batch, kv_head, block.columns)
     if not V.packed:
         follow_previous_kernel(V)
     queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
 
     PLAIN: tl.constexpr = q.pointer.dtype.element_ty == tl.bfloat16
-    state, pending = empty_state(0.0, V), True
+    state = empty_state(0.0, V)
+    pending = True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
             state = empty_state(0.0 if PLAIN and not CAREFUL else NEG_INF, V)
-            state = absorb(
-                state, queries, keys, values, k_desc, v_desc, table, padding,
-                block.spans, block, scale, V.columns, CAREFUL, V,
-            )  # fmt: skip
+            state = attend_tiles(
+                state=state,
+                queries=queries,
+                keys=keys,
+                values=values,
+                k_desc=k_desc,
+                v_desc=v_desc,
+                table=table,
+                padding=padding,
+                spans=block.spans,
+                block=block,
+                scale=scale,
+                SHAPE=V.columns,
+                CAREFUL=CAREFUL,
+                V=V,
+            )
             if extra_k is not None:
-                flat, spans = whole_line(extras, V)
-                extra_keys = view(extra_k, batch, kv_head, flat)
-                extra_values = view(extra_v, batch, kv_head, flat)
-                state = absorb(
-                    state, queries, extra_keys, extra_values, None, None, None, None,
-                    spans, block, scale, V.extras, CAREFUL, V,
-                )  # fmt: skip
+                line, spans = whole_line(extras, V)
+                extra_keys = view(extra_k, batch, kv_head, line)
+                extra_values = view(extra_v, batch, kv_head, line)
+                state = attend_tiles(
+                    state=state,
+                    queries=queries,
+                    keys=extra_keys,
+                    values=extra_values,
+                    k_desc=None,
+                    v_desc=None,
+                    table=None,
+                    padding=None,
+                    spans=spans,
+                    block=block,
+                    scale=scale,
+                    SHAPE=V.extras,
+                    CAREFUL=CAREFUL,
+                    V=V,
+                )
             if not CAREFUL:
-                pending = out_of_range(state, block.part, V) if PLAIN else holds_nan(state)
+                pending = out_of_range(state, block.part, V) if PLAIN else any_row_sum_is_nan(state)
 
-    acc, top, total, applied, _ = state
-    result = acc * (1 / tl.where(applied == 0, 1.0, applied))[:, None]  # A query without keys gets zeros.
+    # A query without keys gets zeros.
+    result = state.acc * (1 / tl.where(state.applied_sum == 0, 1.0, state.applied_sum))[:, None]
     store(view(out, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
-        logarithm = (top if V.biased else top * tl.abs(scale)) + tl.log2(total) * LN2
-        store_scalars(view(lse, batch, head, block.rows), block.box, block.part, logarithm, V)
+        scaled_max = state.row_max if V.biased else state.row_max * tl.abs(scale)
+        row_lse = scaled_max + tl.log2(state.row_sum) * LN2
+        store_scalars(view(lse, batch, head, block.rows), block.box, block.part, row_lse, V)
     if stats is not None:
-        base, shift = stats_of(top, total, unit_of(scale, V))
+        base, shift = stats_of(state.row_max, state.row_sum, log2_scale_of(scale, V))
         target = view(stats, batch, head, block.rows)
         store(target, block.box, block.part, tl.join(base, shift), V.stats, V)
 
 
 @triton.jit
-def empty_state(TOP: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """Each row's weighted sum of values, the score that has weight 1, its sum of weights, exact and as applied, and
-    its largest score, which tells a row without keys from one whose weights vanish."""
-    total = tl.zeros((V.rows.size,), tl.float32)
-    return tl.zeros((V.rows.size, V.v.tile), tl.float32), total + TOP, total, total, total + NEG_INF
+def empty_state(ROW_MAX: tl.constexpr, V: tl.constexpr) -> Softmax:
+    zeros = tl.zeros((V.rows.size,), tl.float32)
+    return Softmax(
+        acc=tl.zeros((V.rows.size, V.v.tile), tl.float32),
+        row_max=zeros + ROW_MAX,
+        row_sum=zeros,
+        applied_sum=zeros,
+        largest_score=zeros + NEG_INF,
+    )
 
 
 @triton.jit
-def holds_nan(state: tl.tuple) -> tl.tensor:
-    total = tl.sum(state[2])
+def any_row_sum_is_nan(state: Softmax) -> tl.tensor:
+    total = tl.sum(state.row_sum)
     return total != total
 
 
 @triton.jit
-def out_of_range(state: tl.tuple, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    acc, _, _, applied, largest = state
-    bounded = tl.sum(tl.abs(acc), 1) + applied < LARGEST_SUM
-    doubtful = tl.min((bounded & (applied > AMPLE_SUM)).to(tl.int32)) == 0
-    if doubtful:
-        real = part * V.v.tile + tl.arange(0, V.v.tile) < V.v.size
-        least = tl.min(tl.where(real[None, :], tl.abs(acc), 1.0), 1)
-        safe = (applied > AMPLE_SUM) | (applied > SMALLEST_SUM) & (least > SMALLEST_WEIGHTED_SUM)
-        if V.columns.padded:
-            safe |= largest == NEG_INF
+def out_of_range(state: Softmax, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return whether the plain `exp(score)` left some row's sums too large, too small or NaN."""
+    applied_sum = state.applied_sum
+    bounded = tl.sum(tl.abs(state.acc), 1) + applied_sum < LARGEST_SUM
+    doubtful = tl.min((bounded & (applied_sum > AMPLE_SUM)).to(tl.int32)) == 0
+    if doubtful:  # Most blocks pass the cheap test above, and skip this finer one.
+        real_dims = part * V.v.tile + tl.arange(0, V.v.tile) < V.v.size
+        least = tl.min(tl.where(real_dims[None, :], tl.abs(state.acc), 1.0), 1)
+        safe = (applied_sum > AMPLE_SUM) | ((applied_sum > SMALLEST_SUM) & (least > SMALLEST_WEIGHTED_SUM))
+        if V.columns.padded:  # A row whose keys are all padding rightly has sums of 0.
+            safe |= state.largest_score == NEG_INF
         doubtful = tl.min((bounded & safe).to(tl.int32)) == 0
     return doubtful
 
 
 @triton.jit
-def absorb(
-    state: tl.tuple,
+def attend_tiles(
+    state: Softmax,
     queries: Rows,
     keys: View,
     values: View,
@@ -129,49 +183,66 @@ def absorb(
     SHAPE: tl.constexpr,
     CAREFUL: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tuple:
+) -> Softmax:
+    """Return the state after a sweep over the keys in `spans`."""
     ONLINE: tl.constexpr = CAREFUL or queries.tile.dtype != tl.bfloat16
-    acc, top, total, applied, largest = state
-    total_parts, applied_parts = tl.zeros((V.rows.size, 4), tl.float32), tl.zeros((V.rows.size, 4), tl.float32)
-    largest_parts = total_parts + NEG_INF
-    unit = unit_of(scale, V)
+    acc, row_max, row_sum, applied_sum, largest_score = state
+    # The plain softmax keeps a sum for each of a row's four threads, and adds those up only after the loop.
+    sum_parts = tl.zeros((V.rows.size, 4), tl.float32)
+    applied_parts = tl.zeros((V.rows.size, 4), tl.float32)
+    largest_parts = sum_parts + NEG_INF
+    log2_scale = log2_scale_of(scale, V)
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else V.stages):
         box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
         bias = Bias(table, block.head, scale)
         scores, _ = visible_scores(queries, keys, k_desc, bias, spans, box, 0, SHAPE, CAREFUL, V)
         if ONLINE:
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            base = tl.where(new_top == NEG_INF, 0.0, new_top)
-            decay = tl.exp2((top - base) * unit)
-            acc, top, total = acc * decay[:, None], new_top, total * decay
-            scores -= base[:, None]  # before scaling, so the largest weight is exactly 1 however large the scores
-        weights = tl.exp2(scores * unit)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            base = tl.where(new_max == NEG_INF, 0.0, new_max)
+            rescale = tl.exp2((row_max - base) * log2_scale)
+            acc = acc * rescale[:, None]
+            row_max = new_max
+            row_sum = row_sum * rescale
+            # Subtracting before scaling makes the largest weight exactly 1, however large the scores are.
+            scores -= base[:, None]
+        weights = tl.exp2(scores * log2_scale)
         if ONLINE:
-            total += tl.sum(weights, 1)
+            row_sum += tl.sum(weights, 1)
         else:
             if V.columns.padded:
                 largest_parts = tl.maximum(largest_parts, tl.max(tl.max(by_thread(scores), 3), 1))
-            total_parts += thread_sums(weights)
+            sum_parts += thread_sums(weights)
             # A dominant weight is not 1 here, so bf16 changes it. Unless that cancels, a sharp row misses its value by
             # an ulp, and its gradients, which are nearly 0, drown in the difference. Truncating is the cheap way to
             # know the applied weights, and its bias cancels too.
-            weights = (weights.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            weights = (weights.to(tl.int32, bitcast=True) & BF16_BITS).to(tl.float32, bitcast=True)
             applied_parts += thread_sums(weights)
         acc = dot(weights, load(values, v_desc, box, block.part, SHAPE, V.v, V), acc, V.precision)
     if ONLINE:
-        return acc, top, total, total, top
+        return Softmax(acc=acc, row_max=row_max, row_sum=row_sum, applied_sum=row_sum, largest_score=row_max)
     else:
-        largest = tl.maximum(largest, tl.max(largest_parts, 1))
-        return acc, top, total + tl.sum(total_parts, 1), applied + tl.sum(applied_parts, 1), largest
+        largest_score = tl.maximum(largest_score, tl.max(largest_parts, 1))
+        return Softmax(
+            acc=acc,
+            row_max=row_max,
+            row_sum=row_sum + tl.sum(sum_parts, 1),
+            applied_sum=applied_sum + tl.sum(applied_parts, 1),
+            largest_score=largest_score,
+        )
 
 
 @triton.jit
 def by_thread(x: tl.tensor) -> tl.tensor:
-    """Dim 2 runs over the four threads that hold a row of a product, so none needs another's values for the others."""
+    """Reshape a product so that dim 2 runs over the four threads that hold a row.
+
+    Each thread has two columns of every eight, so reducing dims 1 and 3 needs no values from another thread.
+    """
+    tl.static_assert(x.shape[1] % 8 == 0, "a row's threads share its columns in eights")
     return x.reshape(x.shape[0], x.shape[1] // 8, 4, 2)
 
 
 @triton.jit
 def thread_sums(x: tl.tensor) -> tl.tensor:
+    """Return four sums for each row, one for each of its threads."""
     return tl.sum(tl.sum(by_thread(x), 3), 1)

@@ -1,4 +1,4 @@
-"""Who sees whom, for every rank and both passes.
+"""Which queries see which keys, on a grid of any rank and in both passes.
 
 A block owns a box of tokens, its *rows*, and sweeps over boxes of the tokens that they meet, its *columns*. Rows are
 queries and columns are keys, except for the gradients of keys and values, where they swap. Along each axis, positions
@@ -13,7 +13,7 @@ import triton.language as tl
 
 
 class AxisSizes(NamedTuple):
-    """One axis of a launch."""
+    """The sizes of a launch along one axis."""
 
     rows: tl.tensor  # Tokens on the side that blocks own.
     columns: tl.tensor  # Tokens on the side that they sweep over.
@@ -38,25 +38,42 @@ class Lattice(NamedTuple):
 
     offsets: tl.tuple
     dilations: tl.tuple
-    lengths: tl.tuple  # positions before it wraps
-    tokens: tl.tuple
+    lengths: tl.tuple  # Positions in the dilation group, after which a circular axis wraps.
+    tokens: tl.tuple  # Tokens along the whole axis.
 
 
 class Box(NamedTuple):
-    """A tile's first position along each axis, and the position from which it holds nothing."""
+    """A tile of tokens. Along each axis it starts at `origin`, and holds nothing from position `limit` on."""
 
     origin: tl.tuple
     limit: tl.tuple
-    kept: tl.tensor  # False for the tokens that are padding
+    kept: tl.tensor  # False for the tokens that are padding.
+
+
+class Interval(NamedTuple):
+    """The positions from `start` up to, but not including, `stop`."""
+
+    start: tl.tensor
+    stop: tl.tensor
+
+
+class Span(NamedTuple):
+    """The columns that a box of rows meets along one axis."""
+
+    own: Interval  # Those of each row.
+    joint: Interval  # Those that any row meets. The sweep covers them.
+    shared: Interval  # Those that all rows meet. They need no mask.
 
 
 class Block(NamedTuple):
+    """One block's share of a launch."""
+
     batch: tl.tensor
     head: tl.tensor
-    part: tl.tensor  # of a head dim that is wider than a tile
-    split: tl.tensor  # of the sweep
-    box: Box
-    spans: tl.tuple  # for each axis, the intervals of columns that each row meets, that any row does, and that all do
+    part: tl.tensor  # Which tile of the head dim it writes, if that is wider than one.
+    split: tl.tensor  # Which share of the sweep it takes, if several blocks have the same rows.
+    box: Box  # Its rows.
+    spans: tl.tuple  # A `Span` for each axis, to be read through `span_along`.
     rows: Lattice
     columns: Lattice
 
@@ -64,8 +81,11 @@ class Block(NamedTuple):
 @triton.jit
 def partners(
     row: tl.tensor, queries: tl.tensor, keys: tl.tensor, window: tl.tensor, AXIS: tl.constexpr, V: tl.constexpr
-) -> tl.tuple:
-    """The interval of keys that query `row` sees or, transposed, the interval of queries that see key `row`."""
+) -> Interval:
+    """Return the keys that query `row` sees or, if transposed, the queries that see key `row`.
+
+    The queries of a stride group share one window. At a border, a window shifts inwards and keeps its size.
+    """
     STRIDE: tl.constexpr = V.strides[AXIS]
     # Away from the borders, a window starts this far before the first query of its stride group.
     if V.causal[AXIS]:
@@ -92,37 +112,53 @@ def partners(
             stop = tl.minimum(row + 1, keys)
         else:
             stop = tl.minimum(start + window, keys)
-    return start, stop
+    return Interval(start, stop)
 
 
 @triton.jit
 def coordinate(SHAPE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    """Of each token of a box, in row-major order."""
+    """Return each token's coordinate within a box along `AXIS`. The tokens are in row-major order."""
     return tl.arange(0, SHAPE.size) // SHAPE.pitches[AXIS] % SHAPE.sides[AXIS]
 
 
 @triton.jit
 def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Return the quotient and the remainder of two numbers that are not negative."""
     quotient = (tl.cast(index, tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)  # Signs would cost instructions.
     return quotient, index - quotient * size
 
 
 @triton.jit
 def find_block(grid: Grid, V: tl.constexpr) -> Block:
-    """Return this block's share of the work."""
+    """Return this block's share of the work.
+
+    The program id is a number with mixed bases. From its fastest digit on, it holds the part, the split, each axis's
+    dilation group and tile, and the batch row. The head comes before the axes if `V.heads_first`, or else after them.
+    """
+    tl.static_assert(len(grid.axes) == V.rank, "the grid needs sizes for each axis")
+    tl.static_assert(not V.packed or (V.rank == 1 and not V.dilated), "packed sequences have one undilated axis")
     index, part = divide(tl.program_id(0), V.parts)
-    split, head = 0, 0
+    split = 0
+    head = 0
     if V.split:
         index, split = divide(index, grid.splits)
     if V.heads_first:
         index, head = divide(index, grid.heads)
-    origin, limit, spans, row_bases, column_bases, dilations, tokens = (), (), (), (), (), (), ()
+    origin = ()
+    limit = ()
+    spans = ()
+    row_bases = ()
+    column_bases = ()
+    dilations = ()
+    tokens = ()
     for AXIS in tl.static_range(V.rank - 1, -1, -1):
         axis = grid.axes[AXIS]
         rows = axis.rows
         columns = axis.columns
         dilation = axis.dilation
-        row_base, column_base, tokens = 0, 0, (rows,) + tokens
+        row_base = 0
+        column_base = 0
+        tokens = (rows,) + tokens
         if V.dilated:
             index, row_base = divide(index, dilation)
             column_base = row_base
@@ -136,112 +172,152 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
             row_base, rows = sequence_extent(grid.row_offsets, sequence, rows)
             column_base, columns = sequence_extent(grid.column_offsets, sequence, columns)
         first = tile * V.rows.sides[AXIS]
-        origin, limit = (first,) + origin, (rows,) + limit
+        origin = (first,) + origin
+        limit = (rows,) + limit
         spans = (span_of(first, rows, columns, axis.window, AXIS, V),) + spans
-        row_bases, column_bases = (row_base,) + row_bases, (column_base,) + column_bases
+        row_bases = (row_base,) + row_bases
+        column_bases = (column_base,) + column_bases
         dilations = (dilation,) + dilations
     if not V.heads_first:
         index, head = divide(index, grid.heads)
-    row_lattice = Lattice(row_bases, dilations, limit, tokens)
-    column_lattice = Lattice(column_bases, dilations, limit, tokens)
-    return Block(index, head, part, split, Box(origin, limit, True), spans, row_lattice, column_lattice)
+    row_lattice = Lattice(offsets=row_bases, dilations=dilations, lengths=limit, tokens=tokens)
+    column_lattice = Lattice(offsets=column_bases, dilations=dilations, lengths=limit, tokens=tokens)
+    return Block(
+        batch=index,
+        head=head,
+        part=part,
+        split=split,
+        box=Box(origin, limit, True),
+        spans=spans,
+        rows=row_lattice,
+        columns=column_lattice,
+    )
 
 
 @triton.jit
 def span_of(
     first: tl.tensor, rows: tl.tensor, columns: tl.tensor, window: tl.tensor, AXIS: tl.constexpr, V: tl.constexpr
-) -> tl.tuple:
+) -> Span:
+    """Return the span of the box of rows that starts at `first`. A row beyond the grid counts as the last one."""
     if V.transposed:
-        queries, keys = columns, rows
+        queries = columns
+        keys = rows
     else:
-        queries, keys = rows, columns
+        queries = rows
+        keys = columns
     last = tl.minimum(first + V.rows.sides[AXIS], rows) - 1
-    start, stop = partners(tl.minimum(first + coordinate(V.rows, AXIS), last), queries, keys, window, AXIS, V)
-    any_start, all_stop = partners(first, queries, keys, window, AXIS, V)
-    all_start, any_stop = partners(last, queries, keys, window, AXIS, V)
-    return (start, stop), (any_start, tl.where(first < rows, any_stop, any_start)), (all_start, all_stop)
+    own = partners(tl.minimum(first + coordinate(V.rows, AXIS), last), queries, keys, window, AXIS, V)
+    of_first = partners(first, queries, keys, window, AXIS, V)
+    of_last = partners(last, queries, keys, window, AXIS, V)
+    # A box that lies wholly beyond the grid meets nothing.
+    joint = Interval(of_first.start, tl.where(first < rows, of_last.stop, of_first.start))
+    return Span(own, joint, Interval(of_last.start, of_first.stop))
+
+
+@triton.jit
+def span_along(spans: tl.tuple, AXIS: tl.constexpr) -> Span:
+    """Return one axis's span with its field names, which Triton drops from records when it concatenates tuples."""
+    own, joint, shared = spans[AXIS]
+    return Span(Interval(*own), Interval(*joint), Interval(*shared))
 
 
 @triton.jit
 def whole_line(columns: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The lattice and the spans of columns that every row meets."""
+    """Return the lattice and the spans for one axis of columns that every row meets, such as the additional keys."""
     start = tl.zeros((V.rows.size,), tl.int32)
-    return Lattice((0,), (1,), (columns,), (columns,)), (((start, start + columns), (0, columns), (0, columns)),)
+    lattice = Lattice(offsets=(0,), dilations=(1,), lengths=(columns,), tokens=(columns,))
+    everything = Interval(0, columns)
+    return lattice, (Span(Interval(start, start + columns), everything, everything),)
 
 
 @triton.jit
 def find_sequence(
     offsets: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, tile: tl.tensor, SIDE: tl.constexpr
 ) -> tl.tuple:
-    """Sequence `s` has the tiles from `offsets[s] // SIDE + s` on: enough of them, with no maximum length needed.
+    """Return the packed sequence that owns `tile`, and the tile's number within it.
 
-    The offsets never fall: see `packing`.
+    Sequence `s` has the tiles from `offsets[s] // SIDE + s` on. That gives each enough of them, with no need for a
+    maximum length. The search relies on offsets that never fall: see `_common.packing`.
     """
-    low, high = 0, sequences
+    low = 0
+    high = sequences
     while high - low > 1:
         middle = (low + high) // 2
-        reached = sequence_extent(offsets, middle, tokens)[0] // SIDE + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    tile -= sequence_extent(offsets, low, tokens)[0] // SIDE + low
+        middle_start, _ = sequence_extent(offsets, middle, tokens)
+        reached = middle_start // SIDE + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    start, _ = sequence_extent(offsets, low, tokens)
+    tile -= start // SIDE + low
+    # A tile before the first sequence gets a number past any sequence's end, so it has no rows.
     return low, tl.where(tile < 0, tokens // SIDE + 1, tile)
 
 
 @triton.jit
 def sequence_extent(offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """First token and length, clamped so that no offsets can lead outside the tensor."""
+    """Return a sequence's first token and its length, clamped so that no offsets can lead outside the tensor."""
     start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), tokens)
     stop = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens)
     return start.to(tl.int32), (stop - start).to(tl.int32)
 
 
 @triton.jit
-def boxes_along(interval: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
-    start, stop = interval
-    return divide(tl.maximum(stop - start, 1) + SIDE - 1, SIDE)[0]
+def boxes_along(interval: Interval, SIDE: tl.constexpr) -> tl.tensor:
+    """Return how many boxes cover an interval. An empty one takes one too."""
+    boxes, _ = divide(tl.maximum(interval.stop - interval.start, 1) + SIDE - 1, SIDE)
+    return boxes
 
 
 @triton.jit
 def sweep_length(spans: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
-    """At least 1, and visibly so: ptxas makes the tensor cores wait at every instruction of a loop that may not run."""
+    """Return the number of boxes in a sweep.
+
+    It is at least 1, and visibly so: ptxas makes the tensor cores wait at every instruction of a loop that may not run.
+    """
     steps = 1
     for AXIS in tl.static_range(len(spans) - SHAPE.spanning):
-        _, joint, _ = spans[AXIS]
-        steps *= boxes_along(joint, SHAPE.sides[AXIS])
+        steps *= boxes_along(span_along(spans, AXIS).joint, SHAPE.sides[AXIS])
     return tl.maximum(steps, 1)
 
 
 @triton.jit
 def sweep_box(spans: tl.tuple, step: tl.tensor, SHAPE: tl.constexpr) -> Box:
-    """Boxes start at the first column that any row meets, not on a fixed grid, so fewer are needed."""
-    origin, limit = (), ()
+    """Return the box of columns for one step of a sweep, which goes in row-major order.
+
+    Boxes start at the first column that any row meets, not on a fixed grid, so fewer are needed.
+    """
+    origin = ()
+    limit = ()
     step = tl.cast(step, tl.int32)
     for AXIS in tl.static_range(len(spans) - 1, -1, -1):
-        _, joint, _ = spans[AXIS]
+        joint = span_along(spans, AXIS).joint
         index = step
         if SHAPE.spanning and AXIS == len(spans) - 1:
             index = 0
         elif AXIS > 0:
             step, index = divide(step, boxes_along(joint, SHAPE.sides[AXIS]))
-        origin, limit = (joint[0] + index * SHAPE.sides[AXIS],) + origin, (joint[1],) + limit
+        origin = (joint.start + index * SHAPE.sides[AXIS],) + origin
+        limit = (joint.stop,) + limit
     return Box(origin, limit, True)
 
 
 @triton.jit
 def is_cut(spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
-    """Whether some row does not meet some column of the box."""
+    """Return whether some row does not meet some column of the box."""
     cut = False
     for AXIS in tl.static_range(len(spans)):
-        _, _, shared = spans[AXIS]
-        cut |= (box.origin[AXIS] < shared[0]) | (box.origin[AXIS] + SHAPE.sides[AXIS] > shared[1])
+        shared = span_along(spans, AXIS).shared
+        cut |= (box.origin[AXIS] < shared.start) | (box.origin[AXIS] + SHAPE.sides[AXIS] > shared.stop)
     return cut
 
 
 @triton.jit
 def hide(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
-    """`x`, rows by columns, with `FILL` where the two do not meet. If every box gets a mask, it hides padding too.
+    """Return `x`, rows by columns, with `FILL` where the two do not meet.
 
-    A thread's columns have few distinct last coordinates. If `x` is a constant, the first `where` is thus nearly free,
-    and rows with the same last coordinate share the one for padding.
+    If every box gets a mask, this one hides padding too. The last axis has a `where` of its own, because a thread's
+    columns have few distinct last coordinates. If `x` is a constant, that `where` is nearly free, and rows with the
+    same last coordinate share the one for padding.
     """
     LAST: tl.constexpr = len(spans) - 1
     x = tl.where(meet_along(spans, box, SHAPE, LAST), x, FILL)
@@ -257,6 +333,8 @@ def hide(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHAPE: tl.
 
 @triton.jit
 def meet_along(spans: tl.tuple, box: Box, SHAPE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    start, stop = spans[AXIS][0]
+    """Return whether each row meets each column of the box along `AXIS`."""
+    start, stop = span_along(spans, AXIS).own
     distance = coordinate(SHAPE, AXIS)[None, :] + (box.origin[AXIS] - start)[:, None]
+    # As an unsigned number, a negative distance is huge, so one comparison checks both ends.
     return distance.to(tl.uint32) < (stop - start).to(tl.uint32)[:, None]

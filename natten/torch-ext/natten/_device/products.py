@@ -21,6 +21,7 @@ class Rows(NamedTuple):
 
 @triton.jit
 def hold(source: View, block: Block, DIM: tl.constexpr, V: tl.constexpr) -> Rows:
+    """Load the block's rows of a tensor, to keep for its whole sweep."""
     return Rows(load(source, None, block.box, 0, V.rows, DIM, V), source, block.box)
 
 
@@ -28,7 +29,7 @@ def hold(source: View, block: Block, DIM: tl.constexpr, V: tl.constexpr) -> Rows
 def products(
     rows: Rows,
     source: View,
-    boxes: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     box: Box,
     part: tl.tensor,
     result: tl.tensor,
@@ -36,14 +37,14 @@ def products(
     DIM: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """`result` plus the products, rows by columns, and that part of the columns themselves."""
-    columns = load(source, boxes, box, part, SHAPE, DIM, V)
+    """Return `result` plus the products, rows by columns, and the tile of the columns for `part` of the head dim."""
+    columns = load(source, desc, box, part, SHAPE, DIM, V)
     if DIM.parts == 1:
         result = dot(rows.tile, columns.T, result, V.precision)
     else:
         for each in range(DIM.parts):
             own = load(rows.source, None, rows.box, each, V.rows, DIM, V)
-            result = dot(own, load(source, boxes, box, each, SHAPE, DIM, V).T, result, V.precision)
+            result = dot(own, load(source, desc, box, each, SHAPE, DIM, V).T, result, V.precision)
     return result, columns
 
 
@@ -51,7 +52,7 @@ def products(
 def visible_scores(
     rows: Rows,
     source: View,
-    boxes: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     bias: Bias,
     spans: tl.tuple,
     box: Box,
@@ -60,11 +61,14 @@ def visible_scores(
     CAREFUL: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """Of queries and keys, in multiples of `unit_of`, and -inf where they do not meet. Also that part of the columns.
+    """Return the scores, with -inf where a row does not meet a column, and the tile of the columns for `part`.
 
-    Starting the sums from the mask is cheaper than applying it to them, but hides no NaN. That is left to a first try,
-    which is repeated if it gives NaN. A careful one has the same bits wherever both are finite. Finite factors keep a
-    hidden score at -inf even if their product is past fp32's range, since a tensor core does not round products.
+    The scores are still to be multiplied by `log2_scale_of`.
+
+    Starting the sums from the mask (`EARLY`) is cheaper than applying it to them (`LATE`), but hides no NaN. So only a
+    first try relies on it, and is repeated if it gives NaN. A careful try has the same bits wherever both are finite.
+    Finite factors keep a hidden score at -inf even if their product is past fp32's range, since a tensor core does not
+    round products.
     """
     LATE: tl.constexpr = CAREFUL or V.biased
     # The masks of a spanning sweep stay out of the first try's loop only if the second try starts from them too.
@@ -73,9 +77,9 @@ def visible_scores(
     if EARLY:
         scores = hide_always(scores, float("inf") if V.negative_scale else NEG_INF, spans, box, SHAPE)
     if CAREFUL and V.transposed and V.precision == "bf16x6":
-        scores, columns = reversed_products(rows, source, boxes, box, part, SHAPE, V)
+        scores, columns = reversed_products(rows, source, desc, box, part, SHAPE, V)
     else:
-        scores, columns = products(rows, source, boxes, box, part, scores, SHAPE, V.qk, V)
+        scores, columns = products(rows, source, desc, box, part, scores, SHAPE, V.qk, V)
     if V.negative_scale:
         scores = -scores
     if V.biased:
@@ -90,7 +94,7 @@ def visible_scores(
 
 @triton.jit
 def hide_always(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHAPE: tl.constexpr) -> tl.tensor:
-    """The masks that every box of a sweep gets."""
+    """Apply the masks that every box of a sweep gets."""
     if SHAPE.masks == "always":
         x = hide(x, FILL, spans, box, SHAPE)
     elif SHAPE.padded:
@@ -102,25 +106,28 @@ def hide_always(x: tl.tensor, FILL: tl.constexpr, spans: tl.tuple, box: Box, SHA
 def reversed_products(
     keys: Rows,
     source: View,
-    boxes: tl.tensor_descriptor,
+    desc: tl.tensor_descriptor,
     box: Box,
     part: tl.tensor,
     SHAPE: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """`products` with the forward pass's bits, which huge scores need. In fp32, the order of the factors matters."""
-    queries = load(source, boxes, box, part, SHAPE, V.qk, V)
+    """Return what `products` does for rows of keys, but with the queries as the left factor.
+
+    In fp32, the order of the factors changes the bits, and huge scores need those of the forward pass.
+    """
+    queries = load(source, desc, box, part, SHAPE, V.qk, V)
     result = tl.zeros((SHAPE.size, V.rows.size), tl.float32)
     if V.qk.parts == 1:
         result = dot(queries, keys.tile.T, result, V.precision)
     else:
         for each in range(V.qk.parts):
             own = load(keys.source, None, keys.box, each, V.rows, V.qk, V)
-            result = dot(load(source, boxes, box, each, SHAPE, V.qk, V), own.T, result, V.precision)
+            result = dot(load(source, desc, box, each, SHAPE, V.qk, V), own.T, result, V.precision)
     return result.T, queries
 
 
 @triton.jit
-def unit_of(scale: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """What brings the scores to base 2. With a bias, they are scaled already."""
+def log2_scale_of(scale: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return the factor that scales the scores and brings them to base 2. With a bias, they are scaled already."""
     return LOG2E if V.biased else tl.abs(scale) * LOG2E

@@ -1,8 +1,8 @@
 """What the forward pass keeps of each query's softmax, for the backward pass.
 
-A query's *stats* are `(base, shift)`, and its final weights are `exp2((score - base) * unit + shift)`. Mostly `base` is
-0 and `shift` is the lse, negated and in base 2. But one fp32 number cannot hold both a huge score and the log of a sum,
-so the `base` of such a query is its largest score.
+A query's *stats* are `(base, shift)`, and its final weights are `exp2((score - base) * log2_scale + shift)`. Mostly
+`base` is 0 and `shift` is the lse, negated and in base 2. But one fp32 number cannot hold both a huge score and the log
+of a sum, so the `base` of such a query is its largest score.
 """
 
 import triton
@@ -12,8 +12,8 @@ from .._common.device.numerics import HUGE, NEG_INF
 
 
 @triton.jit
-def stats_of(top: tl.tensor, total: tl.tensor, unit: tl.tensor) -> tl.tuple:
-    """`total` sums the weights, among which a score of `top` has 1. `unit` brings scores to base 2."""
-    huge = (tl.abs(top * unit) >= HUGE) & (top != NEG_INF)
-    shift = -(tl.where(huge, 0.0, top) * unit + tl.log2(total))
-    return tl.where(huge, top, 0.0), tl.where(total == 0, NEG_INF, shift)
+def stats_of(row_max: tl.tensor, row_sum: tl.tensor, log2_scale: tl.tensor) -> tl.tuple:
+    """Return each query's `base` and `shift`. In `row_sum`, a score of `row_max` has a weight of 1."""
+    huge = (tl.abs(row_max * log2_scale) >= HUGE) & (row_max != NEG_INF)
+    shift = -(tl.where(huge, 0.0, row_max) * log2_scale + tl.log2(row_sum))
+    return tl.where(huge, row_max, 0.0), tl.where(row_sum == 0, NEG_INF, shift)

@@ -14,47 +14,62 @@ Sides = tuple[int, ...]
 
 
 class Tiling(NamedTuple):
+    """The sides of a box of rows and of a box of columns, and how well they fit a window."""
+
     rows: Sides
     columns: Sides
-    visited: float  # columns in a sweep, on average
-    uncut: float  # the share of them in boxes that need no mask
-    exact: bool  # on any grid, every row meets every column of its sweep
+    visited: float  # The columns in a sweep, on average.
+    uncut: float  # The share of them that is in boxes that need no mask.
+    exact: bool  # On any grid, every row meets every column of its sweep.
 
 
 class Sweep(NamedTuple):
+    """The boxes of columns that a box of rows visits along one axis, on average."""
+
     boxes: float
-    uncut: float
+    uncut: float  # How many of them need no mask.
 
 
 @lru_cache(maxsize=1024)
 def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool, run: int = 1) -> Tiling:
-    """The last side of both boxes is at least `run`."""
+    """Return the best sides for boxes of `rows` and `columns` tokens. The last side of both is at least `run`."""
+
+    def sweeps(row_sides: Sides, column_sides: Sides) -> list[Sweep]:
+        return [_sweep(*along, transposed) for along in zip(axes, row_sides, column_sides)]
 
     def cost(choice: tuple[Sides, Sides]) -> tuple[float, ...]:
-        own, other = choice
-        steps = math.prod(_sweep(*along, transposed).boxes for along in zip(axes, own, other))
-        volume = math.prod(_sweep(axis, side, 1, transposed).boxes for axis, side in zip(axes, own))
+        """Return the steps in a sweep, and then what breaks a tie."""
+        row_sides, column_sides = choice
+        steps = math.prod(sweep.boxes for sweep in sweeps(row_sides, column_sides))
+        columns_met = math.prod(sweep.boxes for sweep in sweeps(row_sides, (1,) * len(axes)))
         # A thread holds two columns of every eight, so its masks are cheapest if the last side is 8.
-        return steps, volume, abs(math.log2(other[-1]) - 3), max(other), -own[-1], -other[-1]
+        mask_cost = abs(math.log2(column_sides[-1]) - 3)
+        return steps, columns_met, mask_cost, max(column_sides), -row_sides[-1], -column_sides[-1]
 
-    own, other = min(product(_factorings(rows, len(axes), run), _factorings(columns, len(axes), run)), key=cost)
+    choices = product(_factorings(rows, len(axes), run), _factorings(columns, len(axes), run))
+    row_sides, column_sides = min(choices, key=cost)
     exact = not transposed and all(
         axis.stride % row_side == 0 and axis.window % column_side == 0 and axis.window < MAX_LENGTH and not axis.causal
-        for axis, row_side, column_side in zip(axes, own, other)
+        for axis, row_side, column_side in zip(axes, row_sides, column_sides)
     )
-    boxes, uncut = map(math.prod, zip(*(_sweep(*along, transposed) for along in zip(axes, own, other))))
-    return Tiling(own, other, boxes * columns, uncut / boxes, exact)
+    chosen = sweeps(row_sides, column_sides)
+    boxes = math.prod(sweep.boxes for sweep in chosen)
+    uncut = math.prod(sweep.uncut for sweep in chosen)
+    return Tiling(rows=row_sides, columns=column_sides, visited=boxes * columns, uncut=uncut / boxes, exact=exact)
 
 
 def _factorings(size: int, rank: int, run: int) -> list[Sides]:
+    """Return all ways to write `size` as a product of `rank` powers of two, of which the last is at least `run`."""
     powers = [1 << exponent for exponent in range(size.bit_length())]
     return [sides for sides in product(powers, repeat=rank) if math.prod(sides) == size and sides[-1] >= run]
 
 
 @lru_cache(maxsize=1024)
 def _sweep(axis: Axis, rows: int, columns: int, transposed: bool) -> Sweep:
-    """Along one axis and away from its borders: the mean over the placements of the rows against the stride."""
-    window, stride, lag = axis.window, axis.stride, axis.lag
+    """Return the sweep away from an axis's borders, as a mean over the placements of the rows against the stride."""
+    window = axis.window
+    stride = axis.stride
+    lag = axis.lag
     if window == MAX_LENGTH:  # The real length is unknown, and may be short: prefer square boxes.
         return Sweep((window + rows) / columns, window / columns)
 
@@ -66,7 +81,8 @@ def _sweep(axis: Axis, rows: int, columns: int, transposed: bool) -> Sweep:
     boxes = uncut = 0
     firsts = range(0, min(math.lcm(rows, stride), 32 * rows), rows)
     for first in firsts:
-        (start, shared_stop), (shared_start, stop) = partners(first), partners(first + rows - 1)
+        start, shared_stop = partners(first)
+        shared_start, stop = partners(first + rows - 1)
         boxes += ceil_div(stop - start, columns)
         uncut += max((shared_stop - start) // columns - ceil_div(shared_start - start, columns), 0)
     return Sweep(boxes / len(firsts), uncut / len(firsts))
@@ -74,13 +90,13 @@ def _sweep(axis: Axis, rows: int, columns: int, transposed: bool) -> Sweep:
 
 @lru_cache(maxsize=1024)
 def spans_axis(axis: Axis, length: int, rows: int, columns: int, transposed: bool) -> bool:
-    """Whether one box's side of `columns` covers all that a side of `rows` meets, everywhere along the axis."""
+    """Return whether one box's side of `columns` covers all that a side of `rows` meets, everywhere along the axis."""
     if axis.window + ceil_div(rows - 1, axis.stride) * axis.stride > columns:
         return False
+    if not transposed or axis.circular:
+        return True
     # Windows stay whole at the borders, so more queries see the keys near them. How many depends on the length.
-    for tokens in (
-        {length // axis.dilation, ceil_div(length, axis.dilation)} if transposed and not axis.circular else ()
-    ):
+    for tokens in {length // axis.dilation, ceil_div(length, axis.dilation)}:
         first_query: dict[int, int] = {}
         for query in range(tokens):
             keys = axis.keys(query, tokens)

@@ -18,8 +18,11 @@ from ..functional import Sizes, neighborhood_attention_generic
 from .halo import Exchange, connect, cropped, padded, routes_of
 
 DEFAULTS = {name: each.default for name, each in inspect.signature(neighborhood_attention_generic).parameters.items()}
-WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")  # in the order of `Axis`
-SPLIT = ("query", "key", "value", "key_padding_mask")
+# The window's arguments are in the order of the fields of `Axis`.
+WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
+# Each rank has a slab of these tensors, and the whole of the replicated ones.
+EXCHANGED = ("key", "value", "key_padding_mask")
+SPLIT = ("query", *EXCHANGED)
 REPLICATED = ("additional_keys", "additional_values", "rpb")
 
 
@@ -60,19 +63,20 @@ def sharded_na(
     lengths = ranks.agree(lambda: _describe(ranks, call, axis), query)
 
     # From here on, an error follows from what the ranks have in common, so they all raise it.
-    axes, dim = check_window(query.ndim - 3, *(call[name] for name in WINDOW)), 1 + int(axis)
+    axes = check_window(query.ndim - 3, *(call[name] for name in WINDOW))
+    dim = 1 + int(axis)
     check_fit(axes, [*query.shape[1:dim], sum(lengths), *query.shape[dim + 1 : -2]])
     routes = routes_of(axes[axis], lengths, ranks.rank, query.device)
-    tensors = {name: call[name] for name in SPLIT[1:] if call[name] is not None}
+    tensors = {name: call[name] for name in EXCHANGED if call[name] is not None}
     connect(ranks, key)
     if not routes.idle:
         tensors = dict(zip(tensors, Exchange.apply(ranks, routes, dim, *tensors.values())))
         query = padded(routes, dim, query)
+    # A patch already holds the rows that windows wrap to, so it is not circular along the sharded axis.
+    circular = tuple(each.circular and index != axis for index, each in enumerate(axes))
+    unchanged = ("kernel_size", "stride", "dilation", "is_causal", *REPLICATED, "scale", "return_lse")
     results = neighborhood_attention_generic(
-        query,
-        circular=tuple(each.circular and index != axis for index, each in enumerate(axes)),
-        **tensors,
-        **{name: call[name] for name in (*WINDOW[:-1], *REPLICATED, "scale", "return_lse")},
+        query, circular=circular, **tensors, **{name: call[name] for name in unchanged}
     )
     if call["return_lse"]:
         return tuple(cropped(routes, dim, x).contiguous() for x in results)
@@ -80,10 +84,11 @@ def sharded_na(
 
 
 def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int]:
-    """What this rank must have in common with the others, and its length."""
+    """Return what this rank must have in common with the others, and the length of its slab."""
     axes = _check(call, axis)
-    query, scale = call["query"], call["scale"]
-    ranks.carrier("query", query)
+    query = call["query"]
+    scale = call["scale"]
+    ranks.carrier("query", query)  # This raises if the group cannot send it.
 
     device = query.device.type
     terms = {"the function": "sharded_na", "axis": str(axis), "the device of query": device}
@@ -98,10 +103,10 @@ def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int
 
 
 def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
-    """All that one rank can check alone, before it sends anything."""
+    """Check all that one rank can check alone, before it sends anything, and return the axes."""
     if unknown := [name for name in call if name not in DEFAULTS]:
         raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
-    names = *SPLIT[:3], *REPLICATED, SPLIT[3]  # in the order of `Inputs`
+    names = ("query", "key", "value", *REPLICATED, "key_padding_mask")  # This is the order of `Inputs`.
     for name in names:
         kind = type(call[name])
         if issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -109,7 +114,7 @@ def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
     inputs = Inputs(*(call[name] for name in names))
     refuse_tangents(zip(PUBLIC_NAMES, inputs))
     refuse_transforms()
-    axes = check_slab(autocast_inputs(inputs), call["scale"], *(call[name] for name in WINDOW)).axes
+    axes = check_slab(autocast_inputs(inputs), call["scale"], **{name: call[name] for name in WINDOW}).axes
     if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < len(axes):
         raise ValueError(f"axis must be one of the grid's axes, from 0 to {len(axes) - 1}, got {axis!r}")
     return axes

@@ -16,28 +16,29 @@ from .._call.arguments import Axis
 from .._common.ranks import Ranks
 from .slabs import patch_of
 
-# For each peer, a tensor's rows.
+# These are rows of one tensor, by the peer that they go to or come from.
 Messages = dict[int, Tensor]
 
 
 class Source(NamedTuple):
-    """`_slabs.Borrowed`, on the device."""
+    """The part of a halo that one rank owns, as in `slabs.Borrowed`, with its indices on the device."""
 
-    rows: int
+    rows: int  # How many the message has.
     places: Tensor
-    picks: Tensor | None  # None where each row has one place
+    picks: Tensor | None  # None where each row has one place.
 
 
 class Routes(NamedTuple):
     """One rank's part in an exchange."""
 
-    length: int  # of its patch
-    slab: range  # within the patch
-    borrowed: dict[int, Source]  # by owner
-    lent: dict[int, Tensor]  # by borrower: rows of the slab
+    length: int  # The length of its patch.
+    slab: range  # Where its slab is within the patch.
+    borrowed: dict[int, Source]  # The parts of its halo, by their owner.
+    lent: dict[int, Tensor]  # The rows of its slab that each borrower needs.
 
     @property
     def idle(self) -> bool:
+        """Return whether the slab is the whole patch, and no other rank needs any of it."""
         return len(self.slab) == self.length and not self.lent
 
 
@@ -54,16 +55,16 @@ def routes_of(axis: Axis, lengths: tuple[int, ...], rank: int, device: torch.dev
 
 
 def connect(ranks: Ranks, slab: Tensor) -> None:
-    """NCCL's first operation needs all ranks, and an exchange may leave some out.
+    """Make sure that NCCL has had a first operation, which needs all ranks. An exchange may leave some out.
 
-    `Ranks.agree` has seen to that, unless it could run on the host.
+    `Ranks.agree` was that operation, unless it could run on the host.
     """
     if "cpu" in ranks.backends and ranks.carrier("key", slab).type != "cpu":
         ranks.gather(slab.new_zeros(1, dtype=torch.uint8))
 
 
 def padded(routes: Routes, dim: int, slab: Tensor) -> Tensor:
-    """The patch, with zeros for its halo."""
+    """Return the slab's patch, with zeros for its halo."""
     return pad(slab, (0, 0) * (slab.ndim - 1 - dim) + (routes.slab.start, routes.length - routes.slab.stop))
 
 
@@ -72,7 +73,7 @@ def cropped(routes: Routes, dim: int, patch: Tensor) -> Tensor:
 
 
 class Exchange(torch.autograd.Function):
-    """From slabs to patches. All ranks must want the gradients of the same slabs."""
+    """Turns slabs into patches. All ranks must want the gradients of the same slabs."""
 
     @staticmethod
     def forward(ctx: Any, ranks: Ranks, routes: Routes, dim: int, *slabs: Tensor) -> tuple[Tensor, ...]:
@@ -82,56 +83,65 @@ class Exchange(torch.autograd.Function):
         patches = tuple(padded(routes, dim, slab) for slab in slabs)
         for patch, messages in zip(patches, incoming):
             for peer, (_, places, picks) in routes.borrowed.items():
-                patch.index_copy_(
-                    dim, places, messages[peer] if picks is None else messages[peer].index_select(dim, picks)
-                )
+                rows = messages[peer] if picks is None else messages[peer].index_select(dim, picks)
+                patch.index_copy_(dim, places, rows)
         return patches
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         ranks, routes, dim = ctx.setting
-        wanted = {at: grad for at, grad in enumerate(grads) if ctx.needs_input_grad[3 + at]}
+        _, _, _, *needed = ctx.needs_input_grad
+        wanted = {at: grad for at, grad in enumerate(grads) if needed[at]}
         patches = list(wanted.values())
-        outgoing = [{peer: _owed(patch, dim, each) for peer, each in routes.borrowed.items()} for patch in patches]
+        outgoing = [
+            {peer: _borrowed_gradient(patch, dim, each) for peer, each in routes.borrowed.items()} for patch in patches
+        ]
         incoming = _swap(ranks, dim, patches, outgoing, {peer: len(rows) for peer, rows in routes.lent.items()})
         sums = {at: cropped(routes, dim, patch).clone() for at, patch in wanted.items()}
         for total, messages in zip(sums.values(), incoming):
-            for peer, rows in routes.lent.items():  # in rank order, so that the bits repeat
+            for peer, rows in routes.lent.items():  # They are in rank order, so the bits repeat.
                 total.index_add_(dim, rows, messages[peer])
         return None, None, None, *map(sums.get, range(len(grads)))
 
 
-def _owed(patch: Tensor, dim: int, source: Source) -> Tensor:
+def _borrowed_gradient(patch: Tensor, dim: int, source: Source) -> Tensor:
+    """Return the gradient of the rows that came from `source`, summed over the places of each."""
     grad = patch.index_select(dim, source.places)
-    return grad if source.picks is None else _rows(patch, dim, source.rows).zero_().index_add_(dim, source.picks, grad)
+    if source.picks is None:
+        return grad
+    return _empty_rows(patch, dim, source.rows).zero_().index_add_(dim, source.picks, grad)
 
 
 def _swap(
-    ranks: Ranks, dim: int, models: Sequence[Tensor], outgoing: list[Messages], expected: dict[int, int]
+    ranks: Ranks, dim: int, templates: Sequence[Tensor], outgoing: list[Messages], expected: dict[int, int]
 ) -> list[Messages]:
-    """For each of `models`, sends its messages, and receives the `expected` number of rows like it from each peer."""
-    device, carrier = models[0].device, ranks.carrier("key", models[0])
-    names = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # Operations take global ranks.
-    operations, incoming = [], []
-    for tag, (model, messages) in enumerate(zip(models, outgoing)):
+    """Send each template's messages, and return the `expected` number of rows like it from each peer."""
+    device = templates[0].device
+    carrier = ranks.carrier("key", templates[0])
+    global_ranks = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # Operations take global ranks.
+    operations = []
+    incoming = []
+    for tag, (template, messages) in enumerate(zip(templates, outgoing)):
         received = {
-            peer: messages[peer] if peer == ranks.rank else _rows(model, dim, count, carrier)
+            peer: messages[peer] if peer == ranks.rank else _empty_rows(template, dim, count, carrier)
             for peer, count in expected.items()
         }
         sent = {peer: x.to(carrier).contiguous() for peer, x in messages.items() if peer != ranks.rank}
         operations += [
-            dist.P2POp(function, x, names[peer], ranks.group, tag)
+            dist.P2POp(function, x, global_ranks[peer], ranks.group, tag)
             for function, batch in ((dist.irecv, received), (dist.isend, sent))
             for peer, x in batch.items()
             if peer != ranks.rank and x.numel()
         ]
         incoming.append(received)
-    # As one batch, in which NCCL needs no order between sends and receives.
+    # They go as one batch, in which NCCL needs no order between sends and receives.
     for work in dist.batch_isend_irecv(operations) if operations else ():
         work.wait()
     return [{peer: x.to(device) for peer, x in messages.items()} for messages in incoming]
 
 
-def _rows(model: Tensor, dim: int, count: int, device: torch.device | None = None) -> Tensor:
-    return model.new_empty((*model.shape[:dim], count, *model.shape[dim + 1 :]), device=device or model.device)
+def _empty_rows(template: Tensor, dim: int, count: int, device: torch.device | None = None) -> Tensor:
+    return template.new_empty(
+        (*template.shape[:dim], count, *template.shape[dim + 1 :]), device=device or template.device
+    )

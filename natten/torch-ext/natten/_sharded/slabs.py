@@ -1,4 +1,4 @@
-"""Who needs which rows when a grid is cut into slabs. A row is all the tokens at one position of the sharded axis.
+"""Which rank needs which rows of a grid that is cut into slabs. A row is the tokens at one position of the cut axis.
 
 A rank runs ordinary neighborhood attention on its *patch*: a stretch of the axis in which its own queries have the same
 windows as in the whole. The patch holds its slab, the *halo* of other rows that they see, and zeros for the rest. On a
@@ -18,30 +18,32 @@ from .._call.arguments import Axis
 class Borrowed(NamedTuple):
     """The part of a halo that one rank owns."""
 
-    rows: list[int]  # of the owner's slab, each once and in order: the message
-    places: list[int]  # in the patch. Around a ring, a row may have two.
-    picks: list[int]  # for each place, its row of the message
+    rows: list[int]  # The message: rows of the owner's slab, each once and in order.
+    places: list[int]  # Where they go in the patch. Around a ring, a row may have two.
+    picks: list[int]  # Each place's row of the message.
 
 
 class Patch(NamedTuple):
     length: int
-    slab: range  # within the patch
-    halo: dict[int, Borrowed]  # by owner, which around a ring may be the rank itself
+    slab: range  # Where the slab is within the patch.
+    halo: dict[int, Borrowed]  # The keys are the owners. Around a ring, one may be the rank itself.
 
 
 def patch_of(axis: Axis, lengths: tuple[int, ...], rank: int) -> Patch:
-    """`lengths` are those of all slabs, and the window fits in their sum."""
+    """Return a rank's patch. `lengths` are those of all slabs, and the window fits in their sum."""
     starts = [0, *accumulate(lengths)]
-    slab, total, least = range(starts[rank], starts[rank + 1]), starts[-1], axis.window * axis.dilation
+    slab = range(starts[rank], starts[rank + 1])
+    total = starts[-1]
+    shortest = axis.window * axis.dilation
     if not slab:
-        return Patch(least, range(0), {})
-    seen, stop = _reach(axis, slab, total)
+        return Patch(shortest, range(0), {})
+    seen, stop = _halo_positions(axis, slab, total)
     start = min([slab.start, *seen])
-    stop = max(stop, start + least)
+    stop = max(stop, start + shortest)
     if not axis.circular:
         stop = min(stop, total)
-        start = min(start, stop - least)
-    if axis.stride > 1:  # Its groups count from the start.
+        start = min(start, stop - shortest)
+    if axis.stride > 1:  # Stride groups count from the patch's start, which must be that of a group.
         start -= start % (axis.stride * axis.dilation)
 
     by_owner = defaultdict(list)
@@ -52,20 +54,25 @@ def patch_of(axis: Axis, lengths: tuple[int, ...], rank: int) -> Patch:
     return Patch(stop - start, range(slab.start - start, slab.stop - start), halo)
 
 
-def _reach(axis: Axis, slab: range, total: int) -> tuple[list[int], int]:
-    """The positions outside the slab that its queries see, and where their windows end before any causal cut."""
+def _halo_positions(axis: Axis, slab: range, total: int) -> tuple[list[int], int]:
+    """Return the positions outside the slab that its queries see, and where their windows end before any causal cut."""
     seen: list[int] = []
-    gap, stop = axis.dilation, slab.stop
-    for first in slab[:gap]:  # of each dilation group
-        group, last = first % gap, range(first, slab.stop, gap)[-1]
-        early, late = (axis.keys(query // gap, len(range(group, total, gap))) for query in (first, last))
-        seen += range(group + early.start * gap, first, gap)
-        seen += range(last + gap, group + late.stop * gap, gap)
-        stop = max(stop, group + (late.start + axis.window - 1) * gap + 1)
+    dilation = axis.dilation
+    stop = slab.stop
+    for first in slab[:dilation]:  # These are the first queries of the dilation groups.
+        group = first % dilation
+        last = range(first, slab.stop, dilation)[-1]
+        group_length = len(range(group, total, dilation))
+        first_keys = axis.keys(first // dilation, group_length)
+        last_keys = axis.keys(last // dilation, group_length)
+        seen += range(group + first_keys.start * dilation, first, dilation)
+        seen += range(last + dilation, group + last_keys.stop * dilation, dilation)
+        stop = max(stop, group + (last_keys.start + axis.window - 1) * dilation + 1)
     return seen, stop
 
 
 def _borrowed(pairs: list[tuple[int, int]]) -> Borrowed:
+    """Return the part of a halo that these pairs of an owner's row and a place in the patch make up."""
     rows, places = zip(*sorted(pairs))
     message = {row: pick for pick, row in enumerate(dict.fromkeys(rows))}
     return Borrowed(list(message), list(places), [message[row] for row in rows])

@@ -15,18 +15,20 @@ from .products import GATHER, SCATTER, SCORES, Product
 
 
 class Slot(NamedTuple):
-    """For each query of the flattened grid."""
+    """One slot of the window. Each field has an element for each query of the flattened grid."""
 
-    keys: Tensor
-    entries: Tensor  # of the flattened bias table
-    hidden: Tensor
+    keys: Tensor  # The key in the slot.
+    entries: Tensor  # The pair's entry in the flattened bias table.
+    hidden: Tensor  # Whether causality hides the key.
 
 
 def multiply(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None) -> Tensor:
-    (shape, dtype), grid, exact = product.result(x, y), x.shape[2:-1], working_dtype(x)
-    result = x.new_zeros(shape, dtype=exact)
+    shape, dtype = product.result(x, y)
+    grid = x.shape[2:-1]
+    working = working_dtype(x)
+    result = x.new_zeros(shape, dtype=working)
     target = result.flatten(1) if y is None else result.flatten(2, -2)
-    x, y = (each.flatten(2, -2).to(exact) for each in (x, x if y is None else y))
+    x, y = (each.flatten(2, -2).to(working) for each in (x, x if y is None else y))
     for index, (keys, entries, hidden) in enumerate(_slots(product.axes, grid)):
         if product.kind == SCORES:
             scores = (x * y[:, :, keys]).sum(-1) + (0 if rpb is None else rpb.flatten(1)[:, entries])
@@ -41,6 +43,7 @@ def multiply(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None) 
 
 
 def _slots(axes: tuple[Axis, ...], grid: torch.Size) -> Iterator[Slot]:
+    """Yield the window's slots in row-major order."""
     for first, *others in itertools.product(*map(_slots_along, axes, grid)):
         keys, entries, hidden = first
         for axis, length, along in zip(axes[1:], grid[1:], others):
@@ -52,7 +55,9 @@ def _slots(axes: tuple[Axis, ...], grid: torch.Size) -> Iterator[Slot]:
 
 def _slots_along(axis: Axis, length: int) -> Iterator[Slot]:
     token = torch.arange(length, device="cpu")
-    before, after = token // axis.dilation, (length - 1 - token) // axis.dilation
+    # A window shifts at the borders, by how many tokens of its dilation group lie before and after the query.
+    before = token // axis.dilation
+    after = (length - 1 - token) // axis.dilation
     lag = (axis.window - 1 - after).clamp(min=axis.lag).minimum(before)
     for slot in range(axis.window):
         distance = slot - lag

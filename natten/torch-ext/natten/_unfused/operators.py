@@ -32,7 +32,14 @@ def _product(kind: int, axes: list[int], hidden: float) -> Product:
     return Product(kind, unflatten_axes(axes), hidden)
 
 
-operator.register_autograd(
-    lambda ctx, grad: (*differentiate(ctx, grad, multiply), None, None, None),
-    setup_context=lambda ctx, inputs, output: save(ctx, _product(*inputs[3:]), *inputs[:2]),
-)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, y, _, kind, axes, hidden = inputs
+    save(ctx, _product(kind, axes, hidden), x, y)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, grad_y, grad_rpb = differentiate(ctx, grad, multiply)
+    return grad_x, grad_y, grad_rpb, None, None, None
+
+
+operator.register_autograd(_backward, setup_context=_setup_context)

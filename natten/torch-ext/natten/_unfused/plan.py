@@ -1,4 +1,4 @@
-"""What the kernels are compiled for."""
+"""What the unfused kernels are compiled for."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from .._gpu.portable.tuning import precision
 from .._gpu.shapes import Shape
 from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
-TABLE_TILE = 2048  # weights that a block adds to its sums at a time
-# Limits for narrow heads, so that more blocks share a multiprocessor and wait for memory at once.
+# For the bias's gradient, a block adds this many weights to its sums at a time.
+TABLE_TILE = 2048
+# Narrow heads get these limits, so that more blocks share a multiprocessor and wait for memory at once.
 REGISTERS = {SCORES: 96, GATHER: 80, SCATTER: 96}
 REGISTERS_WITH_BIAS = 128
 
 
 @dataclass(frozen=True)
 class ProductConfig:
-    """The fields that the fused kernels' `AttentionConfig` has too mean the same."""
+    """All that an unfused kernel is compiled for. Fields that `AttentionConfig` has too mean the same as there."""
 
     rank: int
     windows: tuple[int, ...]
-    slot_pitches: tuple[int, ...]
-    table: Shape  # of one head's bias
+    slot_pitches: tuple[int, ...]  # Slots from one key of a window to the next, along each axis.
+    table: Shape  # The shape of one head's bias.
     strides: tuple[int, ...]
     causal: tuple[bool, ...]
     any_causal: bool
@@ -36,7 +37,7 @@ class ProductConfig:
     parts: int
     rows: Shape
     columns: Shape
-    lines: int  # of the grid, and the tokens of each, in a tile for the bias table
+    lines: int  # A tile for the bias's gradient has `lines` lines of the grid, and `run` tokens of each.
     run: int
     warps: int
     registers: int | None
@@ -61,14 +62,17 @@ def plan(
     tf32: bool,
     gpu: Gpu,
 ) -> ProductConfig:
-    axes, windows = product.axes, Shape.of(tuple(axis.window for axis in product.axes))
+    """Return the config for a product whose tokens have `dim` dims."""
+    axes = product.axes
+    windows = Shape.of(tuple(axis.window for axis in product.axes))
     columns = _sides(axes)
     # In fp32, 64 rows would meet the fault of ptxas that `schedule` describes.
     rows = (columns[0] // 2, *columns[1:]) if element_size == 4 and math.prod(columns) == 64 else columns
     tile = min(max(next_power_of_two(dim), 16), 256 // element_size)
     run = TABLE_TILE if len(axes) == 1 else 64
-    simple = dense and len(axes) < 3 and not far and all(side >= axis.window for side, axis in zip(columns, axes))
-    lean = gpu.is_hopper and element_size == 2 and tile <= 32 and simple
+    box_covers_window = all(side >= axis.window for side, axis in zip(columns, axes))
+    simple = dense and len(axes) < 3 and not far and box_covers_window
+    limit_registers = gpu.is_hopper and element_size == 2 and tile <= 32 and simple
     return ProductConfig(
         rank=len(axes),
         windows=windows.sides,
@@ -79,15 +83,15 @@ def plan(
         any_causal=any(axis.causal for axis in axes),
         dilated=any(axis.dilation > 1 for axis in axes),
         transposed=product.kind == SCATTER,
-        dim=Dim(dim, tile, ceil_div(dim, tile), dense),
+        dim=Dim(size=dim, tile=tile, parts=ceil_div(dim, tile), dense=dense),
         parts=1 if product.kind == SCORES else ceil_div(dim, tile),
         rows=Shape.of(rows),
         columns=Shape.of(columns),
         lines=TABLE_TILE // run,
         run=run,
         warps=4 if math.prod(columns) == 64 or product.kind == TABLE else 1,
-        registers=(REGISTERS_WITH_BIAS if biased else REGISTERS.get(product.kind)) if lean else None,
-        peeled=lean and product.kind == SCATTER,
+        registers=(REGISTERS_WITH_BIAS if biased else REGISTERS.get(product.kind)) if limit_registers else None,
+        peeled=limit_registers and product.kind == SCATTER,
         precision=precision(element_size, tf32),
         heads_first=heads_first,
         dependent_launch=gpu.uses_dependent_launch,
@@ -96,11 +100,12 @@ def plan(
 
 
 def _sides(axes: tuple[Axis, ...]) -> tuple[int, ...]:
-    """Of a box of 16 or 64 tokens, which grows along the axis whose window it covers least."""
+    """Return the sides of a box of 16 or 64 tokens, which grows along the axis whose window it covers least."""
     sides = [1] * len(axes)
     for size in (16, 64):
         while math.prod(sides) < size:
-            sides[max(reversed(range(len(axes))), key=lambda at: axes[at].window / sides[at])] *= 2
+            least_covered = max(reversed(range(len(axes))), key=lambda at: axes[at].window / sides[at])
+            sides[least_covered] *= 2
         if all(side >= axis.window for side, axis in zip(sides, axes)):
             break
     return tuple(sides)

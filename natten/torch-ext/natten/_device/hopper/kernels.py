@@ -20,6 +20,7 @@ def natten_hopper_forward(
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
+    gl.static_assert(not V.transposed, "a work item owns queries")
     GEOMETRY: gl.constexpr = forward.Geometry(
         work_at=queries.work_at,
         first_tile=queries.first_tile,
@@ -46,6 +47,7 @@ def natten_hopper_backward(
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
+    gl.static_assert(V.transposed, "a work item owns keys")
     GEOMETRY: gl.constexpr = backward.Geometry(
         work_at=keys.work_at,
         first_tile=keys.first_tile,
@@ -69,23 +71,35 @@ def natten_hopper_backward(
 
 @triton.jit
 def natten_begin_backward(
-    out: tl.tensor, stats: tl.tensor, grad_out: tl.tensor, grad_lse: tl.tensor,
-    summaries: tl.tensor, sums: tl.tensor, counter: tl.tensor,
-    rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, V: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes each query's summary, and clears the sums and the counter. All tensors are contiguous."""
+    out: tl.tensor,
+    stats: tl.tensor,
+    grad_out: tl.tensor,
+    grad_lse: tl.tensor,
+    summaries: tl.tensor,
+    sums: tl.tensor,
+    counter: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Write each query's summary, and clear the sums and the counter. All tensors are contiguous."""
+    tl.static_assert(V.qk.size == V.qk.tile and V.v.size == V.qk.tile, "the output and the sums share their offsets")
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
-    offset, live = row[:, None] * V.qk.tile + tl.arange(0, V.qk.tile), row < rows
-    products = tl.load(out + offset, live[:, None]).to(tl.float32) * tl.load(grad_out + offset, live[:, None]).to(
-        tl.float32
-    )
+    offset = row[:, None] * V.qk.tile + tl.arange(0, V.qk.tile)
+    live = row < rows
+    out_tile = tl.load(out + offset, live[:, None]).to(tl.float32)
+    grad_out_tile = tl.load(grad_out + offset, live[:, None]).to(tl.float32)
+    products = out_tile * grad_out_tile
     base = tl.load(stats + 2 * row, live)
     shift = tl.load(stats + 2 * row + 1, live)
     delta = tl.sum(products, 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + row, live)
-    summary = summaries + 3 * ((row // heads // tokens * heads + row % heads) * tokens + row // heads % tokens)
+    # Rows count through `[batch, tokens, heads]`, and summaries through `[batch, heads, tokens]`.
+    batch_head = row // heads // tokens * heads + row % heads
+    summary = summaries + 3 * (batch_head * tokens + row // heads % tokens)
     tl.store(summary, base, live)
     tl.store(summary + 1, shift, live)
     tl.store(summary + 2, delta, live)
@@ -95,6 +109,8 @@ def natten_begin_backward(
 
 @triton.jit
 def natten_end_backward(sums: tl.tensor, grad_q: tl.tensor, rows: tl.tensor, scale: tl.tensor, V: tl.constexpr) -> None:
+    """Scale and round the fp32 sums to the queries' gradients, and undo the backward kernel's shuffle of their dims."""
+    tl.static_assert(V.qk.size == V.qk.tile, "a tile must be the whole head dim, since its dims are not masked")
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)[:, None]
     offset = row * V.qk.tile + tl.arange(0, V.qk.tile)

@@ -1,4 +1,7 @@
-"""The forward pass's geometry. A tile of keys is known by its box's origin."""
+"""The forward pass's geometry: the functions of `_common.hopper.forward.Geometry`, whose rows are queries.
+
+A cursor is the origin of a box of keys.
+"""
 
 from typing import NamedTuple
 
@@ -12,11 +15,11 @@ from .boxes import (
     Bounds,
     HeadStrides,
     Work,
-    along,
-    cuts,
+    coordinate_of,
     find_bounds,
     find_work,
     hide,
+    needs_mask,
     next_box,
     result_rows,
     store_rows,
@@ -45,7 +48,8 @@ def first_tile(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def next_tile(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    return next_box(work, cursor, V)[0]
+    origin, _ = next_box(work, cursor, V)
+    return origin
 
 
 @gluon.jit
@@ -62,7 +66,7 @@ def v_coords(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tupl
 def q_coords(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     coords = (work.batch,)
     for AXIS in gl.static_range(V.rank):
-        coords += (work.origin[AXIS] + along(PART * ROWS, V.rows, AXIS),)
+        coords += (work.origin[AXIS] + coordinate_of(PART * ROWS, V.rows, AXIS),)
     return coords + (work.head * job.head_strides.q,)
 
 
@@ -73,23 +77,25 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
 
 @gluon.jit
 def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    if cuts(bounds, cursor, V):
+    if needs_mask(bounds, cursor, V):
         products = hide(products, bounds, cursor, V)
     return products
 
 
 @gluon.jit
-def finish(top: gl.tensor, total: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """Writes the lse and the stats, and returns what makes the rows' sums their output."""
-    LAYOUT: gl.constexpr = top.type.layout
+def finish(
+    row_max: gl.tensor, row_sum: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    """Write the lse and the stats, and return the factor that turns each row's weighted sum into its output."""
+    LAYOUT: gl.constexpr = row_max.type.layout
     index, inside = result_rows(job.axes, job.heads, work, PART, LAYOUT, V)
     if job.lse is not None:
-        gl.store(job.lse + index, top * job.score_scale + gl.log(total), inside)
+        gl.store(job.lse + index, row_max * job.score_scale + gl.log(row_sum), inside)
     if job.stats is not None:
-        base, shift = stats_of(top, total, job.score_scale * LOG2E)
+        base, shift = stats_of(row_max, row_sum, job.score_scale * LOG2E)
         gl.store(job.stats + 2 * index, base, inside)
         gl.store(job.stats + 2 * index + 1, shift, inside)
-    return 1 / gl.where(total == 0, 1.0, total)
+    return 1 / gl.where(row_sum == 0, 1.0, row_sum)
 
 
 @gluon.jit
