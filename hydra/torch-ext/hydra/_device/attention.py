@@ -7,6 +7,7 @@ from .blocks import Call, Grid, by_grid
 from .e4m3 import Scale
 from .geometry import Mask
 from .memory import View, aligned
+from .scores import Scoring
 from .sequences import Batch, Lost
 from .shares import by_shares
 from .softmax import Results
@@ -24,6 +25,7 @@ def hydra_attention(
     v_scale: Scale,
     batch: Batch,
     mask: Mask,
+    scoring: Scoring,
     results: Results,
     lost: Lost,
     grid: Grid,
@@ -38,6 +40,7 @@ def hydra_attention(
         v_scale=v_scale,
         batch=batch,
         mask=mask,
+        scoring=scoring,
         results=results,
         lost=lost,
         grid=grid,

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     v_scale: Scale
     batch: Batch
     mask: Mask
+    scoring: Scoring
     results: Results
     lost: Lost
     grid: Grid
@@ -52,7 +53,7 @@ def attend_tiles(
     if V.fp8 and q.dtype == tl.bfloat16:
         q, restore = fit_fp16(q)
         prescale = prescale * restore
-    operands = Operands(q=q, k=call.k, v=call.v, scoring=Scoring(prescale, call.results.score_scale))
+    operands = Operands(q=q, k=call.k, v=call.v, prescale=prescale, scoring=call.scoring)
     state = empty_state(V.block_m, V.v.tile)
     if call.lost.flags is not None:  # Loading these first hides their latency.
         spoiled = nan_if_lost(call.lost, sequence.row, rows.token, rows.live)

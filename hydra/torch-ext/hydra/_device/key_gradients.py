@@ -87,7 +87,7 @@ def accumulate(
         products = products_of(q, given.k, V).T
     else:
         products = products_of(given.k, q, V)
-    scores = score(products, given.scoring, positions, False, V)
+    scores = score(products, given.scoring.prescale, given.scoring, positions, False, V)
     grad_out = fetch(given.grad_out, queries, q.dtype, WHOLE, V.v, V)
     grad_weights = products_of(given.v, grad_out, V)
     pair = tl.load(given.pairs + index + queries.offset, queries.present, 0)  # One load costs half as much as two.

@@ -69,7 +69,7 @@ def accumulate(
     """Add one tile of keys to the rows' gradients, which still lack the scores' two scales."""
     DTYPE: tl.constexpr = operands.q.dtype
     k = fetch(operands.k, keys, DTYPE, WHOLE, V.qk, V)
-    scores = score(products_of(operands.q, k, V), operands.scoring, positions, False, V)
+    scores = score(products_of(operands.q, k, V), operands.scoring.prescale, operands.scoring, positions, False, V)
     grad_weights = products_of(operands.grad_out, fetch(operands.v, keys, DTYPE, WHOLE, V.v, V), V)
     relative = scores - operands.base[:, None]
     weights = tl.exp2(relative * (operands.scoring.score_scale * LOG2E) + operands.shift[:, None])

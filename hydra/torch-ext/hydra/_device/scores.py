@@ -41,13 +41,21 @@ def products_of(a: tl.tensor, b: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def score(
-    products: tl.tensor, scoring: Scoring, positions: Positions, MASKED: tl.constexpr, V: tl.constexpr
+    products: tl.tensor,
+    prescale: tl.tensor,
+    scoring: Scoring,
+    positions: Positions,
+    MASKED: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tensor:
-    """Return the scores. If `MASKED`, hidden pairs get -inf. The backward kernels hide their results instead."""
+    """Return the scores. If `MASKED`, hidden pairs get -inf. The backward kernels hide their results instead.
+
+    `prescale` is the call's own, times an FP8 cache's scale for these rows.
+    """
     scores = products
     if V.has_prescale:
         # A plain product could fuse with a later sum, and would then round differently in each kernel.
-        scores = tl.fma(scores, scoring.prescale, 0.0)
+        scores = tl.fma(scores, prescale, 0.0)
     if V.has_softcap:
         scores = tanh(scores)
     if MASKED:

@@ -46,6 +46,7 @@ class Operands(NamedTuple):
     q: tl.tensor
     k: Source
     v: Source
+    prescale: tl.tensor
     scoring: Scoring
 
 
@@ -66,7 +67,7 @@ def attend_tile(
     acc, row_max, row_sum = state
     score_scale = operands.scoring.score_scale
     k = fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V)
-    scores = score(products_of(operands.q, k, V), operands.scoring, positions, True, V)
+    scores = score(products_of(operands.q, k, V), operands.prescale, operands.scoring, positions, True, V)
     v = fetch(operands.v, keys, operands.q.dtype, WHOLE, V.v, V)
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     base = finite_or_zero(new_max)

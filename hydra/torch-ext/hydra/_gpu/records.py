@@ -16,6 +16,7 @@ from .._common.runtime import TensorLayout
 from .._device.e4m3 import Scale
 from .._device.geometry import Mask
 from .._device.memory import ResultShape, Strides, View
+from .._device.scores import Scoring
 from .._device.sequences import Batch, Lost
 from .._device.softmax import Results
 from .layouts import CacheSize, ForwardCall, Placed
@@ -63,6 +64,10 @@ def mask_of(options: Options) -> Mask:
         sink_tokens=options.sink_tokens,
         sink_tokens_ahead=options.sink_tokens_ahead,
     )
+
+
+def scoring_of(problem: Problem) -> Scoring:
+    return Scoring(prescale=problem.prescale, score_scale=problem.score_scale)
 
 
 def scale_of(number: float, extras: Any, name: str) -> Scale:

@@ -16,7 +16,6 @@ from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, per_call, pointer
 from ..._device.key_gradients import hydra_key_gradients
 from ..._device.query_gradients import hydra_query_gradients
-from ..._device.scores import Scoring
 from .. import records
 from ..layouts import BackwardCall, Placed
 from .maps import tile_map
@@ -56,7 +55,7 @@ class Backward:
             "pairs": pointer("pairs", torch.float32),
             "batch": records.batch_of(problem, call.extras, call.cache),
             "mask": records.mask_of(problem.options),
-            "scoring": Scoring(prescale=problem.prescale, score_scale=problem.score_scale),
+            "scoring": records.scoring_of(problem),
             "kv_heads": problem.kv_heads,
         }
         self.queries = Launcher(

@@ -135,6 +135,7 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
         v_scale=records.scale_of(problem.options.v_scale, call.extras, "v_scales"),
         batch=records.batch_of(problem, call.extras, records.moving_cache("extent.cache")),
         mask=records.mask_of(problem.options),
+        scoring=records.scoring_of(problem),
         results=records.results_of(call),
         lost=records.lost_of(call.extras),
         grid=Grid(
