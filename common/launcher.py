@@ -1,4 +1,4 @@
-"""Launching a kernel with named arguments, at the cost of a single C call.
+"""Launching a kernel with named arguments, at little more than the cost of a C call.
 
 Triton's own launch spends longer on finding the compiled kernel than a small kernel spends on the GPU. A `Launcher`
 finds it once, and writes a Python function that passes the arguments straight to Triton's C launcher. That relies on
@@ -44,27 +44,39 @@ class Launcher:
         self._arguments = tuple(arguments[name] for name in names)
         self._types = type_of(self._arguments)
         self._has_maps = any(isinstance(kind, Type) and kind.name.startswith("tensordesc") for kind in self._types)
+        self._leaves = list(leaves_of(self._arguments))
+        self._keywords = {leaf.path.partition(".")[0] for leaf in self._leaves if isinstance(leaf, PerCall)}
+        self._compiled: Any = None
+        self._is_direct = False
+        self._settled = False  # The route is final.
 
-    def load(self) -> Any:
-        """Compile and load the kernel now, without launching it."""
-        return None if INTERPRETED else compile_kernel(self._kernel, self._types, self.config, self._device)
+    def load(self) -> None:
+        """Do now all that would make the first launch slow: compile and load the kernel, and find its direct route."""
+        if self._settled or INTERPRETED:
+            return
+        self._compiled = compile_kernel(self._kernel, self._types, self.config, self._device)
+        if direct_route_works() and (route := self.find_direct_route()):
+            self.go_direct(route)
+        self._settled = self._is_direct or _verdict is not None
 
     def find_direct_route(self) -> DirectRoute | None:
-        return direct_route(self.load(), self._types)
+        """Return None if the kernel is instrumented, and so must take Triton's route."""
+        return direct_route(compile_kernel(self._kernel, self._types, self.config, self._device), self._types)
 
     def _run_through_triton(self, blocks: int, stream: int, **values: Any) -> None:
-        compiled = self.load()
-        if compiled is not None and direct_route_works() and (route := self.find_direct_route()):
-            self.go_direct(route)
+        if values.keys() != self._keywords:  # The direct route would refuse them too.
+            raise TypeError(f"a launch of {self._kernel.__name__} takes {sorted(self._keywords)}, got {sorted(values)}")
+        self.load()
+        if self._is_direct:
             self.run(blocks, stream, **values)
             return
         arguments = _fill(self._arguments, SimpleNamespace(**values))
-        if compiled is None:
+        if INTERPRETED:
             self._kernel[(blocks,)](*arguments, self.config)
             return
         if self._has_maps:
             _bind_context()
-        compiled[blocks, 1, 1](*arguments, self.config, stream=stream)
+        self._compiled[blocks, 1, 1](*arguments, self.config, stream=stream)
 
     def go_direct(self, route: DirectRoute) -> None:
         """Replace `run` by a function like `lambda blocks, stream, *, q: launch(blocks, ..., q.data_ptr(), *_3)`."""
@@ -83,8 +95,7 @@ class Launcher:
             # Given a tensor, the C launcher would ask the driver about its address.
             return f"{argument.path}.data_ptr()" if argument.is_pointer else argument.path
 
-        leaves = list(leaves_of(self._arguments))
-        present = [leaf for leaf in leaves if type_of(leaf) is not None]
+        present = [leaf for leaf in self._leaves if type_of(leaf) is not None]
         sources: list[str] = []
         for varying, group in groupby(present, key=lambda leaf: isinstance(leaf, PerCall)):
             stretch = tuple(group)
@@ -93,8 +104,8 @@ class Launcher:
         call = f"_launch(blocks, 1, 1, stream, *{name_of(route.leading)}, {arguments})"
         if self._has_maps:
             call = f"_bind_context() or {call}"
-        keywords = sorted({leaf.path.partition(".")[0] for leaf in leaves if isinstance(leaf, PerCall)})
-        self.run = eval(_compile(f"lambda blocks, stream, *, {', '.join(keywords)}: {call}"), scope)
+        self.run = eval(_compile(f"lambda blocks, stream, *, {', '.join(sorted(self._keywords))}: {call}"), scope)
+        self._is_direct = True
 
 
 @cache

@@ -1,8 +1,9 @@
 """The cache of prepared calls.
 
 Checking and planning take longer than a small kernel spends on the GPU, so they are done once for each *signature*:
-everything about the arguments but the tensors' addresses and contents. Even building a signature is slow, so an eager
-call first tries the *guards* of recent calls with the same *request*, which is everything but the tensors.
+all that the checks and the plan may depend on, which leaves out at least the tensors' addresses and contents. Even
+building a signature is slow, so an eager call first tries the *guards* of recent calls with the same *request*, which
+is everything but the tensors.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ MISSES_PER_GUARD = 61
 
 T = TypeVar("T")
 
-# A signature gives its prepared call, and a request gives a tuple of guards, newest first.
+# A signature gives its prepared call, and a request gives a tuple of guards, newest first. The parts that prepared
+# calls share, such as launchers, are here too under keys of their own, so that one `clear` forgets everything.
 known: dict[object, Any] = {}
 _misses = count()
 

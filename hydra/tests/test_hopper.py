@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from common.loading import deterministic, internal, kernels_of
+from common.loading import deterministic, forget_calls, internal, kernels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -189,6 +189,7 @@ def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
 @on_hopper
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
+    forget_calls(kernel, monkeypatch.setattr)  # A prepared call keeps the `run` that this test replaces.
     checker, launch = internal(kernel, "_common.trust"), internal(kernel, "_gpu.hopper.backward")
     qkv, fused, calls = random_qkv("cuda", 1, 32, 8, 2048, 2048, 128), launch.Backward.run, []
 
@@ -216,6 +217,7 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 @on_hopper
 @pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
 def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
+    forget_calls(kernel, monkeypatch.setattr)  # A prepared call keeps the `run` that this test replaces.
     checker = internal(kernel, "_common.trust")
     qkv = random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)
     step = partial(gradients, lambda *x: [kernel.hydra(*x)], qkv, qkv[:1])

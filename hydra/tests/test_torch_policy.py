@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -208,3 +209,5 @@ def test_freed_storage_is_an_error(kernel, device, name, place):
     given[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"^{name} has no values"):
         kernel.hydra(**given)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match=f"^{name} has no values"):
+        kernel.hydra(**given)  # A dispatch mode sends it through the operator.

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from common.loading import deterministic, internal, kernels_of
+from common.loading import deterministic, forget_calls, internal, kernels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_right, assert_same_bits, bind, check, random_inputs, reference, with_gradients
@@ -136,6 +136,7 @@ def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
 @on_hopper
 @pytest.mark.parametrize("fault", [None, "wrong", "raises"])
 def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault):
+    forget_calls(kernel, monkeypatch.setattr)  # A prepared call keeps the `run` that this test replaces.
     checker, backward = internal(kernel, "_common.trust"), internal(kernel, "_gpu.hopper.backward").Backward
     forward, fused, calls = partial(kernel.na2d, *large(), 64, 16), backward.run, []
 
@@ -162,6 +163,7 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 @on_hopper
 @pytest.mark.parametrize(("error", "verdict"), [(torch.cuda.OutOfMemoryError, True), (TypeError, False)])
 def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn, error, verdict):
+    forget_calls(kernel, monkeypatch.setattr)  # A prepared call keeps the `run` that this test replaces.
     checker = internal(kernel, "_common.trust")
     inputs = large()
     step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])

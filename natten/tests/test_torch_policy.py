@@ -6,6 +6,7 @@ from support import assert_same_bits, random_inputs
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -93,3 +94,5 @@ def test_freed_storage_is_an_error(kernel, device, name, place):
     given[name].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"^{name} has no values"):
         kernel.na1d(**given, kernel_size=3)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match=f"^{name} has no values"):
+        kernel.na1d(**given, kernel_size=3)  # A dispatch mode sends it through the operator.

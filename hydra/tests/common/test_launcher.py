@@ -38,6 +38,8 @@ def test_arguments_reach_the_c_launcher_in_the_kernels_order(kernel, make, takes
     lengths = types.pointer("extras.lengths", None)
     sizes = Sizes(rows=types.per_call("shape.rows", types.INT32), stride=types.int64(2**40), lengths=lengths)
     launcher = make(scale=0.5, sizes=sizes, x=types.pointer("x", x))
+    with pytest.raises(TypeError, match=r"takes \['extras', 'shape', 'x'\]"):
+        launcher.run(7, 99, extras=None, shape=None, x=x, surplus=1)
     calls = []
     route = internal(kernel, "_common.compiler").DirectRoute(lambda *given: calls.append(given), ("f",), takes_tuple)
     launcher.go_direct(route)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .. import _cpu
 from .._call.arguments import MAX_TOKENS, Extras, Gradients, Options, Outcome, Results, growing_dim
-from .._call.checks import Names, check_tensors
+from .._call.checks import Names, check_tensors, named_tensors
 from .._common import prepared
-from .._common.torch_state import tf32_allowed
+from .._common.torch_state import refuse_freed, tf32_allowed
 
 # Takes q, k, v, the extras and a public function's scalars. It checks them all, and returns `Options` and `Names`.
 Parser = Callable[..., tuple[Options, Names]]
@@ -94,6 +94,7 @@ def _family(
 
 def forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Results:
     """Run a call for an operator, below autograd."""
+    refuse_freed(named_tensors(q, k, v, extras, {}))
     extras = dense(extras)
     call = prepared_forward(checked, q, k, v, extras, (options,), train=False)
     return call.run(q, k, v, extras, k.shape[call.growing_dim])

@@ -8,12 +8,14 @@ from types import ModuleType
 from torch import Tensor
 
 from .. import _cpu
-from .._call.arguments import Inputs, Outcome, Results, Spec
+from .._call.arguments import PUBLIC_NAMES, Inputs, Outcome, Results, Spec
 from .._common import prepared
+from .._common.torch_state import refuse_freed
 
 
 def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
     """Run a call for an operator, below autograd."""
+    refuse_freed(zip(PUBLIC_NAMES, inputs))
     signature = "forward", spec, train, *placement(inputs)
     run = prepared.known.get(signature)
     if run is None:

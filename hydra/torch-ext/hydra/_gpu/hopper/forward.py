@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._call.arguments import Extras
+from ..._common import prepared
 from ..._common.hopper.rings import Queue
 from ..._common.launcher import Launcher
-from ..._common.parameters import pointer
+from ..._common.parameters import INT32, per_call, pointer
 from ..._device.hopper.kernels import hydra_hopper_forward
 from ..._device.hopper.queries import Job
 from .. import records, scratch
@@ -18,25 +19,37 @@ from .plan import ROWS, HopperConfig, count_items, forward_section
 
 
 class Forward:
+    """A call at one extent. Its launcher serves them all, since self- and cross-attention may take turns."""
+
     def __init__(self, call: ForwardCall, extent: Extent, config: HopperConfig) -> None:
         problem = call.problem
         q_shape = 1 if problem.packed else problem.batch, problem.heads, problem.tokens
         k_shape = extent.cache.cache_batch, problem.kv_heads, extent.cache.keys
+        self.q_map = plain_map(call.dtype, q_shape, config.qk, extent.q_strides, ROWS)
+        self.k_map = clipped_map(call.dtype, k_shape, config.qk, extent.k_strides, config.block_n)
+        self.v_map = clipped_map(call.dtype, k_shape, config.v, extent.v_strides, config.block_n)
+        self.cache = extent.cache
+        self.section = forward_section(problem, extent.cache.keys)
         items = count_items(problem, problem.tokens)
         self.blocks = min(items, call.gpu.multiprocessors)
-        self.launcher = Launcher(
+        key = call, config
+        self.launcher = prepared.known.get(key) or prepared.remember(key, self._launcher(call, config, items))
+
+    def _launcher(self, call: ForwardCall, config: HopperConfig, items: int) -> Launcher:
+        problem = call.problem
+        return Launcher(
             hydra_hopper_forward,
             config,
             call.device,
-            q_desc=plain_map(call.dtype, q_shape, config.qk, extent.q_strides, ROWS).argument("q"),
-            k_desc=clipped_map(call.dtype, k_shape, config.qk, extent.k_strides, config.block_n).argument("k"),
-            v_desc=clipped_map(call.dtype, k_shape, config.v, extent.v_strides, config.block_n).argument("v"),
+            q_desc=per_call("q_desc", self.q_map.type),
+            k_desc=per_call("k_desc", self.k_map.type),
+            v_desc=per_call("v_desc", self.v_map.type),
             job=Job(
-                batch=records.batch_of(problem, call.extras, extent.cache),
+                batch=records.batch_of(problem, call.extras, records.moving_cache("cache")),
                 mask=records.mask_of(problem.options),
                 results=records.results_of(call),
                 lost=records.lost_of(call.extras),
-                section=forward_section(problem, extent.cache.keys),
+                section=per_call("section", INT32),
                 prescale=problem.prescale,
                 score_scale=problem.score_scale,
             ),
@@ -56,5 +69,16 @@ class Forward:
     ) -> None:
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         self.launcher.run(
-            self.blocks, stream, q=q, k=k, v=v, extras=extras, out=out, lse=lse, stats=stats, counter=counter
+            self.blocks,
+            stream,
+            q_desc=self.q_map.over(q),
+            k_desc=self.k_map.over(k),
+            v_desc=self.v_map.over(v),
+            extras=extras,
+            cache=self.cache,
+            section=self.section,
+            out=out,
+            lse=lse,
+            stats=stats,
+            counter=counter,
         )

@@ -44,7 +44,8 @@ class Backward:
         def descriptor(name: str, config: AttentionConfig, dim: Dim, shape: tuple[int, ...], placed: Placed) -> Any:
             if not config.tma:
                 return per_call(name, None)
-            return tile_map(config, call.dtype, dim, shape, placed.strides).argument("q" if 0 in shape else name)
+            # Only k and v can be empty. The queries' gradient then stands in, since it is aligned.
+            return tile_map(config, call.dtype, dim, shape, placed.strides).argument("grad_q" if 0 in shape else name)
 
         shared = {
             "q": records.view_of("q", call.dtype, call.q),
