@@ -29,7 +29,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
     if operator_trains((q, k, v, extras.sink_logits)):
         options = options.for_training(extras)
     operator = attention if extras.new_k is None else appending_attention
-    return operator(q, k, v, *extras, *options)
+    out, lse, stats = operator(q, k, v, *extras, *options)
+    return out, lse if options.return_lse else None, stats if options.train else None
 
 
 def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
