@@ -13,8 +13,8 @@ from tiny_models import repo as repo
 LOADED_FIRST = """
 import sys
 sys.path.insert(0, sys.argv[1])
-import support
-kernel = support.load_build()
+from common import loading
+kernel = loading.load_build()
 assert kernel.flash_attn_varlen_func and "flash_attn_varlen_func" in dir(kernel)
 assert "transformers" not in sys.modules
 from tiny_models import *
