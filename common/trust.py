@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import PACKAGE
 from .device.numerics import INTERPRETED
-from .families import Run
+from .families import Accepted, Declined, Run, report
 
 TESTED = triton.__version__.startswith("3.6.")
 # The largest error, relative to a result's norm. Rounding to bf16 stays below half of it.
@@ -29,20 +29,31 @@ _lock = threading.Lock()
 _verdict: bool | None = False if INTERPRETED else TESTED or None
 
 
-def prefer(specialised: Run, portable: Run, sample: Sample, device: torch.device) -> Run:
-    """Return a function that runs `specialised` if it can be trusted and finds the memory, and otherwise `portable`."""
+def prefer(
+    operation: str,
+    specialised: Accepted | Declined,
+    portable: Accepted,
+    sample: Sample,
+    device: torch.device,
+) -> Run:
+    """Return a function that runs `specialised` if it accepted the call, can be trusted and finds the memory."""
+    if isinstance(specialised, Declined):
+        report(operation, portable, specialised)
+        return portable.run
+    report(operation, specialised)
+    run_specialised = specialised.run
 
     def run(*arguments: Any) -> Any:
         try:
             if _verdict or _passes(sample, device):
-                return specialised(*arguments)
+                return run_specialised(*arguments)
         except torch.OutOfMemoryError:
             pass  # The portable kernels need less.
         except Exception as error:  # Whatever a changed Gluon raises, for any config, the portable kernels still work.
             if TESTED:
                 raise
             _distrust(error)
-        return portable(*arguments)
+        return portable.run(*arguments)
 
     return run
 

@@ -246,6 +246,7 @@ def test_torch_compile(kernel, device, tmp_path):
 
 X = torch.zeros(2, 4, 6, 8, 16)
 W = torch.zeros(2, 4, 6, 8, 9)
+DINAT = torch.zeros(2, 6, 4, 4, 16).transpose(1, 2)  # Its grid is as wide as it has heads, so the shape looks right.
 
 
 @pytest.mark.parametrize(
@@ -257,6 +258,8 @@ W = torch.zeros(2, 4, 6, 8, 9)
         ("na1d_qk", (X, X, 3), ValueError, "query is .* heads-first"),
         ("na2d_qk", (X.movedim(1, 3), X.movedim(1, 3), 5), ValueError, "key is .* heads-first"),
         ("natten2dqkrpb", (X.movedim(1, 3), X.movedim(1, 3), torch.zeros(4, 5, 5), 3, 1), ValueError, "heads-first"),
+        ("natten2dqkrpb", (DINAT, DINAT, torch.zeros(4, 5, 5), 3, 1), ValueError, "key has the strides .* heads-first"),
+        ("natten2dqkrpb", (X, None, None, 3, 1), TypeError, "key must be a tensor"),
         ("na2d_qk", (X, None, 3), TypeError, "key must be a tensor"),
         ("na2d_qk", (X, X[:, :2], 3), ValueError, "key and query .* heads"),
         ("na2d_qk", (X, X[..., :8], 3), ValueError, "key and query .* head dim"),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ._call.arguments import Axis
 from ._call.checks import Sizes
-from ._unfused.operations import Window, aggregate, scores
+from ._unfused.operations import HEADS_FIRST, Window, aggregate, scores
 from .context import use_kv_parallelism_in_fused_na
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
@@ -118,7 +118,24 @@ def natten1dav(attn: Tensor, value: Tensor, kernel_size: Sizes, dilation: Sizes)
 
 def natten2dqkrpb(query: Tensor, key: Tensor, rpb: Tensor | None, kernel_size: Sizes, dilation: Sizes) -> Tensor:
     """Compute `na2d_qk` with a position bias."""
+    _check_not_transposed_heads_last(key)
     return scores(query, key, Window(rank=2, kernel_size=kernel_size, dilation=dilation), rpb=rpb)
+
+
+def _check_not_transposed_heads_last(key: Any) -> None:
+    """Refuse `[B, X, Y, H, D].transpose(1, 2)`, which DiNAT passes in transformers 5.
+
+    If the grid is as wide as there are heads, only the strides tell it from a heads-first tensor: the axis that is
+    taken for the heads lies between the two others in memory.
+    """
+    if not isinstance(key, Tensor) or key.layout != torch.strided or key.ndim != 5 or 1 in key.shape[1:4]:
+        return
+    if 0 < key.stride(3) < key.stride(1) < key.stride(2):
+        raise ValueError(
+            f"key has the strides of a [batch, x, y, heads, dim] tensor after transpose(1, 2), but {HEADS_FIRST}. "
+            "Use permute(0, 3, 1, 2, 4), as DiNAT does in transformers 4.52. If the axes are right, "
+            "pass key.contiguous()"
+        )
 
 
 def natten2dqk(query: Tensor, key: Tensor, kernel_size: Sizes, dilation: Sizes) -> Tensor:

@@ -25,16 +25,14 @@ class PackingConfig:
     stages: int = 1
 
 
-def begin_packed(
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    zeroed: Sequence[Tensor | None],
-    lse: Tensor | None = None,
-) -> tuple[Tensor, ...]:
-    """Fill results for the tokens outside all sequences, and return both tensors of offsets so that they never fall.
+def begin_packed(inputs: Any, zeroed: Sequence[Tensor | None], lse: Tensor | None = None) -> Any:
+    """Fill results for the tokens outside all sequences, and return `inputs` with offsets that never fall.
 
-    The results must be dense and aligned. Those in `zeroed` get zeros, and `lse` gets -inf.
+    `inputs` is a NamedTuple with the fields `cu_seqlens_q` and `cu_seqlens_k`. The results must be dense and aligned.
+    Those in `zeroed` get zeros, and `lse` gets -inf.
     """
+    cu_seqlens_q = inputs.cu_seqlens_q
+    cu_seqlens_k = inputs.cu_seqlens_k
     fills = [(x, 0.0) for x in zeroed if x is not None]
     if lse is not None:
         fills.append((lse, -torch.inf))
@@ -62,7 +60,8 @@ def begin_packed(
         count=count,
         **results,
     )
-    return ordered.unbind()
+    cu_seqlens_q, cu_seqlens_k = ordered.unbind()
+    return inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
 def _launcher(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, kinds: Sequence[tuple[torch.dtype, float]]) -> Launcher:

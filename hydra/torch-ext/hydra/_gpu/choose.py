@@ -7,10 +7,8 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
-
 from .._common import trust
-from .._common.families import Accepted, Declined, Run, report
+from .._common.families import Run
 from . import hopper, portable
 from .layouts import BackwardCall, Extent, ForwardCall
 from .sample import sample
@@ -21,17 +19,11 @@ _SAMPLE = partial(sample, hopper, portable)
 def forward(call: ForwardCall, extent: Extent) -> Run:
     """Return `run(q, k, v, extras, out, lse, stats, stream)`."""
     fallback, splits = portable.prepare_forward(call, extent)
-    return _first_of("forward", hopper.prepare_forward(call, extent, splits), fallback, call.device)
+    specialised = hopper.prepare_forward(call, extent, splits)
+    return trust.prefer("forward", specialised, fallback, _SAMPLE, call.device)
 
 
 def backward(call: BackwardCall) -> Run:
     """Return `run(q, k, v, extras, outcome, stream)`, which returns `Gradients`."""
-    return _first_of("backward", hopper.prepare_backward(call), portable.prepare_backward(call), call.device)
-
-
-def _first_of(operation: str, specialised: Accepted | Declined, fallback: Accepted, device: torch.device) -> Run:
-    if isinstance(specialised, Declined):
-        report(operation, fallback, specialised)
-        return fallback.run
-    report(operation, specialised)
-    return trust.prefer(specialised.run, fallback.run, _SAMPLE, device)
+    specialised = hopper.prepare_backward(call)
+    return trust.prefer("backward", specialised, portable.prepare_backward(call), _SAMPLE, call.device)

@@ -66,8 +66,7 @@ class Forward:
         lse = self.lse and runtime.allocate(*self.lse)
         stats = self.stats and runtime.allocate(*self.stats)
         if self.packed:
-            cu_seqlens_q, cu_seqlens_k = begin_packed(extras.cu_seqlens_q, extras.cu_seqlens_k, (out, stats), lse)
-            extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+            extras = begin_packed(extras, (out, stats), lse)
         if self.append:
             q, extras = self.append.run(q, k, v, extras, self._cache_at(size), stream)
             addresses = None

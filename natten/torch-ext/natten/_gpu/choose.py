@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial
 
 from .._common import trust
-from .._common.families import Accepted, Declined, Run, report
+from .._common.families import Run
 from . import hopper, portable
 from .problem import Call
 from .sample import sample
@@ -18,17 +18,11 @@ _SAMPLE = partial(sample, hopper, portable)
 
 def forward(call: Call) -> Run:
     """Return `run(inputs, out, lse, stats, stream)`."""
-    return _first_of("forward", hopper.prepare_forward(call), portable.prepare_forward(call), call)
+    specialised = hopper.prepare_forward(call)
+    return trust.prefer("forward", specialised, portable.prepare_forward(call), _SAMPLE, call.inputs.q.device)
 
 
 def backward(call: Call) -> Run:
     """Return `run(inputs, outcome, stream)`, which returns the gradients that `differentiated` names."""
-    return _first_of("backward", hopper.prepare_backward(call), portable.prepare_backward(call), call)
-
-
-def _first_of(operation: str, specialised: Accepted | Declined, fallback: Accepted, call: Call) -> Run:
-    if isinstance(specialised, Declined):
-        report(operation, fallback, specialised)
-        return fallback.run
-    report(operation, specialised)
-    return trust.prefer(specialised.run, fallback.run, _SAMPLE, call.inputs.q.device)
+    specialised = hopper.prepare_backward(call)
+    return trust.prefer("backward", specialised, portable.prepare_backward(call), _SAMPLE, call.inputs.q.device)

@@ -108,8 +108,7 @@ class Backward:
         sums = margined_sums[self.margin :]
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         if self.packed:
-            cu_seqlens_q, cu_seqlens_k = begin_packed(extras.cu_seqlens_q, extras.cu_seqlens_k, (sums, grad_k, grad_v))
-            extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+            extras = begin_packed(extras, (sums, grad_k, grad_v))
         elif self.adds_to_keys:
             runtime.zero_all([grad_k, grad_v])
         self.begin.run(self.passes, stream, outcome=outcome, pairs=pairs, sums=sums)

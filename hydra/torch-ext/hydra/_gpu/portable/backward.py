@@ -88,8 +88,7 @@ class Backward:
         grad_v = runtime.allocate(*self.sums)
         if self.problem.packed:
             results = grad_q, pairs, grad_k, grad_v
-            cu_seqlens_q, cu_seqlens_k = begin_packed(extras.cu_seqlens_q, extras.cu_seqlens_k, results)
-            extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+            extras = begin_packed(extras, results)
         shared = {"q": q, "k": k, "v": v, "extras": extras, "outcome": outcome, "pairs": pairs}
         self.queries.run(self.query_blocks, stream, grad_q=grad_q, **shared)
         if self.key_blocks:

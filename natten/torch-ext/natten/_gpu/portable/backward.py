@@ -71,8 +71,7 @@ class Backward:
         grad_v = runtime.allocate(*self.grad_v)
         grads = [grad_q, grad_k, grad_v]
         if inputs.cu_seqlens_q is not None:
-            cu_seqlens_q, cu_seqlens_k = begin_packed(inputs.cu_seqlens_q, inputs.cu_seqlens_k, grads)
-            inputs = inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+            inputs = begin_packed(inputs, grads)
         shared: dict[str, Any] = {"inputs": inputs, "outcome": outcome, "summary": runtime.allocate(*self.summary)}
         bins: Any = self.bins and runtime.allocate(*self.bins).zero_()
         launcher, blocks = self.queries

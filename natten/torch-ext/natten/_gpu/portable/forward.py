@@ -30,8 +30,7 @@ def prepare_forward(call: Call) -> Accepted:
 
     def run(inputs: Inputs, out: Tensor, lse: Tensor | None, stats: Tensor | None, stream: int) -> None:
         if packed:
-            cu_seqlens_q, cu_seqlens_k = begin_packed(inputs.cu_seqlens_q, inputs.cu_seqlens_k, (out, stats), lse)
-            inputs = inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+            inputs = begin_packed(inputs, (out, stats), lse)
         if blocks:
             table = copy_table and copy_table(inputs.rpb, stream)
             launcher.run(blocks, stream, inputs=inputs, out=out, lse=lse, stats=stats, table=table)
