@@ -35,12 +35,13 @@ TOKENS = st.integers(1, 700) | st.sampled_from([63, 64, 65, 127, 128, 129, 192, 
 @pytest.fixture
 def few_blocks(kernel, gpu_path, monkeypatch, request):
     """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
-    runtime, checker, attempts = internal(kernel, "_common.runtime"), internal(kernel, "_common.trust"), []
+    runtime, checker, answers = internal(kernel, "_common.runtime"), internal(kernel, "_common.trust"), []
     gpu, prefer = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.prefer
     monkeypatch.setattr(runtime, "describe", lambda device: gpu)
-    monkeypatch.setattr(checker, "prefer", lambda *given: attempts.append(1) or prefer(*given))
+    monkeypatch.setattr(checker, "prefer", lambda *given: answers.append(given[1]) or prefer(*given))
     yield
-    assert bool(attempts) == (request.node.callspec.params["gpu_path"] == "hopper")
+    accepted = any(isinstance(answer, internal(kernel, "_common.families").Accepted) for answer in answers)
+    assert accepted == (request.node.callspec.params["gpu_path"] == "hopper")
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)])
