@@ -21,13 +21,14 @@ class Extras(NamedTuple):
     block_table: Tensor | None = None  # With it, the first dim of k and v counts pages.
     cache_batch_idx: Tensor | None = None
     cache_leftpad: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None  # With these two, the sequences are packed along the token dim.
-    cu_seqlens_k: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None  # With it, the queries are packed along the token dim.
+    cu_seqlens_k: Tensor | None = None  # With it, so are the keys, unless they lie in pages.
     lost: Tensor | None = None  # Bools `[batch, tokens]` for the queries that lack a token of theirs, and get NaN.
     new_k: Tensor | None = None
     new_v: Tensor | None = None
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
+    out: Tensor | None = None  # The caller's buffer for the output.
 
     @property
     def indirect(self) -> bool:

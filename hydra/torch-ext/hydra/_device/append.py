@@ -111,7 +111,6 @@ def hydra_append(
     """Handle one step's query and new token. There are as many `steps` as queries or new tokens, whichever is more."""
     tl.static_assert(2 * V.pairs <= V.qk.size, "the rotated pairs must fit in the head dim")
     tl.static_assert(V.group <= V.block_group, "a group's query heads must fit in one tile")
-    tl.static_assert(V.page_size & (V.page_size - 1) == 0, "the page size must be 0 or a power of two")
     item = tl.program_id(0)
     row = item // kv_heads // steps
     step = item // kv_heads % steps
@@ -146,7 +145,7 @@ def hydra_append(
     if V.page_size:
         outer = entry_at(batch, outer, token // V.page_size, room)
         room = is_page(batch, outer)
-        token &= V.page_size - 1
+        token %= V.page_size
 
     key = rotated(new_k, address(new_k, row, kv_head, new), room, angles, cached + step, V)
     key_scale = scale_at(k_scale, row, kv_head)

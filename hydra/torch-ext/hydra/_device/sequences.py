@@ -82,6 +82,7 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
         outer = zero
         first_query = read(batch.cu_seqlens_q + row, 0, batch.tokens)
         queries = read(batch.cu_seqlens_q + row + 1, first_query, batch.tokens) - first_query
+    if batch.cu_seqlens_k is not None:
         if V.page_size:  # The keys lie in pages, so their starts only give their number.
             end = read(batch.cu_seqlens_k + row + 1, 0, 2**31 - 1) - read(batch.cu_seqlens_k + row, 0, 2**31 - 1)
             end = tl.minimum(end, batch.keys)
@@ -90,7 +91,10 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
             first_key = read(batch.cu_seqlens_k + row, 0, batch.keys)
             end = read(batch.cu_seqlens_k + row + 1, first_key, batch.keys)
     if batch.kv_lengths is not None:
-        end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
+        if batch.cu_seqlens_k is not None and V.page_size == 0:  # A sequence may leave the end of its span unused.
+            end = tl.minimum(first_key + cached_keys(batch, row), end)
+        else:
+            end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
     if batch.cache_leftpad is not None:
         first_key = read(batch.cache_leftpad + row, 0, batch.keys)
     length = end - first_key
@@ -115,6 +119,12 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
 def entry_at(batch: Batch, cache_row: tl.tensor, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Return entries of the block table, or -1 where they are not wanted."""
     return tl.load(batch.block_table + cache_row.to(tl.int64) * batch.table_stride + column, wanted, -1)
+
+
+@triton.jit
+def remainder(token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Return a token's place within its page. Without a sign, that is one instruction for a power of two."""
+    return (token.to(tl.uint32) % PAGE_SIZE).to(tl.int32)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .geometry import KeyRange, Mask, Rows, key_at, visible_keys, whole_tiles
 from .scores import Positions
-from .sequences import Batch, Sequence, entry_at, is_page
+from .sequences import Batch, Sequence, entry_at, is_page, remainder
 from .tiles import Tile
 
 
@@ -93,7 +93,6 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
 @triton.jit
 def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
     """Visit keys in pages. Tiles start at multiples of their size, so a thread needs few pages, at fixed offsets."""
-    tl.static_assert(V.page_size & (V.page_size - 1) == 0, "the page size must be a power of two")
     tl.static_assert(not V.has_sink_tokens, "pages cannot skip the gap after the sink tokens")
     key_range = sweep.key_range
     turns = sweep.turns
@@ -107,13 +106,13 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
         present = (
             is_page(sweep.batch, pages) & (offset >= key_range.unwanted - slot) & (offset < key_range.slots - slot)
         )
-        tile = Tile(
-            outer=pages,
-            head=sweep.kv_head,
-            first=token & (V.page_size - 1),
-            offset=offset % V.page_size,
-            present=present,
-        )
+        if V.edge_n % V.page_size == 0:
+            tile = Tile(pages, sweep.kv_head, first=token * 0, offset=offset % V.page_size, present=present)
+        elif V.page_size % V.edge_n == 0:
+            tile = Tile(pages, sweep.kv_head, first=remainder(token, V.page_size), offset=offset, present=present)
+        else:  # Each tile lies across its pages in another way.
+            within = remainder(token + offset, V.page_size)
+            tile = Tile(pages, sweep.kv_head, first=token * 0, offset=within, present=present)
         # The table is read one tile early. Triton would otherwise spend half of its pipeline on it.
         pages = pages_of(sweep, first_tile + turn + turns.step, V)
         key = key_range.gap + slot + offset
@@ -125,9 +124,12 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
 @triton.jit
 def pages_of(sweep: Sweep, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Return the page of each key of a tile, or one for all if the tile lies within a page."""
-    column = tile * V.edge_n // V.page_size
-    if V.page_size < V.edge_n:
-        column += tl.arange(0, V.edge_n) // V.page_size
+    if V.page_size % V.edge_n == 0:
+        column = tile * V.edge_n // V.page_size
+    elif V.edge_n % V.page_size == 0:
+        column = tile * V.edge_n // V.page_size + tl.arange(0, V.edge_n) // V.page_size
+    else:
+        column = (tile * V.edge_n + tl.arange(0, V.edge_n)) // V.page_size
     stop = tl.where(
         sweep.key_range.slots > 0, sweep.sequence.first_key + sweep.key_range.gap + sweep.key_range.slots, 0
     )

@@ -62,7 +62,12 @@ class Forward:
             with torch.cuda.device(self.device_index):
                 return self.run(q, k, v, extras, size)
         stream = runtime.current_stream(self.device_index)
-        out = runtime.allocate(*self.out)
+        out = extras.out
+        if out is None:
+            out = runtime.allocate(*self.out)
+        elif out.data_ptr() & 15 or not out.is_contiguous():  # The kernels write dense rows, 16 bytes at a time.
+            result, lse, stats = self.run(q, k, v, extras._replace(out=None), size)
+            return out.copy_(result), lse, stats
         lse = self.lse and runtime.allocate(*self.lse)
         stats = self.stats and runtime.allocate(*self.stats)
         if self.packed:

@@ -136,7 +136,7 @@ def layouts_of(extras: Extras) -> Any:
     if extras.cu_seqlens_q is None:
         return described
     offsets = runtime.contiguous(extras.cu_seqlens_q.shape, torch.int32)
-    return described._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    return described._replace(cu_seqlens_q=offsets, cu_seqlens_k=described.cu_seqlens_k and offsets)
 
 
 def forward_call(q: Tensor, k: Tensor, extras: Extras, options: Options) -> ForwardCall:

@@ -28,11 +28,11 @@ class PackingConfig:
 def begin_packed(inputs: Any, zeroed: Sequence[Tensor | None], lse: Tensor | None = None) -> Any:
     """Fill results for the tokens outside all sequences, and return `inputs` with offsets that never fall.
 
-    `inputs` is a NamedTuple with the fields `cu_seqlens_q` and `cu_seqlens_k`. The results must be dense and aligned.
-    Those in `zeroed` get zeros, and `lse` gets -inf.
+    `inputs` is a NamedTuple with the fields `cu_seqlens_q` and `cu_seqlens_k`, which may be None. The results must be
+    dense and aligned. Those in `zeroed` get zeros, and `lse` gets -inf.
     """
     cu_seqlens_q = inputs.cu_seqlens_q
-    cu_seqlens_k = inputs.cu_seqlens_k
+    cu_seqlens_k = cu_seqlens_q if inputs.cu_seqlens_k is None else inputs.cu_seqlens_k
     fills = [(x, 0.0) for x in zeroed if x is not None]
     if lse is not None:
         fills.append((lse, -torch.inf))
@@ -61,6 +61,8 @@ def begin_packed(inputs: Any, zeroed: Sequence[Tensor | None], lse: Tensor | Non
         **results,
     )
     cu_seqlens_q, cu_seqlens_k = ordered.unbind()
+    if inputs.cu_seqlens_k is None:
+        return inputs._replace(cu_seqlens_q=cu_seqlens_q)
     return inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
