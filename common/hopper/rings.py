@@ -195,7 +195,7 @@ def next_item(queue: Queue, item: gl.tensor) -> gl.tensor:
 @gluon.jit
 def announce(tickets: Ring, turn: gl.tensor, item: gl.tensor) -> None:
     """Send the consumers a ticket for a work item."""
-    claim(tickets, turn).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    claim(tickets, turn).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
     publish(tickets, turn)
 
 

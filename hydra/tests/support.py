@@ -50,7 +50,7 @@ def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
 
 
 def force_path(kernel, patch, hopper):
-    for rule in ("forward_pays", "backward_pays"):
+    for rule in ("forward_pays", "listed_pays", "backward_pays"):
         patch(internal(kernel, "_gpu.hopper.plan"), rule, lambda *_: hopper)
     forget_calls(kernel, patch)
 

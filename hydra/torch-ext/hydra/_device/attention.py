@@ -6,6 +6,7 @@ import triton.language as tl
 from .blocks import Call, Grid, by_grid
 from .e4m3 import Scale
 from .geometry import Mask
+from .listed import by_list
 from .memory import View, aligned
 from .scores import Scoring
 from .sequences import Batch, Lost
@@ -31,7 +32,7 @@ def hydra_attention(
     grid: Grid,
     V: tl.constexpr,
 ) -> None:
-    """Compute attention, with the work divided by a fixed grid or in equal shares."""
+    """Compute attention, with the work divided by a list, in equal shares or by a fixed grid."""
     call = Call(
         q=aligned(q, V.q_aligned),
         k=Source(aligned(k, V.kv_aligned), k_desc),
@@ -45,7 +46,9 @@ def hydra_attention(
         lost=lost,
         grid=grid,
     )
-    if V.shares:
+    if V.listed:
+        by_list(call, V)
+    elif V.shares:
         by_shares(call, V)
     else:
         by_grid(call, V)

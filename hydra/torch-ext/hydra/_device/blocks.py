@@ -1,4 +1,4 @@
-"""A block's work in the forward pass, and its division by a fixed grid. `shares` has the other division."""
+"""A block's work in the forward pass, and its division by a fixed grid. `shares` and `listed` have the others."""
 
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     scoring: Scoring
     results: Results
     lost: Lost
-    grid: Grid
+    grid: Grid  # It is a `WorkList` if the kernel is compiled for one.
 
 
 @triton.jit

@@ -119,7 +119,11 @@ def rows_of(
     sequence: Sequence, kv_head: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, V: tl.constexpr
 ) -> Rows:
     """Return `COUNT` rows from number `first` on. Those before `stop` are live."""
-    number = first + tl.arange(0, COUNT)
+    return rows_numbered(sequence, kv_head, first + tl.arange(0, COUNT), stop, V)
+
+
+@triton.jit
+def rows_numbered(sequence: Sequence, kv_head: tl.tensor, number: tl.tensor, stop: tl.tensor, V: tl.constexpr) -> Rows:
     token = sequence.first_query + number // V.group
     head = kv_head * V.group + number % V.group
     return Rows(number=number, outer=sequence.outer, head=head, token=token, live=number < stop)

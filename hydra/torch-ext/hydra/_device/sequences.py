@@ -122,6 +122,12 @@ def entry_at(batch: Batch, cache_row: tl.tensor, column: tl.tensor, wanted: tl.t
 
 
 @triton.jit
+def quotient(token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Return a token's column of the block table."""
+    return (token.to(tl.uint32) // PAGE_SIZE).to(tl.int32)
+
+
+@triton.jit
 def remainder(token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """Return a token's place within its page. Without a sign, that is one instruction for a power of two."""
     return (token.to(tl.uint32) % PAGE_SIZE).to(tl.int32)

@@ -40,8 +40,15 @@ def save_split(state: SoftmaxState, scratch: Scratch, split: tl.tensor, rows: Ro
     acc, row_max, row_sum = state
     cell = cell_of(scratch, rows.number, split)
     tl.store(scratch.partials + cell[:, None] * V.v.size + tl.arange(0, V.v.tile), acc, inside(rows.live, V.v))
-    tl.store(scratch.partials + scratch.cells * V.v.size + cell, row_max, rows.live)
-    tl.store(scratch.partials + scratch.cells * (V.v.size + 1) + cell, row_sum, rows.live)
+    save_summaries(row_max, row_sum, scratch, cell, rows.live, V)
+
+
+@triton.jit
+def save_summaries(
+    row_max: tl.tensor, row_sum: tl.tensor, scratch: Scratch, cell: tl.tensor, live: tl.tensor, V: tl.constexpr
+) -> None:
+    tl.store(scratch.partials + scratch.cells * V.v.size + cell, row_max, live)
+    tl.store(scratch.partials + scratch.cells * (V.v.size + 1) + cell, row_sum, live)
 
 
 @triton.jit

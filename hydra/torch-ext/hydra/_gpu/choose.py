@@ -12,14 +12,20 @@ from .._common.families import Run
 from . import hopper, portable
 from .layouts import BackwardCall, Extent, ForwardCall
 from .sample import sample
+from .work_list import MAX_SPLITS, may_be_mixed
 
 _SAMPLE = partial(sample, hopper, portable)
 
 
 def forward(call: ForwardCall, extent: Extent) -> Run:
     """Return `run(q, k, v, extras, out, lse, stats, stream)`."""
-    fallback, splits = portable.prepare_forward(call, extent)
-    specialised = hopper.prepare_forward(call, extent, splits)
+    mixed = may_be_mixed(call, extent.cache.keys)
+    if mixed:
+        fallback = portable.prepare_listed(call, extent)
+        splits = MAX_SPLITS
+    else:
+        fallback, splits = portable.prepare_forward(call, extent)
+    specialised = hopper.prepare_forward(call, extent, splits, mixed)
     return trust.prefer("forward", specialised, fallback, _SAMPLE, call.device)
 
 

@@ -70,12 +70,12 @@ class Forward:
             return out.copy_(result), lse, stats
         lse = self.lse and runtime.allocate(*self.lse)
         stats = self.stats and runtime.allocate(*self.stats)
-        if self.packed:
-            extras = begin_packed(extras, (out, stats), lse)
         if self.append:
             q, extras = self.append.run(q, k, v, extras, self._cache_at(size), stream)
             addresses = None
         if self.empty:
+            if self.packed:
+                begin_packed(extras, (out, stats), lse)
             return out, lse, stats
 
         q_at, k_at, v_at = addresses or (q.data_ptr(), k.data_ptr(), v.data_ptr())

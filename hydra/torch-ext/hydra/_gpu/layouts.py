@@ -15,11 +15,9 @@ from .._common.gpu import Gpu
 from .._common.runtime import TensorLayout
 from .._common.torch_state import tf32_allowed
 from .._device.memory import Strides
-from .problem import Layout, Problem
+from .problem import INVARIANT_QUERIES, Layout, Problem
 
 BATCH, HEAD, TOKEN = range(3)
-# The longest sequence is a property of the batch, so a batch-invariant plan assumes one of this length.
-INVARIANT_QUERIES = 1024
 
 
 class Placed(NamedTuple):
@@ -131,12 +129,9 @@ def cache_size_of(k: Tensor, extras: Extras, options: Options) -> CacheSize:
 
 
 def layouts_of(extras: Extras) -> Any:
-    """Describe the extras as the attention kernels get them, which is after `begin_packed`."""
-    described: Any = Extras._make(x if x is None else TensorLayout(x.shape, x.stride(), x.dtype) for x in extras)
-    if extras.cu_seqlens_q is None:
-        return described
-    offsets = runtime.contiguous(extras.cu_seqlens_q.shape, torch.int32)
-    return described._replace(cu_seqlens_q=offsets, cu_seqlens_k=described.cu_seqlens_k and offsets)
+    """Return `Extras` with a `TensorLayout` for each tensor."""
+    layouts: Any = (x if x is None else TensorLayout(x.shape, x.stride(), x.dtype) for x in extras)
+    return Extras._make(layouts)
 
 
 def forward_call(q: Tensor, k: Tensor, extras: Extras, options: Options) -> ForwardCall:
@@ -161,8 +156,9 @@ def place_forward(call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, cache: Cac
     k_strides, k_layout = place(heads_first(k, problem.options), fixed_dims)
     v_strides, v_layout = place(heads_first(v, problem.options), fixed_dims)
     kv_layout = min(k_layout, v_layout)
-    if problem.page_size and max(k_strides.batch, v_strides.batch) >= 2**31:
-        kv_layout = min(kv_layout, Layout.BASE_ALIGNED)  # For aligned pages, `tiles.fetch` takes 32 bits of the stride.
+    page_stride = max(k_strides.batch, v_strides.batch) if problem.page_size else 0
+    if max(page_stride, k_strides.token, v_strides.token) >= 2**31:
+        kv_layout = min(kv_layout, Layout.BASE_ALIGNED)  # Kernels take 32 bits of these strides if rows are aligned.
     tf32 = call.dtype is torch.float32 and tf32_allowed()
     if (q_layout, kv_layout, tf32) != (problem.q_layout, problem.kv_layout, problem.tf32):
         problem = problem._replace(q_layout=q_layout, kv_layout=kv_layout, tf32=tf32)

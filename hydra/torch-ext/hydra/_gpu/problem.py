@@ -10,6 +10,13 @@ from .._call.scalars import FLOAT32_MIN
 from .._common.dims import Dim
 from .._common.integers import ceil_div
 
+# Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
+MAX_DECODE_ROWS = 64
+# The longest sequence is a property of the batch, so a plan that must not depend on it assumes one of this length.
+INVARIANT_QUERIES = 1024
+# The heads that run side by side may read this much again and again. More would not stay in the L2.
+SECTION_BYTES = 2**24
+
 
 class Layout(IntEnum):
     """What a compiled kernel may assume about a tensor. Each level includes the promises of those before it."""

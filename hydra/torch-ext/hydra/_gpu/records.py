@@ -38,7 +38,27 @@ def moving_cache(name: str) -> CacheSize:
     return CacheSize._make(per_call(f"{name}.{field}", INT32) for field in CacheSize._fields)
 
 
-def batch_of(problem: Problem, extras: Any, cache: CacheSize) -> Batch:
+def operands_of(call: ForwardCall) -> dict[str, Any]:
+    """Describe what the forward kernels that read through pointers all take. A launch gives its `extent`."""
+    problem = call.problem
+    return {
+        "q": moving_view_of("q", call.dtype, problem.q_layout, "extent.q_strides"),
+        "k": moving_view_of("k", call.kv_dtype, call.k_layout, "extent.k_strides"),
+        "v": moving_view_of("v", call.kv_dtype, call.v_layout, "extent.v_strides"),
+        "k_scale": scale_of(problem.prescale, call.extras, "k_scales"),
+        "v_scale": scale_of(problem.options.v_scale, call.extras, "v_scales"),
+        "mask": mask_of(problem.options),
+        "results": results_of(call),
+        "lost": lost_of(call.extras),
+    }
+
+
+def batch_of(problem: Problem, extras: Any, cache: CacheSize, ordered: bool = True) -> Batch:
+    """Describe a batch. If it is `ordered`, any starts have passed through `begin_packed`, which makes them int32."""
+
+    def starts(name: str) -> Any:
+        return pointer(f"extras.{name}", torch.int32) if ordered and getattr(extras, name) else _extra(extras, name)
+
     return Batch(
         size=problem.batch,
         tokens=problem.tokens,
@@ -52,8 +72,8 @@ def batch_of(problem: Problem, extras: Any, cache: CacheSize) -> Batch:
         table_stride=_stride(extras.block_table, 0),
         cache_batch_idx=_extra(extras, "cache_batch_idx"),
         cache_leftpad=_extra(extras, "cache_leftpad"),
-        cu_seqlens_q=_extra(extras, "cu_seqlens_q"),
-        cu_seqlens_k=_extra(extras, "cu_seqlens_k"),
+        cu_seqlens_q=starts("cu_seqlens_q"),
+        cu_seqlens_k=starts("cu_seqlens_k"),
     )
 
 

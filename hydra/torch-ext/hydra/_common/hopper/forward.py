@@ -63,6 +63,14 @@ class Geometry(NamedTuple):
     store: Any  # (result, job, work, PART, V)
 
 
+class Tiles(NamedTuple):
+    """The part of a `Geometry` that `sweep` needs, for a kernel that has a producer of its own."""
+
+    first_tile: Any
+    next_tile: Any
+    visible_scores: Any
+
+
 class Maps(NamedTuple):
     q: tma.tensor_descriptor
     k: tma.tensor_descriptor
@@ -134,44 +142,14 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
     SCORES: gl.constexpr = product_layout(V.block_n)
     SUMS: gl.constexpr = product_layout(V.v.tile)
     DTYPE: gl.constexpr = rings.v.slots.dtype
-    blank = gl.zeros([ROWS, V.block_n], gl.float32, SCORES)
-    log2_scale = job.score_scale * LOG2E
     taken = 0
     turn = 0
     item = await_item(rings.tickets, taken)
     while item >= 0:
         work = GEOMETRY.work_at(job, item, V)
-        cursor = GEOMETRY.first_tile(job, work, V)
         bounds = GEOMETRY.bounds_of(job, work, PART, SCORES, V)
-
-        # The first tile's scores have no product with values to overlap.
         q = take_tile(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
-        scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V.qk).permute((1, 0)), blank, use_acc=False)
-        release(rings.k, turn)
-        row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
-        scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
-        weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
-        row_sum = gl.sum(weights, 1)
-        narrowed = as_operand(weights, DTYPE, V.v)
-        acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
-
-        # The softmax of tile `turn + 1` runs while the tensor cores multiply the weights of tile `turn` by its values.
-        for _ in range(work.steps - 1):
-            k = take_tile(rings.k, turn + 1, V.block_n, V.qk).permute((1, 0))
-            coming_scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
-            coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
-            cursor = GEOMETRY.next_tile(job, work, cursor, V)
-            scores = warpgroup_mma_wait(1, deps=[coming_scores])
-            release(rings.k, turn + 1)
-            scores = GEOMETRY.visible_scores(scores, job, bounds, cursor, V)
-            weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
-            row_sum = row_sum * rescale + gl.sum(weights, 1)
-            # The product reads `narrowed` from registers, which must stay untouched until it ends.
-            acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
-            release(rings.v, turn)
-            acc *= rows_like(rescale, SUMS)
-            narrowed = as_operand(weights, DTYPE, V.v)
-            turn += 1
+        acc, narrowed, row_max, row_sum, turn = sweep(GEOMETRY, job, work, bounds, q, rings, turn, V)
 
         # The last tile's product with the values overlaps the writing of the lse.
         release(rings.q, taken * CONSUMERS + PART)
@@ -184,3 +162,56 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
         taken += 1
         turn += 1
         item = await_item(rings.tickets, taken)
+
+
+@gluon.jit
+def sweep(
+    TILES: gl.constexpr,
+    job: gl.tuple,
+    work: gl.tuple,
+    bounds: gl.tuple,
+    q: gl.shared_memory_descriptor,
+    rings: Rings,
+    turn: gl.tensor,
+    V: gl.constexpr,
+) -> gl.tuple:
+    """Attend over a work item's tiles of keys, all but the last one's product with its values.
+
+    Return the sums so far, the weights for that product, each row's maximum and sum, and the last tile's turn. `TILES`
+    is a `Tiles` or a `Geometry`. A tile's cursor is made once its keys have arrived.
+    """
+    SCORES: gl.constexpr = product_layout(V.block_n)
+    SUMS: gl.constexpr = product_layout(V.v.tile)
+    DTYPE: gl.constexpr = rings.v.slots.dtype
+    blank = gl.zeros([ROWS, V.block_n], gl.float32, SCORES)
+    log2_scale = job.score_scale * LOG2E
+
+    # The first tile's scores have no product with values to overlap.
+    scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V.qk).permute((1, 0)), blank, use_acc=False)
+    cursor = TILES.first_tile(job, work, V)
+    release(rings.k, turn)
+    row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
+    scores = TILES.visible_scores(scores, job, bounds, cursor, V)
+    weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
+    row_sum = gl.sum(weights, 1)
+    narrowed = as_operand(weights, DTYPE, V.v)
+    acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
+
+    # The softmax of tile `turn + 1` runs while the tensor cores multiply the weights of tile `turn` by its values.
+    for _ in range(work.steps - 1):
+        k = take_tile(rings.k, turn + 1, V.block_n, V.qk).permute((1, 0))
+        coming_scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+        coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+        cursor = TILES.next_tile(job, work, cursor, V)
+        scores = warpgroup_mma_wait(1, deps=[coming_scores])
+        release(rings.k, turn + 1)
+        scores = TILES.visible_scores(scores, job, bounds, cursor, V)
+        weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
+        row_sum = row_sum * rescale + gl.sum(weights, 1)
+        # The product reads `narrowed` from registers, which must stay untouched until it ends.
+        acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
+        release(rings.v, turn)
+        acc *= rows_like(rescale, SUMS)
+        narrowed = as_operand(weights, DTYPE, V.v)
+        turn += 1
+    return acc, narrowed, row_max, row_sum, turn

@@ -194,6 +194,11 @@ def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.con
     sequence = work.sequence
     query = own_queries(work, PART, gl.SliceLayout(1, result.type.layout))
     index = result_index(sequence.outer, work.head, sequence.first_query + query, job.results.shape, V)
-    dim = gl.arange(0, V.v.tile, gl.SliceLayout(0, result.type.layout))[None, :]
-    pointers = job.results.out + index[:, None] * V.v.size + dim
-    gl.store(pointers, result, (query < sequence.queries)[:, None] & (dim < V.v.size))
+    store_rows(job.results.out, index, query < sequence.queries, result, V.v)
+
+
+@gluon.jit
+def store_rows(base: gl.tensor, index: gl.tensor, live: gl.tensor, tile: gl.tensor, DIM: gl.constexpr) -> None:
+    """Write a tile to these rows of a contiguous tensor."""
+    dim = gl.arange(0, DIM.tile, gl.SliceLayout(0, tile.type.layout))[None, :]
+    gl.store(base + index[:, None] * DIM.size + dim, tile, live[:, None] & (dim < DIM.size))

@@ -14,12 +14,16 @@ from . import plan
 NAME = "Hopper"
 
 
-def prepare_forward(call: ForwardCall, extent: Extent, splits: int) -> Accepted | Declined:
-    """`splits` is into how many the portable kernels would cut the keys."""
+def prepare_forward(call: ForwardCall, extent: Extent, splits: int, mixed: bool) -> Accepted | Declined:
+    """`splits` is into how many the other kernels would cut the keys, and `mixed` whether they would need a list."""
     keys = extent.cache.keys if extent.cache.cache_batch else 0
-    if reason := plan.why_not_forward(call.problem, call.gpu, keys, splits):
-        return Declined(NAME, reason)
-    return accept_forward(call, extent)
+    not_mapped = plan.why_not_forward(call.problem, call.gpu, keys, splits)
+    if not not_mapped:
+        return accept_forward(call, extent)
+    not_listed = plan.why_not_listed(call.problem, call.gpu, mixed)
+    if not not_listed:
+        return accept_listed(call, extent)
+    return Declined(NAME, not_mapped if not_mapped == not_listed else f"{not_mapped}; and {not_listed}")
 
 
 def prepare_backward(call: BackwardCall) -> Accepted | Declined:
@@ -35,6 +39,17 @@ def accept_forward(call: ForwardCall, extent: Extent) -> Accepted:
         from .forward import Forward
 
         return Forward(call, extent, config).run
+
+    return Accepted(NAME, (config,), lazily(prepare))
+
+
+def accept_listed(call: ForwardCall, extent: Extent) -> Accepted:
+    config = plan.listed_config(call.problem)
+
+    def prepare(*_: Any) -> Run:
+        from .listed import prepare_listed
+
+        return prepare_listed(call, extent, config)
 
     return Accepted(NAME, (config,), lazily(prepare))
 

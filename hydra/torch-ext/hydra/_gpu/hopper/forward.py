@@ -9,6 +9,7 @@ from ..._call.arguments import Extras
 from ..._common import prepared
 from ..._common.hopper.rings import Queue
 from ..._common.launcher import Launcher
+from ..._common.packing import begin_packed
 from ..._common.parameters import INT32, per_call, pointer
 from ..._device.hopper.kernels import hydra_hopper_forward
 from ..._device.hopper.queries import Job
@@ -67,6 +68,8 @@ class Forward:
         stats: Tensor | None,
         stream: int,
     ) -> None:
+        if extras.cu_seqlens_q is not None:
+            extras = begin_packed(extras, (out, stats), lse)
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         self.launcher.run(
             self.blocks,

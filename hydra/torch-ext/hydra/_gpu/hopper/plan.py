@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
-from ..problem import Layout, Problem
+from ..problem import SECTION_BYTES, Layout, Problem
 
 # A work item has this many queries or, in the backward pass, keys.
 TILE = 128
@@ -30,8 +30,8 @@ MIN_GROUPED_SPAN_IN_TWO_WAVES = 128
 LONG_SPAN = 1536
 # Teams of a whole group must leave this many waves of items.
 MIN_TEAM_WAVES = 3
-# The heads that run side by side may read this much again and again. More would not stay in the L2.
-SECTION_BYTES = 2**24
+# A tile of keys for the listed kernel has this many elements, or half as many for FP8 at the widest head dim.
+LISTED_TILE_ELEMENTS = 2**14
 # The kernel's tanh is off by up to 2e-7, which a larger cap would magnify too much.
 MAX_SOFTCAP = 64
 
@@ -56,8 +56,71 @@ class HopperConfig:
     dependent_launch: bool = True
 
 
+@dataclass(frozen=True)
+class ListedConfig:
+    """What the forward kernel that follows a work list is compiled for. Nothing in it depends on the batch."""
+
+    qk: Dim
+    v: Dim
+    block_n: int
+    edge_n: int  # The device code that finds a tile's keys reads this. It equals `block_n`.
+    stages: int
+    group: int
+    page_size: int
+    fp8: bool
+    tokens_first: bool
+    indirect: bool
+    has_prescale: bool
+    has_softcap: bool
+    block_m: int = TILE
+    native_fp8: bool = True
+    has_sink_tokens: bool = False
+    warps: int = 4
+    dependent_launch: bool = True
+
+
+def why_not_listed(problem: Problem, gpu: Gpu, mixed: bool) -> str | None:
+    """Return the reason not to run the kernel that follows a work list. `mixed` says that the batch needs a list."""
+    if reason := _why_neither(problem, gpu):
+        return reason
+    if min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED or (problem.fp8 and problem.head_dim % 16):
+        return "a tensor's rows are not made of aligned pieces of 16 bytes"
+    if problem.options.sink_tokens:
+        return "they take sink tokens only through tensor maps"
+    if not listed_pays(problem, mixed):
+        return "the portable kernels divide this batch as well as a work list would"
+    return None
+
+
+def listed_pays(problem: Problem, mixed: bool) -> bool:
+    """Return whether to gather the keys for a call that tensor maps do not serve. Sweep: `forward-family`."""
+    needs_gathering = bool(problem.page_size or problem.fp8)
+    return problem.block_d >= 64 and (mixed or (needs_gathering and problem.rows > ROWS))
+
+
+def listed_config(problem: Problem) -> ListedConfig:
+    dim = Dim.padded(problem.head_dim, 64)
+    keys = min(LISTED_TILE_ELEMENTS // dim.tile, TILE)
+    if problem.fp8 and dim.tile == 256:  # The queries leave no room to stage larger tiles.
+        keys //= 2
+    return ListedConfig(
+        qk=dim,
+        v=dim,
+        block_n=keys,
+        edge_n=keys,
+        stages=4 if dim.tile == 64 else 2,  # Decoding needs as many bytes on their way at any head dim.
+        group=problem.group,
+        page_size=problem.page_size,
+        fp8=problem.fp8,
+        tokens_first=problem.options.tokens_first,
+        indirect=problem.indirect,
+        has_prescale=problem.has_prescale,
+        has_softcap=bool(problem.options.softcap),
+    )
+
+
 def why_not_forward(problem: Problem, gpu: Gpu, keys: int, splits: int) -> str | None:
-    """Return the reason to leave a forward pass to the portable kernels, which would cut the keys into `splits`."""
+    """Return the reason not to run the forward kernel on tensor maps. The others would cut the keys into `splits`."""
     if reason := _why_impossible(problem, gpu, keys):
         return reason
     if not forward_pays(problem, gpu, keys, splits):
@@ -108,7 +171,8 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
     """
     if problem.queries <= ROWS or problem.block_d < 64 or problem.options.num_splits:
         return False
-    some_probably_decode = problem.packed and problem.batch > 1 and keys > 2 * problem.packed
+    fewest_queries = problem.packed - (problem.batch - 1) * problem.queries
+    some_probably_decode = problem.packed and fewest_queries <= ROWS and splits > 1
     if some_probably_decode:
         return False
     real_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
@@ -170,17 +234,24 @@ def _span(problem: Problem, keys: int) -> int:
     return min(queries - hidden, problem.max_visible_keys)
 
 
-def _why_impossible(problem: Problem, gpu: Gpu, keys: int) -> str | None:
+def _why_neither(problem: Problem, gpu: Gpu) -> str | None:
     if not gpu.is_hopper:
         return "the GPU is not a Hopper"
-    if problem.element_size != 2 or problem.fp8:
-        return "they take only bf16 and fp16"
-    if problem.page_size:
-        return "they take no pages"
+    if problem.element_size != 2:
+        return "they take only queries in bf16 and fp16"
+    if problem.options.softcap > MAX_SOFTCAP:
+        return f"their tanh is too coarse for a soft cap above {MAX_SOFTCAP}"
+    return None
+
+
+def _why_impossible(problem: Problem, gpu: Gpu, keys: int) -> str | None:
+    """Return why the kernels on tensor maps cannot run a problem."""
+    if reason := _why_neither(problem, gpu):
+        return reason
+    if problem.page_size or problem.fp8:
+        return "their tensor maps take neither pages nor FP8"
     if problem.options.batch_invariant:
         return "the choice of family would depend on the batch, and the call is batch-invariant"
     if problem.q_layout < Layout.MAPPABLE or problem.kv_layout < Layout.MAPPABLE or not keys:
         return "a tensor is empty, broadcast or not aligned to 16 bytes, so no tensor map describes it"
-    if problem.options.softcap > MAX_SOFTCAP:
-        return f"their tanh is too coarse for a soft cap above {MAX_SOFTCAP}"
     return None

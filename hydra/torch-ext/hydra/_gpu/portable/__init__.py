@@ -2,5 +2,6 @@
 
 from .backward import prepare_backward
 from .forward import prepare_forward
+from .listed import prepare_listed
 
-__all__ = ["prepare_backward", "prepare_forward"]
+__all__ = ["prepare_backward", "prepare_forward", "prepare_listed"]

@@ -12,6 +12,7 @@ from ..._call.arguments import Extras
 from ..._common import prepared, runtime
 from ..._common.families import Accepted
 from ..._common.launcher import Launcher
+from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, INT32, per_call, pointer
 from ..._common.tensor_maps import TensorMap
 from ..._device.attention import hydra_attention
@@ -39,6 +40,7 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
     floats = planned.split_floats * splits if splits > 1 else 1
     counter_count = planned.counters
     device = call.device
+    packed = call.problem.packed
     maps = _maps(call, planned.config, extent) if planned.config.tma else None
     has_keys = extent.cache.keys and extent.cache.cache_batch
 
@@ -52,6 +54,8 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stats: Tensor | None,
         stream: int,
     ) -> None:
+        if packed:
+            extras = begin_packed(extras, (out, stats), lse)
         partials = counters = k_desc = v_desc = None
         if counter_count:
             partials, counters = scratch.borrow(device, stream, floats, counter_count)
@@ -126,18 +130,11 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
         hydra_attention,
         config,
         call.device,
-        q=records.moving_view_of("q", call.dtype, problem.q_layout, "extent.q_strides"),
-        k=records.moving_view_of("k", call.kv_dtype, call.k_layout, "extent.k_strides"),
-        v=records.moving_view_of("v", call.kv_dtype, call.v_layout, "extent.v_strides"),
+        **records.operands_of(call),
         k_desc=per_call("k_desc", k_type),
         v_desc=per_call("v_desc", v_type),
-        k_scale=records.scale_of(problem.prescale, call.extras, "k_scales"),
-        v_scale=records.scale_of(problem.options.v_scale, call.extras, "v_scales"),
         batch=records.batch_of(problem, call.extras, records.moving_cache("extent.cache")),
-        mask=records.mask_of(problem.options),
         scoring=records.scoring_of(problem),
-        results=records.results_of(call),
-        lost=records.lost_of(call.extras),
         grid=Grid(
             kv_heads=problem.kv_heads,
             queries=problem.queries,

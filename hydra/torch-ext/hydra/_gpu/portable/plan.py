@@ -11,9 +11,9 @@ from typing import NamedTuple
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
-from ..problem import Layout, Problem
+from ..problem import INVARIANT_QUERIES, MAX_DECODE_ROWS, Layout, Problem
 from ..scratch import STREAM_COUNTERS
-from .tuning import LEAD_KEYS, MAX_DECODE_ROWS, NARROW, Tiles, gradient_tiles, precision, schedule, team_size
+from .tuning import LEAD_KEYS, NARROW, Tiles, gradient_tiles, precision, prefill_residency, schedule, team_size
 
 # The partial states of split keys may take 16 MiB when decoding, and 64 MiB for a longer chunk of queries.
 DECODE_SCRATCH_FLOATS = 2**22
@@ -66,6 +66,7 @@ class AttentionConfig:
     split: bool = False
     fixed_split: int = 0  # Unless this is 0, a row gets a split for every so many of its own keys.
     shares: bool = False
+    listed: bool = False  # Blocks draw their work from a list.
     lead: int = 0  # This is `LEAD_KEYS` in tiles.
     scan: int = 0  # A block reads this many lengths at a time, to find its share.
     one_scan: bool = False  # One such read covers the batch.
@@ -138,7 +139,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     split = shares or max_splits > 1
     in_place = split and (shares or batch_invariant or in_place_pays(problem, tiles, items, max_splits))
     merge = _merge(problem, gpu, tiles, max_splits, split=split, in_place=in_place)
-    scan = SHORT_SCAN if problem.batch <= SHORT_SCAN else LONG_SCAN
+    # A server's packed batch changes its size with every step, which must not compile anything.
+    scan = SHORT_SCAN if problem.batch <= SHORT_SCAN and not problem.packed else LONG_SCAN
     dense_rows = not problem.page_size and problem.kv_layout >= Layout.ROWS_ALIGNED
     config = replace(
         _config(problem, gpu, tiles, prefill=prefill),
@@ -154,7 +156,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         shares=shares,
         lead=ceil_div(LEAD_KEYS, tiles.keys) if shares else 0,
         scan=scan if shares else 0,
-        one_scan=shares and problem.batch <= scan,
+        one_scan=shares and problem.batch <= scan and not problem.packed,
         merge_in_place=merge.in_place,
         merge_rows=merge.rows,
         merge_rounds=merge.rounds,
@@ -173,6 +175,14 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         lost_keys=0 if batch_invariant else problem.queries - 1,
         max_visible_keys=problem.max_visible_keys + (problem.queries + tiles.keys if batch_invariant else 0),
     )
+
+
+def plan_listed(problem: Problem, gpu: Gpu) -> tuple[AttentionConfig, int]:
+    """Return the config of a forward pass over a work list, which serves any batch, and how many blocks run at once."""
+    problem = problem._replace(queries=INVARIANT_QUERIES)
+    tiles, blocks = prefill_residency(problem, gpu)
+    config = _config(problem, gpu, tiles, prefill=True)
+    return replace(config, listed=True, dependent_launch=gpu.uses_dependent_launch), blocks * gpu.multiprocessors
 
 
 def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bool:
@@ -199,7 +209,7 @@ def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: boo
         in_place=in_place,
         rows=rows,
         rounds=padded_rows // rows if in_place else 1,
-        splits=min(next_power_of_two(max_splits), states_at_once // rows),
+        splits=states_at_once // rows if problem.packed else min(next_power_of_two(max_splits), states_at_once // rows),
     )
 
 

@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
-from ..problem import Layout, Problem
+from ..problem import MAX_DECODE_ROWS, Layout, Problem
 
-# Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
-MAX_DECODE_ROWS = 64
 # Up to this many rows, plain fp32 multiply-adds keep up with memory.
 MAX_SCALAR_ROWS = 8
 # Tensor cores take this many rows at a time.
@@ -106,10 +104,9 @@ def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     """Return the forward pass's tiles, and how it may split the keys among blocks."""
     options = problem.options
     if problem.rows > (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
-        tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
+        tiles, blocks = prefill_residency(problem, gpu)
         if options.batch_invariant:
             return Schedule(tiles, max_splits=1, split_keys=tiles.keys)
-        blocks = 2 if tiles.warps == 4 else 1
         chosen = _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
     elif options.batch_invariant:
         chosen = _invariant_decode(problem, gpu)
@@ -242,6 +239,11 @@ def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
     narrow = fills_bus and load < MIN_WIDE_LOAD and not problem.page_size
     tiles = decode_tiles(problem, gpu, NARROW if narrow else WIDE)
     return Schedule(tiles, max_splits=splits, split_keys=tiles.keys)
+
+
+def prefill_residency(problem: Problem, gpu: Gpu) -> Residency:
+    tiles = _fit(_prefill_tiles(problem, gpu), problem, gpu)
+    return Residency(tiles, blocks=2 if tiles.warps == 4 else 1)
 
 
 def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:

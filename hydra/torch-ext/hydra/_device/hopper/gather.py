@@ -1,0 +1,296 @@
+"""The producer of the forward pass over a work list: a warpgroup that gathers tiles row by row.
+
+Its threads copy 16 bytes at a time, each from an address of its own. Unlike a tensor map, that follows pages of any
+size, packs any number of heads into the rows, and puts zeros for the keys that must not be read, which may hold NaN.
+
+An FP8 tile is copied to a *staging* buffer first, from which the producer widens it to fp16.
+
+A key whose page is missing is a *hole*, which the consumers must hide. Each tile of keys comes with a bit for each.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+
+from ..._common.hopper.rings import CONSUMERS, ROWS, Ring, announce, claim, publish, slot_of
+from ..e4m3 import Scale, decode
+from ..geometry import KeyRange, Mask, key_range_of, rows_numbered
+from ..memory import View, address
+from ..sequences import Batch, Lost, Sequence, entry_at, is_page, quotient, remainder, sequence_at
+from ..softmax import Results
+from ..work_list import Item, WorkList, draw, item_at
+
+WARPS = gl.constexpr(4)
+THREADS = gl.constexpr(128)
+# While one FP8 tile is widened, the next two are on their way.
+STAGING_SLOTS = gl.constexpr(3)
+# FP8 tiles are widened in parts of this many elements, which fit in the producer's registers.
+WIDENED_AT_ONCE = gl.constexpr(4096)
+
+# Later releases of Triton renamed this.
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+class Job(NamedTuple):
+    """The kernel's arguments."""
+
+    q: View
+    k: View
+    v: View
+    k_scale: Scale  # It includes the scores' `prescale`.
+    v_scale: Scale
+    batch: Batch
+    mask: Mask
+    results: Results
+    lost: Lost
+    work_list: WorkList
+    score_scale: gl.tensor
+
+
+class Rings(NamedTuple):
+    tickets: Ring
+    q: Ring  # It has a slot for each consumer.
+    k: Ring
+    v: Ring
+
+
+class Work(NamedTuple):
+    """An item, and the keys that it reads. Its split takes every `item.splits`th tile of them."""
+
+    item: Item
+    sequence: Sequence
+    num_rows: gl.tensor
+    key_range: KeyRange
+    steps: gl.tensor  # The number of its tiles of keys.
+    turn: gl.tensor  # The turn of the first one in the rings.
+
+
+class Places(NamedTuple):
+    """Where each key of a tile lies in the cache."""
+
+    outer: gl.tensor  # The index along the cache's first dim.
+    token: gl.tensor
+    wanted: gl.tensor  # Whether the item's rows may see it.
+    present: gl.tensor  # Whether it is wanted, and not a hole.
+
+
+@gluon.constexpr_function
+def copy_layout(element_bits: int, width: int) -> gl.BlockedLayout:
+    """Return a layout in which each thread has 16 bytes of a row, and its neighbours the rest of 128."""
+    elements = 128 // element_bits
+    across = min(width // elements, 8)
+    return gl.BlockedLayout([1, elements], [32 // across, across], [WARPS.value, 1], [1, 0])
+
+
+@gluon.jit
+def work_at(job: Job, number: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> Work:
+    item = item_at(job.work_list, number)
+    sequence = sequence_at(job.batch, item.row, V)
+    num_rows = sequence.queries * V.group
+    key_range = key_range_of(sequence, item.first, gl.minimum(item.first + V.block_m, num_rows), job.mask, V)
+    # A split without keys still takes one step, so that its results are written.
+    steps = gl.maximum(gl.cdiv(gl.cdiv(key_range.slots, V.block_n) - item.split, item.splits), 1)
+    return Work(item=item, sequence=sequence, num_rows=num_rows, key_range=key_range, steps=steps, turn=turn)
+
+
+@gluon.jit
+def first_slot(work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return (work.item.split + step * work.item.splits) * V.block_n
+
+
+@gluon.jit
+def places_of(job: Job, work: Work, step: gl.tensor, offset: gl.tensor, V: gl.constexpr) -> Places:
+    """Return where the keys at these offsets within a tile lie."""
+    sequence = work.sequence
+    slot = first_slot(work, step, V)
+    wanted = (offset >= work.key_range.unwanted - slot) & (offset < work.key_range.slots - slot)
+    first = sequence.first_key + work.key_range.gap + slot
+    if V.page_size:
+        # A tile starts at a multiple of its size. Where that aligns it with the pages, most of this is constant.
+        if V.block_n % V.page_size == 0:
+            row = job.batch.block_table + sequence.cache_row.to(gl.int64) * job.batch.table_stride
+            page = gl.load(row + quotient(first, V.page_size) + quotient(offset, V.page_size), wanted, -1)
+            token = remainder(offset, V.page_size)
+        else:
+            page = entry_at(job.batch, sequence.cache_row, quotient(first + offset, V.page_size), wanted)
+            token = remainder(first + offset, V.page_size)
+        if page.dtype == gl.int64:
+            page = gl.where(is_page(job.batch, page), page, -1)
+        page = page.to(gl.int32)
+        # A negative entry is huge when unsigned, so one comparison checks both ends.
+        return Places(page, token, wanted, page.to(gl.uint32) < job.batch.num_pages.to(gl.uint32))
+    else:
+        return Places(sequence.cache_row, first + offset, wanted, wanted)
+
+
+@gluon.jit
+def tile_places(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> Places:
+    LAYOUT: gl.constexpr = copy_layout(job.k.pointer.dtype.element_ty.primitive_bitwidth, V.qk.tile)
+    return places_of(job, work, step, gl.arange(0, V.block_n, gl.SliceLayout(1, LAYOUT)), V)
+
+
+@gluon.jit
+def copy_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.tensor, DIM: gl.constexpr) -> None:
+    """Start copying aligned rows into a tile. The unwanted ones become zeros."""
+    column = gl.arange(0, DIM.tile, gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    pointers = gl.multiple_of(rows[:, None] + column, [16, 16])
+    async_load(tile, pointers, wanted[:, None] & (column < DIM.size), cache_modifier=".cg")
+
+
+@gluon.jit
+def copy_keys(tile: gl.shared_memory_descriptor, cache: View, work: Work, places: Places, DIM: gl.constexpr) -> None:
+    """Start copying a tile of keys or values."""
+    pointer, strides = cache
+    pointer += work.item.kv_head.to(gl.int64) * strides.head
+    if len(places.outer.shape):
+        rows = advance(advance(pointer, places.token, strides.token), places.outer, strides.batch)
+    else:
+        rows = advance(pointer + places.outer.to(gl.int64) * strides.batch, places.token, strides.token)
+    copy_rows(tile, rows, places.present, DIM)
+
+
+@gluon.jit
+def advance(pointer: gl.tensor, count: gl.tensor, stride: gl.tensor) -> gl.tensor:
+    """Return `pointer + count * stride` in one instruction, where the compiler would take six.
+
+    The host has checked that the stride's bytes fit in 32 bits.
+    """
+    stride_bytes = stride.to(gl.uint32) * (pointer.dtype.element_ty.primitive_bitwidth // 8)
+    operands = [count, stride_bytes, pointer.to(gl.int64)]
+    moved = gl.inline_asm_elementwise(
+        "mad.wide.u32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, is_pure=True, pack=1
+    )
+    return moved.to(pointer.dtype)
+
+
+@gluon.jit
+def publish_on_arrival(ring: Ring, turn: gl.tensor) -> None:
+    """Let each thread signal once its copies have landed."""
+    async_copy.mbarrier_arrive(ring.full.index(slot_of(ring, turn)), increment_count=False)
+
+
+@gluon.jit
+def send_queries(job: Job, work: Work, ring: Ring, taken: gl.tensor, V: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, copy_layout(16, V.qk.tile))
+    # Beside an FP8 cache, the ring holds fp16. A consumer converts bf16 in place.
+    q = View(job.q.pointer.to(gl.pointer_type(ring.slots.dtype)), job.q.strides)
+    for PART in gl.static_range(CONSUMERS):
+        number = work.item.first + PART * ROWS + gl.arange(0, ROWS, LAYOUT)
+        rows = rows_numbered(work.sequence, work.item.kv_head, number, work.num_rows, V)
+        tile = claim(ring, taken * CONSUMERS + PART)
+        copy_rows(tile, address(q, rows.outer, rows.head, rows.token), rows.live, V.qk)
+        publish_on_arrival(ring, taken * CONSUMERS + PART)
+
+
+@gluon.jit
+def holes_at(holes: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    """Return a tile's words of holes. There are two laps of them, since a consumer reads them after its release."""
+    return holes.index((turn.to(gl.uint32) % holes.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def find_holes(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Return a word for each 32 keys of a tile, with a bit for each hole."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
+    lane = gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :]
+    offset = gl.arange(0, WARPS, gl.SliceLayout(1, LAYOUT))[:, None] * 32 + lane
+    places = places_of(job, work, step, offset, V)
+    hole = places.wanted & ~places.present & (offset < V.block_n)
+    return gl.sum(hole.to(gl.int32) << lane, 1)
+
+
+@gluon.jit
+def send_tiles(
+    job: Job, work: Work, rings: Rings, holes: gl.shared_memory_descriptor, step: gl.tensor, V: gl.constexpr
+) -> None:
+    """Send one tile each of 16-bit keys and values."""
+    turn = work.turn + step
+    places = tile_places(job, work, step, V)
+    if V.page_size:
+        words = find_holes(job, work, step, V)
+    copy_keys(claim(rings.k, turn), job.k, work, places, V.qk)
+    publish_on_arrival(rings.k, turn)
+    if V.page_size:
+        holes_at(holes, turn).store(words)
+        publish(rings.k, turn)
+    copy_keys(claim(rings.v, turn), job.v, work, places, V.v)
+    publish_on_arrival(rings.v, turn)
+
+
+@gluon.jit
+def stage(
+    staging: gl.shared_memory_descriptor, place: gl.tensor, cache: View, work: Work, places: Places, DIM: gl.constexpr
+) -> None:
+    copy_keys(staging.index(place % STAGING_SLOTS), cache, work, places, DIM)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def widen(staging: gl.shared_memory_descriptor, place: gl.tensor, ring: Ring, turn: gl.tensor, V: gl.constexpr) -> None:
+    """Wait for the oldest staged tile, and write it to a ring's slot as fp16. The caller publishes that."""
+    async_copy.wait_group(STAGING_SLOTS - 1)
+    codes = staging.index(place % STAGING_SLOTS)
+    tile = claim(ring, turn)
+    PART: gl.constexpr = WIDENED_AT_ONCE // codes.shape[1]
+    for FIRST in gl.static_range(0, V.block_n, PART):
+        tile.slice(FIRST, PART).store(decode(codes.slice(FIRST, PART).load(copy_layout(16, codes.shape[1])), V))
+    fence_async_shared()
+
+
+@gluon.jit
+def send_widened(
+    job: Job,
+    work: Work,
+    rings: Rings,
+    holes: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    taken: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    """Send an item's queries, and all its tiles of FP8 keys and values."""
+    zero = taken * 0
+    places = tile_places(job, work, zero, V)
+    stage(staging, zero, job.k, work, places, V.qk)
+    stage(staging, zero + 1, job.v, work, places, V.v)
+    send_queries(job, work, rings.q, taken, V)
+    for step in range(work.steps):
+        turn = work.turn + step
+        places = tile_places(job, work, step + 1, V)  # After the last step, none of them is wanted.
+        if V.page_size:
+            words = find_holes(job, work, step, V)
+        stage(staging, 2 * step + 2, job.k, work, places, V.qk)
+        widen(staging, 2 * step, rings.k, turn, V)
+        if V.page_size:
+            holes_at(holes, turn).store(words)
+        publish(rings.k, turn)
+        stage(staging, 2 * step + 3, job.v, work, places, V.v)
+        widen(staging, 2 * step + 1, rings.v, turn, V)
+        publish(rings.v, turn)
+    async_copy.wait_group(0)  # The last zeros must not land on the next item's tiles.
+
+
+@gluon.jit
+def produce(
+    job: Job, rings: Rings, holes: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor, V: gl.constexpr
+) -> None:
+    """Draw items, and send the consumers their numbers and their tiles."""
+    gl.static_assert(V.qk.tile == V.v.tile, "keys and values share their places' layout, and the staging buffer")
+    taken = 0
+    turn = 0
+    number = draw(job.work_list)
+    while number >= 0:
+        work = work_at(job, number, turn, V)
+        announce(rings.tickets, taken, number)
+        if V.fp8:
+            send_widened(job, work, rings, holes, staging, taken, V)
+        else:
+            for step in range(work.steps):
+                send_tiles(job, work, rings, holes, step, V)
+                if step == 0:  # The queries' slots are the last that the item before leaves.
+                    send_queries(job, work, rings.q, taken, V)
+        taken += 1
+        turn += work.steps
+        number = draw(job.work_list)
+    announce(rings.tickets, taken, -1)

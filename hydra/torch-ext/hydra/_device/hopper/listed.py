@@ -1,0 +1,291 @@
+"""The forward pass over a work list: any mix of prompts and decoding, from pages or not, in 16 bits or FP8.
+
+`gather` is the producer. Each of two consumers takes half of an item's rows, in which a group's heads are packed, and
+runs the loop that the forward pass on tensor maps has.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from ..._common.device.numerics import NEG_INF
+from ..._common.device.ptx import follow_previous_kernel
+from ..._common.hopper import forward
+from ..._common.hopper.rings import (
+    CONSUMER_WARPS,
+    CONSUMERS,
+    ROWS,
+    TILE,
+    await_item,
+    barrier,
+    close,
+    columns_of,
+    product_layout,
+    release,
+    ring_of,
+    row_layout,
+    rows_like,
+    take,
+    take_tile,
+    ticket_ring,
+    within,
+)
+from ..e4m3 import fit_fp16, scale_at
+from ..geometry import Rows, rows_numbered, visible_keys
+from ..memory import heads_first_index, result_index
+from ..sequences import nan_if_lost
+from ..softmax import normalise, write_summaries
+from ..splits import cell_of, save_summaries
+from ..work_list import scratch_of
+from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, Work, first_slot, holes_at, produce, work_at
+from .queries import capped, store_rows
+
+# The three warpgroups share a multiprocessor's 504 registers for each thread of one.
+CONSUMER_REGISTERS = gl.constexpr(216)
+PRODUCER_REGISTERS = gl.constexpr(72)
+
+
+class Cursor(NamedTuple):
+    """A tile of keys."""
+
+    step: gl.tensor
+    has_holes: gl.tensor
+
+
+class Bounds(NamedTuple):
+    """The interval that each of a consumer's rows sees, the one that all of them see, and their products' scale."""
+
+    start: gl.tensor
+    stop: gl.tensor
+    all_start: gl.tensor
+    all_stop: gl.tensor
+    prescale: gl.tensor
+
+
+class Reading(NamedTuple):
+    """What the shared loop passes on as its `job`."""
+
+    work: Work
+    holes: gl.shared_memory_descriptor
+    score_scale: gl.tensor
+
+
+@gluon.constexpr_function
+def swizzled(element_bits: int, width: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(width * element_bits // 8, 128), element_bits)
+
+
+@gluon.jit
+def allocate_tiles(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, TOKENS, DIM.tile], swizzled(DTYPE.primitive_bitwidth, DIM.tile))
+
+
+@gluon.jit
+def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
+    gl.static_assert(V.block_m == TILE and V.edge_n == V.block_n, "the list must be made for these tiles")
+    gl.static_assert(V.block_n <= THREADS, "each of the producer's threads looks for one hole")
+    gl.static_assert(not V.has_sink_tokens, "the keys of an item must be one interval")
+    DTYPE: gl.constexpr = gl.float16 if V.fp8 else job.q.pointer.dtype.element_ty
+    # Each thread signals its own copies. One signals what the producer has stored: a widened tile, or the holes.
+    VALUE_WRITERS: gl.constexpr = 1 if V.fp8 else THREADS
+    KEY_WRITERS: gl.constexpr = THREADS + 1 if V.page_size > 0 and not V.fp8 else VALUE_WRITERS
+    rings = Rings(
+        tickets=ticket_ring(),
+        q=ring_of(allocate_tiles(DTYPE, CONSUMERS, ROWS, V.qk), WRITERS=THREADS, READERS=1),
+        k=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.qk), WRITERS=KEY_WRITERS, READERS=CONSUMERS),
+        v=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.v), WRITERS=VALUE_WRITERS, READERS=CONSUMERS),
+    )
+    holes = gl.allocate_shared_memory(gl.int32, [2 * V.stages, WARPS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    staging = allocate_tiles(gl.uint8, STAGING_SLOTS, V.block_n, V.qk) if V.fp8 else holes
+    fence_async_shared()
+    follow_previous_kernel(V)
+    gl.warp_specialize(
+        [
+            (consume, (job, rings, holes, 0, V)),
+            (consume, (job, rings, holes, 1, V)),
+            (produce, (job, rings, holes, staging, V)),
+        ],
+        # The first consumer runs on the kernel's own warps, so these lists leave it out.
+        [CONSUMER_WARPS, WARPS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+    )
+    close(rings)
+
+
+@gluon.jit
+def consume(job: Job, rings: Rings, holes: gl.shared_memory_descriptor, PART: gl.constexpr, V: gl.constexpr) -> None:
+    """Attend with consumer `PART`'s rows of each item."""
+    taken = 0
+    turn = 0
+    number = await_item(rings.tickets, taken)
+    while number >= 0:
+        work = work_at(job, number, turn, V)
+        q_turn = taken * CONSUMERS + PART
+        if PART == 0 or work.item.first + PART * ROWS < work.num_rows:
+            attend(job, work, rings, holes, q_turn, PART, V)
+        else:
+            let_pass(work, rings, q_turn)
+        taken += 1
+        turn += work.steps
+        number = await_item(rings.tickets, taken)
+
+
+@gluon.jit
+def let_pass(work: Work, rings: Rings, q_turn: gl.tensor) -> None:
+    """Release an item's tiles unread, for a consumer that has no rows in it."""
+    take(rings.q, q_turn)
+    release(rings.q, q_turn)
+    for turn in range(work.turn, work.turn + work.steps):
+        take(rings.k, turn)
+        release(rings.k, turn)
+        take(rings.v, turn)
+        release(rings.v, turn)
+
+
+@gluon.jit
+def attend(
+    job: Job,
+    work: Work,
+    rings: Rings,
+    holes: gl.shared_memory_descriptor,
+    q_turn: gl.tensor,
+    PART: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    TILES: gl.constexpr = forward.Tiles(first_tile=first_tile, next_tile=next_tile, visible_scores=visible_scores)
+    SCORES: gl.constexpr = product_layout(V.block_n)
+    sequence = work.sequence
+    q = take(rings.q, q_turn)
+    prescale = scale_at(job.k_scale, sequence.row, work.item.kv_head)
+    if V.fp8 and job.q.pointer.dtype.element_ty == gl.bfloat16:
+        prescale = prescale * convert_to_fp16(q, SCORES)
+
+    first = work.item.first + PART * ROWS
+    last = gl.minimum(first + ROWS, work.num_rows) - 1
+    start, stop = visible_keys(sequence, own_rows(work, PART, SCORES, V).number // V.group, job.mask)
+    bounds = Bounds(
+        start=start,
+        stop=stop,
+        all_start=visible_keys(sequence, last // V.group, job.mask).start,
+        all_stop=visible_keys(sequence, first // V.group, job.mask).stop,
+        prescale=prescale,
+    )
+    reading = Reading(work=work, holes=holes, score_scale=job.score_scale)
+    acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, q, rings, work.turn, V)
+
+    # The last tile's product with the values overlaps the writing of the lse.
+    release(rings.q, q_turn)
+    coming_acc = warpgroup_mma(weights, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+    factor = summarise(job, work, row_max, row_sum, PART, V)
+    acc, weights = warpgroup_mma_wait(0, deps=[coming_acc, weights])
+    release(rings.v, turn)
+    store(job, work, acc * rows_like(factor, product_layout(V.v.tile)), PART, V)
+
+
+@gluon.jit
+def convert_to_fp16(q: gl.shared_memory_descriptor, SCORES: gl.constexpr) -> gl.tensor:
+    """Rewrite a tile that holds bf16 queries as fp16, and return the factor that restores each row of their scores."""
+    fitted, restore = fit_fp16(q.load(product_layout(q.shape[1])).to(gl.bfloat16, bitcast=True))
+    q.store(fitted)
+    fence_async_shared()
+    barrier()
+    return rows_like(gl.max(restore, 1), SCORES)
+
+
+@gluon.jit
+def own_rows(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Rows:
+    """Return consumer `PART`'s rows, as a tile in `LAYOUT` has them."""
+    number = work.item.first + PART * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows_numbered(work.sequence, work.item.kv_head, number, work.num_rows, V)
+
+
+@gluon.jit
+def words_of(reading: Reading, step: gl.tensor) -> gl.tensor:
+    """Return a tile's words of holes. Every thread has them all."""
+    return holes_at(reading.holes, reading.work.turn + step).load(gl.BlockedLayout([WARPS], [32], [4], [0]))
+
+
+@gluon.jit
+def cursor_at(reading: Reading, step: gl.tensor, V: gl.constexpr) -> Cursor:
+    if V.page_size:
+        return Cursor(step, gl.reduce_or(words_of(reading, step), 0) != 0)
+    else:
+        return Cursor(step, step < 0)
+
+
+@gluon.jit
+def first_tile(reading: Reading, work: Work, V: gl.constexpr) -> Cursor:
+    return cursor_at(reading, work.steps * 0, V)
+
+
+@gluon.jit
+def next_tile(reading: Reading, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
+    return cursor_at(reading, cursor.step + 1, V)
+
+
+@gluon.jit
+def visible_scores(products: gl.tensor, reading: Reading, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    """Return the scores, with -inf for hidden keys. A tile that every row sees in full skips the mask."""
+    scores = capped(products, bounds.prescale, V)
+    first = reading.work.key_range.gap + first_slot(reading.work, cursor.step, V)
+    if (first < bounds.all_start) | (first + V.block_n > bounds.all_stop) | cursor.has_holes:
+        scores = gl.where(within(first, bounds.start, bounds.stop, columns_of(scores)), scores, NEG_INF)
+        if V.page_size:
+            if cursor.has_holes:
+                scores = hide_holes(scores, words_of(reading, cursor.step))
+    return scores
+
+
+@gluon.jit
+def hide_holes(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
+    varying, constant = columns_of(scores)
+    word = varying * 0
+    for INDEX in gl.static_range(scores.shape[1] // 32):
+        own = gl.sum(gl.where(gl.arange(0, WARPS, words.type.layout) == INDEX, words, 0), 0)
+        word = gl.where(constant // 32 == INDEX, own >> varying, word)
+    return gl.where(word >> constant % 32 & 1 != 0, NEG_INF, scores)
+
+
+@gluon.jit
+def summarise(
+    job: Job, work: Work, row_max: gl.tensor, row_sum: gl.tensor, PART: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    """Write the lse and the stats, or a split's maximum and sum. Return the factor for each row's `acc`."""
+    results = job.results
+    item = work.item
+    rows = own_rows(work, PART, product_layout(V.block_n), V)
+    if job.lost.flags is not None:
+        row_sum += nan_if_lost(job.lost, item.row, rows.token, rows.live)
+    factor = gl.full_like(row_sum, 1.0)
+    if item.splits == 1:
+        sink_logit = None
+        if results.sink_logits is not None:
+            sink_logit = gl.load(results.sink_logits + rows.head * results.sinks_stride).to(gl.float32)
+        factor, lse = normalise(row_max * results.score_scale, row_sum, sink_logit)
+        index = heads_first_index(rows.outer, rows.head, rows.token, results.shape)
+        write_summaries(results, index, rows.live, row_max, factor, lse)
+    else:
+        scratch = scratch_of(job.work_list, item)
+        save_summaries(row_max, row_sum, scratch, cell_of(scratch, rows.number, item.split), rows.live, V)
+    if V.fp8:
+        factor *= scale_at(job.v_scale, item.row, item.kv_head)
+    return factor
+
+
+@gluon.jit
+def store(job: Job, work: Work, result: gl.tensor, PART: gl.constexpr, V: gl.constexpr) -> None:
+    """Write the rows' output, or a split's sums."""
+    results = job.results
+    if work.item.splits == 1:
+        out = gl.convert_layout(result.to(results.out.dtype.element_ty), row_layout())
+        out_rows = own_rows(work, PART, row_layout(), V)
+        index = result_index(out_rows.outer, out_rows.head, out_rows.token, results.shape, V)
+        store_rows(results.out, index, out_rows.live, out, V.v)
+    else:
+        scratch = scratch_of(job.work_list, work.item)
+        rows = own_rows(work, PART, product_layout(V.v.tile), V)
+        store_rows(scratch.partials, cell_of(scratch, rows.number, work.item.split), rows.live, result, V.v)
