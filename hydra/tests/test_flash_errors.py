@@ -18,6 +18,12 @@ SHARED = [
     ("s_aux", ValueError, lambda s: s[:2]),
     ("s_aux", TypeError, lambda s: s.long()),
     ("batch_invariant", TypeError, lambda _: None),
+    *[
+        ("window_size", TypeError, lambda _, x=x: x)
+        for x in (torch.ones(2), torch.ones(3).int(), [torch.ones(2).int(), 0])
+    ],
+    ("window_size", ValueError, lambda _: torch.tensor([-2, 0])),
+    ("out", TypeError, lambda _: [0]),
 ]
 TRAINING = [
     ("k", TypeError, lambda k: k.half()),
@@ -33,13 +39,15 @@ VARLEN = [
     ("cu_seqlens_q", ValueError, lambda x: x[:0]),
     ("cu_seqlens_k", ValueError, lambda x: x[:2]),
     ("cu_seqlens_k", ValueError, lambda x: x.to("meta")),
+    ("seqused_k", ValueError, lambda _: torch.ones(3).int()),
+    ("seqused_k", TypeError, lambda _: torch.ones(2)),
     ("max_seqlen_q", ValueError, lambda _: -1),
     ("k_scale", ValueError, lambda _: 1.0),
     ("v_scale", ValueError, lambda _: torch.ones(2)),
 ]
 CACHED = [
     ("k_cache", TypeError, lambda k: k.half()),
-    ("k_cache", ValueError, lambda k: k[:, :3]),
+    ("k_cache", ValueError, lambda k: k[:, :0]),
     ("v_cache", TypeError, lambda v: v.bfloat16()),
     ("v_cache", ValueError, lambda v: v[:3]),
     *[(name, ValueError, lambda _: None) for name in ("k", "v", "rotary_cos", "rotary_sin", "cache_seqlens")],

@@ -5,8 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from . import layers
 from ._api import flash as _flash
+from ._api import flash3, vllm
 from ._api.attention import hydra, merge_states
 from ._api.flash import flash_attn_func, flash_attn_with_kvcache
+from ._api.flash_packed import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
 from ._transformers import transformers_cache
@@ -16,14 +23,20 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ResidentCache",
+    "flash3",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "hydra",
     "layers",
     "merge_states",
     "sharded_decode",
     "transformers_cache",
+    "vllm",
 ]
 
 

@@ -30,6 +30,7 @@ def hydra(
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from the newest `Tq` tokens of each sequence to its keys.
 
@@ -50,17 +51,24 @@ def hydra(
         v_scale: The same for `v`.
         batch_invariant: Make a row's bits independent of the other rows and of the cache's capacity.
         return_lse: Also return the natural log of the softmax's denominator, fp32 `[B, H, Tq]`.
+        out: A buffer with `q`'s shape, dtype and device, to write and return. It must not overlap an input.
 
     Returns:
-        A contiguous tensor shaped like `q`, or `(output, lse)`. Both have gradients, unless the cache is e4m3.
+        `out` or a contiguous tensor shaped like `q`, or `(output, lse)`. Both have gradients, unless the cache is e4m3.
     """
     extras = NO_EXTRAS
-    if kv_lengths is not None or sink_logits is not None or k_scale is not None or v_scale is not None:
+    if (
+        kv_lengths is not None
+        or sink_logits is not None
+        or k_scale is not None
+        or v_scale is not None
+        or out is not None
+    ):
         k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
-        extras = Extras(kv_lengths=kv_lengths, sink_logits=sink_logits, k_scales=k_scales, v_scales=v_scales)
+        extras = Extras(kv_lengths=kv_lengths, sink_logits=sink_logits, k_scales=k_scales, v_scales=v_scales, out=out)
     scalars = is_causal, sliding_window, sink_tokens, scale, softcap, k_scale, v_scale, batch_invariant, return_lse
-    out, lse, _ = dispatch.attend(_parse, q, k, v, extras, scalars)
-    return (out, lse) if return_lse else out
+    result, lse, _ = dispatch.attend(_parse, q, k, v, extras, scalars)
+    return (result, lse) if return_lse else result
 
 
 def _parse(

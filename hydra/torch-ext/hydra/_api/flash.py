@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .._call.arguments import MAX_TOKENS, NO_EXTRAS, Extras
-from .._call.checks import FP8, MAX_HEAD_DIM
-from .._call.scalars import bound, count
+from .._call.arguments import NO_EXTRAS, Extras
+from .._call.scalars import bound
 from .._call.scales import split_scales
 from .._route import dispatch
+from .flash_arguments import Window, first_rows, refuse_alibi, require_key_lengths, same_lengths, window_sides
 from .flash_options import TrainableScalars, parse_cached, parse_trainable
 
 
@@ -23,7 +21,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -31,6 +29,7 @@ def flash_attn_func(
     *,
     s_aux: Tensor | None = None,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """Attention on `[B, T, H, D]`, with gradients. The last query sits at the last key's position.
 
@@ -43,16 +42,18 @@ def flash_attn_func(
         dropout_p: Must be 0.
         softmax_scale: Factor of the dot products, `D ** -0.5` by default.
         causal: Hide the keys after the query's position.
-        window_size: How many keys before and after its position a query sees. -1 is all.
+        window_size: How many keys before and after its position a query sees. -1 is all, and None is all on both
+            sides. Tensors are read on the host.
         softcap: Unless 0, replace each scaled score `s` by `softcap * tanh(s / softcap)`.
         alibi_slopes: Must be None.
         deterministic: Make gradients repeat bit for bit, as `torch.use_deterministic_algorithms(True)` does.
         return_attn_probs: Return `(output, lse, empty)`, as FlashAttention does without dropout. lse is `[B, H, Tq]`.
         s_aux: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
         batch_invariant: Make a row's bits independent of the other rows.
+        out: A buffer with `q`'s shape, dtype and device, to write and return. It must not overlap an input.
     """
-    _refuse_alibi(alibi_slopes)
-    window_left, window_right = _window(window_size)
+    refuse_alibi(alibi_slopes)
+    window_left, window_right = window_sides(window_size)
     scalars = TrainableScalars(
         softmax_scale=softmax_scale,
         causal=causal,
@@ -64,7 +65,7 @@ def flash_attn_func(
         dropout_p=dropout_p,
         deterministic=deterministic,
     )
-    extras = NO_EXTRAS if s_aux is None else Extras(sink_logits=s_aux)
+    extras = NO_EXTRAS if s_aux is None and out is None else Extras(sink_logits=s_aux, out=out)
     return _trainable(q, k, v, extras, scalars)
 
 
@@ -73,23 +74,25 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor,
     max_seqlen_k: int | Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    seqused_k: Tensor | None = None,
     s_aux: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on sequences that are packed along one dim. Tokens outside them all get zeros.
 
@@ -99,19 +102,24 @@ def flash_attn_varlen_func(
         v: Shaped like `k`.
         cu_seqlens_q: `[B + 1]` integers on the device: where each sequence starts in `q`, and where the last ends.
             If they fall, as in a buffer that ends in zeros, the batch ends there. They must not rise again.
-        cu_seqlens_k: The same for `k`. With `block_table`, only its differences count.
+        cu_seqlens_k: The same for `k`. With `block_table`, only its differences count, and with
+            `seqused_k` too it may be None.
         max_seqlen_q: The most queries in a sequence, as a hint: a wrong one only costs time. A tensor is not read.
         max_seqlen_k: Not needed, since the kernels go by `cu_seqlens_k`.
         block_table: `[B, pages]` integers: each sequence's pages in order, and -1 for none.
+        seqused_k: `[B]` integers on the device: how many of each sequence's first keys count. Without pages, it is
+            clamped to the sequence's span in `cu_seqlens_k`. A call with it has no backward pass.
         k_scale: What an e4m3 `k` is multiplied by: a number, or a tensor `[Hkv]` or `[B, Hkv]`. 1 by default.
         v_scale: The same for `v`.
     """
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a dense tensor, got NoneType")
+    if cu_seqlens_k is None:
+        require_key_lengths(cu_seqlens_k, seqused_k, k)
     if not isinstance(max_seqlen_k, Tensor):
         bound("max_seqlen_k", max_seqlen_k)
-    _refuse_alibi(alibi_slopes)
-    window_left, window_right = _window(window_size)
+    refuse_alibi(alibi_slopes)
+    window_left, window_right = window_sides(window_size)
     k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     scalars = TrainableScalars(
         softmax_scale=softmax_scale,
@@ -128,12 +136,14 @@ def flash_attn_varlen_func(
         max_seqlen_q=0 if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
     )
     extras = Extras(
+        kv_lengths=seqused_k,
         sink_logits=s_aux,
         k_scales=k_scales,
         v_scales=v_scales,
         block_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        out=out,
     )
     return _trainable(q, k, v, extras, scalars)
 
@@ -152,7 +162,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -163,11 +173,12 @@ def flash_attn_with_kvcache(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """Append `k` and `v` to a cache in place, if they are given, and attend to it as `flash_attn_func` does.
 
     Args:
-        q: `[B, Tq, H, D]`, with `D` a multiple of 8.
+        q: `[B, Tq, H, D]`. If `D` is no multiple of 8, each call copies the whole cache.
         k_cache: `[B or more, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
         v_cache: Shaped like `k_cache`.
         k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. If a token finds no room, the call
@@ -180,7 +191,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx: `[B]` integers: each query row's row in the cache or the table. A negative one marks
             padding, which gets zeros and appends nothing.
         cache_leftpad: `[B]` integers: where each row's keys start.
-        block_table: `[B, pages]` integers: each row's pages in order, and -1 for none. A page size is a power of two.
+        block_table: `[B, pages]` integers: each row's pages in order, and -1 for none. Pages may have any size.
         rotary_interleaved: Pair neighbouring elements, instead of the two halves of the rotated part.
         num_splits: The most blocks that share a row's keys, or 0 to choose by itself.
         return_softmax_lse: Return `(output, lse)`, with lse `[B, H, Tq]`.
@@ -189,14 +200,11 @@ def flash_attn_with_kvcache(
         v_scale: The same for `v_cache`.
     """
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
-        length = min(count("cache_seqlens", cache_seqlens, 0), MAX_TOKENS)
-        if cache_batch_idx is None:  # With it, only the device knows whether a row is padding, which needs no room.
-            _check_room(length, k, k_cache, block_table)
-        cache_seqlens = torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
+        cache_seqlens = same_lengths(cache_seqlens, q, k, k_cache, block_table, indexed=cache_batch_idx is not None)
     if block_table is None and cache_batch_idx is None:
-        k_cache, v_cache = _first_rows(q, k_cache, v_cache)
-    _refuse_alibi(alibi_slopes)
-    window_left, window_right = _window(window_size)
+        k_cache, v_cache = first_rows(q, k_cache, v_cache)
+    refuse_alibi(alibi_slopes)
+    window_left, window_right = window_sides(window_size)
     k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     # These are the fields of `CachedScalars`. Making that record here would add 3% to an eager decoding step.
     scalars = (
@@ -224,58 +232,12 @@ def flash_attn_with_kvcache(
         new_v=v,
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
+        out=out,
     )
-    out, lse, _ = dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)
-    return (out, lse) if return_softmax_lse else out
-
-
-def _check_room(length: int, new: Any, cache: Any, block_table: Any) -> None:
-    """Arguments of another form are left to the checks that name them."""
-    if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (new, cache)):
-        return
-    capacity = cache.shape[1] * (block_table.shape[-1] if isinstance(block_table, Tensor) and block_table.ndim else 1)
-    if new.shape[1] and length + new.shape[1] > capacity:
-        raise ValueError(f"cache_seqlens is {length} and k adds {new.shape[1]} tokens, but a row holds only {capacity}")
-
-
-def _first_rows(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """A cache may be made for a larger batch."""
-    try:
-        batch = q.shape[0]
-        return (k[:batch], v[:batch]) if k.shape[0] > batch and v.shape == k.shape else (k, v)
-    except (AttributeError, IndexError, RuntimeError):  # The checks will name the argument.
-        return k, v
-
-
-def _refuse_alibi(alibi_slopes: Any) -> None:
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes must be None: hydra has no ALiBi")
-
-
-def _window(window_size: Any) -> Any:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair of ints, got {window_size!r}")
-    return window_size
+    result, lse, _ = dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)
+    return (result, lse) if return_softmax_lse else result
 
 
 def _trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: TrainableScalars) -> Any:
-    width = q.shape[-1] if isinstance(q, Tensor) and q.ndim else 0
-    # Where an odd width cannot be padded, the checks say what is wrong.
-    padded = (
-        width % 8 != 0
-        and width < MAX_HEAD_DIM
-        and extras.block_table is None
-        and all(_can_pad(x, width) for x in (k, v))
-    )
-    if padded:
-        q, k, v = (pad(x, (0, -width % 8)) for x in (q, k, v))
-        if scalars.softmax_scale is None:
-            scalars = scalars._replace(softmax_scale=width**-0.5)
-    out, lse, _ = dispatch.attend(parse_trainable, q, k, v, extras, scalars)
-    if padded:
-        out = out[..., :width]
-    return (out, lse, q.new_empty(0)) if scalars.return_lse else out
-
-
-def _can_pad(x: Tensor, width: int) -> bool:
-    return isinstance(x, Tensor) and x.shape[-1:] == (width,) and x.dtype != FP8
+    result, lse, _ = dispatch.attend(parse_trainable, q, k, v, extras, scalars)
+    return (result, lse, q.new_empty(0)) if scalars.return_lse else result

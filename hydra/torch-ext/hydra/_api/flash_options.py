@@ -12,6 +12,7 @@ from .._call.scalars import bound, count, flag, number, positive
 from .._call.scales import check_numbers
 
 NAMES = {"sink_logits": "s_aux"}
+VARLEN_NAMES = NAMES | {"kv_lengths": "seqused_k"}
 CACHE_NAMES = NAMES | {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v", "kv_lengths": "cache_seqlens"}
 
 
@@ -49,28 +50,29 @@ class CachedScalars(NamedTuple):
 
 
 def parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:
-    check_tensors(q, k, v, extras, tokens_first=True, names=NAMES)
+    check_tensors(q, k, v, extras, tokens_first=True, names=VARLEN_NAMES)
     scalars = TrainableScalars(*fields)
     if number("dropout_p", scalars.dropout_p) != 0:
         raise NotImplementedError(f"dropout_p must be 0: hydra has no dropout, got {scalars.dropout_p}")
-    options = _shared_options(q, k, scalars, lse_name="return_attn_probs")._replace(
+    options = shared_options(q, k, scalars, lse_name="return_attn_probs")._replace(
         max_seqlen_q=bound("max_seqlen_q", scalars.max_seqlen_q),
         deterministic=flag("deterministic", scalars.deterministic),
     )
-    return options, NAMES
+    return options, VARLEN_NAMES
 
 
 def parse_cached(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:
     check_tensors(q, k, v, extras, tokens_first=True, names=CACHE_NAMES)
     scalars = CachedScalars(*fields)
-    options = _shared_options(q, k, scalars, lse_name="return_softmax_lse")._replace(
+    options = shared_options(q, k, scalars, lse_name="return_softmax_lse")._replace(
         num_splits=count("num_splits", scalars.num_splits, 0),
         rotary_interleaved=flag("rotary_interleaved", scalars.rotary_interleaved),
     )
     return options, CACHE_NAMES
 
 
-def _shared_options(q: Tensor, k: Tensor, scalars: TrainableScalars | CachedScalars, lse_name: str) -> Options:
+def shared_options(q: Tensor, k: Tensor, scalars: Any, lse_name: str) -> Options:
+    """Check the fields that all records of FlashAttention's scalars have."""
     left = count("window_size", scalars.window_left, -1)
     right = count("window_size", scalars.window_right, -1)
     if flag("causal", scalars.causal):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._common.torch_state import refuse_tangents
 from .arguments import MAX_TOKENS, Extras
+from .overlap import overlaps
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ANY_FLOAT = (*FLOAT_DTYPES, torch.float64)
@@ -20,16 +21,21 @@ BLOCK_TABLE_DTYPES = (torch.int32, torch.int64, torch.int16)
 INDEX_DTYPES = (*BLOCK_TABLE_DTYPES, torch.int8, torch.uint8)
 FP8 = torch.float8_e4m3fn
 MAX_HEAD_DIM = 256
+HEAD_DIM_STEP = 8  # The kernels take multiples of this.
 
 # This maps q, k, v and the extras to what a public function calls them, where that is not their own name.
 Names = dict[str, str]
+_USUAL_NAMES = {"k_scales": "k_scale", "v_scales": "v_scale"}
+
+
+def name_of(field: str, names: Names) -> str:
+    return names.get(field, _USUAL_NAMES.get(field, field))
 
 
 def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names) -> list[tuple[str, Any]]:
     """Return q, k, v and the extras that are given, each with its name in an error message."""
     pairs = zip(("q", "k", "v", *Extras._fields), (q, k, v, *extras))
-    names = {"k_scales": "k_scale", "v_scales": "v_scale", **names}
-    return [(names.get(name, name), x) for name, x in pairs if x is not None or name in ("q", "k", "v")]
+    return [(name_of(field, names), x) for field, x in pairs if x is not None or field in ("q", "k", "v")]
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first: bool, names: Names) -> None:
@@ -55,19 +61,59 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first:
     if extras.sink_logits is not None:
         name = names.get("sink_logits", "sink_logits")
         check_shape(name, extras.sink_logits, ANY_FLOAT, (heads,), "one value per query head")
-    for name, tensor in (("k_scale", extras.k_scales), ("v_scale", extras.v_scales)):
+    for field, tensor in (("k_scales", extras.k_scales), ("v_scales", extras.v_scales)):
         if tensor is not None:
-            check_scaled(name, k)
-            _check_scale_shape(name, tensor, batch, kv_heads)
+            check_scaled(name_of(field, names), k)
+            check_scale(name_of(field, names), tensor, batch, kv_heads)
     if any(x is not None for x in (extras.new_k, extras.new_v, extras.rotary_cos, extras.rotary_sin)):
         _check_append(q, k, extras)
+    if extras.out is not None:
+        check_out(extras.out, q.dtype, q.shape, q.device, named_tensors(q, k, v, extras._replace(out=None), names))
 
-    serving = (extras.block_table, extras.cache_batch_idx, extras.cache_leftpad, extras.new_k)
-    forward_only = k.dtype == FP8 or any(x is not None for x in serving)
-    refuse_gradients(named, "an FP8, paged, indexed, padded or appended cache" if forward_only else "")
+    # FlashAttention's callers often serve without `torch.no_grad()`, so its functions raise only in the backward pass.
+    # That is too late for an append, since whatever reads the cache afterwards would lose its gradients in silence.
+    at_once = extras.new_k is not None or not tokens_first
+    refuse_gradients(named, lacks_backward(k, extras) if at_once else "")
 
 
-def _check_scale_shape(name: str, scale: Tensor, batch: int, kv_heads: int) -> None:
+def lacks_backward(k: Tensor, extras: Extras) -> str:
+    """Return what keeps a call from having a backward pass, or an empty string."""
+    if extras.new_k is not None:
+        return "appending to a cache"
+    if k.dtype == FP8:
+        return "an FP8 cache"
+    if extras.block_table is not None:
+        return "a paged cache"
+    if extras.cache_batch_idx is not None or extras.cache_leftpad is not None:
+        return "a call with cache_batch_idx or cache_leftpad"
+    if extras.cu_seqlens_q is not None and (extras.kv_lengths is not None or extras.cu_seqlens_k is None):
+        return "a packed q with seqused_k or with a cache"
+    return ""
+
+
+def check_out(
+    out: Tensor,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    device: torch.device,
+    inputs: Sequence[tuple[str, Tensor]],
+) -> None:
+    """Check as much of the caller's buffer as a tracer can see. `overlap` checks its memory."""
+    check_dense("out", out)
+    if out.dtype != dtype:
+        raise TypeError(f"out must have the output's dtype {dtype}, got {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"out must have the output's shape {list(shape)}, got {list(out.shape)}")
+    if out.device != device:
+        raise ValueError(f"out must be on the inputs' device {device}, got {out.device}")
+    for name, tensor in inputs:
+        if tensor is out:
+            raise overlaps(name)
+    if out.requires_grad and torch.is_grad_enabled() and (out if out._base is None else out._base).is_leaf:
+        raise ValueError("out must not be a leaf that requires grad, or a view of one, since it is written")
+
+
+def check_scale(name: str, scale: Tensor, batch: int, kv_heads: int) -> None:
     shape: tuple[int, ...]
     if scale.ndim > 1:
         shape = (batch, kv_heads)
@@ -89,13 +135,21 @@ def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names
     k_name = names.get("k", "k")
     block_table = extras.block_table
     cu_seqlens_q = extras.cu_seqlens_q
+    cu_seqlens_k = extras.cu_seqlens_k
     if cu_seqlens_q is not None:
         q_dims = ["tokens", "heads"]
     elif tokens_first:
         q_dims = ["batch", "tokens", "heads"]
     else:
         q_dims = ["batch", "heads", "tokens"]
-    k_dims = q_dims if block_table is None else ["pages", "page_size", "heads"]
+    if cu_seqlens_q is None and cu_seqlens_k is not None:
+        raise _not_dense("cu_seqlens_q", None)
+    if block_table is not None:
+        k_dims = ["pages", "page_size", "heads"]
+    elif cu_seqlens_q is not None and cu_seqlens_k is None:
+        k_dims = ["batch", "tokens", "heads"]
+    else:
+        k_dims = q_dims
     for name, tensor, dims in (("q", q, q_dims), (k_name, k, k_dims)):
         if tensor.ndim != len(dims) + 1:
             raise ValueError(f"{name} must have shape [{', '.join(dims)}, head_dim], got {list(tensor.shape)}")
@@ -103,20 +157,22 @@ def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names
     batch = q.shape[0]
     if cu_seqlens_q is not None:
         batch = max(cu_seqlens_q.numel() - 1, 0)
-        for name, given in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", extras.cu_seqlens_k)):
-            check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
+        for name, given in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+            if given is not None:
+                check_shape(name, given, INDEX_DTYPES, (batch + 1,), "one value more than there are sequences")
     if block_table is not None:
+        name = name_of("block_table", names)
         if block_table.ndim != 2:
-            raise ValueError(f"block_table must have shape [batch, pages], got {list(block_table.shape)}")
+            raise ValueError(f"{name} must have shape [batch, pages], got {list(block_table.shape)}")
         rows = batch if extras.cache_batch_idx is None else block_table.shape[0]
         pages = block_table.shape[1]
-        check_shape("block_table", block_table, BLOCK_TABLE_DTYPES, (rows, pages), "a row for each sequence")
+        check_shape(name, block_table, BLOCK_TABLE_DTYPES, (rows, pages), "a row for each sequence")
         page_size = k.shape[1]
-        if page_size < 1 or page_size & (page_size - 1):
-            raise ValueError(f"{k_name} must have a page size that is a power of two, got {page_size}")
+        if page_size < 1:
+            raise ValueError(f"{k_name} must have pages of at least one token, got shape {list(k.shape)}")
         if pages * page_size > MAX_TOKENS:
-            raise ValueError(f"block_table must have room for at most {MAX_TOKENS} tokens in a row")
-    elif cu_seqlens_q is None and extras.cache_batch_idx is None and k.shape[0] != batch:
+            raise ValueError(f"{name} must have room for at most {MAX_TOKENS} tokens in a row")
+    elif cu_seqlens_k is None and extras.cache_batch_idx is None and k.shape[0] != batch:
         raise ValueError(f"{k_name} must have q's batch {batch}, got shape {list(k.shape)}")
     return batch
 
@@ -134,8 +190,10 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names
     heads = q.shape[head_axis]
     kv_heads = k.shape[head_axis]
     head_dim = q.shape[-1]
-    if head_dim % 8 or not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q must have a head dim that is a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
+    if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions pad theirs.
+        raise ValueError(f"q must have a head dim that is a multiple of {HEAD_DIM_STEP}, got {head_dim}")
     if k.shape[-1] != head_dim:
         raise ValueError(f"{k_name} must have q's head dim {head_dim}, got shape {list(k.shape)}")
     if v.shape != k.shape:

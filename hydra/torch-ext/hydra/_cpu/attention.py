@@ -48,6 +48,8 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
         lse.masked_fill_(extras.lost[:, None], torch.nan)
     # This backend's backward pass computes each softmax again, so its stats are never read.
     stats = lse_result.new_zeros(*lse_result.shape, 2) if options.train else None
+    if extras.out is not None:  # It is written last, since a bad index may raise on the way.
+        out_result = extras.out.copy_(out_result)
     return out_result, lse_result if options.return_lse else None, stats
 
 

@@ -107,13 +107,16 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
         if cu_seqlens_q:
             q_row = 0
             queries = queries[max(cu_seqlens_q[row], 0) : max(cu_seqlens_q[row + 1], 0)]
+        if cu_seqlens_k:
             if extras.block_table is None:
                 cache_row = 0
                 first = _clamp(cu_seqlens_k[row], 0, keys)
                 end = _clamp(cu_seqlens_k[row + 1], first, keys)
             else:
                 end = min(max(cu_seqlens_k[row + 1], 0) - max(cu_seqlens_k[row], 0), keys)
-        if kv_lengths:
+        if kv_lengths and cu_seqlens_k and extras.block_table is None:
+            end = _clamp(first + kv_lengths[row], first, end)
+        elif kv_lengths:
             end = _clamp(kv_lengths[row], 0, keys) + appended
         if cache_leftpad:
             first = _clamp(cache_leftpad[row], 0, keys)

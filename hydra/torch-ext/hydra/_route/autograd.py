@@ -11,7 +11,7 @@ from .._call.arguments import Extras, Gradients, Options, Outcome
 from .._common.torch_state import has_memory, needs_operator, refuse_second_order, refuse_tangents
 from . import calls
 from .calls import Prepared
-from .gradients import differentiate, save
+from .gradients import differentiate, refuse_backward, save
 
 
 class Attend(torch.autograd.Function):
@@ -25,6 +25,8 @@ class Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.lacking:
+            refuse_backward(ctx.lacking)
         refuse_tangents((("the output's gradient", grad_out), ("the lse's gradient", grad_lse)))
         return None, *differentiate(ctx, grad_out, grad_lse, _backward)
 

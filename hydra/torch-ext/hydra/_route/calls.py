@@ -6,6 +6,7 @@ A signature leaves out the one dim of k and v that grows as a cache does. It mus
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from .. import _cpu
 from .._call.arguments import MAX_TOKENS, Extras, Gradients, Options, Outcome, Results, growing_dim
-from .._call.checks import Names, check_tensors, named_tensors
+from .._call.checks import Names, check_tensors, lacks_backward, named_tensors
+from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
 from .._common import prepared
 from .._common.torch_state import refuse_freed, tf32_allowed
 
@@ -59,15 +61,33 @@ def prepared_forward(
     if found and v.shape == shape and shape[dim] <= found.limit:
         return found
 
-    options, _ = parse(q, k, v, extras, *scalars)
-    if train:
+    options, names = parse(q, k, v, extras, *scalars)
+    if train and not lacks_backward(k, extras):
         options = options.for_training(extras)
     dim = prepared.remember(family, growing_dim(k, extras, options))
     limit = MAX_TOKENS
     if extras.rotary_cos is not None and extras.block_table is None:
         limit = min(len(extras.rotary_cos), limit)
-    found = Prepared(backend(q).prepare_forward(q, k, extras, options), options, dim, limit)
-    return prepared.remember((family, shape[:dim], shape[dim + 1 :]), found)
+    run = backend(q).prepare_forward(q, k, extras, options)
+    if extras.out is not None:
+        inputs = extras._replace(out=None)
+        run = _writing(run, extras.out, inputs, [name for name, _ in named_tensors(q, k, v, inputs, names)])
+    return prepared.remember((family, shape[:dim], shape[dim + 1 :]), Prepared(run, options, dim, limit))
+
+
+def _writing(run: Callable[..., Results], like: Tensor, inputs: Extras, names: list[str]) -> Callable[..., Results]:
+    """Wrap a run that writes the caller's buffer. Each call checks its addresses, and other calls pay nothing."""
+    refuse_self_overlap(like)
+    size = extent(like)
+    given = [x is not None for x in inputs]
+
+    def checked_run(q: Tensor, k: Tensor, v: Tensor, extras: Any, *rest: Any) -> Results:
+        refuse_overlap(extras.out, size, names, (q, k, v, *compress(extras, given)))
+        results = run(q, k, v, extras, *rest)
+        torch.autograd.graph.increment_version(extras.out)  # A backward pass that saved it must now raise.
+        return results
+
+    return checked_run
 
 
 def _family(

@@ -30,6 +30,7 @@ from .._common.torch_state import (
 from . import calls
 from .autograd import Attend
 from .calls import Parser, Prepared
+from .copies import attend_by_copies, has_odd_width
 
 MAX_GUARDS = 4  # For each request.
 
@@ -80,6 +81,9 @@ def _attend_in_general(
     if negated or in_forward_mode() or any(map(is_freed, tensors)):  # No signature tells these apart.
         _, names = parse(q, k, v, extras, *scalars)
         refuse_freed(named_tensors(q, k, v, extras, names))
+    train = needs_gradients(tensors)
+    if has_odd_width(q) or (extras.out is not None and (train or negated or calls.dense(extras) is not extras)):
+        return attend_by_copies(attend, q, k, v, extras, *parse(q, k, v, extras, *scalars)), None
     if negated:
         if extras.new_k is not None and (k.is_neg() or v.is_neg()):
             raise ValueError("k_cache and v_cache must not be negated views, since they are written")
@@ -87,7 +91,6 @@ def _attend_in_general(
         extras = Extras._make(x if x is None else x.resolve_neg() for x in extras)
 
     dense = extras if extras is NO_EXTRAS else calls.dense(extras)
-    train = needs_gradients(tensors)
     call = calls.prepared_forward(parse, q, k, v, dense, scalars, train)
     if train:
         out, lse = Attend.apply(call, q, k, v, *dense)
@@ -113,10 +116,21 @@ def _through_operator(
     extras: Extras,
     scalars: tuple[Any, ...],
 ) -> Results:
-    options, _ = parse(q, k, v, extras, *scalars)
+    options, names = parse(q, k, v, extras, *scalars)
+    if has_odd_width(q) or (extras.out is not None and not _operator_may_write(q, k, v, extras)):
+        return attend_by_copies(attend, q, k, v, extras, options, names)
     from . import operators  # This needs a build.
 
     return operators.attend(q, k, v, extras, options)
+
+
+def _operator_may_write(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> bool:
+    """Return whether `out` can go to an operator, which then has no gradients.
+
+    Only `torch.compile` traces again when an input comes to need them. Other graphs would lose them in silence.
+    """
+    compiled = is_compiling() and not torch.compiler.is_exporting()
+    return compiled and extras.new_k is None and not needs_gradients((q, k, v, *extras))
 
 
 def merge(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results
+from .._call.checks import lacks_backward
 from .._common.torch_state import is_zero_tensor
 
 Backward = Callable[[Tensor, Tensor, Tensor, Extras, Options, Outcome], Gradients]
@@ -16,8 +17,14 @@ Backward = Callable[[Tensor, Tensor, Tensor, Extras, Options, Outcome], Gradient
 
 def save(ctx: Any, q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, results: Results) -> None:
     ctx.options = options
-    ctx.save_for_backward(q, k, v, *extras, *results)
+    ctx.lacking = lacks_backward(k, extras)
+    if not ctx.lacking:
+        ctx.save_for_backward(q, k, v, *extras, *results)
     ctx.set_materialize_grads(False)
+
+
+def refuse_backward(lacking: str) -> NoReturn:
+    raise NotImplementedError(f"{lacking} has no backward pass in hydra: use torch.no_grad(), or detach the inputs")
 
 
 def differentiate(

@@ -1,7 +1,8 @@
 """Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode.
 
 An operator's arguments cannot nest, so they are q, k, v and the fields of the records, one by one. The schemas follow
-from the records. An lse or stats that the options do not ask for are empty tensors.
+from the records. An lse or stats that the options do not ask for are empty tensors, and so is an output
+that goes into the caller's buffer.
 """
 
 from __future__ import annotations
@@ -14,22 +15,28 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
+from .._call.checks import lacks_backward
 from .._common.torch_state import operator_trains, refuse_second_order
 from .._ops import add_op_namespace_prefix
 from . import calls
-from .gradients import differentiate, save
+from .gradients import differentiate, refuse_backward, save
 
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
 _EXTRAS = ", ".join(f"Tensor? {name}" for name in Extras._fields)
+_WRITTEN_EXTRAS = ", ".join(f"Tensor{'(a!)' * (name == 'out')}? {name}" for name in Extras._fields)
 _OPTIONS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Options).items())
-_OUTCOME = "Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse"
+_OUTCOME = "Tensor result, Tensor stats, Tensor grad_out, Tensor? grad_lse"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Results:
-    if operator_trains((q, k, v, extras.sink_logits)):
+    if operator_trains((q, k, v, extras.sink_logits)) and not lacks_backward(k, extras):
         options = options.for_training(extras)
-    operator = attention if extras.new_k is None else appending_attention
-    out, lse, stats = operator(q, k, v, *extras, *options)
+    if extras.out is None:
+        operator = attention if extras.new_k is None else appending_attention
+        out, lse, stats = operator(q, k, v, *extras, *options)
+    else:
+        out = extras.out
+        _, lse, stats = attention_into(q, k, v, *extras, *options)
     return out, lse if options.return_lse else None, stats if options.train else None
 
 
@@ -47,17 +54,20 @@ def _read_call(arguments: Iterator[Any]) -> tuple[Tensor, Tensor, Tensor, Extras
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, extras, options = _read_call(iter(arguments))
     with torch.no_grad():
-        out, *optional = calls.forward(*_read_call(iter(arguments)))
-    return out, *(out.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
+        out, *optional = calls.forward(q, k, v, extras, options)
+    if extras.out is not None:
+        out = q.new_empty(0)
+    return out, *(q.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
 
 
 def _attention_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    q, *_, options = _read_call(iter(arguments))
+    q, _, _, extras, options = _read_call(iter(arguments))
     rows = lse_shape(q, options)
     lse = q.new_empty(rows if options.return_lse else 0, dtype=torch.float32)
     stats = q.new_empty((*rows, 2) if options.train else 0, dtype=torch.float32)
-    return q.new_empty(q.shape), lse, stats
+    return q.new_empty(q.shape if extras.out is None else 0), lse, stats
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
@@ -66,13 +76,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
     with torch.enable_grad():
         calls.checked(q, k, v, extras, options)
     out, lse, stats = output
-    if not options.train:
+    if lacks_backward(k, extras):
+        ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+    elif not options.train:
         with torch.no_grad():
             _, lse, stats = attention(q, k, v, *extras, *options.for_training(extras))
     save(ctx, q, k, v, extras, options, (out, lse, stats))
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    if ctx.lacking:
+        grad = grad_lse if grad_out is None else grad_out
+        return tuple(None if x is None else missing_gradient(grad, *x, ctx.lacking) for x in ctx.layouts)
     grads = differentiate(ctx, grad_out, grad_lse if ctx.options.return_lse else None, backward)
     return *grads, *[None] * len(Options._fields)
 
@@ -93,6 +108,25 @@ appending_attention = torch.library.custom_op(
     schema=f"(Tensor q, Tensor(a!) k, Tensor(b!) v, {_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )
 appending_attention.register_fake(_attention_shapes)
+
+attention_into = torch.library.custom_op(
+    add_op_namespace_prefix("attention_into"),
+    _attention,
+    mutates_args=("out",),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_WRITTEN_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+attention_into.register_fake(_attention_shapes)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("missing_gradient"), mutates_args=())
+def missing_gradient(grad: Tensor, shape: list[int], dtype: torch.dtype, lacking: str) -> Tensor:
+    """Raise only when a backward pass runs. `torch.compile` traces one even for a caller who never runs it."""
+    refuse_backward(lacking)
+
+
+@missing_gradient.register_fake
+def _missing_shape(grad: Tensor, shape: list[int], dtype: torch.dtype, lacking: str) -> Tensor:
+    return grad.new_empty(shape, dtype=dtype)
 
 
 @torch.library.custom_op(

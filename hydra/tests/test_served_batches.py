@@ -1,0 +1,147 @@
+"""Packed queries on any cache: pages of any size, `seqused_k`, odd head dims, and garbage in the indices."""
+
+import pytest
+import torch
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from requests_in_flight import FP8, make_batch, spoiled
+from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, starts
+
+GARBAGE = st.one_of(st.integers(-3, 70), st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**29 + 1, 65536]))
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("page_size", [1, 16, 48, 1056])
+def test_pages_of_any_size(kernel, device, page_size):
+    batch = make_batch(device, [1, 20, 3], [1100 if page_size > 48 else 130, 49, 96], kv_heads=1, heads=2)
+    k, v, table = batch.paged(page_size)
+    options = {"block_table": table, "causal": True, "return_attn_probs": True}
+    for cu_k, lengths in ((batch.cu_k, None), (None, batch.lengths), (batch.cu_k * 0, batch.lengths)):
+        batch.judge(kernel.flash_attn_varlen_func(batch.q, k, v, batch.cu_q, cu_k, 20, 0, seqused_k=lengths, **options))
+
+
+@pytest.mark.parametrize(("page_size", "dim"), [(3, 16), (48, 16), (1056, 16), (0, 20), (48, 5)])
+def test_appending_across_a_page_boundary(kernel, device, page_size, dim):
+    edge = page_size or 7
+    q, k, v = map(flip, random_qkv(device, heads=2, kv_heads=1, queries=3, keys=2 * edge, dim=dim))
+    old = [x.index_fill(1, torch.arange(edge - 1, 2 * edge, device=device), torch.nan) for x in (k, v)]
+    caches, table = paginate(old, page_size) if page_size else (old, None)
+    new = [x[:, edge - 1 : edge + 2] for x in (k, v)]
+    result = kernel.flash_attn_with_kvcache(
+        q, *caches, *new, cache_seqlens=edge - 1, block_table=table, causal=True, return_softmax_lse=True
+    )
+    assert_right_flash(result, q, k[:, : edge + 2], v[:, : edge + 2])
+    for cache, whole in zip(caches, (k, v), strict=True):
+        stored = cache[table.long()].flatten(1, 2) if page_size else cache
+        assert_same_bits(stored[:, : edge + 2], whole[:, : edge + 2])
+        assert stored[:, edge + 2 :].isnan().all()
+
+
+@pytest.mark.kernels_ci
+def test_seqused_k_stays_within_its_span(kernel, device):
+    batch = make_batch(device, [2, 1, 9, 1], [5, 0, 12, 12])
+    k, v = (x.flatten(0, 1) for x in (batch.k, batch.v))
+    used = torch.tensor([5, -4, 2**31 - 1, 13], device=device)
+    cu_k = starts([12] * 4, device)
+    batch.judge(kernel.flash_attn_varlen_func(batch.q, k, v, batch.cu_q, cu_k, 9, 12, causal=True, seqused_k=used))
+
+
+@pytest.mark.parametrize("shard", range(3))
+def test_any_batch(kernel, device, shard):
+    @seed(shard)
+    @settings(max_examples=3 if device == "cuda" else 8)  # On the GPU, each one compiles.
+    @given(st.data())
+    def run(data):
+        def pick(*choices):
+            return data.draw(st.sampled_from(choices))
+
+        torch.manual_seed(data.draw(st.integers(0, 2**16)))
+        requests = st.tuples(st.sampled_from([1, 1, 0, 4, 37]), st.integers(0, 150))
+        queries, keys = zip(*data.draw(st.lists(requests, min_size=1, max_size=4)), strict=True)
+        dtype, kv_dtype = pick((torch.float16, None), (torch.bfloat16, FP8), (FP8, FP8), (torch.bfloat16, None))
+        shape = {"heads": pick(2, 6), "dim": pick(16, 64, 20), "padding": pick(0, 3)}
+        batch = make_batch(device, queries, keys, dtype=dtype, kv_dtype=kv_dtype, **shape)
+        q_scale, k_scale, v_scale = torch.rand(3, len(keys), 2, device=device) + 0.5
+        sinks = pick(None, torch.randn(shape["heads"], device=device))
+        causal, window, softcap = pick(True, False), pick((-1, -1), (30, 2)), pick(0.0, 5.0)
+        options = {"causal": causal, "window_size": window, "softcap": softcap, "sinks": sinks, "out": spoiled(batch.q)}
+        options |= {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale, "return_softmax_lse": True}
+        options |= {"cu_seqlens_q": batch.cu_q, "max_seqlen_q": pick(max(queries), None, 1)}
+        page_size = pick(1, 5, 16, 48, "rows", "packed")
+        if page_size == "packed":
+            result = kernel.flash3.flash_attn_varlen_func(batch.q, *batch.packed(), cu_seqlens_k=batch.cu_k, **options)
+        else:
+            k, v, table = (batch.k, batch.v, None) if page_size == "rows" else batch.paged(page_size)
+            cache = {"page_table": table, "cache_seqlens": batch.lengths, "num_splits": pick(0, 1, 32)}
+            result = kernel.flash3.flash_attn_with_kvcache(batch.q, k, v, **cache, **options)
+        scales = {"k_scale": k_scale * (q_scale if dtype == FP8 else 1), "v_scale": v_scale} if kv_dtype else {}
+        assert result[0] is options["out"]
+        batch.judge(result, is_causal=causal, window_size=window, softcap=softcap or None, sink_logits=sinks, **scales)
+
+    run()
+
+
+def test_packed_queries_on_indexed_and_padded_rows(kernel, device):
+    batch = make_batch(device, [3, 1, 10], [20, 7, 30])
+    rows, pads = torch.tensor([3, 0, 1], device=device), torch.tensor([2, 0, 5], device=device)
+    caches = batch.k.new_full((2, 4, 40, 2, 16), torch.nan)
+    for row, pad, k, v in zip(rows, pads, batch.k, batch.v, strict=True):
+        caches[:, row, pad : pad + 30] = torch.stack([k, v])
+    options = {"cu_seqlens_q": batch.cu_q, "causal": True, "cache_leftpad": pads, "cache_seqlens": batch.lengths + pads}
+    batch.judge(kernel.flash3.flash_attn_with_kvcache(batch.q, *caches, cache_batch_idx=rows, **options))
+    batch.judge(kernel.flash3.flash_attn_with_kvcache(batch.q, *caches[:, [3, 0, 1, 2]], **options))
+
+
+@pytest.mark.parametrize("page_size", [0, 1, 6, 16])
+def test_garbage_never_leads_outside_the_cache(kernel, device, page_size):
+    """The cache holds only ones, and NaN lies around it. So each output is 0 or 1, and what is around stays NaN."""
+
+    @seed(page_size)
+    @settings(max_examples=6)
+    @given(st.data())
+    def run(data):
+        def garbage(*shape):
+            size = torch.Size(shape).numel()
+            values = data.draw(st.lists(GARBAGE, min_size=size, max_size=size))
+            return torch.tensor(values, dtype=torch.int32, device=device).view(shape)
+
+        memory = torch.full((2, 200, page_size or 20, 1, 16), torch.nan, device=device, dtype=torch.bfloat16)
+        inside = slice(70, 120 if page_size else 73)
+        k, v = memory[:, inside].fill_(1)
+        before, q = memory.clone(), torch.randn(9, 2, 16, device=device, dtype=torch.bfloat16)
+        indices = {"cache_seqlens": garbage(3), "page_table": garbage(3, 4) if page_size else None, "causal": True}
+        if data.draw(st.booleans()):
+            indices |= {"cache_batch_idx": garbage(3), "cache_leftpad": garbage(3)}
+        around = spoiled(q.repeat(3, 1, 1))
+        cu_q = garbage(4).sort().values
+        out = kernel.flash3.flash_attn_with_kvcache(q, k, v, cu_seqlens_q=cu_q, out=around[9:18], **indices)
+        assert ((out == 0) | ((out - 1).abs() < 0.01)).all()
+        assert around[:9].isnan().all() and around[18:].isnan().all()
+        try:
+            kernel.flash3.flash_attn_with_kvcache(q.view(3, 3, 2, 16), k, v, *k.new_ones(2, 3, 3, 1, 16), **indices)
+        except ValueError as error:  # The CPU backend sees that a token has no room.
+            assert str(error).startswith(("cache_", "block_table"))
+        torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
+
+    run()
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["paged", "FP8", "seqused_k"])
+def test_a_call_without_a_backward_pass_raises_only_there(kernel, portable_device, kind, compiled):
+    torch._dynamo.reset()
+    batch = make_batch(portable_device, [2, 1], [9, 4], kv_dtype=FP8 if kind == "FP8" else None)
+    k, v, table = batch.paged(4) if kind == "paged" else (*batch.packed(), None)
+    arguments = k, v, batch.cu_q, batch.cu_k, 2, 9
+    options = {"block_table": table, "seqused_k": batch.lengths if kind == "seqused_k" else None, "causal": True}
+
+    def run(q, out):
+        return kernel.flash_attn_varlen_func(q, *arguments, **options, out=out)
+
+    function = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+    for out in (None, spoiled(batch.q)):
+        result = function(batch.q.clone().requires_grad_(), out)
+        batch.judge(result.detach())
+        with pytest.raises(NotImplementedError, match=f"{kind}.* has no backward pass"):
+            result.sum().backward()

@@ -1,0 +1,144 @@
+"""What the signatures of FlashAttention 3 and of vLLM share: descales, an FP8 q, and the meaning of `num_splits`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._call.arguments import Extras, Options
+from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors, name_of
+from .._call.scalars import bound, count, flag
+from .._route import dispatch
+from .._route.calls import Parser
+from .._route.copies import check_memory
+from .flash_arguments import Window, window_sides
+from .flash_options import shared_options
+
+DESCALE_NAMES = {"k_scales": "k_descale", "v_scales": "v_descale"}
+
+
+class Scalars(NamedTuple):
+    """The scalar arguments of an adapter, before their checks."""
+
+    softmax_scale: Any
+    causal: Any
+    window_left: Any
+    window_right: Any
+    softcap: Any
+    batch_invariant: Any
+    return_lse: Any
+    max_seqlen_q: Any
+    num_splits: Any
+    deterministic: Any
+    rotary_interleaved: Any
+    k_scale: None = None  # The adapters' scales are always tensors.
+    v_scale: None = None
+
+
+class Dialect(NamedTuple):
+    """What one function calls its tensors, and the parser that uses those names."""
+
+    names: Names
+    parse: Parser
+
+
+def dialect(names: Names, lse_name: str) -> Dialect:
+    names = DESCALE_NAMES | names
+
+    def parse(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:
+        check_tensors(q, k, v, extras, tokens_first=True, names=names)
+        scalars = Scalars(*fields)
+        options = shared_options(q, k, scalars, lse_name)._replace(
+            max_seqlen_q=bound("max_seqlen_q", scalars.max_seqlen_q),
+            deterministic=flag("deterministic", scalars.deterministic),
+            rotary_interleaved=flag("rotary_interleaved", scalars.rotary_interleaved),
+        )
+        # Servers pass 1 to get the same bits in any batch. Other numbers bound memory that hydra does not need.
+        if count("num_splits", scalars.num_splits, 0) == 1:
+            options = options._replace(batch_invariant=True, num_splits=1)
+        return options, names
+
+    return Dialect(names, parse)
+
+
+def attend(
+    spoken: Dialect,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    *,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Window,
+    softcap: float,
+    return_lse: bool,
+    max_seqlen_q: int | Tensor | None = None,
+    num_splits: int = 0,
+    deterministic: bool = False,
+    rotary_interleaved: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Return the output, or the output and the lse. A descale counts only if its tensor is in FP8."""
+    if getattr(k, "dtype", None) == FP8:
+        q_descale, k_descale, v_descale = descales
+        extras = extras._replace(k_scales=k_descale, v_scales=v_descale)
+        if getattr(q, "dtype", None) == FP8:
+            q, extras = _widen(q, k, v, extras, q_descale, spoken.names)
+    elif getattr(q, "dtype", None) == FP8:
+        raise TypeError(f"q may be {FP8} only if {name_of('k', spoken.names)} is")
+    if max_seqlen_q is None or isinstance(max_seqlen_q, Tensor):
+        max_seqlen_q = 0
+    # These are the fields of `Scalars`, which a plain tuple holds at less cost.
+    scalars = (
+        softmax_scale,
+        causal,
+        *window_sides(window_size),
+        softcap,
+        batch_invariant,
+        return_lse,
+        max_seqlen_q,
+        num_splits,
+        deterministic,
+        rotary_interleaved,
+    )
+    out, lse, _ = dispatch.attend(spoken.parse, q, k, v, extras, scalars)
+    return (out, lse) if return_lse else out
+
+
+def _widen(q: Tensor, k: Tensor, v: Tensor, extras: Extras, q_descale: Any, names: Names) -> tuple[Tensor, Extras]:
+    """Return an FP8 q as bf16, which is exact, and the extras with its scale folded into that of the keys."""
+    if extras.new_k is not None:  # New keys would be divided by the folded scale.
+        raise NotImplementedError(f"q must not be {FP8} in a call that appends k and v")
+    if isinstance(extras.out, Tensor):
+        check_memory(extras.out, [("q", q), ("q_descale", q_descale), ("k_descale", extras.k_scales)])
+    wide = q.to(torch.bfloat16)
+    if q_descale is None:
+        return wide, extras
+    try:
+        batch = q.shape[0] if extras.cu_seqlens_q is None else extras.cu_seqlens_q.numel() - 1
+        for name, scale in (("q_descale", q_descale), ("k_descale", extras.k_scales)):
+            if scale is not None:
+                _check_descale(name, scale, q, batch, k.shape[-2])
+    except (AttributeError, IndexError, ValueError):
+        check_tensors(wide, k, v, extras, tokens_first=True, names=names)  # Another argument may be to blame.
+        raise
+    folded = q_descale if extras.k_scales is None else q_descale.float() * extras.k_scales
+    return wide, extras._replace(k_scales=folded)
+
+
+def _check_descale(name: str, scale: Tensor, q: Tensor, batch: int, kv_heads: int) -> None:
+    check_dense(name, scale)
+    if scale.device != q.device:
+        raise ValueError(f"{name} must be on q's device {q.device}, got {scale.device}")
+    check_scale(name, scale, batch, kv_heads)
+
+
+def refuse(**lacking: Any) -> None:
+    """Raise for the first of these arguments that is not None."""
+    for name, value in lacking.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} must be left at its default: hydra does not have that option")

@@ -1,0 +1,68 @@
+"""The calls that need copies around them, which are made with torch's own operators, so that autograd follows them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._call.arguments import Extras, Options, Results
+from .._call.checks import HEAD_DIM_STEP, Names, named_tensors
+from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
+from .._common.torch_state import has_memory, refuse_freed
+from .calls import checked
+
+
+def has_odd_width(q: Any) -> bool:
+    """Return whether the kernels need the head dim padded. `q` may not have been checked yet."""
+    return isinstance(q, Tensor) and q.ndim > 0 and q.shape[-1] % HEAD_DIM_STEP != 0
+
+
+def attend_by_copies(
+    attend: Callable[..., Results],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    options: Options,
+    names: Names,
+) -> Results:
+    """Run a checked call with a head dim that the kernels take and without `out`, and then copy the result there."""
+    out = extras.out
+    extras = extras._replace(out=None)
+    if out is not None:
+        check_memory(out, named_tensors(q, k, v, extras, names))
+    if has_odd_width(q):
+        result, lse, stats = _padded(attend, q, k, v, extras, options)
+    else:
+        result, lse, stats = attend(checked, q, k, v, extras, (options,))
+    return result if out is None else out.copy_(result), lse, stats
+
+
+def check_memory(out: Tensor, inputs: list[tuple[str, Any]]) -> None:
+    """Check the memory of `out` against inputs that the kernels will see only as copies, as far as there is any."""
+    if torch.compiler.is_compiling() or not has_memory(out):
+        return
+    real = {name: x for name, x in inputs if has_memory(x)}
+    refuse_freed([("out", out), *real.items()])
+    refuse_self_overlap(out)
+    refuse_overlap(out, extent(out), real.keys(), real.values())
+
+
+def _padded(
+    attend: Callable[..., Results], q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
+) -> Results:
+    width = q.shape[-1]
+    padding = 0, -width % HEAD_DIM_STEP
+    wide_k = pad(k, padding)
+    wide_v = pad(v, padding)
+    if extras.new_k is not None and extras.new_v is not None:
+        extras = extras._replace(new_k=pad(extras.new_k, padding), new_v=pad(extras.new_v, padding))
+    result, lse, stats = attend(checked, pad(q, padding), wide_k, wide_v, extras, (options,))
+    if extras.new_k is not None:
+        k.copy_(wide_k[..., :width])
+        v.copy_(wide_v[..., :width])
+    return result[..., :width].contiguous(), lse, stats
