@@ -35,6 +35,7 @@ SLOW_TOOL_TESTS = {
     REPOSITORY + "a_fresh_checkout_benchmarks_and_runs_its_examples": ("{kernels}", *PAGES),
     REPOSITORY + "hydras_bench_script_prints_its_line": ("hydra/*",),
     REPOSITORY + "hydras_shape_sweep_checks_and_times_its_cases": ("hydra/*",),
+    REPOSITORY + "hydras_mixes_are_judged_and_timed_beside_their_parts": ("hydra/*",),
     REPOSITORY + "nattens_bench_script_prints_its_table": ("natten/*",),
     REPOSITORY + "the_fp8_bench_script_prints_its_csv": ("blockwise-fp8-producers/*",),
     REPOSITORY + "the_fp8_option_sweep_judges_every_case_with_its_options": ("blockwise-fp8-producers/*",),

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK, PAGED_BLOCK = 512, 2048  # words. Larger blocks make up for the wait for a table's entry.
+MAX_GRID_ROWS = 65535
 
 
 @triton.jit
@@ -40,4 +41,5 @@ def read_pages(k: Tensor, v: Tensor, table: Tensor) -> None:
     """In the table's order."""
     k, v = (x.view(torch.int32).flatten(1) for x in (k, v))
     words = k.shape[1]
-    _read[triton.cdiv(words, PAGED_BLOCK), table.numel()](k, v, table, k.new_empty(1), words, words, PAGED_BLOCK)
+    for pages in table.flatten().split(MAX_GRID_ROWS):
+        _read[triton.cdiv(words, PAGED_BLOCK), len(pages)](k, v, pages, k.new_empty(1), words, words, PAGED_BLOCK)

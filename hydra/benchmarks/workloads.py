@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import serving
 import torch
 from judges import gradient_judge, output_judge, reference
 from peers import decode_peers, draft_peers, last_keys, prefill_peers
@@ -95,6 +96,8 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
         import caches  # needs Triton
 
         yield from caches.workloads(kernel, suite)
+    if serves and suite == "full":
+        yield from serving.workloads(kernel, device)
     if on_gpu and hasattr(kernel, "ResidentCache"):
         import resident
 

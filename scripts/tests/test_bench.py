@@ -10,7 +10,7 @@ import torch
 
 from hub_kernels.bench import Workload, WrongResult, clocks
 from hub_kernels.bench.measure import Meter
-from hub_kernels.bench.results import read_results
+from hub_kernels.bench.results import Row, read_results
 
 INIT = "torch-ext/toy_op/__init__.py"
 
@@ -92,6 +92,22 @@ def test_on_a_gpu_each_contender_is_timed_in_its_own_heat(monkeypatch):
     monkeypatch.setattr(clocks.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(clocks.time, "perf_counter", lambda: len(runs) / 10)
     assert clocks.medians({"a": contender("a"), "b": contender("b")}, 2) == {"a": 1.0, "b": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("floor", "floor_flops", "floor_us"),
+    [(None, 0, None), (torch.neg, 0, 5), (None, 3 * 2 * 4**3, 21), (torch.neg, 3 * 2 * 4**3, 26)],
+)
+def test_a_floor_is_its_reading_plus_its_arithmetic_at_a_matmuls_rate(monkeypatch, floor, floor_flops, floor_us):
+    monkeypatch.setattr(clocks, "HEAT_SECONDS", 0.0)
+    monkeypatch.setattr(clocks, "MATMUL_SIZE", 4)
+    monkeypatch.setattr(clocks, "device_sampler", lambda *_: (lambda: 5.0, None))
+    monkeypatch.setattr(clocks, "call_sampler", lambda *_: lambda: 7.0)
+    workload = Workload("w", "", list, torch.abs, float, bytes=1, floor=floor, floor_flops=floor_flops)
+    row = Row("k", "w", "", "device", bytes=1, flops=None)
+    row = Meter("k", torch.device("cpu"))._time(row, workload, [()], lambda output: 0.0)
+    assert (row.us, row.floor_us, row.peers_us) == (5, floor_us, {})
+    assert clocks.matmul_tflops(torch.device("cpu")) == pytest.approx(2 * 4**3 / 7 / 1e6)
 
 
 @pytest.mark.gpu

@@ -105,6 +105,27 @@ print(*(case.batch * case.kv_heads * case.keys * 512 / 1e6 for row in decoding f
     assert {round(float(size)) for size in megabytes} <= {199, 200} and megabytes
 
 
+def test_hydras_mixes_are_judged_and_timed_beside_their_parts(checkout):
+    flags = "--queries", "1", "300", "--seeds", "0", "1"
+    lines = run(sys.executable, "benchmarks/bench_mixes.py", *flags, cwd=checkout / "hydra").splitlines()
+    rows = [re.fullmatch(r"\| (\w+).* \+ [\d,.]+ \| (\d+\.\d\d) \| \S+ \|", line) for line in lines]
+    assert [row[1] for row in rows if row] == ["1", "300", "1", "300", "Seed", "Seed"]
+    assert lines[-1] == f"The worst ratio is {max(float(row[2]) for row in rows if row):.2f}."
+    code = """
+import _tool, pytest, serving, torch
+from hub_kernels.bench import WrongResult
+
+for work in serving.workloads(_tool.load(_tool.KERNEL), torch.device("cpu")):
+    ((q, k, v, *rest),) = work.inputs(1)
+    judge = work.judge(q, k, v, *rest)
+    judge(work.run(q, k, v, *rest))
+    with pytest.raises(WrongResult):
+        judge(work.run(q, v, k, *rest))
+    assert work.floor_flops == 4 * 8 * 64 * sum(range(161, 201))
+"""
+    run(sys.executable, "-c", code, cwd=checkout / "hydra/benchmarks")
+
+
 def test_the_fp8_option_sweep_judges_every_case_with_its_options(checkout):
     code = """
 import pytest

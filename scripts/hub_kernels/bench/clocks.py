@@ -23,6 +23,7 @@ DEVICE_SAMPLE_US, CALL_SAMPLE_US = 4_000, 20_000
 SLOW_CALL_US = 200_000  # A call this long is a sample by itself.
 MIN_CALLS_PER_GRAPH = 8
 L2_MULTIPLE = 4
+MATMUL_SIZE = 8192
 
 Sampler = Callable[[], float]
 """Takes one sample, in microseconds per call."""
@@ -90,7 +91,12 @@ def medians(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def matmul_tflops(device: torch.device, size: int = 8192) -> float:
-    """The practical ceiling for compute-bound work: a large bf16 matrix product."""
-    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
-    return 2 * size**3 / medians({"": call_sampler(torch.matmul, (a, b), device)}, CALL_ROUNDS)[""] / 1e6
+def arithmetic_sampler(flops: float, device: torch.device) -> Sampler:
+    """The time of `flops` at the practical ceiling for compute-bound work, which is a large bf16 matrix product."""
+    a, b = torch.randn(2, MATMUL_SIZE, MATMUL_SIZE, device=device, dtype=torch.bfloat16)
+    matmul = call_sampler(torch.matmul, (a, b), device)
+    return lambda: matmul() * flops / (2 * MATMUL_SIZE**3)
+
+
+def matmul_tflops(device: torch.device) -> float:
+    return 1e6 / medians({"": arithmetic_sampler(1e12, device)}, CALL_ROUNDS)[""]

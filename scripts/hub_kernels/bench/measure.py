@@ -14,6 +14,7 @@ from .workload import Clock, Inputs, Workload, WrongResult
 
 # Keys among the peers' names.
 OURS, FLOOR = "\0ours", "\0floor"
+ARITHMETIC = "\0arithmetic"
 
 
 class Meter:
@@ -62,6 +63,8 @@ class Meter:
         samplers, skipped = {OURS: sampler(workload.run, judge)}, {}
         if workload.floor is not None and row.clock == "device":
             samplers[FLOOR] = sampler(workload.floor, lambda output: None)
+        if workload.floor_flops and row.clock == "device":
+            samplers[ARITHMETIC] = clocks.arithmetic_sampler(workload.floor_flops, self.device)
         peer_judge = workload.peer_judge(*sets[0]) if workload.peer_judge else judge
         for name, peer in workload.peers.items():
             try:
@@ -70,7 +73,8 @@ class Meter:
             except Exception as error:  # A peer that cannot run here, or is wrong, is no fault of the kernel's.
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         times = clocks.medians(samplers, clocks.DEVICE_ROUNDS if row.clock == "device" else clocks.CALL_ROUNDS)
-        return replace(row, us=times.pop(OURS), floor_us=times.pop(FLOOR, None), peers_us=times, skipped_peers=skipped)
+        floor_us = times.pop(FLOOR, 0.0) + times.pop(ARITHMETIC, 0.0)
+        return replace(row, us=times.pop(OURS), floor_us=floor_us or None, peers_us=times, skipped_peers=skipped)
 
 
 def _storages(tree: Any) -> dict[int, int]:

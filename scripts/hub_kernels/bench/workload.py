@@ -44,6 +44,8 @@ class Workload:
     """Names of peers that solve another problem, which users would fall back on."""
     peer_judge: Callable[..., Callable[[Any], float]] | None = None
     """In place of `judge`, where the kernel promises more than its peers do."""
+    floor_flops: int = 0
+    """Operations whose time at the rate of a large matmul is added to the time of `floor`, if there is one."""
 
 
 def deterministically(function: Callable[..., Any]) -> Callable[..., Any]:
