@@ -1,8 +1,20 @@
-"""hydra in transformers. Only the modules inside import it, when it loads the kernel or when a cache is made."""
+"""hydra in transformers. Only the modules inside import it, when it loads the kernel or one of these is called."""
 
 from __future__ import annotations
 
 from typing import Any
+
+
+def use_in_transformers(model: Any) -> Any:
+    """Switch the attention of a loaded transformers model to hydra, and return the model.
+
+    The model then behaves as one that was loaded with hydra as its `attn_implementation`, in `generate_batch` too.
+    `model.set_attn_implementation` switches it back.
+    """
+    from .switching import switch  # This imports transformers.
+
+    switch(model)
+    return model
 
 
 def transformers_cache(
