@@ -9,7 +9,7 @@ from ._api.attention import hydra, merge_states
 from ._api.flash import flash_attn_func, flash_attn_with_kvcache
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
-from ._transformers import transformers_cache
+from ._transformers import transformers_cache, use_in_transformers
 
 if TYPE_CHECKING:
     from ._api.flash import flash_attn_varlen_func
@@ -24,6 +24,7 @@ __all__ = [
     "merge_states",
     "sharded_decode",
     "transformers_cache",
+    "use_in_transformers",
 ]
 
 
