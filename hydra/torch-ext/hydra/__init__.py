@@ -16,7 +16,7 @@ from ._api.flash_packed import (
 )
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
-from ._transformers import transformers_cache
+from ._transformers import transformers_cache, use_in_transformers
 
 if TYPE_CHECKING:
     from ._api.flash import flash_attn_varlen_func
@@ -37,6 +37,7 @@ __all__ = [
     "sharded_decode",
     "transformers_cache",
     "vllm",
+    "use_in_transformers",
 ]
 
 
