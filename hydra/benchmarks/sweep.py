@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ from hub_kernels.bench.sweeps import Sweep, describe_family, internal, main, the
 
 PORTABLE = "_gpu.portable.plan"
 HOPPER = "_gpu.hopper.plan"
-ONLY_PORTABLE = {f"{HOPPER}.forward_pays": False, f"{HOPPER}.backward_pays": False}
+ONLY_PORTABLE = {f"{HOPPER}.forward_pays": False, f"{HOPPER}.listed_pays": False, f"{HOPPER}.backward_pays": False}
 
 BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4)
 # Each entry of these two has the rows, keys, warps and stages of a tile.
@@ -61,6 +61,7 @@ class Case:
     page_size: int = 0
     ragged: bool = False  # The rows' lengths are on the device, and rise evenly to `keys`.
     train: bool = False
+    decoding: int = 0  # This many more rows have one query. The batch is then packed.
 
     @property
     def description(self) -> str:
@@ -70,13 +71,15 @@ class Case:
             f"window={self.window}" if self.window else "",
             f"page={self.page_size}" if self.page_size else "",
             "ragged" if self.ragged else "",
+            f"and {self.decoding} decoding" if self.decoding else "",
         ]
         return " ".join(filter(None, words))
 
     def inputs(self, device: torch.device) -> Inputs:
         random = partial(torch.randn, device=device, dtype=self.dtype)
         q = random(self.batch, self.queries, self.heads, self.head_dim)
-        k, v = (random(self.batch, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
+        rows = self.batch + self.decoding
+        k, v = (random(rows, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
         if self.train:
             return q, k, v, random(q.shape)
         lengths = table = None
@@ -84,16 +87,29 @@ class Case:
             k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
         if self.page_size:
             k, v = (x.view(-1, self.page_size, self.kv_heads, self.head_dim) for x in (k, v))
-            table = torch.randperm(len(k), device=device, dtype=torch.int32).view(self.batch, -1)
+            table = torch.randperm(len(k), device=device, dtype=torch.int32).view(rows, -1)
         if self.ragged:
             lengths = torch.arange(1, self.batch + 1, device=device, dtype=torch.int32) * self.keys // self.batch
+        if self.decoding:
+            q = random(self.batch * self.queries + self.decoding, self.heads, self.head_dim)
+            lengths = torch.full((rows,), self.keys, device=device, dtype=torch.int32)
+            starts = torch.tensor([0, *accumulate([self.queries] * self.batch + [1] * self.decoding)], device=device)
+            return q, k, v, lengths, table, starts.int()
         return q, k, v, lengths, table
 
     def run(self, kernel: ModuleType, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
         mask = {"causal": True, "window_size": (self.window - 1, -1)}
         if self.train:
             return with_gradients(partial(kernel.flash_attn_func, **mask), *inputs)
-        q, k, v, lengths, table = inputs
+        q, k, v, lengths, table, *starts = inputs
+        if self.decoding:
+            paged = {
+                "seqused_k": lengths,
+                "block_table": table,
+                "max_seqlen_q": self.queries,
+                "max_seqlen_k": self.keys,
+            }
+            return kernel.flash_attn_varlen_func(q, k, v, *starts, cu_seqlens_k=None, **paged, **mask)
         return kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table, **mask)
 
 
@@ -145,6 +161,21 @@ FORWARD_FAMILY_CASES = [
     *(prefill(1, 2048, head_dim=dim) for dim in (64, 256)),
     *CHUNK_CASES,
 ]
+MIXED_CASES = [
+    Case(1, keys, queries=queries, page_size=16, decoding=decoding, fp8=fp8)
+    for (keys, queries, decoding), fp8 in product(((8192, 2048, 60), (8192, 256, 60), (32768, 64, 3)), (False, True))
+]
+LISTED_FAMILY_CASES = [
+    *(Case(batch, 8192, queries=queries, page_size=16, ragged=True) for batch, queries in product((1, 16), (1, 8, 20))),
+    *(Case(1, keys, queries=200, fp8=True) for keys in (256, 8192)),
+    *MIXED_CASES,
+]
+
+
+def planner_rules(kernel: ModuleType, choice: Any, *others: Any) -> Iterator[Any]:
+    yield from (choice._replace(waves=waves) for waves in range(1, choice.waves))
+    yield from (choice._replace(thin_cost=cost) for cost in (0.3, 0.45, 0.8, 1.0))
+    yield from (choice._replace(item_keys=keys) for keys in (128, 768))
 
 
 def decode_tiles(kernel: ModuleType, problem: Any, gpu: Any) -> list[Any]:
@@ -277,6 +308,22 @@ SWEEPS = [
         cases=FORWARD_FAMILY_CASES,
         candidates=the_opposite,
         describe=describe_family,
+    ),
+    Sweep(
+        name="listed-family",
+        summary="portable or Hopper kernels for pages, FP8 and mixed batches",
+        rule=f"{HOPPER}.listed_pays",
+        cases=LISTED_FAMILY_CASES,
+        candidates=the_opposite,
+        describe=describe_family,
+    ),
+    Sweep(
+        name="work-list",
+        summary="the planner's waves of splits, and its estimates of time",
+        rule="_gpu.work_list.rules_of",
+        cases=MIXED_CASES,
+        candidates=planner_rules,
+        describe=lambda rules: f"{rules.waves} waves, thin {rules.thin_cost}, start {rules.item_keys}",
     ),
     Sweep(
         name="backward-family",

@@ -1,13 +1,14 @@
 """What `test_offline.py` compiles and launches with no GPU. `common/offline.py` says how."""
 
 import json
+import random
 import sys
 from functools import partial
 
 import torch
 from common.loading import internal
 from common.offline import both_routes, start
-from support import flip, force_path, pretend_gpu, random_qkv
+from support import flip, force_path, pretend_gpu, random_qkv, starts
 
 # These targets compile every case: the one with the least shared memory, and the tuned one.
 FULL_TARGETS = (86, 90)
@@ -19,10 +20,22 @@ LARGEST_CASES = (
     "wide training",
     "packed training",
     "paged fp8 step",
+    "mixed",
+    "wide mixed",
     "merge_states",
     "resident",
     "wide resident",
 )
+
+
+def serve(kernel, requests, dim=128, page_size=16, fp8=False, dtype=torch.bfloat16, **options):
+    """Make a server's call for requests of (queries, keys). Nothing runs, so one page will do."""
+    queries, keys = zip(*requests, strict=True)
+    q = torch.empty(sum(queries), 32, dim, dtype=dtype)
+    cache = torch.empty(1, page_size, 8, dim, dtype=torch.float8_e4m3fn if fp8 else dtype)
+    table = torch.zeros(len(keys), -(-max(keys) // page_size), dtype=torch.int32)
+    lengths = starts(queries, "cpu"), starts(keys, "cpu"), max(queries), max(keys)
+    kernel.flash_attn_varlen_func(q, cache, cache, *lengths, causal=True, block_table=table, **options)
 
 
 def compile_all(kernel, driver):
@@ -81,6 +94,8 @@ def compile_all(kernel, driver):
     record("paged decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, **paged))
     record("paged fp8 step", lambda: kernel.flash_attn_with_kvcache(q[:, :1], *fp8, *step, **paged))
     record("paged fp8 prefill", lambda: kernel.flash_attn_with_kvcache(q, *fp8, **paged))
+    record("mixed", lambda: serve(kernel, [(1, 40), (30, 30)]))
+    record("wide mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=48, fp8=True))
     record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))
 
@@ -114,6 +129,9 @@ def compile_hopper(kernel, driver):
     )
     kernel.flash_attn_varlen_func(*packed, cu, cu, 64, 64, softcap=5.0)
     kernel.flash_attn_varlen_func(*(x.requires_grad_() for x in packed), cu, cu, 64, 64).sum().backward()
+    every_option = {"softcap": 5.0, "s_aux": torch.zeros(32), "return_attn_probs": True}
+    serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=1, dtype=torch.float16)
+    serve(kernel, [(1, 40), (30, 30)], dim=64, page_size=48, fp8=True, **every_option)
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
@@ -141,10 +159,39 @@ def grow(kernel, driver):
     return counts
 
 
+def serve_a_model(kernel, driver):
+    """Return the kernels that a stream of batches loads, those that prompts do, and those of both after `warm_up`."""
+    generator = random.Random(0)
+
+    def batches(**options):
+        for _ in range(150):
+            decoding = [(1, generator.randint(1, 9000)) for _ in range(int(2 ** generator.uniform(0, 9)))]
+            chunks = [(int(2 ** generator.uniform(0, 11)), 4096) for _ in range(generator.choice([0, 0, 1, 3]))]
+            serve(kernel, decoding + chunks, **options)
+
+    def prompts(**options):
+        for tokens in (*range(2, 70), 100, 128, 200, 300, 1000, 9000):
+            for batch in (1, 3, 40)[: 1 if tokens > 300 else 3]:
+                qkv = (torch.empty(batch, heads, tokens, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
+                kernel.hydra(*qkv, **options)
+
+    def loads(*steps):
+        driver.loaded.clear()
+        for step in steps:
+            step()
+        return sorted(entry["name"] for entry in driver.loaded)
+
+    cold = [loads(batches), loads(prompts)]
+    kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, return_lse=True, device="cpu")
+    windowed = {"window_size": (500, 0), "return_attn_probs": True}
+    return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True))
+
+
 def main(package, capability, shared_memory, *jobs):
     kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
-    force_path(kernel, setattr, hopper=False)
+    if "serve_a_model" not in jobs:
+        force_path(kernel, setattr, hopper=False)
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 
 

@@ -14,7 +14,7 @@ from common.offline import SHARED_MEMORY, offline
 def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
-    names = "attention", "merge_splits", "append", "query_gradients", "key_gradients"
+    names = "attention", "plan", "merge_listed", "merge_splits", "append", "query_gradients", "key_gradients"
     names += tuple(f"resident_{name}" for name in ("store", "score", "rank", "list", "place", "fetch"))
     assert {entry["name"] for entry in kernels} == {
         "merge_states",
@@ -54,6 +54,9 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128
     assert not any(forward) or not version("triton").startswith("3.6.")
+    listed = [x["spilled"] for x in gluon if x["name"].endswith("listed")]
+    assert len(listed) == 4
+    assert max(listed) < 128
 
 
 @pytest.mark.parametrize(
@@ -70,7 +73,6 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
         (1, 8192, 8192, {"head_dim": 256}, True, None),
         (1, 8192, 8192, {"element_size": 4}, False, None),
         (1, 8192, 8192, {"page_size": 16}, False, None),
-        (21, 2048, 600_000, {"packed": 2068}, False, None),
     ],
 )
 def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, changes, forward, members):
@@ -96,11 +98,33 @@ def test_a_long_decode_has_blocks_for_half_the_gpu_at_any_batch(kernel, multipro
         assert 2 * planned.items * planned.splits(2**17) >= multiprocessors, batch
 
 
+@pytest.mark.parametrize(("packed", "mapped"), [(8192, True), (6500, True), (6145, False), (2051, False)])
+def test_chunks_on_long_keys_take_tensor_maps_only_if_none_can_be_decoding(kernel, packed, mapped):
+    problem = make_problem(kernel, batch=4, queries=2048, packed=packed)
+    reason = internal(kernel, "_gpu.hopper.plan").why_not_forward(
+        problem, make_gpu(kernel, (9, 0), 132), 2**17, splits=2
+    )
+    assert (reason is None) == mapped
+
+
 def test_the_direct_route_passes_what_triton_would(kernel):
     (pairs,) = offline(kernel, 90, "launch_routes")
     assert [len(ordinary) for ordinary, _ in pairs] == [1, 2, 1, 1]
     for ordinary, direct in pairs:
         assert direct == ordinary
+
+
+def test_a_model_needs_few_kernels_and_none_after_warming_up(kernel):
+    ((batches, prompts, warmed_up),) = offline(kernel, 90, "serve_a_model")
+    assert batches == [
+        "begin_packed_batch",
+        "hydra_attention",
+        "hydra_hopper_listed",
+        "hydra_merge_listed",
+        "hydra_plan",
+    ]
+    assert prompts == ["hydra_attention", "hydra_hopper_forward"]
+    assert warmed_up == []
 
 
 def test_a_growing_cache_compiles_nothing(kernel):

@@ -23,7 +23,8 @@ from hub_kernels.bench import clocks, sweeps  # noqa: E402
 def hydra_case(sweep):
     case = sweep.cases[0]
     queries = 1 if case.queries == 1 else 33
-    keys = 33 if case.train else 130
+    keys = 33 if case.train else 144
+    case = replace(case, decoding=min(case.decoding, 1))
     return replace(case, batch=2 if case.ragged else 1, heads=2, kv_heads=1, head_dim=16, queries=queries, keys=keys)
 
 
@@ -54,11 +55,11 @@ def run_sweep(sweep, case, kernel, loading):
     launches = []
     seen = set()
     launcher = sweeps.internal(kernel, "_common.launcher").Launcher
-    choose = sweeps.internal(kernel, "_gpu.choose")
+    trust = sweeps.internal(kernel, "_common.trust")
     launch = launcher._run_through_triton
 
     def recorded_launch(self, blocks, stream, **values):
-        launches.append((self.config, blocks))
+        launches.append((self.config, blocks, self._arguments))
         if not hopper:
             launch(self, blocks, stream, **values)
 
@@ -75,7 +76,7 @@ def run_sweep(sweep, case, kernel, loading):
         return islice(others, 1)
 
     launcher._run_through_triton = recorded_launch
-    choose.report = lambda operation, chosen, *declined: launches.append((chosen.family, chosen.configs))
+    trust.report = lambda operation, chosen, *declined: launches.append((chosen.family, chosen.configs))
     clocks.device_sampler = sampler
     result = sweeps.measure(replace(sweep, candidates=one_other), case, kernel, torch.device("cpu"))
     launcher._run_through_triton = launch

@@ -17,6 +17,7 @@ from ._api.flash_packed import (
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
 from ._transformers import transformers_cache, use_in_transformers
+from ._warm_up import warm_up
 
 if TYPE_CHECKING:
     from ._api.flash import flash_attn_varlen_func
@@ -36,8 +37,9 @@ __all__ = [
     "merge_states",
     "sharded_decode",
     "transformers_cache",
-    "vllm",
     "use_in_transformers",
+    "vllm",
+    "warm_up",
 ]
 
 

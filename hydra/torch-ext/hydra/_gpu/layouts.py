@@ -15,7 +15,7 @@ from .._common.gpu import Gpu
 from .._common.runtime import TensorLayout
 from .._common.torch_state import tf32_allowed
 from .._device.memory import Strides
-from .problem import INVARIANT_QUERIES, Layout, Problem
+from .problem import LONG_PROMPT, Layout, Problem
 
 BATCH, HEAD, TOKEN = range(3)
 
@@ -99,7 +99,7 @@ def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Proble
     if extras.cu_seqlens_q is not None:
         batch = len(extras.cu_seqlens_q) - 1
         if options.batch_invariant:
-            queries = INVARIANT_QUERIES
+            queries = LONG_PROMPT
         elif 0 < options.max_seqlen_q < tokens:
             queries = options.max_seqlen_q
     return Problem(

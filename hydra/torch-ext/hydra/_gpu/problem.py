@@ -13,7 +13,7 @@ from .._common.integers import ceil_div
 # Up to this many rows per KV head, one tile holds them all and the kernel is bound by memory.
 MAX_DECODE_ROWS = 64
 # The longest sequence is a property of the batch, so a plan that must not depend on it assumes one of this length.
-INVARIANT_QUERIES = 1024
+LONG_PROMPT = 1024
 # The heads that run side by side may read this much again and again. More would not stay in the L2.
 SECTION_BYTES = 2**24
 
@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     packed: int  # This counts q's tokens if the sequences are packed, and is 0 otherwise.
     page_size: int  # 0 means no pages.
     fp8: bool
+    prompt: bool = False  # There is no cache of earlier keys, so they are never split.
 
     @property
     def sequences(self) -> int:

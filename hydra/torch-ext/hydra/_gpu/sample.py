@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from .._call.arguments import NO_EXTRAS, Options, Outcome, lse_shape
+from .._call.arguments import NO_EXTRAS, Extras, Options, Outcome, lse_shape
+from .._call.checks import FP8
 from .._common import runtime
 from .layouts import backward_call, cache_size_of, forward_call, place_forward
 
@@ -16,6 +18,11 @@ TOKENS = 700
 OPTIONS = Options(softmax_scale=0.1, window_left=500, window_right=0, return_lse=True, train=True)
 # With so few, each block gets many work items.
 MULTIPROCESSORS = 3
+# With these, a paged batch has both kinds of item, with and without splits.
+PAGE_SIZE = 16
+PAGES = 40
+CHUNK = 100
+PAGED_OPTIONS = Options(softmax_scale=0.1, window_right=0, tokens_first=True)
 
 
 def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -44,4 +51,25 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     backward = backward_call(q, k, v, NO_EXTRAS, OPTIONS, outcome)._replace(gpu=small_gpu)
     expected_grads = portable.prepare_backward(backward).run(q, k, v, NO_EXTRAS, outcome, stream)
     grads = specialised.accept_backward(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
-    return list(zip((*results, *grads), (*expected, *expected_grads)))
+    pairs = list(zip((*results, *grads), (*expected, *expected_grads)))
+    for dtype in (torch.bfloat16, FP8):
+        pairs.append(_paged(specialised, portable, q, k.to(dtype), v.to(dtype)))
+    return pairs
+
+
+def _paged(specialised: ModuleType, portable: ModuleType, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both families' outputs for a decoding request and a chunk, which read the same pages in reverse."""
+    q = q[0].transpose(0, 1)[: CHUNK + 1]
+    k, v = (x[0].transpose(0, 1)[: PAGES * PAGE_SIZE].unflatten(0, (PAGES, PAGE_SIZE)) for x in (k, v))
+    integers = partial(torch.tensor, dtype=torch.int32, device=q.device)
+    extras = Extras(
+        kv_lengths=integers([PAGES * PAGE_SIZE - 3, PAGES * PAGE_SIZE // 2]),
+        block_table=integers([list(reversed(range(PAGES)))] * 2),
+        cu_seqlens_q=integers([0, 1, CHUNK + 1]),
+    )
+    call = forward_call(q, k, extras, PAGED_OPTIONS)
+    call, extent = place_forward(call, q, k, v, cache_size_of(k, extras, PAGED_OPTIONS))
+    outputs = q.new_zeros(q.shape), q.new_zeros(q.shape)
+    for prepare, out in zip((specialised.accept_listed, portable.prepare_listed), outputs):
+        prepare(call, extent).run(q, k, v, extras, out, None, None, runtime.current_stream(q.get_device()))
+    return outputs

@@ -26,7 +26,7 @@ SCRATCH_FLOATS = 14 * 2**20
 # More splits would take longer to merge than they save.
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 256
-# These two set the planner's estimates of time: see `Rules`. Sweep: `work-list`.
+# These two set the planner's estimates of time: see `Rules`.
 ITEM_KEYS = 384
 THIN_COST = 0.6
 # A batch-invariant call keeps at most this many partial states for each sequence and KV head.
@@ -93,6 +93,7 @@ def may_be_mixed(call: ForwardCall, keys: int) -> bool:
 
 
 def rules_of(problem: Problem, shape: ItemShape) -> Rules:
+    """Return the planner's settings. Sweep: `work-list`."""
     wave_floats = shape.blocks * (shape.rows + shape.rows // 2) * (problem.head_dim + 2)
     return Rules(
         blocks=shape.blocks,

@@ -93,7 +93,7 @@ def why_not_listed(problem: Problem, gpu: Gpu, mixed: bool) -> str | None:
 
 
 def listed_pays(problem: Problem, mixed: bool) -> bool:
-    """Return whether to gather the keys for a call that tensor maps do not serve. Sweep: `forward-family`."""
+    """Return whether to gather the keys for a call that tensor maps do not serve. Sweep: `listed-family`."""
     needs_gathering = bool(problem.page_size or problem.fp8)
     return problem.block_d >= 64 and (mixed or (needs_gathering and problem.rows > ROWS))
 

@@ -20,6 +20,7 @@ from ..._device.blocks import Grid
 from ..._device.splits import hydra_merge_splits
 from .. import records, scratch
 from ..layouts import Extent, ForwardCall
+from ..problem import Problem
 from .maps import tile_map
 from .plan import AttentionConfig, Plan, plan
 
@@ -34,6 +35,8 @@ class Kernels(NamedTuple):
 
 def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
     """Return the prepared call, and into how many splits it cuts the keys. This runs again for each new length."""
+    if _is_prompt(call.problem, extent.cache.keys):
+        call = call._replace(problem=call.problem._replace(prompt=True))
     planned, attention, merge = prepared.known.get(call) or prepared.remember(call, _kernels(call, extent))
     splits = planned.splits(extent.cache.keys)
     blocks = planned.items * splits
@@ -97,6 +100,11 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
             merge.load()  # Otherwise it would compile in the middle of a generation.
 
     return Accepted("portable", (planned.config,), run), splits
+
+
+def _is_prompt(problem: Problem, keys: int) -> bool:
+    """Return whether a call attends within prompts. One kernel serves them all, whatever their number and length."""
+    return problem.queries > 1 and keys <= problem.tokens and not problem.options.batch_invariant
 
 
 def _maps(call: ForwardCall, config: AttentionConfig, extent: Extent) -> tuple[TensorMap, TensorMap]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
-from ..problem import INVARIANT_QUERIES, MAX_DECODE_ROWS, Layout, Problem
+from ..problem import LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
 from ..scratch import STREAM_COUNTERS
 from .tuning import LEAD_KEYS, NARROW, Tiles, gradient_tiles, precision, prefill_residency, schedule, team_size
 
@@ -134,8 +134,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
             scratch_floats = DECODE_SCRATCH_FLOATS if problem.queries <= MAX_DECODE_QUERIES else CHUNK_SCRATCH_FLOATS
             max_splits = max(min(max_splits, scratch_floats // split_floats), 1)
 
-    one_tile = problem.rows <= tiles.rows
-    prefill = problem.rows > MAX_DECODE_ROWS
+    one_tile = problem.rows <= tiles.rows and not problem.prompt
+    prefill = problem.rows > MAX_DECODE_ROWS or problem.prompt
     split = shares or max_splits > 1
     in_place = split and (shares or batch_invariant or in_place_pays(problem, tiles, items, max_splits))
     merge = _merge(problem, gpu, tiles, max_splits, split=split, in_place=in_place)
@@ -179,7 +179,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
 
 def plan_listed(problem: Problem, gpu: Gpu) -> tuple[AttentionConfig, int]:
     """Return the config of a forward pass over a work list, which serves any batch, and how many blocks run at once."""
-    problem = problem._replace(queries=INVARIANT_QUERIES)
+    problem = problem._replace(queries=LONG_PROMPT)
     tiles, blocks = prefill_residency(problem, gpu)
     config = _config(problem, gpu, tiles, prefill=True)
     return replace(config, listed=True, dependent_launch=gpu.uses_dependent_launch), blocks * gpu.multiprocessors
@@ -204,12 +204,14 @@ def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: boo
         wanted_rows = min(MERGE_KERNEL_ROWS, padded_rows)
     else:
         wanted_rows = 1
+    # The shares of a packed batch change with its size, which must not compile anything.
+    wanted_splits = states_at_once if problem.packed and split else next_power_of_two(max_splits)
     rows = min(wanted_rows, states_at_once // 2)  # This leaves room for two splits of each row.
     return Merge(
         in_place=in_place,
         rows=rows,
         rounds=padded_rows // rows if in_place else 1,
-        splits=states_at_once // rows if problem.packed else min(next_power_of_two(max_splits), states_at_once // rows),
+        splits=min(wanted_splits, states_at_once // rows),
     )
 
 
@@ -219,7 +221,7 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
     Left to itself, ptxas spills a narrow decoding kernel to stay within 128. More registers mean fewer blocks on a
     multiprocessor, which costs nothing if all blocks still run at once. Sweep: `decode-registers`.
     """
-    if problem.rows > MAX_DECODE_ROWS or problem.options.batch_invariant:
+    if problem.rows > MAX_DECODE_ROWS or problem.prompt or problem.options.batch_invariant:
         return None
     narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
-from ..problem import MAX_DECODE_ROWS, Layout, Problem
+from ..problem import LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
 
 # Up to this many rows, plain fp32 multiply-adds keep up with memory.
 MAX_SCALAR_ROWS = 8
@@ -103,6 +103,9 @@ def precision(problem: Problem) -> str:
 def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     """Return the forward pass's tiles, and how it may split the keys among blocks."""
     options = problem.options
+    if problem.prompt:
+        tiles, _ = prefill_residency(problem._replace(queries=max(problem.queries, LONG_PROMPT)), gpu)
+        return Schedule(tiles, max_splits=1, split_keys=tiles.keys)
     if problem.rows > (MAX_SCALAR_ROWS if problem.full_fp32 else MAX_DECODE_ROWS):
         tiles, blocks = prefill_residency(problem, gpu)
         if options.batch_invariant:
