@@ -192,6 +192,13 @@ def test_a_compiled_call_writes_the_buffer(kernel, portable_device, name, dynami
         assert_same_bits(*(torch.autograd.grad(x.sum(), q) for x in (out, call(*qkv))))
 
 
+def test_the_operator_declares_what_it_writes(kernel):
+    types, operators = internal(kernel, "_call.arguments"), internal(kernel, "_route.operators")
+    q, k, v = random_qkv("cpu", queries=3, keys=8, dim=16)
+    options = types.Options(softmax_scale=0.1, return_lse=True)
+    torch.library.opcheck(operators.attention_into, (q, k, v, *types.Extras(out=q * 0), *options))
+
+
 def test_a_compiled_step_appends_and_writes_the_buffer(kernel):
     torch._dynamo.reset()
     q, k, v = map(flip, random_qkv("cpu", keys=8, dim=16))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Options
@@ -12,7 +11,7 @@ from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors, 
 from .._call.scalars import bound, count, flag
 from .._route import dispatch
 from .._route.calls import Parser
-from .._route.copies import check_memory
+from .._route.copies import check_apart
 from .flash_arguments import Window, window_sides
 from .flash_options import shared_options
 
@@ -85,9 +84,9 @@ def attend(
     """Return the output, or the output and the lse. A descale counts only if its tensor is in FP8."""
     if getattr(k, "dtype", None) == FP8:
         q_descale, k_descale, v_descale = descales
-        extras = extras._replace(k_scales=k_descale, v_scales=v_descale)
         if getattr(q, "dtype", None) == FP8:
-            q, extras = _widen(q, k, v, extras, q_descale, spoken.names)
+            q, k_descale = _widen(q, k, v, extras, q_descale, k_descale, spoken.names)
+        extras = extras._replace(k_scales=k_descale, v_scales=v_descale)
     elif getattr(q, "dtype", None) == FP8:
         raise TypeError(f"q may be {FP8} only if {name_of('k', spoken.names)} is")
     if max_seqlen_q is None or isinstance(max_seqlen_q, Tensor):
@@ -109,25 +108,26 @@ def attend(
     return (out, lse) if return_lse else out
 
 
-def _widen(q: Tensor, k: Tensor, v: Tensor, extras: Extras, q_descale: Any, names: Names) -> tuple[Tensor, Extras]:
-    """Return an FP8 q as bf16, which is exact, and the extras with its scale folded into that of the keys."""
+def _widen(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, q_descale: Any, k_descale: Any, names: Names
+) -> tuple[Tensor, Tensor | None]:
+    """Return an FP8 q as bf16, which is exact, and the keys' scale with that of q folded into it."""
     if extras.new_k is not None:  # New keys would be divided by the folded scale.
         raise NotImplementedError(f"q must not be {FP8} in a call that appends k and v")
-    if isinstance(extras.out, Tensor):
-        check_memory(extras.out, [("q", q), ("q_descale", q_descale), ("k_descale", extras.k_scales)])
-    wide = q.to(torch.bfloat16)
+    scales = [("q_descale", q_descale), ("k_descale", k_descale)]
+    check_apart(extras.out, [("q", q), *scales])
+    wide = q.bfloat16()
     if q_descale is None:
-        return wide, extras
+        return wide, k_descale
     try:
         batch = q.shape[0] if extras.cu_seqlens_q is None else extras.cu_seqlens_q.numel() - 1
-        for name, scale in (("q_descale", q_descale), ("k_descale", extras.k_scales)):
+        for name, scale in scales:
             if scale is not None:
                 _check_descale(name, scale, q, batch, k.shape[-2])
     except (AttributeError, IndexError, ValueError):
         check_tensors(wide, k, v, extras, tokens_first=True, names=names)  # Another argument may be to blame.
         raise
-    folded = q_descale if extras.k_scales is None else q_descale.float() * extras.k_scales
-    return wide, extras._replace(k_scales=folded)
+    return wide, q_descale if k_descale is None else q_descale.float() * k_descale
 
 
 def _check_descale(name: str, scale: Tensor, q: Tensor, batch: int, kv_heads: int) -> None:

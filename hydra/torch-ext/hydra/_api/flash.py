@@ -52,7 +52,8 @@ def flash_attn_func(
         batch_invariant: Make a row's bits independent of the other rows.
         out: A buffer with `q`'s shape, dtype and device, to write and return. It must not overlap an input.
     """
-    refuse_alibi(alibi_slopes)
+    if alibi_slopes is not None:
+        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     scalars = TrainableScalars(
         softmax_scale=softmax_scale,
@@ -118,7 +119,8 @@ def flash_attn_varlen_func(
         require_key_lengths(cu_seqlens_k, seqused_k, k)
     if not isinstance(max_seqlen_k, Tensor):
         bound("max_seqlen_k", max_seqlen_k)
-    refuse_alibi(alibi_slopes)
+    if alibi_slopes is not None:
+        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     scalars = TrainableScalars(
@@ -203,7 +205,8 @@ def flash_attn_with_kvcache(
         cache_seqlens = same_lengths(cache_seqlens, q, k, k_cache, block_table, indexed=cache_batch_idx is not None)
     if block_table is None and cache_batch_idx is None:
         k_cache, v_cache = first_rows(q, k_cache, v_cache)
-    refuse_alibi(alibi_slopes)
+    if alibi_slopes is not None:
+        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     # These are the fields of `CachedScalars`. Making that record here would add 3% to an eager decoding step.

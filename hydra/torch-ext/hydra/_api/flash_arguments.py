@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Union
+from typing import Any, NoReturn, Union
 
 import torch
 from torch import Tensor
@@ -45,9 +45,8 @@ def _side(side: Any) -> Any:
     return side.item()
 
 
-def refuse_alibi(alibi_slopes: Any) -> None:
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes must be None: hydra has no ALiBi")
+def refuse_alibi() -> NoReturn:
+    raise NotImplementedError("alibi_slopes must be None: hydra has no ALiBi")
 
 
 def require_key_lengths(cu_seqlens_k: Any, seqused_k: Any, k: Any) -> None:

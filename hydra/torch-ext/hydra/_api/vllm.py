@@ -74,7 +74,8 @@ def flash_attn_varlen_func(
         num_splits: 1, which vLLM passes in its batch-invariant mode, asks for `batch_invariant` results without
             splits. Other values have no effect.
     """
-    refuse_alibi(alibi_slopes)
+    if alibi_slopes is not None:
+        refuse_alibi()
     refuse(
         q_v=q_v,
         dropout_p=dropout_p or None,

@@ -32,7 +32,7 @@ def refuse_self_overlap(out: Tensor) -> None:
 
 
 def refuse_overlap(out: Tensor, size: int, names: Iterable[str], inputs: Iterable[Tensor]) -> None:
-    """Refuse an `out`, whose `extent` is `size`, if it has a byte in common with one of the inputs."""
+    """Refuse an `out`, whose `extent` is at most `size`, if it has a byte in common with one of the inputs."""
     start = out.data_ptr()
     stop = start + size
     for name, x in zip(names, inputs):
@@ -48,11 +48,15 @@ def overlaps(name: str) -> ValueError:
 
 def _meet(a: Tensor, b: Tensor) -> bool:
     """Return whether two tensors share a byte. Slices of one buffer may interleave without doing so."""
-    storage = b.untyped_storage()
-    if not (a.numel() and b.numel()) or a.data_ptr() >= storage.data_ptr() + storage.nbytes():
+    if _is_past(a, b) or _is_past(b, a) or not (a.numel() and b.numel()):
         return False
     backwards = [(stride, -most, 0) for stride, _, most in _terms(b)]
     return _reaches((*_terms(a), *backwards), b.data_ptr() - a.data_ptr())
+
+
+def _is_past(a: Tensor, b: Tensor) -> bool:
+    storage = b.untyped_storage()
+    return a.data_ptr() >= storage.data_ptr() + storage.nbytes()
 
 
 def _terms(x: Tensor) -> list[Term]:

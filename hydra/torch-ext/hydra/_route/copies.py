@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from .._call.arguments import Extras, Options, Results
 from .._call.checks import HEAD_DIM_STEP, Names, named_tensors
-from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
+from .._call.overlap import refuse_overlap, refuse_self_overlap
 from .._common.torch_state import has_memory, refuse_freed
 from .calls import checked
 
@@ -43,13 +43,18 @@ def attend_by_copies(
 
 
 def check_memory(out: Tensor, inputs: list[tuple[str, Any]]) -> None:
-    """Check the memory of `out` against inputs that the kernels will see only as copies, as far as there is any."""
-    if torch.compiler.is_compiling() or not has_memory(out):
-        return
-    real = {name: x for name, x in inputs if has_memory(x)}
-    refuse_freed([("out", out), *real.items()])
-    refuse_self_overlap(out)
-    refuse_overlap(out, extent(out), real.keys(), real.values())
+    """Check the memory of an `out` that no prepared call will see, if it has any."""
+    if not torch.compiler.is_compiling() and has_memory(out):
+        refuse_freed([("out", out)])
+        refuse_self_overlap(out)
+        check_apart(out, inputs)
+
+
+def check_apart(out: Any, inputs: list[tuple[str, Any]]) -> None:
+    """Check `out` against inputs that the kernels will see only as copies. Whatever has no memory passes."""
+    if not torch.compiler.is_compiling() and has_memory(out):
+        real = {name: x for name, x in inputs if has_memory(x)}
+        refuse_overlap(out, out.untyped_storage().nbytes(), real.keys(), real.values())
 
 
 def _padded(

@@ -128,6 +128,7 @@ def _operator_may_write(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> bool
     """Return whether `out` can go to an operator, which then has no gradients.
 
     Only `torch.compile` traces again when an input comes to need them. Other graphs would lose them in silence.
+    Under `torch.compile`, torch 2.11 claims to be exporting, which only costs a copy.
     """
     compiled = is_compiling() and not torch.compiler.is_exporting()
     return compiled and extras.new_k is None and not needs_gradients((q, k, v, *extras))
