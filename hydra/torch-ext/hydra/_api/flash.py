@@ -208,7 +208,9 @@ def flash_attn_with_kvcache(
     if alibi_slopes is not None:
         refuse_alibi()
     window_left, window_right = window_sides(window_size)
-    k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
+    k_scales = v_scales = None
+    if k_scale is not None or v_scale is not None:
+        k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     # These are the fields of `CachedScalars`. Making that record here would add 3% to an eager decoding step.
     scalars = (
         softmax_scale,
