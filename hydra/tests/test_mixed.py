@@ -121,6 +121,19 @@ def test_a_request_has_the_same_bits_in_any_batch(kernel, listed):
         assert_same_bits(alone[:2], (out[own], lse[:, own]))
 
 
+@pytest.mark.parametrize("window", [None, (200, 0)])
+def test_without_splits_a_token_has_the_same_bits_in_any_chunk(kernel, blind_device, window):
+    batch = Batch(blind_device, [(150, 600)], dim=16 if blind_device == "cpu" else 128)
+
+    def attend(first, stop):
+        lengths = {"cu_seqlens_q": starts([stop - first], blind_device), "seqused_k": batch.cu_k[1:] - (150 - stop)}
+        options = {"causal": True, "window_size": window, "block_table": batch.table, "num_splits": 1}
+        options |= {"max_seqlen_q": stop - first, "max_seqlen_k": 600}
+        return kernel.vllm.flash_attn_varlen_func(batch.q[first:stop], *batch.caches, **lengths, **options)
+
+    assert_same_bits(torch.cat([attend(0, 37), attend(37, 149), attend(149, 150)]), attend(0, 150))
+
+
 def test_tokens_outside_all_requests_get_zeros(kernel, listed):
     batch = Batch(listed, [(9, 0), (1, 600), (20, 20), (50, 0)])
     batch.cu_q, batch.cu_k = (torch.cat([x[1:4], x[:1]]) for x in (batch.cu_q, batch.cu_k))

@@ -60,13 +60,18 @@ def warm_up(
         raise TypeError(f"kv_dtype must be None, {dtype} or {FP8}, got {kv_dtype}")
     zeros = partial(torch.zeros, dtype=dtype, device=device)
     sinks = None if sink_dtype is None else zeros(heads, dtype=sink_dtype)
-    options = {"softcap": softcap, "s_aux": sinks, "return_attn_probs": return_lse, "batch_invariant": batch_invariant}
+    options: dict[str, Any] = {
+        "softcap": softcap,
+        "s_aux": sinks,
+        "return_attn_probs": return_lse,
+        "batch_invariant": batch_invariant,
+    }
     q = zeros(2, heads, head_dim)
     cache = zeros(1, page_size, kv_heads, head_dim).to(kv_dtype or dtype)
     calls = list(_paged_calls(q, cache, options))
     if not batch_invariant:
         for batch, tokens in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
-            qkv = [zeros(batch, tokens, each, head_dim) for each in (heads, kv_heads, kv_heads)]
+            qkv: list[Any] = [zeros(batch, tokens, each, head_dim) for each in (heads, kv_heads, kv_heads)]
             calls.append(partial(flash_attn_func, *qkv, **options))
             heads_first = (x.transpose(1, 2) for x in qkv)
             calls.append(
@@ -78,7 +83,7 @@ def warm_up(
 def _paged_calls(q: torch.Tensor, cache: torch.Tensor, options: dict[str, Any]) -> Iterator[Callable[[], Any]]:
     """Yield a decoding call and a mixed one, for each way to give the lengths and the scales."""
     starts = torch.arange(2, dtype=torch.int32, device=q.device)
-    lengths = [{"cu_seqlens_k": starts}, {"cu_seqlens_k": None, "seqused_k": starts[1:]}]
+    lengths: list[dict[str, Any]] = [{"cu_seqlens_k": starts}, {"cu_seqlens_k": None, "seqused_k": starts[1:]}]
     scales = [None, q.new_ones(1, dtype=torch.float32)] if cache.dtype == FP8 else [None]
     for most, given, scale in product((1, 2), lengths, scales):
         yield partial(

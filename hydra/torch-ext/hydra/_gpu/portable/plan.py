@@ -181,8 +181,13 @@ def plan_listed(problem: Problem, gpu: Gpu) -> tuple[AttentionConfig, int]:
     """Return the config of a forward pass over a work list, which serves any batch, and how many blocks run at once."""
     problem = problem._replace(queries=LONG_PROMPT)
     tiles, blocks = prefill_residency(problem, gpu)
-    config = _config(problem, gpu, tiles, prefill=True)
-    return replace(config, listed=True, dependent_launch=gpu.uses_dependent_launch), blocks * gpu.multiprocessors
+    config = replace(
+        _config(problem, gpu, tiles, prefill=True),
+        listed=True,
+        dependent_launch=gpu.uses_dependent_launch,
+        registers=MAX_REGISTERS,  # The blocks are few enough to have them all.
+    )
+    return config, blocks * gpu.multiprocessors
 
 
 def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bool:
@@ -221,7 +226,9 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
     Left to itself, ptxas spills a narrow decoding kernel to stay within 128. More registers mean fewer blocks on a
     multiprocessor, which costs nothing if all blocks still run at once. Sweep: `decode-registers`.
     """
-    if problem.rows > MAX_DECODE_ROWS or problem.prompt or problem.options.batch_invariant:
+    if problem.prompt:  # On Hopper, such tiles leave shared memory for no more blocks than these registers do.
+        return MAX_REGISTERS if gpu.is_hopper and problem.row_bytes >= 256 and not problem.fp8 else None
+    if problem.rows > MAX_DECODE_ROWS or problem.options.batch_invariant:
         return None
     narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
