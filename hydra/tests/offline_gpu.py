@@ -66,12 +66,13 @@ def compile_all(kernel, driver):
             driver.loaded = []
 
     for name, (batch, heads, kv_heads, queries, dim, dtype) in cases.items():
-        qkv = random_qkv("cpu", batch, heads, kv_heads, queries, 64, dim, dtype)
+        qkv = random_qkv("cpu", batch, heads, kv_heads, queries, queries + 64, dim, dtype)
         record(name, lambda qkv=qkv: kernel.hydra(*qkv))
         if dtype == full:
             torch.set_float32_matmul_precision("high")
             record(name.replace("fp32", "tf32"), lambda qkv=qkv: kernel.hydra(*qkv))
             torch.set_float32_matmul_precision("highest")
+    record("prompt", lambda: kernel.hydra(*random_qkv("cpu", 1, 8, 2, 20, 20, 128)))
     options = {"sliding_window": 9, "sink_tokens": 2, "softcap": 5.0, "return_lse": True}
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
     for queries in (1, 100):

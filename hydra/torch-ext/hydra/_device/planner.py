@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._common.device.numerics import NAN, NEG_INF
+from .._common.device.numerics import NEG_INF
 from .._common.device.packing import survey
 from .._common.device.ptx import follow_previous_kernel
 from .geometry import Mask, interleave, key_range_of
@@ -319,7 +319,7 @@ def blank_outside(batch: Batch, results: Results, V: tl.constexpr) -> tl.tensor:
 def blank(results: Results, start: tl.tensor, stop: tl.tensor, spoiled: tl.tensor, V: tl.constexpr) -> None:
     """Write this block's share of the results for the packed tokens from `start` to before `stop`."""
     heads = results.shape.heads
-    value = tl.where(spoiled, NAN, 0.0)
+    value = tl.where(spoiled, float("nan"), 0.0)
     zeros = (tl.zeros((BLANK_ROWS, V.v.tile), tl.float32) + value).to(results.out.dtype.element_ty)
     begin = start.to(tl.int64) * heads + tl.program_id(0) * BLANK_ROWS
     end = stop.to(tl.int64) * heads

@@ -226,9 +226,7 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
     Left to itself, ptxas spills a narrow decoding kernel to stay within 128. More registers mean fewer blocks on a
     multiprocessor, which costs nothing if all blocks still run at once. Sweep: `decode-registers`.
     """
-    if problem.prompt:  # On Hopper, such tiles leave shared memory for no more blocks than these registers do.
-        return MAX_REGISTERS if gpu.is_hopper and problem.row_bytes >= 256 and not problem.fp8 else None
-    if problem.rows > MAX_DECODE_ROWS or problem.options.batch_invariant:
+    if problem.rows > MAX_DECODE_ROWS or problem.prompt or problem.options.batch_invariant:
         return None
     narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
