@@ -46,9 +46,15 @@ class Batch:
                 assert_right_flash((out[None, own], lse[None, :, own]), self.q[None, own], *cache, **options)
 
 
-@pytest.fixture
-def listed(kernel, blind_device, monkeypatch):
-    """The device, on which every packed batch takes a work list."""
+@pytest.fixture(params=["many blocks", "few blocks"])
+def listed(kernel, blind_device, monkeypatch, request):
+    """The device, on which every packed batch takes a work list. Many blocks split more, and few take many items."""
+    if request.param == "few blocks":
+        if blind_device == "cpu":
+            pytest.skip("the interpreter's first block takes all the items anyway")
+        runtime = internal(kernel, "_common.runtime")
+        gpu = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3)
+        monkeypatch.setattr(runtime, "describe", lambda device: gpu)
     monkeypatch.setattr(internal(kernel, "_gpu.choose"), "may_be_mixed", lambda *_: True)
     monkeypatch.setattr(internal(kernel, "_gpu.hopper.plan"), "forward_pays", lambda *_: False)
     forget_calls(kernel, monkeypatch.setattr)
@@ -82,7 +88,7 @@ def test_any_mix(kernel, listed):
         st.integers(0, 40) | st.integers(0, 1200 if small else 20_000),
     )
 
-    @settings(max_examples=8 if small else 40)
+    @settings(max_examples=8 if small else 20)
     @given(
         requests=st.lists(request, min_size=1, max_size=4 if small else 12),
         causal=st.booleans(),

@@ -98,8 +98,10 @@ def test_a_long_decode_has_blocks_for_half_the_gpu_at_any_batch(kernel, multipro
         assert 2 * planned.items * planned.splits(2**17) >= multiprocessors, batch
 
 
-@pytest.mark.parametrize(("packed", "mapped"), [(8192, True), (6500, True), (6145, False), (2051, False)])
-def test_chunks_on_long_keys_take_tensor_maps_only_if_none_can_be_decoding(kernel, packed, mapped):
+@pytest.mark.parametrize(
+    ("packed", "mapped"), [(8192, True), (8000, True), (6500, False), (6145, False), (2051, False)]
+)
+def test_chunks_on_long_keys_take_tensor_maps_only_if_each_fills_the_gpu(kernel, packed, mapped):
     problem = make_problem(kernel, batch=4, queries=2048, packed=packed)
     reason = internal(kernel, "_gpu.hopper.plan").why_not_forward(
         problem, make_gpu(kernel, (9, 0), 132), 2**17, splits=2

@@ -12,7 +12,7 @@ import torch
 
 from ._api.attention import hydra
 from ._api.flash import flash_attn_func, flash_attn_varlen_func
-from ._call.checks import FLOAT_DTYPES, FP8
+from ._call.checks import FLOAT_DTYPES, FP8, HEAD_DIM_STEP
 from ._call.scalars import count
 
 # A prompt of this many tokens, in a batch with this many heads in all, fills a GPU. Small prompts take another kernel.
@@ -73,6 +73,8 @@ def warm_up(
         for batch, tokens in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
             qkv: list[Any] = [zeros(batch, tokens, each, head_dim) for each in (heads, kv_heads, kv_heads)]
             calls.append(partial(flash_attn_func, *qkv, **options))
+            if head_dim % HEAD_DIM_STEP:  # `hydra` does not take it.
+                continue
             heads_first = (x.transpose(1, 2) for x in qkv)
             calls.append(
                 partial(hydra, *heads_first, softcap=softcap or None, sink_logits=sinks, return_lse=return_lse)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._call.arguments import NO_EXTRAS, Extras, Options, Outcome, lse_shape
 from .._call.checks import FP8
 from .._common import runtime
+from .._common.gpu import Gpu
 from .layouts import backward_call, cache_size_of, forward_call, place_forward
 
 # With these, there are whole, masked and partial tiles.
@@ -18,7 +19,7 @@ TOKENS = 700
 OPTIONS = Options(softmax_scale=0.1, window_left=500, window_right=0, return_lse=True, train=True)
 # With so few, each block gets many work items.
 MULTIPROCESSORS = 3
-# With these, a paged batch has both kinds of item, with and without splits.
+# With these, a paged batch has both kinds of item.
 PAGE_SIZE = 16
 PAGES = 40
 CHUNK = 100
@@ -53,11 +54,13 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     grads = specialised.accept_backward(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
     pairs = list(zip((*results, *grads), (*expected, *expected_grads)))
     for dtype in (torch.bfloat16, FP8):
-        pairs.append(_paged(specialised, portable, q, k.to(dtype), v.to(dtype)))
+        pairs.append(_paged(specialised, portable, small_gpu, q, k.to(dtype), v.to(dtype)))
     return pairs
 
 
-def _paged(specialised: ModuleType, portable: ModuleType, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _paged(
+    specialised: ModuleType, portable: ModuleType, gpu: Gpu, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return both families' outputs for a decoding request and a chunk, which read the same pages in reverse."""
     q = q[0].transpose(0, 1)[: CHUNK + 1]
     k, v = (x[0].transpose(0, 1)[: PAGES * PAGE_SIZE].unflatten(0, (PAGES, PAGE_SIZE)) for x in (k, v))
@@ -67,7 +70,7 @@ def _paged(specialised: ModuleType, portable: ModuleType, q: Tensor, k: Tensor, 
         block_table=integers([list(reversed(range(PAGES)))] * 2),
         cu_seqlens_q=integers([0, 1, CHUNK + 1]),
     )
-    call = forward_call(q, k, extras, PAGED_OPTIONS)
+    call = forward_call(q, k, extras, PAGED_OPTIONS)._replace(gpu=gpu)
     call, extent = place_forward(call, q, k, v, cache_size_of(k, extras, PAGED_OPTIONS))
     outputs = q.new_zeros(q.shape), q.new_zeros(q.shape)
     for prepare, out in zip((specialised.accept_listed, portable.prepare_listed), outputs):

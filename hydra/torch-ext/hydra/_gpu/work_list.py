@@ -30,7 +30,7 @@ MIN_SPLIT_KEYS = 256
 ITEM_KEYS = 384
 THIN_COST = 0.6
 # A batch-invariant call keeps at most this many partial states for each sequence and KV head.
-INVARIANT_STATES = 32
+INVARIANT_STATES = 24
 # A merging block holds this many splits at once, of as many rows as then fit in this many values.
 MERGE_SPLITS = 8
 MERGE_FLOATS = 8192

@@ -21,6 +21,8 @@ MIN_OCCUPANCY = 0.57
 # Up to this many keys there is little for the portable kernels to split, so a lower share will do.
 FEW_KEYS = 2 * TILE
 MIN_OCCUPANCY_WITH_FEW_KEYS = 0.5
+# Where packed chunks have caches, each must fill this many waves by itself, since its keys are not split.
+MIN_CHUNK_WAVES = 3
 # A key's *span* is the number of queries that see it. The backward pass's fp32 sums need a long one to pay, but less
 # so when waves are few, because the portable kernels then lack blocks.
 MIN_SPAN = 1024
@@ -171,10 +173,10 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
     """
     if problem.queries <= ROWS or problem.block_d < 64 or problem.options.num_splits:
         return False
-    fewest_queries = problem.packed - (problem.batch - 1) * problem.queries
-    some_probably_decode = problem.packed and fewest_queries <= ROWS and splits > 1
-    if some_probably_decode:
-        return False
+    if problem.packed and problem.batch > 1 and splits > 1:  # The shortest chunk may have nearly all the keys.
+        fewest_queries = problem.packed - (problem.batch - 1) * problem.queries
+        if fewest_queries * problem.heads < MIN_CHUNK_WAVES * gpu.multiprocessors * TILE:
+            return False
     real_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
     items = count_items(problem, problem.tokens)
     if splits > 1 or items < gpu.multiprocessors:  # The idle multiprocessors of the last wave count as empty tiles.

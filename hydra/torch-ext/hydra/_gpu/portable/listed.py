@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from ..._common import prepared
-from ..._common.families import Accepted
+from ..._common.families import Accepted, Run, lazily
 from ..._common.launcher import Launcher
 from ..._device.attention import hydra_attention
 from .. import records
@@ -15,13 +16,17 @@ from .plan import AttentionConfig, plan_listed
 
 
 def prepare_listed(call: ForwardCall, extent: Extent) -> Accepted:
-    key = prepare_listed, call
-    config, planner, attention = prepared.known.get(key) or prepared.remember(key, _kernels(call))
-    return Accepted("portable", (config,), partial(planner.run, attention, extent))
-
-
-def _kernels(call: ForwardCall) -> tuple[AttentionConfig, Planner, Launcher]:
     config, blocks = plan_listed(call.problem, call.gpu)
+
+    def prepare(*_: Any) -> Run:
+        key = call, config
+        planner, attention = prepared.known.get(key) or prepared.remember(key, _kernels(call, config, blocks))
+        return partial(planner.run, attention, extent)
+
+    return Accepted("portable", (config,), lazily(prepare))  # On Hopper, it seldom runs.
+
+
+def _kernels(call: ForwardCall, config: AttentionConfig, blocks: int) -> tuple[Planner, Launcher]:
     planner = Planner(call, ItemShape(config.block_m, config.edge_n, blocks))
     attention = Launcher(
         hydra_attention,
@@ -34,4 +39,4 @@ def _kernels(call: ForwardCall) -> tuple[AttentionConfig, Planner, Launcher]:
         scoring=records.scoring_of(call.problem),
         grid=planner.work_list,
     )
-    return config, planner, attention
+    return planner, attention

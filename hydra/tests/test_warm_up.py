@@ -1,0 +1,40 @@
+"""`warm_up`'s arguments. `test_offline.py` shows that nothing compiles after it."""
+
+import pytest
+import torch
+from common.loading import forget_calls, internal
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"heads": 0}, ValueError, "heads must be at least 1"),
+        ({"page_size": 1.5}, TypeError, "page_size must be an int"),
+        ({"dtype": torch.float8_e4m3fn}, TypeError, "dtype must be bfloat16"),
+        ({"kv_dtype": torch.float16}, TypeError, "kv_dtype must be None"),
+        ({"kv_heads": 3}, ValueError, "not a multiple of the 3 heads"),
+        ({"softcap": -1.0}, ValueError, "softcap must be positive"),
+    ],
+)
+def test_a_bad_argument_is_named(kernel, changes, error, message):
+    with pytest.raises(error, match=message):
+        kernel.warm_up(
+            **{"heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": torch.bfloat16, "device": "cpu"} | changes
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_dim", "kv_dtype"), [(128, None), (128, torch.float8_e4m3fn), (20, None)])
+def test_a_server_compiles_nothing_afterwards(kernel, monkeypatch, head_dim, kv_dtype):
+    forget_calls(kernel, monkeypatch.setattr)
+    kernel.warm_up(32, 8, head_dim, dtype=torch.bfloat16, kv_dtype=kv_dtype)
+    compiled = internal(kernel, "_common.compiler").compile_kernel.cache_info
+    before = compiled().misses
+    cache = torch.ones(1, 16, 8, head_dim, device="cuda", dtype=kv_dtype or torch.bfloat16)
+    for batch, queries in ((1, 1), (300, 1), (7, 3), (2, 900)):
+        q = torch.ones(batch * queries, 32, head_dim, device="cuda", dtype=torch.bfloat16)
+        starts = torch.arange(batch + 1, device="cuda", dtype=torch.int32) * queries
+        cached = {"seqused_k": starts[1:] * 0 + 999, "block_table": starts.new_zeros(batch, 63)}
+        out = kernel.vllm.flash_attn_varlen_func(q, cache, cache, queries, starts, 999, causal=True, **cached)
+        assert (out == 1).all()
+    assert compiled().misses == before
