@@ -92,12 +92,29 @@ def leaves(value):
     return [leaf for item in value for leaf in leaves(item)] if isinstance(value, (tuple, list)) else [value]
 
 
+def disassemble(cubin_path):
+    """Return the instructions by their addresses."""
+    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin_path], text=True)
+    return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?;)", listing)}
+
+
+def stray_atomics(instructions):
+    """Count the atomics that some threads branch around, and whose warp then comes to a barrier without rejoining."""
+    count = 0
+    for address in (address for address, text in instructions.items() if "ATOMG" in text):
+        nearby = (instructions.get(address - 16 * back, "") for back in range(1, 12))
+        branch = next(filter(None, (re.search(r"@.* BRA .*(0x[0-9a-f]+)", text) for text in nearby)), None)
+        if branch and (target := int(branch[1], 16)) > address:
+            later = (text for place, text in instructions.items() if place >= target)
+            count += next((text for text in later if re.search(r"BSYNC|WARPSYNC|BAR\.", text)), "").count("BAR.")
+    return count
+
+
 def save_sass(folder, name, cubin_path):
     """Write the instructions alone, without their addresses and encodings, to the next free file for this name."""
-    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin_path], text=True)
     folder.mkdir(parents=True, exist_ok=True)
     number = len(list(folder.glob(f"{name}-*.sass")))
-    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?;)", listing)
+    instructions = disassemble(cubin_path).values()
     (folder / f"{name}-{number:02}.sass").write_text("\n".join(instructions) + "\n")
 
 
@@ -105,6 +122,7 @@ class Driver:
     """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
 
     launcher_cls = nvidia.CudaLauncher
+    looks_for_strays = False  # That takes a disassembly of each kernel.
 
     def __init__(self, capability, shared_memory):
         self.capability, self.loaded, self.launches = capability, [], []
@@ -137,7 +155,9 @@ class Driver:
             usage = subprocess.check_output(command, text=True)
             if folder := os.environ.get("SAVE_SASS"):
                 save_sass(Path(folder), name, file.name)
-        self.loaded.append({"name": name, "shared": shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])})
+            strays = stray_atomics(disassemble(file.name)) if self.looks_for_strays else None
+        spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+        self.loaded.append({"name": name, "shared": shared, "spilled": spilled, "stray_atomics": strays})
         return 1, 2, 0, 0, 1024
 
     def inspect(self, compiled):

@@ -95,8 +95,10 @@ def compile_all(kernel, driver):
     record("paged decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, **paged))
     record("paged fp8 step", lambda: kernel.flash_attn_with_kvcache(q[:, :1], *fp8, *step, **paged))
     record("paged fp8 prefill", lambda: kernel.flash_attn_with_kvcache(q, *fp8, **paged))
+    driver.looks_for_strays = True
     record("mixed", lambda: serve(kernel, [(1, 40), (30, 30)]))
     record("wide mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=48, fp8=True))
+    driver.looks_for_strays = False
     record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))
 
@@ -115,6 +117,7 @@ def compile_all(kernel, driver):
 
 def compile_hopper(kernel, driver):
     """What the warp-specialised kernels' self-check loads, and then every other option that plans give them."""
+    driver.looks_for_strays = True
     internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
     force_path(kernel, setattr, hopper=True)
     options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}

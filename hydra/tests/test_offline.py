@@ -22,6 +22,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
         *(f"hydra_{name}" for name in names),
     }
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
+    assert not any(entry["stray_atomics"] for entry in kernels)
     if capability == 90:
         tuned = [
             "decode",
@@ -46,6 +47,10 @@ def gluon(kernel):
 def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
     assert min(entry["barriers"] for entry in gluon) >= 16
     assert [(entry["name"], fault) for entry in gluon for fault in entry["barrier_faults"]] == []
+
+
+def test_the_thread_that_draws_work_rejoins_its_warp(gluon):
+    assert [entry["stray_atomics"] for entry in gluon] == [0] * len(gluon)
 
 
 def test_the_hopper_kernels_compile_without_spills(gluon):

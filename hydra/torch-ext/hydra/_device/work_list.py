@@ -30,6 +30,7 @@ WIDE_ITEMS = tl.constexpr(2)
 THIN_ITEMS = tl.constexpr(3)
 WIDE_BLOCKS = tl.constexpr(4)
 MERGES = tl.constexpr(5)
+QUEUES = tl.constexpr(2)
 
 
 class WorkList(NamedTuple):
@@ -71,17 +72,13 @@ def item_at(work_list: WorkList, number: tl.tensor) -> Item:
 
 
 @triton.jit
-def draw(work_list: WorkList) -> tl.tensor:
-    """Return the number of this block's next item, or -1 if both queues are empty."""
-    thin = tl.program_id(0) >= tl.load(work_list.entries + WIDE_BLOCKS)
-    number = draw_from(work_list, thin)
-    if number < 0:
-        number = draw_from(work_list, ~thin)
-    return number
+def draw(work_list: WorkList, emptied: tl.tensor) -> tl.tensor:
+    """Return the number of an item from this block's next queue, or -1 if that is empty.
 
-
-@triton.jit
-def draw_from(work_list: WorkList, thin: tl.tensor) -> tl.tensor:
+    `emptied` counts the queues that the block has found empty. A kernel must draw in one place only, at the top of its
+    loop. With a draw before the loop too, ptxas never rejoins the drawing thread with its warp, and the block hangs.
+    """
+    thin = (tl.program_id(0) >= tl.load(work_list.entries + WIDE_BLOCKS)) == (emptied == 0)
     header = work_list.entries
     wide_items = tl.load(header + WIDE_ITEMS)
     thin_items = tl.load(header + THIN_ITEMS)

@@ -20,7 +20,7 @@ from ..geometry import KeyRange, Mask, key_range_of, rows_numbered
 from ..memory import View, address
 from ..sequences import Batch, Lost, Sequence, entry_at, is_page, quotient, remainder, sequence_at
 from ..softmax import Results
-from ..work_list import Item, WorkList, draw, item_at
+from ..work_list import QUEUES, Item, WorkList, draw, item_at
 
 WARPS = gl.constexpr(4)
 THREADS = gl.constexpr(128)
@@ -279,18 +279,21 @@ def produce(
     gl.static_assert(V.qk.tile == V.v.tile, "keys and values share their places' layout, and the staging buffer")
     taken = 0
     turn = 0
-    number = draw(job.work_list)
-    while number >= 0:
-        work = work_at(job, number, turn, V)
-        announce(rings.tickets, taken, number)
-        if V.fp8:
-            send_widened(job, work, rings, holes, staging, taken, V)
+    emptied = 0
+    while emptied < QUEUES:
+        number = draw(job.work_list, emptied)
+        if number < 0:
+            emptied += 1
         else:
-            for step in range(work.steps):
-                send_tiles(job, work, rings, holes, step, V)
-                if step == 0:  # The queries' slots are the last that the item before leaves.
-                    send_queries(job, work, rings.q, taken, V)
-        taken += 1
-        turn += work.steps
-        number = draw(job.work_list)
+            work = work_at(job, number, turn, V)
+            announce(rings.tickets, taken, number)
+            if V.fp8:
+                send_widened(job, work, rings, holes, staging, taken, V)
+            else:
+                for step in range(work.steps):
+                    send_tiles(job, work, rings, holes, step, V)
+                    if step == 0:  # The queries' slots are the last that the item before leaves.
+                        send_queries(job, work, rings.q, taken, V)
+            taken += 1
+            turn += work.steps
     announce(rings.tickets, taken, -1)
