@@ -71,7 +71,7 @@ def make_stream(arguments: argparse.Namespace, count: int, seed: int) -> list[Re
 def serve(manager: Any, stream: list[Request]) -> list[list[int]]:
     """Return each request's answer."""
     ids = [manager.add_request(request.prompt, max_new_tokens=request.new_tokens) for request in stream]
-    answers = {}
+    answers: dict[str, Any] = {}
     while len(answers) < len(ids):
         result = manager.get_result(timeout=1)
         if result is None and not manager.is_running():
