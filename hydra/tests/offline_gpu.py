@@ -98,6 +98,7 @@ def compile_all(kernel, driver):
     driver.looks_for_strays = True
     record("mixed", lambda: serve(kernel, [(1, 40), (30, 30)]))
     record("wide mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=48, fp8=True))
+    record("odd mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=21, fp8=True))
     driver.looks_for_strays = False
     record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))

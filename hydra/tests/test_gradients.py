@@ -128,6 +128,17 @@ def test_flash_attn_func_on_packed_qkv_with_an_odd_head_dim(kernel, device):
     assert_gradients(actual, expected, qkv.dtype)
 
 
+def test_a_cache_with_an_odd_head_dim(kernel, device):
+    qkv = random_qkv(device, batch=2, queries=40, keys=70, dim=21, dtype=torch.float16)
+    lengths, weights = torch.tensor([70, 45], device=device), [torch.randn_like(qkv[0])]
+
+    def ours(*qkv):
+        return [flip(kernel.flash_attn_with_kvcache(*map(flip, qkv), cache_seqlens=lengths, causal=True))]
+
+    expected = gradients(lambda *x: reference(*x, kv_lengths=lengths), [x.double() for x in qkv], weights)
+    assert_gradients(gradients(ours, qkv, weights), expected, torch.float16)
+
+
 def test_unaligned_views(kernel, device):
     check(kernel, *(x[..., 1:25] for x in random_qkv(device, queries=40, keys=50, dim=27)))
 

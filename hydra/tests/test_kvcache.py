@@ -70,10 +70,10 @@ def test_any_step(kernel, device, shard):
     run()
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_rotary_at_any_angle(kernel, device, interleaved):
-    q, k, v = map(flip, random_qkv(device, queries=4, keys=4, dim=32, dtype=torch.float32))
-    angle, caches = torch.rand(12, 20, device=device)[:, ::2] * 6, torch.randn(2, 1, 12, 2, 32, device=device)
+@pytest.mark.parametrize(("interleaved", "dim"), [(False, 32), (True, 32), (True, 21)])
+def test_rotary_at_any_angle(kernel, device, interleaved, dim):
+    q, k, v = map(flip, random_qkv(device, queries=4, keys=4, dim=dim, dtype=torch.float32))
+    angle, caches = torch.rand(12, 20, device=device)[:, ::2] * 6, torch.randn(2, 1, 12, 2, dim, device=device)
     angles, positions, before = torch.stack([angle.cos(), angle.sin()], -1).unbind(-1), torch.arange(8, 12), q.clone()
     options = {"causal": True, "rotary_interleaved": interleaved, "return_softmax_lse": True}
     result = kernel.flash_attn_with_kvcache(q, *caches, k, v, *angles, 8, **options)

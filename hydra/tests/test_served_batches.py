@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from common.loading import internal
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from requests_in_flight import FP8, make_batch, spoiled
+from requests_in_flight import FP8, Batch, make_batch, spoiled
 from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, starts
 
 GARBAGE = st.one_of(st.integers(-3, 70), st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**29 + 1, 65536]))
@@ -35,6 +36,30 @@ def test_appending_across_a_page_boundary(kernel, device, page_size, dim):
         stored = cache[table.long()].flatten(1, 2) if page_size else cache
         assert_same_bits(stored[:, : edge + 2], whole[:, : edge + 2])
         assert stored[:, edge + 2 :].isnan().all()
+
+
+@pytest.mark.parametrize(("dim", "kv_dtype"), [(1, None), (20, FP8), (67, None)])
+@pytest.mark.parametrize("row_width", [None, 80], ids=["dense", "aligned rows"])
+def test_a_cache_of_any_head_dim_is_used_in_place(kernel, device, monkeypatch, dim, kv_dtype, row_width):
+    """Writing a padded copy back would undo what another stream has appended in the meantime."""
+    monkeypatch.delattr(internal(kernel, "_route.copies"), "pad")
+    batch = make_batch(device, [1, 35], [300, 60], dim=dim, kv_dtype=kv_dtype)
+    *pools, table = batch.paged(16)
+    memory = torch.full((2, *pools[0].shape[:3], row_width or dim), torch.nan, device=device)
+    memory[..., :dim] = torch.stack([pool.float() for pool in pools])
+    memory = memory.to(batch.k.dtype)
+    k, v = memory[..., :dim]
+    options = {"block_table": table, "causal": True}
+    batch.judge(kernel.flash_attn_varlen_func(batch.q, k, v, batch.cu_q, batch.cu_k, 35, 300, **options))
+
+    before = memory.clone()
+    last = batch.lengths.long() - 1
+    page = table.gather(1, last[:, None] // 16)[:, 0].long()
+    new = before.float()[:, page, last % 16, None, :, :dim].bfloat16()
+    memory.view(torch.uint8)[:, page, last % 16, :, : dim * memory.element_size()] = 0
+    out = kernel.flash_attn_with_kvcache(batch.q[:2, None], k, v, *new, cache_seqlens=last, **options)
+    Batch(batch.q[:2], batch.k, batch.v, [1, 1], batch.keys).judge(out[:, 0])
+    assert_same_bits(memory.view(torch.uint8), before.view(torch.uint8))
 
 
 @pytest.mark.kernels_ci

@@ -115,6 +115,12 @@ def test_the_tokens_are_those_of_plain_generation(kernel, model_device, paths, k
     assert ("Decoding" in paths, "Mixed" in paths) == FAMILIES[kind]
 
 
+def test_pages_of_an_odd_head_dim_are_read_in_place(kernel, model_device, paths):
+    answers = generate_batch(switched(kernel, "llama", model_device, head_dim=12), prompts(), use_cuda_graph=False)
+    assert answers == plain_answers("llama", prompts(), model_device, head_dim=12)
+    assert set(paths) == {"Decoding", "Mixed"}
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_graphs_serve_later_batches(kernel, model_device, paths, replays, kind):
     texts = prompts(LENGTHS * 2)
@@ -166,8 +172,8 @@ def test_pages_and_tables_of_other_sizes(kernel, model_device, paths, replays, c
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("diffllama", GROUPED), ("jetmoe", {"kv_channels": 16}), ("llama", {"head_dim": 12})],
-    ids=["attends twice", "repeats its keys", "needs padding"],
+    [("diffllama", GROUPED), ("jetmoe", {"kv_channels": 16})],
+    ids=["attends twice", "repeats its keys"],
 )
 def test_a_model_that_cannot_read_pages_gets_its_keys_gathered(kernel, model_device, paths, kind, changes):
     answers = generate_batch(switched(kernel, kind, model_device, **changes), prompts(), use_cuda_graph=False)

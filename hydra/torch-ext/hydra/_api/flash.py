@@ -180,7 +180,7 @@ def flash_attn_with_kvcache(
     """Append `k` and `v` to a cache in place, if they are given, and attend to it as `flash_attn_func` does.
 
     Args:
-        q: `[B, Tq, H, D]`. If `D` is no multiple of 8, each call copies the whole cache.
+        q: `[B, Tq, H, D]`. If `D` is no multiple of 8, slower kernels run.
         k_cache: `[B or more, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
         v_cache: Shaped like `k_cache`.
         k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. If a token finds no room, the call

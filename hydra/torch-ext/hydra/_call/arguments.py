@@ -31,10 +31,15 @@ class Extras(NamedTuple):
     out: Tensor | None = None  # The caller's buffer for the output.
 
     @property
+    def on_cache(self) -> bool:
+        """Whether k and v are a cache, of which index tensors select a part."""
+        indices = self.kv_lengths, self.block_table, self.cache_batch_idx, self.cache_leftpad
+        return any(x is not None for x in indices)
+
+    @property
     def indirect(self) -> bool:
         """Whether it takes a read on the device to know where a sequence lies."""
-        indices = self.kv_lengths, self.block_table, self.cache_batch_idx, self.cache_leftpad, self.cu_seqlens_q
-        return any(x is not None for x in indices)
+        return self.on_cache or self.cu_seqlens_q is not None
 
 
 NO_EXTRAS = Extras()

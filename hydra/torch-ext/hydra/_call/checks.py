@@ -21,7 +21,7 @@ BLOCK_TABLE_DTYPES = (torch.int32, torch.int64, torch.int16)
 INDEX_DTYPES = (*BLOCK_TABLE_DTYPES, torch.int8, torch.uint8)
 FP8 = torch.float8_e4m3fn
 MAX_HEAD_DIM = 256
-HEAD_DIM_STEP = 8  # The kernels take multiples of this.
+HEAD_DIM_STEP = 8  # Only a multiple of this can be read in aligned pieces, as the faster kernels do.
 
 # This maps q, k, v and the extras to what a public function calls them, where that is not their own name.
 Names = dict[str, str]
@@ -192,7 +192,7 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names
     head_dim = q.shape[-1]
     if not 0 < head_dim <= MAX_HEAD_DIM:
         raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
-    if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions pad theirs.
+    if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions take any.
         raise ValueError(f"q must have a head dim that is a multiple of {HEAD_DIM_STEP}, got {head_dim}")
     if k.shape[-1] != head_dim:
         raise ValueError(f"{k_name} must have q's head dim {head_dim}, got shape {list(k.shape)}")

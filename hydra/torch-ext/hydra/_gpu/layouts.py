@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Options, Outcome, heads_first
-from .._call.checks import FP8
+from .._call.checks import FP8, HEAD_DIM_STEP
 from .._common import runtime
 from .._common.gpu import Gpu
 from .._common.runtime import TensorLayout
@@ -85,7 +85,7 @@ def place(tensor: Tensor, fixed_dims: Sequence[int] = (BATCH, HEAD, TOKEN)) -> P
         batch, head, token = outer
     if tensor.data_ptr() & 15:
         layout = Layout.UNALIGNED
-    elif (batch | head | token) % elements or inner != 1:
+    elif (batch | head | token) % elements or inner != 1 or tensor.shape[-1] % HEAD_DIM_STEP:
         layout = Layout.BASE_ALIGNED
     else:
         layout = Layout.MAPPABLE if all(outer) else Layout.ROWS_ALIGNED

@@ -23,7 +23,7 @@ class Layout(IntEnum):
 
     UNALIGNED = 0
     BASE_ALIGNED = 1  # The address is a multiple of 16 bytes.
-    ROWS_ALIGNED = 2  # So is every row's, and rows are dense.
+    ROWS_ALIGNED = 2  # So is every row's, and rows are dense, with a multiple of 8 elements.
     MAPPABLE = 3  # No stride is 0, so a tensor map can describe it.
 
 

@@ -16,9 +16,13 @@ from .._common.torch_state import has_memory, refuse_freed
 from .calls import checked
 
 
-def has_odd_width(q: Any) -> bool:
-    """Return whether the kernels need the head dim padded. `q` may not have been checked yet."""
-    return isinstance(q, Tensor) and q.ndim > 0 and q.shape[-1] % HEAD_DIM_STEP != 0
+def wants_padding(q: Any, extras: Extras) -> bool:
+    """Return whether to pad the head dim, so that the faster kernels can run. `q` may not have been checked yet.
+
+    A cache is never padded. It may be far larger than the part that a call reads, and other calls may be writing it.
+    """
+    odd = isinstance(q, Tensor) and q.ndim > 0 and q.shape[-1] % HEAD_DIM_STEP != 0
+    return odd and not extras.on_cache
 
 
 def attend_by_copies(
@@ -30,12 +34,12 @@ def attend_by_copies(
     options: Options,
     names: Names,
 ) -> Results:
-    """Run a checked call with a head dim that the kernels take and without `out`, and then copy the result there."""
+    """Run a checked call without `out`, and padded if it wants that. Then copy the result to `out`."""
     out = extras.out
     extras = extras._replace(out=None)
     if out is not None:
         check_memory(out, named_tensors(q, k, v, extras, names))
-    if has_odd_width(q):
+    if wants_padding(q, extras):
         result, lse, stats = _padded(attend, q, k, v, extras, options)
     else:
         result, lse, stats = attend(checked, q, k, v, extras, (options,))
@@ -62,12 +66,5 @@ def _padded(
 ) -> Results:
     width = q.shape[-1]
     padding = 0, -width % HEAD_DIM_STEP
-    wide_k = pad(k, padding)
-    wide_v = pad(v, padding)
-    if extras.new_k is not None and extras.new_v is not None:
-        extras = extras._replace(new_k=pad(extras.new_k, padding), new_v=pad(extras.new_v, padding))
-    result, lse, stats = attend(checked, pad(q, padding), wide_k, wide_v, extras, (options,))
-    if extras.new_k is not None:
-        k.copy_(wide_k[..., :width])
-        v.copy_(wide_v[..., :width])
+    result, lse, stats = attend(checked, pad(q, padding), pad(k, padding), pad(v, padding), extras, (options,))
     return result[..., :width].contiguous(), lse, stats

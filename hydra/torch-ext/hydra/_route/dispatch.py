@@ -30,7 +30,7 @@ from .._common.torch_state import (
 from . import calls
 from .autograd import Attend
 from .calls import Parser, Prepared
-from .copies import attend_by_copies, has_odd_width
+from .copies import attend_by_copies, wants_padding
 
 MAX_GUARDS = 4  # For each request.
 
@@ -82,7 +82,8 @@ def _attend_in_general(
         _, names = parse(q, k, v, extras, *scalars)
         refuse_freed(named_tensors(q, k, v, extras, names))
     train = needs_gradients(tensors)
-    if has_odd_width(q) or (extras.out is not None and (train or negated or calls.dense(extras) is not extras)):
+    copies_to_out = extras.out is not None and (train or negated or calls.dense(extras) is not extras)
+    if copies_to_out or wants_padding(q, extras):
         return attend_by_copies(attend, q, k, v, extras, *parse(q, k, v, extras, *scalars)), None
     if negated:
         if extras.new_k is not None and (k.is_neg() or v.is_neg()):
@@ -117,7 +118,7 @@ def _through_operator(
     scalars: tuple[Any, ...],
 ) -> Results:
     options, names = parse(q, k, v, extras, *scalars)
-    if has_odd_width(q) or (extras.out is not None and not _operator_may_write(q, k, v, extras)):
+    if wants_padding(q, extras) or (extras.out is not None and not _operator_may_write(q, k, v, extras)):
         return attend_by_copies(attend, q, k, v, extras, options, names)
     from . import operators  # This needs a build.
 

@@ -100,7 +100,7 @@ def attends_what_it_caches(model: Any) -> bool:
     def update(key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: Any) -> tuple[Tensor, Tensor]:
         calls: list[bool] = []
         dim = key_states.shape[-1]
-        fits = key_states.shape == value_states.shape and dim % 8 == 0 and dim <= MAX_HEAD_DIM
+        fits = key_states.shape == value_states.shape and dim <= MAX_HEAD_DIM
         kwargs[WITNESS] = lambda k, v: calls.append(fits and k is key_states and v is value_states)
         layers.append(calls)
         return key_states, value_states
