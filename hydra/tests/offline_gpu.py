@@ -4,6 +4,7 @@ import json
 import random
 import sys
 from functools import partial
+from itertools import product
 
 import torch
 from common.loading import internal
@@ -164,8 +165,65 @@ def grow(kernel, driver):
     return counts
 
 
+def decode_unpacked(kernel, shape, queries=(1,), window=None, appends=False, indexed=False, fp8=False, **options):
+    """Call `flash_attn_with_kvcache` on pages, at every small batch size and some large ones."""
+    heads, kv_heads, dim = shape
+    cache = torch.empty(1, 16, kv_heads, dim, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16)
+    for batch, tokens in product((*range(1, 140), *range(140, 2200, 37)), queries):
+        q, new = (torch.empty(batch, tokens, each, dim, dtype=torch.bfloat16) for each in (heads, kv_heads))
+        table = torch.zeros(batch, 1 + batch % 7 * 100, dtype=torch.int32)
+        rows = torch.zeros(batch, dtype=torch.int32)
+        options |= {"k": new, "v": new} if appends else {}
+        options |= {"cache_seqlens": rows, "cache_batch_idx": rows if indexed else None, "block_table": table}
+        kernel.flash_attn_with_kvcache(q, cache, cache, causal=True, window_size=((window or 0) - 1, 0), **options)
+
+
+def late_imports(kernel, driver):
+    """Return the modules of Triton that the first calls import. Two threads could deadlock on them."""
+    internal(kernel, "_gpu")
+    before = set(sys.modules)
+    launcher = internal(kernel, "_common.launcher").Launcher
+    launcher.load = launcher._run_through_triton = lambda *_, **__: None
+    kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, device="cpu")
+    return sorted(name for name in set(sys.modules) - before if name.startswith("triton"))
+
+
+def warm_up_models(kernel, driver):
+    """Return for each model how many kernels its unpacked calls need, and how many of those `warm_up` has missed.
+
+    Nothing is compiled here. A kernel is known by what the compiler would be given.
+    """
+    needed = set()
+
+    def load(launcher, *_, **__):
+        needed.add((launcher._kernel, launcher._types, launcher.config))
+
+    launcher = internal(kernel, "_common.launcher").Launcher
+    launcher.load = launcher._run_through_triton = load
+    models = [
+        ((32, 8, 128), {}),
+        ((28, 4, 128), {"appends": True, "indexed": True}),
+        ((8, 1, 256), {"fp8": True}),
+        ((8, 8, 20), {"batch_invariant": True}),
+        ((64, 8, 64), {"window": 128, "appends": True}),
+        ((8, 2, 64), {"queries": (1, 4, 15)}),
+    ]
+    counts = []
+    for shape, options in models:
+        renamed = {"window": "sliding_window"}
+        given = {renamed.get(name, name): value for name, value in options.items() if name != "fp8"}
+        kv_dtype = torch.float8_e4m3fn if "fp8" in options else None
+        kernel.warm_up(*shape, dtype=torch.bfloat16, kv_dtype=kv_dtype, device="cpu", **given)
+        warm = set(needed)
+        needed.clear()
+        decode_unpacked(kernel, shape, **options)
+        counts.append((len(needed), len(needed - warm)))
+        needed.clear()
+    return counts
+
+
 def serve_a_model(kernel, driver):
-    """Return the kernels that a stream of batches loads, those that prompts do, and those of both after `warm_up`."""
+    """Return the kernels that a stream of batches loads, those that prompts do, and those of all after `warm_up`."""
     generator = random.Random(0)
 
     def batches(**options):
@@ -189,13 +247,14 @@ def serve_a_model(kernel, driver):
     cold = [loads(batches), loads(prompts)]
     kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, return_lse=True, device="cpu")
     windowed = {"window_size": (500, 0), "return_attn_probs": True}
-    return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True))
+    unpacked = partial(decode_unpacked, kernel, (32, 8, 128), return_softmax_lse=True)
+    return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True), unpacked)
 
 
 def main(package, capability, shared_memory, *jobs):
     kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
-    if "serve_a_model" not in jobs:
+    if not {"serve_a_model", "warm_up_models", "late_imports"} & set(jobs):
         force_path(kernel, setattr, hopper=False)
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 

@@ -134,5 +134,18 @@ def test_a_model_needs_few_kernels_and_none_after_warming_up(kernel):
     assert warmed_up == []
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+def test_warming_up_covers_unpacked_queries_at_every_batch_size(kernel, capability):
+    (counts,) = offline(kernel, capability, "warm_up_models")
+    needed, missed = zip(*counts, strict=True)
+    assert not any(missed)
+    assert min(needed) > 0
+    assert max(needed[:4]) <= 6  # The others have a small window, or several numbers of queries.
+
+
+def test_threads_that_prepare_their_first_calls_import_nothing_of_triton(kernel):
+    assert offline(kernel, 90, "late_imports") == [[]]
+
+
 def test_a_growing_cache_compiles_nothing(kernel):
     assert offline(kernel, 90, "grow") == [[1, 0, 2, 0]]

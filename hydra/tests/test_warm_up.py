@@ -13,6 +13,11 @@ from common.loading import forget_calls, internal
         ({"dtype": torch.float8_e4m3fn}, TypeError, "dtype must be bfloat16"),
         ({"kv_dtype": torch.float16}, TypeError, "kv_dtype must be None"),
         ({"kv_heads": 3}, ValueError, "not a multiple of the 3 heads"),
+        ({"head_dim": 4096}, ValueError, "head dim"),
+        ({"queries": 4}, TypeError, "queries must be a sequence"),
+        ({"queries": [1, 0]}, ValueError, "queries must be at least 1"),
+        ({"sliding_window": 0}, ValueError, "sliding_window must be at least 1"),
+        ({"appends": 1}, TypeError, "appends must be a bool"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ],
 )
@@ -21,6 +26,24 @@ def test_a_bad_argument_is_named(kernel, changes, error, message):
         kernel.warm_up(
             **{"heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": torch.bfloat16, "device": "cpu"} | changes
         )
+
+
+def test_its_calls_run_on_the_device_code(kernel, interpreter, monkeypatch):
+    """The interpreter is not safe for threads."""
+    monkeypatch.setattr(internal(kernel, "_warm_up"), "MAX_THREADS", 1)
+    monkeypatch.setattr(internal(kernel, "_warm_up"), "FULL_HEADS", 1)
+    monkeypatch.setattr(internal(kernel, "_gpu.variants"), "MAX_DISTINCT_BATCH", 3)
+    attend = internal(kernel, "_route.dispatch").attend
+    outputs = []
+
+    def recorded(*arguments):
+        outputs.append(attend(*arguments))
+        return outputs[-1]
+
+    monkeypatch.setattr(internal(kernel, "_route.dispatch"), "attend", recorded)
+    kernel.warm_up(2, 1, 16, dtype=torch.float16, page_size=2, queries=(1, 5), appends=True, indexed=True, device="cpu")
+    assert {out.shape[1] for out, *_ in outputs} >= {1, 5}
+    assert not any(out.any() for out, *_ in outputs)
 
 
 @pytest.mark.gpu
@@ -37,4 +60,9 @@ def test_a_server_compiles_nothing_afterwards(kernel, monkeypatch, head_dim, kv_
         cached = {"seqused_k": starts[1:] * 0 + 999, "block_table": starts.new_zeros(batch, 63)}
         out = kernel.vllm.flash_attn_varlen_func(q, cache, cache, queries, starts, 999, causal=True, **cached)
         assert (out == 1).all()
+        if queries == 1:
+            out = kernel.flash_attn_with_kvcache(
+                q[:, None], cache, cache, cache_seqlens=cached["seqused_k"], block_table=cached["block_table"]
+            )
+            assert (out == 1).all()
     assert compiled().misses == before

@@ -2,22 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ._api.attention import hydra
-from ._api.flash import flash_attn_func, flash_attn_varlen_func
+from ._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ._call.arguments import UNBOUNDED, Extras, Options
 from ._call.checks import FLOAT_DTYPES, FP8, HEAD_DIM_STEP
-from ._call.scalars import count
+from ._call.scalars import count, flag
+from ._route import calls
 
 # A prompt of this many tokens, in a batch with this many heads in all, fills a GPU. Small prompts take another kernel.
 FULL_TOKENS = 128
 FULL_HEADS = 256
+# Each call that runs has a thread, up to this many.
+MAX_THREADS = 32
+
+Call = Callable[[], Any]
+
+
+class Layer(NamedTuple):
+    """A kind of layer, as tensors of zeros and the options that all its calls share."""
+
+    q: Tensor  # `[1, 1, H, D]`
+    page: Tensor  # `[1, page_size, Hkv, D]`
+    softcap: float
+    sinks: Tensor | None
+    return_lse: bool
+    batch_invariant: bool
+
+    def queries(self, *shape: int) -> Tensor:
+        return self.q.new_zeros(*shape, *self.q.shape[2:])
+
+    def keys(self, *shape: int) -> Tensor:
+        return self.q.new_zeros(*shape, *self.page.shape[2:])
+
+    def indices(self, *shape: int) -> Tensor:
+        return self.q.new_zeros(shape, dtype=torch.int32)
+
+    def flash_options(self, lse_name: str) -> dict[str, Any]:
+        return {
+            "softcap": self.softcap,
+            "s_aux": self.sinks,
+            "batch_invariant": self.batch_invariant,
+            lse_name: self.return_lse,
+        }
+
+    def scales(self) -> list[dict[str, Any]]:
+        """Return the ways to give the cache's scales: as numbers, and for an FP8 cache as tensors too."""
+        tensor = self.q.new_ones(1, dtype=torch.float32)
+        return [{}, {"k_scale": tensor, "v_scale": tensor}] if self.page.dtype == FP8 else [{}]
 
 
 def warm_up(
@@ -32,12 +72,18 @@ def warm_up(
     sink_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    queries: Sequence[int] = (1,),
+    sliding_window: int | None = None,
+    appends: bool = False,
+    indexed: bool = False,
     device: torch.device | str = "cuda",
 ) -> None:
-    """Compile, in parallel, what a model's packed calls on a paged cache need, for any batch and any window.
+    """Compile, in parallel, what a model's calls on a paged cache need, for any batch size and any lengths.
 
-    That covers `flash_attn_varlen_func` and the adapters, with int32 lengths and tables. Unless `batch_invariant` is
-    set, it also covers whole prompts in `hydra` and `flash_attn_func`. Call it once for each kind of layer.
+    That covers `flash_attn_varlen_func`, `flash_attn_with_kvcache` and the adapters, with int32 lengths and tables.
+    Unless `batch_invariant` is set, it also covers whole prompts in `hydra` and `flash_attn_func`. Call it once for
+    each kind of layer. `queries`, `sliding_window`, `appends` and `indexed` matter only to calls of
+    `flash_attn_with_kvcache` whose queries are not packed.
 
     Args:
         heads: The number of query heads.
@@ -50,6 +96,10 @@ def warm_up(
         sink_dtype: That of the sink logits, if there are any.
         return_lse: Whether the calls return the lse.
         batch_invariant: Whether the calls set it.
+        queries: The numbers of queries that each row may have. If it is empty, such calls are left out.
+        sliding_window: How many keys a query sees at most, with its own.
+        appends: Whether the calls append `k` and `v`. The small kernel that also rotates them is not covered.
+        indexed: Whether the calls have a `cache_batch_idx`.
         device: The GPU to load the kernels on.
     """
     for name, size in (("heads", heads), ("kv_heads", kv_heads), ("head_dim", head_dim), ("page_size", page_size)):
@@ -58,60 +108,102 @@ def warm_up(
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     if kv_dtype not in (None, dtype, FP8):
         raise TypeError(f"kv_dtype must be None, {dtype} or {FP8}, got {kv_dtype}")
-    zeros = partial(torch.zeros, dtype=dtype, device=device)
-    sinks = None if sink_dtype is None else zeros(heads, dtype=sink_dtype)
-    options: dict[str, Any] = {
-        "softcap": softcap,
-        "s_aux": sinks,
-        "return_attn_probs": return_lse,
-        "batch_invariant": batch_invariant,
-    }
-    q = zeros(2, heads, head_dim)
-    cache = zeros(1, page_size, kv_heads, head_dim).to(kv_dtype or dtype)
-    calls = list(_paged_calls(q, cache, options))
-    if not batch_invariant:
-        for batch, tokens in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
-            qkv: list[Any] = [zeros(batch, tokens, each, head_dim) for each in (heads, kv_heads, kv_heads)]
-            calls.append(partial(flash_attn_func, *qkv, **options))
-            if head_dim % HEAD_DIM_STEP:  # `hydra` does not take it.
-                continue
-            heads_first = (x.transpose(1, 2) for x in qkv)
-            calls.append(
-                partial(hydra, *heads_first, softcap=softcap or None, sink_logits=sinks, return_lse=return_lse)
-            )
-    _run_together(calls, q.device)
+    if not isinstance(queries, Sequence):
+        raise TypeError(f"queries must be a sequence of ints, got {queries!r}")
+    queries = [count("queries", each, 1) for each in queries]
+    window_left = UNBOUNDED if sliding_window is None else count("sliding_window", sliding_window, 1) - 1
+    zeros = partial(torch.zeros, device=device)
+    layer = Layer(
+        q=zeros(1, 1, heads, head_dim, dtype=dtype),
+        page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
+        softcap=softcap,
+        sinks=None if sink_dtype is None else zeros(heads, dtype=sink_dtype),
+        return_lse=return_lse,
+        batch_invariant=flag("batch_invariant", batch_invariant),
+    )
+    unpacked = _unpacked_calls(layer, queries, window_left, flag("appends", appends), flag("indexed", indexed))
+    prompts = () if batch_invariant else _prompt_calls(layer)
+    _run_together([*_packed_calls(layer), *prompts, *unpacked], layer.q.device)
 
 
-def _paged_calls(q: torch.Tensor, cache: torch.Tensor, options: dict[str, Any]) -> Iterator[Callable[[], Any]]:
+def _packed_calls(layer: Layer) -> Iterator[Call]:
     """Yield a decoding call and a mixed one, for each way to give the lengths and the scales."""
-    starts = torch.arange(2, dtype=torch.int32, device=q.device)
+    starts = torch.arange(2, dtype=torch.int32, device=layer.q.device)
     lengths: list[dict[str, Any]] = [{"cu_seqlens_k": starts}, {"cu_seqlens_k": None, "seqused_k": starts[1:]}]
-    scales = [None, q.new_ones(1, dtype=torch.float32)] if cache.dtype == FP8 else [None]
-    for most, given, scale in product((1, 2), lengths, scales):
+    for most, given, scales in product((1, 2), lengths, layer.scales()):
         yield partial(
             flash_attn_varlen_func,
-            q,
-            cache,
-            cache,
+            layer.queries(2),
+            layer.page,
+            layer.page,
             cu_seqlens_q=starts,
             max_seqlen_q=most,
             max_seqlen_k=1,
-            block_table=starts[None, :1],
-            k_scale=scale,
-            v_scale=scale,
+            block_table=layer.indices(1, 1),
             **given,
-            **options,
+            **scales,
+            **layer.flash_options("return_attn_probs"),
         )
 
 
-def _run_together(calls: list[Callable[[], Any]], device: torch.device) -> None:
+def _prompt_calls(layer: Layer) -> Iterator[Call]:
+    """Yield a small batch of prompts and one that fills the GPU, in both orders of dims."""
+    *_, heads, head_dim = layer.q.shape
+    for shape in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
+        q = layer.queries(*shape)
+        k = layer.keys(*shape)
+        yield partial(flash_attn_func, q, k, k, **layer.flash_options("return_attn_probs"))
+        if head_dim % HEAD_DIM_STEP == 0:  # `hydra` takes no other.
+            yield partial(
+                hydra,
+                *(x.transpose(1, 2) for x in (q, k, k)),
+                softcap=layer.softcap or None,
+                sink_logits=layer.sinks,
+                return_lse=layer.return_lse,
+            )
+
+
+def _unpacked_calls(
+    layer: Layer, queries: Sequence[int], window_left: int, appends: bool, indexed: bool
+) -> Iterator[Call]:
+    """Yield a call for each set of kernels that some batch size needs. The plans say which sizes those are."""
+    options = Options(
+        softmax_scale=1.0,
+        window_left=window_left,
+        window_right=0,
+        batch_invariant=layer.batch_invariant,
+        tokens_first=True,
+    )
+    extras = Extras(kv_lengths=layer.indices(1), block_table=layer.indices(1, 1))
+    calls.checked(layer.q, layer.page, layer.page, extras, options)
+    sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.page, extras, options, queries)
+    for (batch, tokens), scales in product(sizes, layer.scales()):
+        new = layer.keys(batch, tokens) if appends else None
+        columns = tokens // layer.page.shape[1] + 1  # With no more keys than queries, the call would be a prompt.
+        yield partial(
+            flash_attn_with_kvcache,
+            layer.queries(batch, tokens),
+            layer.page,
+            layer.page,
+            k=new,
+            v=new,
+            cache_seqlens=layer.indices(batch),
+            cache_batch_idx=layer.indices(batch) if indexed else None,
+            block_table=layer.indices(batch, columns),
+            window_size=(window_left, 0),
+            **scales,
+            **layer.flash_options("return_softmax_lse"),
+        )
+
+
+def _run_together(all_calls: list[Call], device: torch.device) -> None:
     """Give each call a thread. Triton's compiler spends most of its time outside Python's lock."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def run(call: Callable[[], Any]) -> None:
+    def run(call: Call) -> None:
         if stream is not None:
             torch.cuda.set_stream(stream)
         call()
 
-    with ThreadPoolExecutor(len(calls)) as threads:
-        list(threads.map(run, calls))
+    with ThreadPoolExecutor(MAX_THREADS) as threads:
+        list(threads.map(run, all_calls))

@@ -20,6 +20,11 @@ def prepare_forward(q: Tensor, k: Tensor, extras: Extras, options: Options) -> C
     return partial(_attend, options)
 
 
+def sizes_to_compile(*_: object) -> list[tuple[int, int]]:
+    """Return no sizes, since this backend compiles nothing."""
+    return []
+
+
 @torch.autocast("cpu", enabled=False)
 def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *_: object) -> Results:
     # The results have the caller's order of dims, and are written through views that are heads first.

@@ -3,5 +3,6 @@
 from .._common.merge import merge
 from .backward import prepare_backward
 from .forward import prepare_forward
+from .variants import sizes_to_compile
 
-__all__ = ["merge", "prepare_backward", "prepare_forward"]
+__all__ = ["merge", "prepare_backward", "prepare_forward", "sizes_to_compile"]

@@ -367,6 +367,8 @@ def backend(device: torch.device) -> Any:
     """Return the module whose `Store` serves this device."""
     if device.type != "cuda":
         return cpu
-    from . import launch  # This imports Triton, which CPU-only installations lack
+    # These import Triton, which CPU-only installations lack. Threads that enter `_gpu` by different modules deadlock.
+    from .. import _gpu  # noqa: F401
+    from . import launch
 
     return launch

@@ -4,8 +4,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from functools import cache
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +16,11 @@ import triton
 import triton.language as tl
 
 from .parameters import Type, leaves_of, same_record
+
+# Triton's C++ imports a submodule of Gluon when it first describes an argument. If another thread is importing Gluon
+# just then, Python finds a deadlock and raises. So Gluon is imported here, before any thread can prepare a call.
+with suppress(ImportError):  # The portable kernels must outlive this name.
+    import_module("triton.experimental.gluon")
 
 
 class DirectRoute(NamedTuple):

@@ -17,7 +17,9 @@ def run(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None) -> Te
     signature = product, *calls.placement((x, y, rpb))
     call = prepared.known.get(signature)
     if call is None:
-        from .launch import Call  # This imports Triton, which CPU-only installations lack.
+        # These import Triton, which CPU-only installations lack. Threads must not enter `_gpu` by different modules.
+        from .. import _gpu  # noqa: F401
+        from .launch import Call
 
         call = prepared.remember(signature, Call(product, x, y))
     return call(x, y, rpb)

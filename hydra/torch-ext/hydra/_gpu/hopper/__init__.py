@@ -1,6 +1,6 @@
 """The warp-specialised kernel family for Hopper, in Gluon.
 
-Gluon is imported only when a prepared call first runs, where `_common.trust` catches what a changed release raises.
+Its kernels are imported when a prepared call first runs, where `_common.trust` catches what a changed Gluon raises.
 """
 
 from __future__ import annotations
@@ -8,7 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..._common.families import Accepted, Declined, Run, lazily
+from ..._common.gpu import Gpu
 from ..layouts import BackwardCall, Extent, ForwardCall
+from ..problem import Problem
 from . import plan
 
 NAME = "Hopper"
@@ -24,6 +26,11 @@ def prepare_forward(call: ForwardCall, extent: Extent, splits: int, mixed: bool)
     if not not_listed:
         return accept_listed(call, extent)
     return Declined(NAME, not_mapped if not_mapped == not_listed else f"{not_mapped}; and {not_listed}")
+
+
+def paged_config(problem: Problem, gpu: Gpu) -> plan.ListedConfig | None:
+    """Return the config for unpacked queries on pages, or None if this family declines them."""
+    return None if plan.why_not_listed(problem, gpu, mixed=False) else plan.listed_config(problem)
 
 
 def prepare_backward(call: BackwardCall) -> Accepted | Declined:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._call.arguments import Extras
 from ..._common import prepared, runtime
 from ..._common.families import Accepted
+from ..._common.gpu import Gpu
 from ..._common.launcher import Launcher
 from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, INT32, per_call, pointer
@@ -100,6 +101,10 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
             merge.load()  # Otherwise it would compile in the middle of a generation.
 
     return Accepted("portable", (planned.config,), run), splits
+
+
+def forward_config(problem: Problem, gpu: Gpu) -> AttentionConfig:
+    return plan(problem, gpu).config
 
 
 def _is_prompt(problem: Problem, keys: int) -> bool:

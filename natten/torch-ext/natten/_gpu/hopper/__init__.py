@@ -1,6 +1,6 @@
 """The warp-specialised kernel family for Hopper, in Gluon.
 
-Gluon is imported only when a prepared call first runs, where `_common.trust` catches what a changed release raises.
+Its kernels are imported when a prepared call first runs, where `_common.trust` catches what a changed Gluon raises.
 """
 
 from __future__ import annotations
