@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from hub_kernels.bench import Inputs
-from hub_kernels.bench.sweeps import Sweep, describe_family, internal, main, the_opposite, with_gradients
+from hub_kernels.bench.sweep_command import main
+from hub_kernels.bench.sweeps import Sweep, describe_family, internal, the_opposite, with_gradients
 
 PORTABLE = "_gpu.portable.plan"
 HOPPER = "_gpu.hopper.plan"
 ONLY_PORTABLE = {f"{HOPPER}.forward_pays": False, f"{HOPPER}.listed_pays": False, f"{HOPPER}.backward_pays": False}
 
 BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4)
+DECODE_STAGES = (3, 4, 6)
 # Each entry of these two has the rows, keys, warps and stages of a tile.
 PREFILL_TILES = [
     (16, 32, 4, 2),
@@ -140,6 +142,12 @@ SHARES_CASES = [
     Case(16, 8192, ragged=True, page_size=1),
     Case(2, 8192, ragged=True, queries=16),
 ]
+LONG_DECODE_CASES = [
+    *(Case(1, 131072, fp8=fp8) for fp8 in (False, True)),
+    Case(4, 32768, heads=64),
+    *(Case(batch, 16384, ragged=True, page_size=16, fp8=fp8) for batch, fp8 in product((16, 64), (False, True))),
+    Case(32, 8192, ragged=True),
+]
 CHUNK_CASES = [Case(batch, 8192, queries=queries) for batch, queries in product((1, 4), (32, 96, 256, 640))]
 PREFILL_CASES = [
     *(prefill(1, tokens, head_dim=dim) for tokens, dim in product((1024, 4096, 8192), (64, 128, 256))),
@@ -208,6 +216,22 @@ def shared_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) ->
     yield from split_schedules(choice, choice.tiles, problem.items(choice.tiles.rows), gpu)
 
 
+def schedules_in_flight(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    """Vary all that sets the bytes in flight, and keep the choice between shares and splits."""
+    each_split = problem.kv_heads if choice.shares else problem.sequences
+    for tiles, stages, blocks in product(decode_tiles(kernel, problem, gpu), DECODE_STAGES, (1, 2, 4, 8)):
+        if 4 <= blocks * tiles.warps <= 16:  # Fewer warps leave a scheduler idle, and more lack registers.
+            splits = max(blocks * gpu.multiprocessors // each_split, 1)
+            yield choice._replace(tiles=tiles._replace(stages=stages), max_splits=splits, split_keys=tiles.keys)
+
+
+def listed_pipelines(kernel: ModuleType, choice: Any, problem: Any) -> Iterator[Any]:
+    """Yield rings of tiles half as long. Shared memory has no room for another whole tile."""
+    keys = choice.block_n // 2
+    for more in (-1, 0, 1):
+        yield replace(choice, block_n=keys, edge_n=keys, stages=2 * choice.stages + more)
+
+
 def usable_tiles(like: Any, shapes: list[tuple[int, int, int, int]], problem: Any) -> list[Any]:
     return [tiles for tiles in map(like._make, shapes) if not problem.full_fp32 or tiles.rows <= MAX_FP32_ROWS]
 
@@ -249,6 +273,14 @@ SWEEPS = [
         rule=f"{PORTABLE}.schedule",
         cases=DECODE_CASES,
         candidates=decode_schedules,
+        describe=describe_schedule,
+    ),
+    Sweep(
+        name="bandwidth",
+        summary="tiles, stages and blocks for decoding on long caches",
+        rule=f"{PORTABLE}.schedule",
+        cases=LONG_DECODE_CASES,
+        candidates=schedules_in_flight,
         describe=describe_schedule,
     ),
     Sweep(
@@ -316,6 +348,15 @@ SWEEPS = [
         cases=LISTED_FAMILY_CASES,
         candidates=the_opposite,
         describe=describe_family,
+    ),
+    Sweep(
+        name="listed-tiles",
+        summary="the tiles of keys and the stages of the Hopper kernel on a work list",
+        rule=f"{HOPPER}.listed_config",
+        cases=[*MIXED_CASES, prefill(1, 8192, page_size=16), prefill(128, 208, page_size=16)],
+        candidates=listed_pipelines,
+        describe=lambda config: f"{config.block_m}x{config.block_n} s{config.stages}",
+        held={f"{HOPPER}.listed_pays": True},
     ),
     Sweep(
         name="work-list",

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hub_kernels.bench import Inputs
-from hub_kernels.bench.sweeps import Sweep, describe_family, internal, main, the_opposite, with_gradients
+from hub_kernels.bench.sweep_command import main
+from hub_kernels.bench.sweeps import Sweep, describe_family, internal, the_opposite, with_gradients
 
 SCHEDULE = "_gpu.portable.plan.schedule"
 HOPPER_PAYS = "_gpu.hopper.plan.pays"

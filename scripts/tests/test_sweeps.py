@@ -7,13 +7,14 @@ import subprocess
 import sys
 import warnings
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from hub_kernels.bench import clocks, sweeps
+from hub_kernels.bench import clocks, sweep_command, sweeps
 
 errors = pytest.importorskip("triton.runtime.errors")
 
@@ -72,7 +73,7 @@ def kernel(monkeypatch):
     monkeypatch.setitem(sys.modules, "toy._common.prepared", kernel)
     monkeypatch.setattr(clocks, "device_sampler", sampler)
     monkeypatch.setattr(clocks, "cold_sets", lambda device, size: 3)
-    monkeypatch.setattr(sweeps, "card", lambda device: "a card")
+    monkeypatch.setattr(sweep_command, "card", lambda device: "a card")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     return kernel
 
@@ -81,7 +82,7 @@ def kernel(monkeypatch):
 def command(kernel, monkeypatch):
     def run(*arguments, sweep=SWEEP):
         monkeypatch.setattr(sys, "argv", ["sweep.py", *arguments])
-        sweeps.main([sweep, replace(SWEEP, name="other")], lambda folder: kernel, Path("toy"))
+        sweep_command.main([sweep, replace(SWEEP, name="other")], lambda folder: kernel, Path("toy"))
 
     return run
 
@@ -121,6 +122,41 @@ def test_a_fallback_from_the_hopper_kernels_stops_the_run(kernel, command):
     with pytest.raises(SystemExit, match="cannot use its Hopper kernels"):
         command()
     assert "cannot use its Hopper kernels" in (REPO / "common/trust.py").read_text()
+
+
+def test_the_processes_run_every_candidate_between_them_and_time_none(kernel, command, monkeypatch, capsys):
+    ran = []
+    run = kernel.run
+    kernel.run = lambda x: ran.append((len(x), kernel.plan.tile(len(x)))) or run(x)
+    monkeypatch.setattr(clocks, "device_sampler", pytest.fail)
+    for share in range(2):
+        command("tiles", "--jobs=2", f"--share={share}", sweep=replace(SWEEP, cases=[*map(ToyCase, (8, 9, 10))]))
+    assert set(ran) == set(product((8, 9, 10), (16, 32, UNFIT_TILE)))
+    assert len(ran) == 3 * 4  # Each case first asks the rule.
+    assert not capsys.readouterr().out
+
+
+def test_each_process_gets_the_command_line_and_ends_before_the_timing(tmp_path, monkeypatch):
+    program = tmp_path / "a sweep.py"
+    program.write_text("import sys, time\ntime.sleep(0.2)\nopen(sys.argv[0] + '.log', 'a').write(f'{sys.argv[1:]}\\n')")
+    monkeypatch.setattr(sys, "argv", [str(program), "--", "tiles"])
+    sweep_command.compile_in_processes(2)
+    lines = sorted((tmp_path / "a sweep.py.log").read_text().splitlines())
+    assert lines == [str([f"--share={share}", "--", "tiles"]) for share in range(2)]
+
+
+def test_the_heat_reaches_the_clock(command, monkeypatch):
+    heats = []
+    monkeypatch.setattr(clocks, "medians", lambda samplers, _, heat: heats.append(heat) or dict.fromkeys(samplers, 1))
+    command("tiles", "--heat=0.01")
+    assert heats == [0.01]
+
+
+@pytest.mark.parametrize("argument", ["--jobs=0", "--jobs=1000", "--heat=-1", "--heat=nan", "--heat=inf"])
+def test_a_number_out_of_range_is_named(command, capsys, argument):
+    with pytest.raises(SystemExit):
+        command(argument)
+    assert f"{argument.partition('=')[0]} must be from" in capsys.readouterr().err
 
 
 def test_rules_are_held_during_a_sweep_and_restored_after_it(kernel):

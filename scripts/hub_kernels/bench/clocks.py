@@ -78,13 +78,14 @@ def time_calls(function: Callable[..., Any], inputs: Inputs, device: torch.devic
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def medians(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, float]:
+def medians(samplers: Mapping[str, Sampler], rounds: int, heat_seconds: float | None = None) -> dict[str, float]:
     """Return each contender's median of `rounds` samples. It takes half in the given order, and half in the reverse."""
-    heat = HEAT_SECONDS if torch.cuda.is_available() else 0.0
+    if heat_seconds is None:
+        heat_seconds = HEAT_SECONDS if torch.cuda.is_available() else 0.0
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     for order, count in ((list(samplers), math.ceil(rounds / 2)), (list(reversed(list(samplers))), rounds // 2)):
         for name in order:
-            hot_from = time.perf_counter() + heat
+            hot_from = time.perf_counter() + heat_seconds
             while time.perf_counter() < hot_from:
                 samplers[name]()
             samples[name] += [samplers[name]() for _ in range(count)]

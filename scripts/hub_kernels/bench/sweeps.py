@@ -1,14 +1,11 @@
 """Timing a kernel's tuning rules against their alternatives. Its `benchmarks/sweep.py` declares the sweeps."""
 
-import argparse
 import importlib
-import sys
-import warnings
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -19,13 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import ToolError
 from . import clocks
-from .machine import card
 from .workload import Inputs
 
 # Two correct results differ by their rounding. In fp32, the order of the sums matters more than that.
 TOLERANCE_IN_EPS = 2
 MIN_TOLERANCE = 1e-4
-HEADER = "| Problem | Rule's choice | µs | Best | µs | Loss | Timed | Did not fit |\n|---|---|--:|---|--:|--:|--:|--:|"
 
 
 class Case(Protocol):
@@ -98,30 +93,27 @@ def with_gradients(function: Callable[..., Tensor], *tensors: Tensor) -> tuple[T
     return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
 
 
-def measure(sweep: Sweep, case: Case, kernel: ModuleType, device: torch.device) -> Result | None:
+def measure(
+    sweep: Sweep, case: Case, kernel: ModuleType, device: torch.device, heat_seconds: float | None = None
+) -> Result | None:
     """Check and time each candidate on one case. Return None if the case never comes to the rule on this GPU."""
-    from triton.runtime.errors import OutOfResources, PTXASError  # The rest of the tool works without Triton.
-
     torch.manual_seed(0)
     run = partial(case.run, kernel)
     first = case.inputs(device)
-    with _steered(sweep, kernel, lambda choice: choice) as calls:
-        expected = run(*first)
-    if not calls:
+    expected, candidates = _consult(sweep, kernel, partial(run, *first))
+    if not candidates:
         return None
-    choice, *arguments = calls[-1]
     set_bytes = sum(x.nbytes for x in first if isinstance(x, Tensor))
     sets = [first, *(case.inputs(device) for _ in range(clocks.cold_sets(device, set_bytes) - 1))]
 
-    result = Result(chosen=sweep.describe(choice))
-    candidates = {sweep.describe(each): each for each in [choice, *sweep.candidates(kernel, choice, *arguments)]}
+    result = Result(chosen=next(iter(candidates)))
     samplers = {}
     for name, candidate in candidates.items():
         try:
             # A captured graph keeps its candidate's kernels, so it can be timed after the rule is restored.
             with _steered(sweep, kernel, _always(candidate)):
                 sampler, output = clocks.device_sampler(run, sets)
-        except (OutOfResources, PTXASError, torch.OutOfMemoryError):
+        except _errors_of_unfit():
             if name == result.chosen:
                 raise
             result.unfit.append(name)
@@ -132,8 +124,36 @@ def measure(sweep: Sweep, case: Case, kernel: ModuleType, device: torch.device) 
             raise ToolError(f"{case.description}: the rule's own choice, {name}, gave two different results")
         else:
             result.wrong.append(name)
-    result.us = clocks.medians(samplers, clocks.DEVICE_ROUNDS)
+    result.us = clocks.medians(samplers, clocks.DEVICE_ROUNDS, heat_seconds)
     return result
+
+
+def compile_share(sweeps: Sequence[Sweep], kernel: ModuleType, device: torch.device, share: int, shares: int) -> None:
+    """Run each candidate once on one share of the cases, which leaves its kernels in Triton's cache on disk."""
+    pairs = [(sweep, case) for sweep in sweeps for case in sweep.cases]
+    for sweep, case in pairs[share::shares]:
+        run = partial(case.run, kernel, *case.inputs(device))
+        candidates = list(_consult(sweep, kernel, run)[1].values())
+        random.Random(share).shuffle(candidates)  # Cases have kernels in common, which one process should compile.
+        for candidate in candidates:
+            with suppress(*_errors_of_unfit()), _steered(sweep, kernel, _always(candidate)):
+                run()
+
+
+def _consult(sweep: Sweep, kernel: ModuleType, run: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+    """Return a case's result under the rule, and its candidates by their descriptions, with the rule's choice first."""
+    with _steered(sweep, kernel, lambda choice: choice) as calls:
+        result = run()
+    if not calls:
+        return result, {}
+    choice, *arguments = calls[-1]
+    return result, {sweep.describe(each): each for each in [choice, *sweep.candidates(kernel, choice, *arguments)]}
+
+
+def _errors_of_unfit() -> tuple[type[Exception], ...]:
+    from triton.runtime.errors import OutOfResources, PTXASError  # The rest of the tool works without Triton.
+
+    return OutOfResources, PTXASError, torch.OutOfMemoryError
 
 
 def agree(output: Any, expected: Any) -> bool:
@@ -181,72 +201,3 @@ def _forget_plans(kernel: ModuleType) -> None:
     plan = internal(kernel, "_gpu.portable.plan").plan
     if hasattr(plan, "cache_clear"):
         plan.cache_clear()
-
-
-def report(sweep: Sweep, kernel: ModuleType, device: torch.device, each: bool = False) -> bool:
-    """Print the sweep's table, and return whether all results agreed. `each` adds a row for every candidate."""
-    print(f"\n## {sweep.name}: {sweep.summary}\n\n{HEADER}")
-    losses = {}
-    agreed = True
-    for case in sweep.cases:
-        result = measure(sweep, case, kernel, device)
-        if result is None:
-            _print_row(case.description, "does not come to this rule")
-            continue
-        _print_row(
-            case.description,
-            result.chosen,
-            f"{result.us[result.chosen]:.1f}",
-            result.best,
-            f"{result.us[result.best]:.1f}",
-            f"{result.loss:.1%}",
-            len(result.us),
-            len(result.unfit),
-        )
-        if each:
-            for name in sorted(result.us, key=result.us.__getitem__):
-                _print_row("", "", "", name, f"{result.us[name]:.1f}")
-        for name in result.wrong:
-            print(f"error: {case.description}: {name} disagrees with the rule's choice", file=sys.stderr)
-            agreed = False
-        losses[case.description] = result.loss
-    if losses:
-        worst = max(losses, key=losses.__getitem__)
-        print(
-            f"\nThe mean loss is {sum(losses.values()) / len(losses):.1%}, and the largest {losses[worst]:.1%}: {worst}"
-        )
-    return agreed
-
-
-def _print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def main(sweeps: Sequence[Sweep], load: Callable[[Path], ModuleType], folder: Path) -> None:
-    """Run the sweeps that the command line names. `load` takes the kernel's `folder`, or a build of it."""
-    by_name = {sweep.name: sweep for sweep in sweeps}
-    parser = argparse.ArgumentParser(
-        description=f"Time {folder.name}'s tuning rules against their alternatives.",
-        epilog="sweeps:\n" + "\n".join(f"  {sweep.name:<20}{sweep.summary}" for sweep in sweeps),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("names", nargs="*", metavar="SWEEP", help="the sweeps to run; all of them by default")
-    parser.add_argument("--each", action="store_true", help="print the time of every candidate")
-    parser.add_argument("--repo", type=Path, default=folder, help="the kernel's folder, or a build of it")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in by_name]:
-        parser.error(f"there is no sweep {unknown[0]!r}: choose from {', '.join(by_name)}")
-    if not torch.cuda.is_available():
-        sys.exit("error: a sweep times kernels on an NVIDIA GPU, and torch finds none")
-    kernel = load(arguments.repo)
-    device = torch.device("cuda")
-    print(card(device))
-    try:
-        with warnings.catch_warnings():
-            # After this warning the portable kernels would run, and be timed under the Hopper kernels' name.
-            warnings.filterwarnings("error", message=".* cannot use its Hopper kernels")
-            agreed = [report(by_name[name], kernel, device, arguments.each) for name in arguments.names or by_name]
-    except (ToolError, RuntimeWarning) as error:
-        sys.exit(f"error: {error}")
-    if not all(agreed):
-        sys.exit("error: some candidates gave other results than the rule's choice")

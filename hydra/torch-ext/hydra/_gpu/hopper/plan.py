@@ -101,6 +101,7 @@ def listed_pays(problem: Problem, mixed: bool) -> bool:
 
 
 def listed_config(problem: Problem) -> ListedConfig:
+    """Return the tiles. Long ones take fewer steps, and short ones keep more bytes in flight. Sweep: `listed-tiles`."""
     dim = Dim.padded(problem.head_dim, 64)
     keys = min(LISTED_TILE_ELEMENTS // dim.tile, TILE)
     if problem.fp8 and dim.tile == 256:  # The queries leave no room to stage larger tiles.

@@ -193,7 +193,7 @@ def _even_shares(batch: int, most: int) -> int:
 
 
 def _decode(problem: Problem, gpu: Gpu) -> Schedule:
-    """Return a schedule that fills the bus with blocks that end together. Sweep: `decode`."""
+    """Return a schedule that fills the bus with blocks that end together. Sweeps: `decode` and `bandwidth`."""
     if problem.full_fp32:
         return _in_waves(decode_tiles(problem, gpu, WIDE), problem, slots=gpu.multiprocessors)
     if problem.fp8:
