@@ -63,6 +63,18 @@ def test_many_shapes_in_turn_make_few_guards_and_a_steady_one_gets_its_own(kerne
     assert_same_bits(kernel.hydra(*steady, sliding_window=23), expected)
 
 
+def test_most_layers_of_each_step_find_a_guard_though_the_batch_changes(kernel, monkeypatch):
+    dispatch, missed = internal(kernel, "_route.dispatch"), []
+    general = dispatch._attend_in_general
+    monkeypatch.setattr(dispatch, "_attend_in_general", lambda *given: missed.append(1) or general(*given))
+    for batch in (*range(1, 12), *range(1, 12)):
+        qkv = random_qkv("cpu", batch=batch, keys=20, dim=8)
+        missed.clear()
+        for window in 8 * (24, 25):  # Two kinds of layer take turns.
+            kernel.hydra(*qkv, sliding_window=window)
+        assert len(missed) <= 2 * 3
+
+
 def test_negated_views_and_one_tensor_twice(kernel, device):
     q, k, v = random_qkv(device, keys=40)
     for _ in range(2):

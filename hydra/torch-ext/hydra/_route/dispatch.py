@@ -59,7 +59,7 @@ def attend(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scala
                     return run(q, k, v, extras, size, addresses)
 
     results, call = _attend_in_general(parse, q, k, v, extras, scalars)
-    if call and prepared.wants_guard(request, MAX_GUARDS) and (matches := _guard(tensors, call.growing_dim)):
+    if call and prepared.wants_guard(request, call, MAX_GUARDS) and (matches := _guard(tensors, call.growing_dim)):
         prepared.add_guard(request, (matches, any(x.requires_grad for x in tensors), call), MAX_GUARDS)
     return results
 

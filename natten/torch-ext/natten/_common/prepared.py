@@ -16,6 +16,8 @@ MAX_ENTRIES = 4096
 # A guard takes longer to make than several signatures, so once a request has all that it may, only one miss in this
 # many makes another. It is a prime, so that it does not keep in step with a model's layers.
 MISSES_PER_GUARD = 61
+# So does a call that misses this many times in a row, as a model's layers do whenever a server's batch has changed.
+STEADY_MISSES = 3
 
 T = TypeVar("T")
 
@@ -32,9 +34,15 @@ def remember(key: object, value: T) -> T:
     return value
 
 
-def wants_guard(request: object, limit: int) -> bool:
-    """Return whether a call that no guard matched should make one."""
-    return len(known.get(request, ())) < limit or next(_misses) % MISSES_PER_GUARD == 0
+def wants_guard(request: object, call: object, limit: int) -> bool:
+    """Return whether a prepared call that no guard matched should make one."""
+    if len(known.get(request, ())) < limit:
+        return True
+    key = wants_guard, request
+    latest, streak = known.get(key, (None, 0))
+    streak = streak + 1 if call is latest else 1
+    remember(key, (call, streak))
+    return streak == STEADY_MISSES or next(_misses) % MISSES_PER_GUARD == 0
 
 
 def add_guard(request: object, guard: object, limit: int) -> None:

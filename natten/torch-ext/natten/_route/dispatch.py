@@ -83,7 +83,7 @@ def _attend_in_general(
         return out, lse, None
     results = run(inputs)
     guardable = len(given) == 3 and not any(x.requires_grad or x.data_ptr() & 15 for x in given)
-    if guardable and prepared.wants_guard(request, MAX_GUARDS) and (matches := make_guard(given)):
+    if guardable and prepared.wants_guard(request, run, MAX_GUARDS) and (matches := make_guard(given)):
         prepared.add_guard(request, (matches, run), MAX_GUARDS)
     return results
 
