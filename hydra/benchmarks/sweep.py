@@ -226,9 +226,9 @@ def schedules_in_flight(kernel: ModuleType, choice: Any, problem: Any, gpu: Any)
 
 
 def listed_pipelines(kernel: ModuleType, choice: Any, problem: Any) -> Iterator[Any]:
-    """Yield rings of tiles half as long. Shared memory has no room for another whole tile."""
+    """Yield rings of tiles half as long. These are all that fit in shared memory at head dim 128."""
     keys = choice.block_n // 2
-    for more in (-1, 0, 1):
+    for more in (-1, 0) if problem.fp8 else (-1, 0, 1):
         yield replace(choice, block_n=keys, edge_n=keys, stages=2 * choice.stages + more)
 
 

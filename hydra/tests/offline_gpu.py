@@ -171,7 +171,7 @@ def decode_unpacked(kernel, shape, queries=(1,), window=None, appends=False, ind
     cache = torch.empty(1, 16, kv_heads, dim, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16)
     for batch, tokens in product((*range(1, 140), *range(140, 2200, 37)), queries):
         q, new = (torch.empty(batch, tokens, each, dim, dtype=torch.bfloat16) for each in (heads, kv_heads))
-        table = torch.zeros(batch, 1 + batch % 7 * 100, dtype=torch.int32)
+        table = torch.zeros(batch, tokens + batch % 7 * 100, dtype=torch.int32)
         rows = torch.zeros(batch, dtype=torch.int32)
         options |= {"k": new, "v": new} if appends else {}
         options |= {"cache_seqlens": rows, "cache_batch_idx": rows if indexed else None, "block_table": table}
@@ -205,13 +205,15 @@ def warm_up_models(kernel, driver):
         ((28, 4, 128), {"appends": True, "indexed": True}),
         ((8, 1, 256), {"fp8": True}),
         ((8, 8, 20), {"batch_invariant": True}),
+        ((32, 8, 128), {"batch_invariant": True, "num_splits": 1}),
         ((64, 8, 64), {"window": 128, "appends": True}),
+        ((4, 1, 64), {"queries": (32,), "softcap": 100.0}),
         ((8, 2, 64), {"queries": (1, 4, 15)}),
     ]
     counts = []
     for shape, options in models:
         renamed = {"window": "sliding_window"}
-        given = {renamed.get(name, name): value for name, value in options.items() if name != "fp8"}
+        given = {renamed.get(name, name): value for name, value in options.items() if name not in ("fp8", "num_splits")}
         kv_dtype = torch.float8_e4m3fn if "fp8" in options else None
         kernel.warm_up(*shape, dtype=torch.bfloat16, kv_dtype=kv_dtype, device="cpu", **given)
         warm = set(needed)
@@ -238,6 +240,11 @@ def serve_a_model(kernel, driver):
                 qkv = (torch.empty(batch, heads, tokens, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
                 kernel.hydra(*qkv, **options)
 
+    def packed_prompts(**options):
+        for lengths in ([2], [5, 60, 3], [200] * 40, [9000, 1]):
+            qkv = (torch.empty(sum(lengths), heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
+            kernel.flash_attn_varlen_func(*qkv, *2 * [starts(lengths, "cpu")], max(lengths), max(lengths), **options)
+
     def loads(*steps):
         driver.loaded.clear()
         for step in steps:
@@ -248,7 +255,8 @@ def serve_a_model(kernel, driver):
     kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, return_lse=True, device="cpu")
     windowed = {"window_size": (500, 0), "return_attn_probs": True}
     unpacked = partial(decode_unpacked, kernel, (32, 8, 128), return_softmax_lse=True)
-    return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True), unpacked)
+    packed = partial(packed_prompts, **windowed)
+    return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True), packed, unpacked)
 
 
 def main(package, capability, shared_memory, *jobs):

@@ -140,7 +140,7 @@ def test_warming_up_covers_unpacked_queries_at_every_batch_size(kernel, capabili
     needed, missed = zip(*counts, strict=True)
     assert not any(missed)
     assert min(needed) > 0
-    assert max(needed[:4]) <= 6  # The others have a small window, or several numbers of queries.
+    assert max(needed[:5]) <= 6  # The others have a small window, or several queries.
 
 
 def test_threads_that_prepare_their_first_calls_import_nothing_of_triton(kernel):

@@ -192,7 +192,7 @@ def test_an_unfamiliar_cache_is_left_to_gather(kernel, model_device, paths, monk
 
 def test_a_compiled_forward_pass_reads_the_pages(kernel, model_device, paths):
     torch.compiler.reset()
-    compiling = transformers.CompileConfig(backend="aot_eager", mode=None, fullgraph=False, dynamic=True)
+    compiling = transformers.CompileConfig(backend="aot_eager", mode=None, options={}, fullgraph=False, dynamic=True)
     model = switched(kernel, "llama", model_device)
     answers = generate_batch(model, prompts(), varlen_compile_config=compiling, decode_compile_config=compiling)
     assert answers == plain_answers("llama", prompts(), model_device)

@@ -1,5 +1,7 @@
 """`warm_up`'s arguments. `test_offline.py` shows that nothing compiles after it."""
 
+import warnings
+
 import pytest
 import torch
 from common.loading import forget_calls, internal
@@ -18,6 +20,8 @@ from common.loading import forget_calls, internal
         ({"queries": [1, 0]}, ValueError, "queries must be at least 1"),
         ({"sliding_window": 0}, ValueError, "sliding_window must be at least 1"),
         ({"appends": 1}, TypeError, "appends must be a bool"),
+        ({"return_lse": 1}, TypeError, "return_lse must be a bool"),
+        ({"sink_dtype": torch.int32}, TypeError, "sink_dtype must be None"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ],
 )
@@ -28,10 +32,22 @@ def test_a_bad_argument_is_named(kernel, changes, error, message):
         )
 
 
+def test_the_warning_filters_stay_as_they_were(kernel, monkeypatch):
+    def compile_carelessly(*_):
+        warnings.simplefilter("ignore", UserWarning)
+        return None, None, None
+
+    monkeypatch.setattr(internal(kernel, "_route.dispatch"), "attend", compile_carelessly)
+    before = list(warnings.filters)
+    kernel.warm_up(4, 2, 16, dtype=torch.bfloat16, device="cpu")
+    assert warnings.filters == before
+
+
 def test_its_calls_run_on_the_device_code(kernel, interpreter, monkeypatch):
     """The interpreter is not safe for threads."""
     monkeypatch.setattr(internal(kernel, "_warm_up"), "MAX_THREADS", 1)
     monkeypatch.setattr(internal(kernel, "_warm_up"), "FULL_HEADS", 1)
+    monkeypatch.setattr(internal(kernel, "_warm_up"), "FULL_TOKENS", 8)
     monkeypatch.setattr(internal(kernel, "_gpu.variants"), "MAX_DISTINCT_BATCH", 3)
     attend = internal(kernel, "_route.dispatch").attend
     outputs = []

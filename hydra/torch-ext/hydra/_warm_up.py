@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,12 +16,12 @@ from ._api.attention import hydra
 from ._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._call.arguments import UNBOUNDED, Extras, Options
 from ._call.checks import FLOAT_DTYPES, FP8, HEAD_DIM_STEP
-from ._call.scalars import count, flag
+from ._call.scalars import count, flag, positive
 from ._route import calls
 
 # A prompt of this many tokens, in a batch with this many heads in all, fills a GPU. Small prompts take another kernel.
-FULL_TOKENS = 128
-FULL_HEADS = 256
+FULL_TOKENS = 512
+FULL_HEADS = 64
 # Each call that runs has a thread, up to this many.
 MAX_THREADS = 32
 
@@ -60,6 +61,15 @@ class Layer(NamedTuple):
         return [{}, {"k_scale": tensor, "v_scale": tensor}] if self.page.dtype == FP8 else [{}]
 
 
+class Unpacked(NamedTuple):
+    """The form of the calls whose queries are not packed."""
+
+    queries: Sequence[int]
+    window_left: int
+    appends: bool
+    indexed: bool
+
+
 def warm_up(
     heads: int,
     kv_heads: int,
@@ -81,9 +91,9 @@ def warm_up(
     """Compile, in parallel, what a model's calls on a paged cache need, for any batch size and any lengths.
 
     That covers `flash_attn_varlen_func`, `flash_attn_with_kvcache` and the adapters, with int32 lengths and tables.
-    Unless `batch_invariant` is set, it also covers whole prompts in `hydra` and `flash_attn_func`. Call it once for
-    each kind of layer. `queries`, `sliding_window`, `appends` and `indexed` matter only to calls of
-    `flash_attn_with_kvcache` whose queries are not packed.
+    Unless `batch_invariant` is set, it also covers whole prompts without a cache. Call it once for each kind of
+    layer. `queries`, `sliding_window`, `appends` and `indexed` describe the calls on pages whose queries are not
+    packed. hydra's docs/serving.md lists the forms of call that are not covered.
 
     Args:
         heads: The number of query heads.
@@ -108,6 +118,8 @@ def warm_up(
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     if kv_dtype not in (None, dtype, FP8):
         raise TypeError(f"kv_dtype must be None, {dtype} or {FP8}, got {kv_dtype}")
+    if sink_dtype not in (None, *FLOAT_DTYPES):
+        raise TypeError(f"sink_dtype must be None, bfloat16, float16 or float32, got {sink_dtype}")
     if not isinstance(queries, Sequence):
         raise TypeError(f"queries must be a sequence of ints, got {queries!r}")
     queries = [count("queries", each, 1) for each in queries]
@@ -116,14 +128,23 @@ def warm_up(
     layer = Layer(
         q=zeros(1, 1, heads, head_dim, dtype=dtype),
         page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
-        softcap=softcap,
+        softcap=positive("softcap", softcap or None, 0.0),
         sinks=None if sink_dtype is None else zeros(heads, dtype=sink_dtype),
-        return_lse=return_lse,
+        return_lse=flag("return_lse", return_lse),
         batch_invariant=flag("batch_invariant", batch_invariant),
     )
-    unpacked = _unpacked_calls(layer, queries, window_left, flag("appends", appends), flag("indexed", indexed))
-    prompts = () if batch_invariant else _prompt_calls(layer)
-    _run_together([*_packed_calls(layer), *prompts, *unpacked], layer.q.device)
+    unpacked = Unpacked(
+        queries=queries,
+        window_left=window_left,
+        appends=flag("appends", appends),
+        indexed=flag("indexed", indexed),
+    )
+    all_calls = [*_packed_calls(layer), *_unpacked_calls(layer, unpacked, num_splits=0)]
+    if batch_invariant:  # The adapters ask for it with `num_splits=1`, which has kernels of its own.
+        all_calls += _unpacked_calls(layer, unpacked, num_splits=1)
+    else:
+        all_calls += _prompt_calls(layer)
+    _run_together(all_calls, layer.q.device)
 
 
 def _packed_calls(layer: Layer) -> Iterator[Call]:
@@ -147,12 +168,25 @@ def _packed_calls(layer: Layer) -> Iterator[Call]:
 
 
 def _prompt_calls(layer: Layer) -> Iterator[Call]:
-    """Yield a small batch of prompts and one that fills the GPU, in both orders of dims."""
+    """Yield a small batch of prompts and one that fills the GPU, in both orders of dims and packed."""
     *_, heads, head_dim = layer.q.shape
     for shape in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
         q = layer.queries(*shape)
         k = layer.keys(*shape)
         yield partial(flash_attn_func, q, k, k, **layer.flash_options("return_attn_probs"))
+        batch, tokens = shape
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * tokens
+        yield partial(
+            flash_attn_varlen_func,
+            q.flatten(0, 1),
+            k.flatten(0, 1),
+            k.flatten(0, 1),
+            cu_seqlens_q=starts,
+            cu_seqlens_k=starts,
+            max_seqlen_q=tokens,
+            max_seqlen_k=tokens,
+            **layer.flash_options("return_attn_probs"),
+        )
         if head_dim % HEAD_DIM_STEP == 0:  # `hydra` takes no other.
             yield partial(
                 hydra,
@@ -163,22 +197,22 @@ def _prompt_calls(layer: Layer) -> Iterator[Call]:
             )
 
 
-def _unpacked_calls(
-    layer: Layer, queries: Sequence[int], window_left: int, appends: bool, indexed: bool
-) -> Iterator[Call]:
+def _unpacked_calls(layer: Layer, form: Unpacked, num_splits: int) -> Iterator[Call]:
     """Yield a call for each set of kernels that some batch size needs. The plans say which sizes those are."""
     options = Options(
         softmax_scale=1.0,
-        window_left=window_left,
+        window_left=form.window_left,
         window_right=0,
+        softcap=layer.softcap,
+        num_splits=num_splits,
         batch_invariant=layer.batch_invariant,
         tokens_first=True,
     )
     extras = Extras(kv_lengths=layer.indices(1), block_table=layer.indices(1, 1))
     calls.checked(layer.q, layer.page, layer.page, extras, options)
-    sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.page, extras, options, queries)
+    sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.page, extras, options, form.queries)
     for (batch, tokens), scales in product(sizes, layer.scales()):
-        new = layer.keys(batch, tokens) if appends else None
+        new = layer.keys(batch, tokens) if form.appends else None
         columns = tokens // layer.page.shape[1] + 1  # With no more keys than queries, the call would be a prompt.
         yield partial(
             flash_attn_with_kvcache,
@@ -188,9 +222,10 @@ def _unpacked_calls(
             k=new,
             v=new,
             cache_seqlens=layer.indices(batch),
-            cache_batch_idx=layer.indices(batch) if indexed else None,
+            cache_batch_idx=layer.indices(batch) if form.indexed else None,
             block_table=layer.indices(batch, columns),
-            window_size=(window_left, 0),
+            window_size=(form.window_left, 0),
+            num_splits=num_splits,
             **scales,
             **layer.flash_options("return_softmax_lse"),
         )
@@ -205,5 +240,6 @@ def _run_together(all_calls: list[Call], device: torch.device) -> None:
             torch.cuda.set_stream(stream)
         call()
 
-    with ThreadPoolExecutor(MAX_THREADS) as threads:
+    # The compiler saves and restores the process's warning filters, which overlapping threads leave changed.
+    with warnings.catch_warnings(), ThreadPoolExecutor(MAX_THREADS) as threads:
         list(threads.map(run, all_calls))
