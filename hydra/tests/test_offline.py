@@ -22,7 +22,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
         *(f"hydra_{name}" for name in names),
     }
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
-    assert not any(entry["stray_atomics"] for entry in kernels)
+    assert {entry["stray_atomics"] for entry in kernels} == {None, 0}  # None is for a kernel that was not searched.
     if capability == 90:
         tuned = [
             "decode",
@@ -50,7 +50,8 @@ def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
 
 
 def test_the_thread_that_draws_work_rejoins_its_warp(gluon):
-    assert [entry["stray_atomics"] for entry in gluon] == [0] * len(gluon)
+    assert {entry["stray_atomics"] for entry in gluon if entry["name"] == "hydra_hopper_listed"} == {0}
+    assert not any(entry["stray_atomics"] for entry in gluon)
 
 
 def test_the_hopper_kernels_compile_without_spills(gluon):

@@ -123,7 +123,7 @@ class Driver:
     """Keeps Triton's own Python launcher, and replaces the C functions beneath it."""
 
     launcher_cls = nvidia.CudaLauncher
-    looks_for_strays = False  # That takes a disassembly of each kernel.
+    looks_for_strays = False  # That takes a disassembly of each kernel that has an atomic.
 
     def __init__(self, capability, shared_memory):
         self.capability, self.loaded, self.launches = capability, [], []
@@ -156,12 +156,15 @@ class Driver:
             usage = subprocess.check_output(command, text=True)
             if folder := os.environ.get("SAVE_SASS"):
                 save_sass(Path(folder), name, file.name)
-            strays = stray_atomics(disassemble(file.name)) if self.looks_for_strays else None
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-        self.loaded.append({"name": name, "shared": shared, "spilled": spilled, "stray_atomics": strays})
+        self.loaded.append({"name": name, "shared": shared, "spilled": spilled, "stray_atomics": None})
         return 1, 2, 0, 0, 1024
 
     def inspect(self, compiled):
+        if self.looks_for_strays and "atom." in compiled.asm["ptx"]:
+            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+                Path(file.name).write_bytes(compiled.asm["cubin"])
+                self.loaded[-1]["stray_atomics"] = stray_atomics(disassemble(file.name))
         if compiled.src.language is Language.GLUON:
             self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
 
