@@ -165,34 +165,8 @@ def grow(kernel, driver):
     return counts
 
 
-def decode_unpacked(kernel, shape, queries=(1,), window=None, appends=False, indexed=False, fp8=False, **options):
-    """Call `flash_attn_with_kvcache` on pages, at every small batch size and some large ones."""
-    heads, kv_heads, dim = shape
-    cache = torch.empty(1, 16, kv_heads, dim, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16)
-    for batch, tokens in product((*range(1, 140), *range(140, 2200, 37)), queries):
-        q, new = (torch.empty(batch, tokens, each, dim, dtype=torch.bfloat16) for each in (heads, kv_heads))
-        table = torch.zeros(batch, tokens + batch % 7 * 100, dtype=torch.int32)
-        rows = torch.zeros(batch, dtype=torch.int32)
-        options |= {"k": new, "v": new} if appends else {}
-        options |= {"cache_seqlens": rows, "cache_batch_idx": rows if indexed else None, "block_table": table}
-        kernel.flash_attn_with_kvcache(q, cache, cache, causal=True, window_size=((window or 0) - 1, 0), **options)
-
-
-def late_imports(kernel, driver):
-    """Return the modules of Triton that the first calls import. Two threads could deadlock on them."""
-    internal(kernel, "_gpu")
-    before = set(sys.modules)
-    launcher = internal(kernel, "_common.launcher").Launcher
-    launcher.load = launcher._run_through_triton = lambda *_, **__: None
-    kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, device="cpu")
-    return sorted(name for name in set(sys.modules) - before if name.startswith("triton"))
-
-
-def warm_up_models(kernel, driver):
-    """Return for each model how many kernels its unpacked calls need, and how many of those `warm_up` has missed.
-
-    Nothing is compiled here. A kernel is known by what the compiler would be given.
-    """
+def skip_compiling(kernel):
+    """Make launches do nothing. Return a set that collects, for each, what the compiler would have been given."""
     needed = set()
 
     def load(launcher, *_, **__):
@@ -200,22 +174,50 @@ def warm_up_models(kernel, driver):
 
     launcher = internal(kernel, "_common.launcher").Launcher
     launcher.load = launcher._run_through_triton = load
+    return needed
+
+
+def decode_unpacked(
+    kernel, shape, queries=(1,), sliding_window=0, appends=False, indexed=False, kv_dtype=None, **options
+):
+    """Call `flash_attn_with_kvcache` on pages, at every small batch size and some large ones."""
+    heads, kv_heads, dim = shape
+    cache = torch.empty(1, 16, kv_heads, dim, dtype=kv_dtype or torch.bfloat16)
+    for batch, tokens in product((*range(1, 140), *range(140, 2200, 37)), queries):
+        q, new = (torch.empty(batch, tokens, each, dim, dtype=torch.bfloat16) for each in (heads, kv_heads))
+        table = torch.zeros(batch, tokens + batch % 7 * 100, dtype=torch.int32)
+        rows = torch.zeros(batch, dtype=torch.int32)
+        options |= {"k": new, "v": new} if appends else {}
+        options |= {"cache_seqlens": rows, "cache_batch_idx": rows if indexed else None, "block_table": table}
+        kernel.flash_attn_with_kvcache(q, cache, cache, causal=True, window_size=(sliding_window - 1, 0), **options)
+
+
+def late_imports(kernel, driver):
+    """Return the modules of Triton that the first calls import. Two threads could deadlock on them."""
+    internal(kernel, "_gpu")
+    before = set(sys.modules)
+    skip_compiling(kernel)
+    kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, device="cpu")
+    return sorted(name for name in set(sys.modules) - before if name.startswith("triton"))
+
+
+def warm_up_models(kernel, driver):
+    """Return for each model how many kernels its unpacked calls need, and how many of those `warm_up` has missed."""
+    needed = skip_compiling(kernel)
     models = [
         ((32, 8, 128), {}),
         ((28, 4, 128), {"appends": True, "indexed": True}),
-        ((8, 1, 256), {"fp8": True}),
+        ((8, 1, 256), {"kv_dtype": torch.float8_e4m3fn}),
         ((8, 8, 20), {"batch_invariant": True}),
         ((32, 8, 128), {"batch_invariant": True, "num_splits": 1}),
-        ((64, 8, 64), {"window": 128, "appends": True}),
+        ((64, 8, 64), {"sliding_window": 128, "appends": True}),
         ((4, 1, 64), {"queries": (32,), "softcap": 100.0}),
         ((8, 2, 64), {"queries": (1, 4, 15)}),
     ]
     counts = []
     for shape, options in models:
-        renamed = {"window": "sliding_window"}
-        given = {renamed.get(name, name): value for name, value in options.items() if name not in ("fp8", "num_splits")}
-        kv_dtype = torch.float8_e4m3fn if "fp8" in options else None
-        kernel.warm_up(*shape, dtype=torch.bfloat16, kv_dtype=kv_dtype, device="cpu", **given)
+        given = {name: value for name, value in options.items() if name != "num_splits"}
+        kernel.warm_up(*shape, dtype=torch.bfloat16, device="cpu", **given)
         warm = set(needed)
         needed.clear()
         decode_unpacked(kernel, shape, **options)

@@ -22,6 +22,8 @@ from common.loading import forget_calls, internal
         ({"appends": 1}, TypeError, "appends must be a bool"),
         ({"return_lse": 1}, TypeError, "return_lse must be a bool"),
         ({"sink_dtype": torch.int32}, TypeError, "sink_dtype must be None"),
+        ({"softcap": False}, TypeError, "softcap must be a number"),
+        ({"batch_invariant": 1}, TypeError, "batch_invariant must be a bool"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ],
 )

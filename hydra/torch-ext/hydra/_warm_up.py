@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ._api.attention import hydra
 from ._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from ._call.arguments import UNBOUNDED, Extras, Options
+from ._api.flash_options import CachedScalars, parse_cached
+from ._call.arguments import Extras
 from ._call.checks import FLOAT_DTYPES, FP8, HEAD_DIM_STEP
-from ._call.scalars import count, flag, positive
+from ._call.scalars import count, flag
 from ._route import calls
 
 # A prompt of this many tokens, in a batch with this many heads in all, fills a GPU. Small prompts take another kernel.
@@ -123,15 +124,15 @@ def warm_up(
     if not isinstance(queries, Sequence):
         raise TypeError(f"queries must be a sequence of ints, got {queries!r}")
     queries = [count("queries", each, 1) for each in queries]
-    window_left = UNBOUNDED if sliding_window is None else count("sliding_window", sliding_window, 1) - 1
+    window_left = -1 if sliding_window is None else count("sliding_window", sliding_window, 1) - 1
     zeros = partial(torch.zeros, device=device)
     layer = Layer(
         q=zeros(1, 1, heads, head_dim, dtype=dtype),
         page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
-        softcap=positive("softcap", softcap or None, 0.0),
+        softcap=softcap,
         sinks=None if sink_dtype is None else zeros(heads, dtype=sink_dtype),
         return_lse=flag("return_lse", return_lse),
-        batch_invariant=flag("batch_invariant", batch_invariant),
+        batch_invariant=batch_invariant,
     )
     unpacked = Unpacked(
         queries=queries,
@@ -199,17 +200,21 @@ def _prompt_calls(layer: Layer) -> Iterator[Call]:
 
 def _unpacked_calls(layer: Layer, form: Unpacked, num_splits: int) -> Iterator[Call]:
     """Yield a call for each set of kernels that some batch size needs. The plans say which sizes those are."""
-    options = Options(
-        softmax_scale=1.0,
+    scalars = CachedScalars(
+        softmax_scale=None,
+        causal=True,
         window_left=form.window_left,
         window_right=0,
         softcap=layer.softcap,
-        num_splits=num_splits,
         batch_invariant=layer.batch_invariant,
-        tokens_first=True,
+        return_lse=layer.return_lse,
+        k_scale=None,
+        v_scale=None,
+        num_splits=num_splits,
+        rotary_interleaved=True,
     )
     extras = Extras(kv_lengths=layer.indices(1), block_table=layer.indices(1, 1))
-    calls.checked(layer.q, layer.page, layer.page, extras, options)
+    options, _ = parse_cached(layer.q, layer.page, layer.page, extras, *scalars)
     sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.page, extras, options, form.queries)
     for (batch, tokens), scales in product(sizes, layer.scales()):
         new = layer.keys(batch, tokens) if form.appends else None

@@ -16,7 +16,7 @@ MAX_ENTRIES = 4096
 # A guard takes longer to make than several signatures, so once a request has all that it may, only one miss in this
 # many makes another. It is a prime, so that it does not keep in step with a model's layers.
 MISSES_PER_GUARD = 61
-# So does a call that misses this many times in a row, as a model's layers do whenever a server's batch has changed.
+# A call also gets a guard after this many misses in a row, which a model's layers have when the batch has changed.
 STEADY_MISSES = 3
 
 T = TypeVar("T")
