@@ -192,6 +192,33 @@ def test_a_compiled_call_writes_the_buffer(kernel, portable_device, name, dynami
         assert_same_bits(*(torch.autograd.grad(x.sum(), q) for x in (out, call(*qkv))))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_refuses_a_buffer_that_overlaps_an_input(kernel, dynamic):
+    def attend(q, k, v, out):
+        return kernel.hydra(q, k, v, out=out)
+
+    def compiled(function):
+        torch._dynamo.reset()
+        return torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+
+    memory = torch.randn(1, 2, 6, 4, 16)
+    q, k, v, out = memory.unbind(3)
+    before = memory.clone()
+    with pytest.raises(Exception, match="out must not overlap k,"):  # Dynamo wraps the error in one of its own.
+        compiled(attend)(q, k, v, k[:])
+    with pytest.raises(Exception, match="out must not overlap v,"):
+        compiled(lambda q, k, v: attend(q, k, v, v[:]))(q, k, v)
+    traced_apart = compiled(attend)
+    traced_apart(q, k, v, memory.clone()[:, :, :, 3])
+    with pytest.raises(ValueError, match="out must not overlap k,"):
+        traced_apart(q, k, v, k[:])
+    assert_same_bits(memory, before)
+    expected = kernel.hydra(q, k, v)
+    assert_same_bits(compiled(lambda x: attend(*x.unbind(3)))(memory), expected)
+    assert_same_bits(out, expected)
+    assert_same_bits(compiled(lambda q, k, v: attend(q.clone(), k, v, q))(q.clone(), k, v), expected)
+
+
 def test_the_operator_declares_what_it_writes(kernel):
     types, operators = internal(kernel, "_call.arguments"), internal(kernel, "_route.operators")
     q, k, v = random_qkv("cpu", queries=3, keys=8, dim=16)

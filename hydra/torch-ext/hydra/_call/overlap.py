@@ -42,16 +42,32 @@ def refuse_overlap(out: Tensor, size: int, names: Iterable[str], inputs: Iterabl
             raise overlaps(name)
 
 
+def refuse_traced_overlap(out: Tensor, names: Iterable[str], inputs: Iterable[Tensor]) -> None:
+    """Do the same for a tracer's tensors, which have storages and offsets but no addresses."""
+    for name, x in zip(names, inputs):
+        if x.untyped_storage() is out.untyped_storage() and _share_a_byte(out, x, _offset(x) - _offset(out)):
+            raise overlaps(name)
+
+
 def overlaps(name: str) -> ValueError:
     return ValueError(f"out must not overlap {name}, which the call reads")
 
 
 def _meet(a: Tensor, b: Tensor) -> bool:
     """Return whether two tensors share a byte. Slices of one buffer may interleave without doing so."""
-    if _is_past(a, b) or _is_past(b, a) or not (a.numel() and b.numel()):
+    return not (_is_past(a, b) or _is_past(b, a)) and _share_a_byte(a, b, b.data_ptr() - a.data_ptr())
+
+
+def _offset(x: Tensor) -> int:
+    return int(x.storage_offset()) * x.element_size()
+
+
+def _share_a_byte(a: Tensor, b: Tensor, distance: int) -> bool:
+    """`b` starts `distance` bytes after `a`."""
+    if not (a.numel() and b.numel()):
         return False
     backwards = [(stride, -most, 0) for stride, _, most in _terms(b)]
-    return _reaches((*_terms(a), *backwards), b.data_ptr() - a.data_ptr())
+    return _reaches((*_terms(a), *backwards), distance)
 
 
 def _is_past(a: Tensor, b: Tensor) -> bool:
@@ -63,7 +79,7 @@ def _terms(x: Tensor) -> list[Term]:
     """Return the terms whose sums are the offsets of all bytes of a tensor."""
     width = x.element_size()
     sizes = map(int, x.shape)  # Under `torch.jit.trace` they are tensors.
-    dims = [(stride * width, 0, size - 1) for size, stride in zip(sizes, x.stride()) if size > 1]
+    dims = [(int(stride) * width, 0, size - 1) for size, stride in zip(sizes, x.stride()) if size > 1]
     return [*dims, (1, 0, width - 1)]
 
 

@@ -51,12 +51,18 @@ def check_memory(out: Tensor, inputs: list[tuple[str, Any]]) -> None:
     if not torch.compiler.is_compiling() and has_memory(out):
         refuse_freed([("out", out)])
         refuse_self_overlap(out)
-        check_apart(out, inputs)
+    check_apart(out, inputs)
 
 
 def check_apart(out: Any, inputs: list[tuple[str, Any]]) -> None:
-    """Check `out` against inputs that the kernels will see only as copies. Whatever has no memory passes."""
-    if not torch.compiler.is_compiling() and has_memory(out):
+    """Check `out` against inputs that the kernels will see only as copies."""
+    if torch.compiler.is_compiling():
+        if isinstance(out, Tensor):
+            from . import operators  # This needs a build.
+
+            traced = {name: x for name, x in inputs if isinstance(x, Tensor)}
+            operators.check_apart(out, list(traced.values()), " ".join(traced))
+    elif has_memory(out):
         real = {name: x for name, x in inputs if has_memory(x)}
         refuse_overlap(out, out.untyped_storage().nbytes(), real.keys(), real.values())
 

@@ -30,7 +30,7 @@ from .._common.torch_state import (
 from . import calls
 from .autograd import Attend
 from .calls import Parser, Prepared
-from .copies import attend_by_copies, wants_padding
+from .copies import attend_by_copies, check_apart, wants_padding
 
 MAX_GUARDS = 4  # For each request.
 
@@ -122,6 +122,8 @@ def _through_operator(
         return attend_by_copies(attend, q, k, v, extras, options, names)
     from . import operators  # This needs a build.
 
+    if extras.out is not None:
+        check_apart(extras.out, named_tensors(q, k, v, extras._replace(out=None), names))
     return operators.attend(q, k, v, extras, options)
 
 

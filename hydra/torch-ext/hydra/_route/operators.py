@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import Any, get_type_hints
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
 from .._call.checks import lacks_backward
+from .._call.overlap import refuse_traced_overlap
 from .._common.torch_state import operator_trains, refuse_second_order
 from .._ops import add_op_namespace_prefix
 from . import calls
@@ -116,6 +118,17 @@ attention_into = torch.library.custom_op(
     schema=f"(Tensor q, Tensor k, Tensor v, {_WRITTEN_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )
 attention_into.register_fake(_attention_shapes)
+
+
+def _check_apart(out: Tensor, inputs: list[Tensor], names: str) -> None:
+    refuse_traced_overlap(out, names.split(), inputs)
+
+
+# A compiled graph may attend on copies, in which no overlap would show. So this checks the caller's own tensors, while
+# the call is traced and each time the graph runs. It has no result, and must be marked for the compiler to keep it.
+check_apart = torch.library.custom_op(add_op_namespace_prefix("check_apart"), _check_apart, mutates_args=())
+check_apart.register_fake(_check_apart)
+torch.fx.node.has_side_effect(attrgetter(add_op_namespace_prefix("check_apart.default").replace("::", "."))(torch.ops))
 
 
 @torch.library.custom_op(add_op_namespace_prefix("missing_gradient"), mutates_args=())
