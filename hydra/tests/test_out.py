@@ -212,6 +212,8 @@ def test_a_compiled_call_refuses_a_buffer_that_overlaps_an_input(kernel, dynamic
     traced_apart(q, k, v, memory.clone()[:, :, :, 3])
     with pytest.raises(ValueError, match="out must not overlap k,"):
         traced_apart(q, k, v, k[:])
+    with pytest.raises(ValueError, match="out must not overlap itself"):
+        compiled(attend)(q, k, v, torch.zeros(q.shape).as_strided(q.shape, (192, 16, 16, 1)))
     assert_same_bits(memory, before)
     expected = kernel.hydra(q, k, v)
     assert_same_bits(compiled(lambda x: attend(*x.unbind(3)))(memory), expected)

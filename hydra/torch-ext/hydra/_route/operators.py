@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
 from .._call.checks import lacks_backward
-from .._call.overlap import refuse_traced_overlap
+from .._call.overlap import refuse_self_overlap, refuse_traced_overlap
 from .._common.torch_state import operator_trains, refuse_second_order
 from .._ops import add_op_namespace_prefix
 from . import calls
@@ -120,14 +120,19 @@ attention_into = torch.library.custom_op(
 attention_into.register_fake(_attention_shapes)
 
 
-def _check_apart(out: Tensor, inputs: list[Tensor], names: str) -> None:
+@torch.library.custom_op(add_op_namespace_prefix("check_apart"), mutates_args=())
+def check_apart(out: Tensor, inputs: list[Tensor], names: str) -> None:
+    """Check the caller's own tensors each time a graph runs. It may attend on copies, where no overlap would show."""
+    refuse_self_overlap(out)
     refuse_traced_overlap(out, names.split(), inputs)
 
 
-# A compiled graph may attend on copies, in which no overlap would show. So this checks the caller's own tensors, while
-# the call is traced and each time the graph runs. It has no result, and must be marked for the compiler to keep it.
-check_apart = torch.library.custom_op(add_op_namespace_prefix("check_apart"), _check_apart, mutates_args=())
-check_apart.register_fake(_check_apart)
+@check_apart.register_fake
+def _check_traced(out: Tensor, inputs: list[Tensor], names: str) -> None:
+    refuse_traced_overlap(out, names.split(), inputs)
+
+
+# The operator has no result, so the compiler would drop it without this mark.
 torch.fx.node.has_side_effect(attrgetter(add_op_namespace_prefix("check_apart.default").replace("::", "."))(torch.ops))
 
 
