@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -118,3 +119,9 @@ def test_the_blocks_end_together(kernel, interpreter, requests):
         heapq.heapreplace(clocks, (clocks[0][0] + time, clocks[0][1]))
     ends = [end for end, _ in clocks]
     assert max(ends) <= 1.15 * sum(ends) / BLOCKS + KEYS
+
+
+def test_beside_decoding_the_tiles_that_read_the_same_keys_are_drawn_together(kernel, interpreter):
+    wide, _ = plan(kernel, [*RUNNING[1:], (256, 16384)]).queues
+    runs = [len(list(run)) for _, run in groupby(wide, key=lambda item: (item[1], item[3]))]
+    assert set(runs) == {256 * HEADS // KV_HEADS // ROWS}

@@ -56,7 +56,7 @@ class Rules(NamedTuple):
     min_split_keys: tl.tensor
     item_keys: tl.tensor  # Starting and finishing an item takes as long as this many keys.
     thin_cost: tl.tensor  # A thin item's key takes this share of a wide one's time, if memory keeps up.
-    section_keys: tl.tensor  # The KV heads that run side by side may have this many keys, which stay in the L2.
+    section_keys: tl.tensor  # The splits that run side by side may have this many keys, which stay in the L2.
 
 
 class Plan(NamedTuple):
@@ -114,7 +114,7 @@ def hydra_plan(
         keys, blocks = measure(plan, V)
         rates = choose_rates(plan, keys, blocks, V)
         for row in tl.range(tl.program_id(0), size, tl.num_programs(0), num_stages=1):
-            list_sequence(work_list, plan, row, rates, V)
+            list_sequence(work_list, plan, row, rates, blocks, V)
         if tl.program_id(0) == 0:
             write_header(work_list, plan, rates, blocks, V)
 
@@ -243,7 +243,9 @@ def place_of(plan: Plan, row: tl.tensor, rank: tl.tensor, rates: Kinds, V: tl.co
 
 
 @triton.jit
-def list_sequence(work_list: WorkList, plan: Plan, row: tl.tensor, rates: Kinds, V: tl.constexpr) -> None:
+def list_sequence(
+    work_list: WorkList, plan: Plan, row: tl.tensor, rates: Kinds, blocks: Kinds, V: tl.constexpr
+) -> None:
     """Write a sequence's items and merges."""
     row += plan.size * 0  # The interpreter's loops count in Python's integers.
     shape = shape_of(plan, row, V)
@@ -252,17 +254,20 @@ def list_sequence(work_list: WorkList, plan: Plan, row: tl.tensor, rates: Kinds,
     place = place_of(plan, row, rank_of(shape, splits), rates, V)
     head_cells = needs.cells // plan.kv_heads
 
-    # The heads of a thin sequence all run side by side, since they share pages and reuse no key.
-    section = tl.maximum(plan.rules.section_keys // tl.maximum(shape.keys, 1), 1)
-    section = tl.where(shape.thin, plan.kv_heads, tl.minimum(section, plan.kv_heads))
+    # A stream is one split of one KV head. Its tiles of rows read the same keys, so they should find them in the L2.
+    streams = plan.kv_heads * splits
+    section = tl.minimum(tl.maximum(plan.rules.section_keys // tl.maximum(shape.keys // splits, 1), 1), streams)
+    # Thin items flush the L2 within a few steps, so beside them a stream's tiles must start together.
+    section = tl.where(blocks.thin >= MIXING_SHARE * plan.rules.blocks, 1, section)
     for first in tl.range(0, needs.items, SCAN, num_stages=1):
         number = first + tl.arange(0, SCAN)
-        kv_head, turn = interleave(tl.minimum(number, needs.items - 1), plan.kv_heads, shape.tiles * splits, section)
+        stream, tile = interleave(tl.minimum(number, needs.items - 1), streams, shape.tiles, section)
+        kv_head = stream % plan.kv_heads  # The heads of a thin sequence then run side by side, on the same pages.
         item = Item(
             row=row,
             kv_head=kv_head,
-            first=(shape.tiles - 1 - turn // splits) * V.block_m,  # Under a causal mask, the late tiles are longest.
-            split=turn % splits,
+            first=(shape.tiles - 1 - tile) * V.block_m,  # Under a causal mask, the late tiles are longest.
+            split=stream // plan.kv_heads,
             splits=splits,
             first_cell=place.cells + kv_head * head_cells,
         )

@@ -3,6 +3,9 @@
 Its threads copy 16 bytes at a time, each from an address of its own. Unlike a tensor map, that follows pages of any
 size, packs any number of heads into the rows, and puts zeros for the keys that must not be read, which may hold NaN.
 
+The block table is read two tiles ahead, one key for each thread, so that no copy waits for its page's number.
+Prefetching the keys themselves to the L2 only slows the kernel.
+
 An FP8 tile is copied to a *staging* buffer first, from which the producer widens it to fp16.
 
 A key whose page is missing is a *hole*, which the consumers must hide. Each tile of keys comes with a bit for each.
@@ -14,13 +17,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-from ..._common.hopper.rings import CONSUMERS, ROWS, Ring, announce, claim, publish, slot_of
+from ..._common.hopper.rings import CONSUMERS, ROWS, Ring, claim, publish, slot_of
 from ..e4m3 import Scale, decode
-from ..geometry import KeyRange, Mask, key_range_of, rows_numbered
+from ..geometry import Mask, key_range_of, rows_numbered
 from ..memory import View, address
-from ..sequences import Batch, Lost, Sequence, entry_at, is_page, quotient, remainder, sequence_at
+from ..sequences import Batch, Lost, entry_at, is_page, quotient, remainder, sequence_at
 from ..softmax import Results
-from ..work_list import QUEUES, Item, WorkList, draw, item_at
+from ..work_list import QUEUES, WorkList, draw, item_at
+from .tickets import Work, announce_end, announce_work
 
 WARPS = gl.constexpr(4)
 THREADS = gl.constexpr(128)
@@ -56,24 +60,18 @@ class Rings(NamedTuple):
     v: Ring
 
 
-class Work(NamedTuple):
-    """An item, and the keys that it reads. Its split takes every `item.splits`th tile of them."""
-
-    item: Item
-    sequence: Sequence
-    num_rows: gl.tensor
-    key_range: KeyRange
-    steps: gl.tensor  # The number of its tiles of keys.
-    turn: gl.tensor  # The turn of the first one in the rings.
-
-
 class Places(NamedTuple):
     """Where each key of a tile lies in the cache."""
 
     outer: gl.tensor  # The index along the cache's first dim.
     token: gl.tensor
-    wanted: gl.tensor  # Whether the item's rows may see it.
-    present: gl.tensor  # Whether it is wanted, and not a hole.
+    present: gl.tensor  # Whether the item's rows may see it, and it is not a hole.
+
+
+@gluon.constexpr_function
+def one_each() -> gl.BlockedLayout:
+    """Return a layout in which each thread has one key."""
+    return gl.BlockedLayout([1], [32], [WARPS.value], [0])
 
 
 @gluon.constexpr_function
@@ -92,7 +90,7 @@ def work_at(job: Job, number: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> Wo
     key_range = key_range_of(sequence, item.first, gl.minimum(item.first + V.block_m, num_rows), job.mask, V)
     # A split without keys still takes one step, so that its results are written.
     steps = gl.maximum(gl.cdiv(gl.cdiv(key_range.slots, V.block_n) - item.split, item.splits), 1)
-    return Work(item=item, sequence=sequence, num_rows=num_rows, key_range=key_range, steps=steps, turn=turn)
+    return Work(item=item, sequence=sequence, key_range=key_range, num_rows=num_rows, steps=steps, turn=turn)
 
 
 @gluon.jit
@@ -101,34 +99,36 @@ def first_slot(work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def places_of(job: Job, work: Work, step: gl.tensor, offset: gl.tensor, V: gl.constexpr) -> Places:
-    """Return where the keys at these offsets within a tile lie."""
-    sequence = work.sequence
+def keys_of(work: Work, step: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Return the numbers of a tile's keys in their row of the cache, and whether the item's rows may see each."""
+    offset = gl.arange(0, V.block_n, LAYOUT)
     slot = first_slot(work, step, V)
     wanted = (offset >= work.key_range.unwanted - slot) & (offset < work.key_range.slots - slot)
-    first = sequence.first_key + work.key_range.gap + slot
-    if V.page_size:
-        # A tile starts at a multiple of its size. Where that aligns it with the pages, most of this is constant.
-        if V.block_n % V.page_size == 0:
-            row = job.batch.block_table + sequence.cache_row.to(gl.int64) * job.batch.table_stride
-            page = gl.load(row + quotient(first, V.page_size) + quotient(offset, V.page_size), wanted, -1)
-            token = remainder(offset, V.page_size)
-        else:
-            page = entry_at(job.batch, sequence.cache_row, quotient(first + offset, V.page_size), wanted)
-            token = remainder(first + offset, V.page_size)
-        if page.dtype == gl.int64:
-            page = gl.where(is_page(job.batch, page), page, -1)
-        page = page.to(gl.int32)
-        # A negative entry is huge when unsigned, so one comparison checks both ends.
-        return Places(page, token, wanted, page.to(gl.uint32) < job.batch.num_pages.to(gl.uint32))
-    else:
-        return Places(sequence.cache_row, first + offset, wanted, wanted)
+    return work.sequence.first_key + work.key_range.gap + slot + offset, wanted
 
 
 @gluon.jit
-def tile_places(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> Places:
-    LAYOUT: gl.constexpr = copy_layout(job.k.pointer.dtype.element_ty.primitive_bitwidth, V.qk.tile)
-    return places_of(job, work, step, gl.arange(0, V.block_n, gl.SliceLayout(1, LAYOUT)), V)
+def look_up(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Start loading the block table's entry for each key of a tile: -1 if it is unwanted, and 0 without pages."""
+    key, wanted = keys_of(work, step, one_each(), V)
+    if V.page_size:
+        return entry_at(job.batch, work.sequence.cache_row, quotient(key, V.page_size), wanted)
+    else:
+        return key * 0
+
+
+@gluon.jit
+def places_of(job: Job, work: Work, step: gl.tensor, entries: gl.tensor, V: gl.constexpr) -> Places:
+    """Return where a tile's keys lie, to the threads that copy them. `entries` come from `look_up`."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, copy_layout(job.k.pointer.dtype.element_ty.primitive_bitwidth, V.qk.tile))
+    key, wanted = keys_of(work, step, LAYOUT, V)
+    if V.page_size:
+        page = gl.convert_layout(gl.where(is_page(job.batch, entries), entries, -1).to(gl.int32), LAYOUT)
+        if V.block_n % V.page_size == 0:  # A tile starts at a multiple of its size, so the remainders are constants.
+            key = gl.arange(0, V.block_n, LAYOUT)
+        return Places(page, remainder(key, V.page_size), page >= 0)
+    else:
+        return Places(work.sequence.cache_row, key, wanted)
 
 
 @gluon.jit
@@ -191,32 +191,44 @@ def holes_at(holes: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.shared_m
 
 
 @gluon.jit
-def find_holes(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def find_holes(job: Job, work: Work, step: gl.tensor, entries: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """Return a word for each 32 keys of a tile, with a bit for each hole."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
-    lane = gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :]
-    offset = gl.arange(0, WARPS, gl.SliceLayout(1, LAYOUT))[:, None] * 32 + lane
-    places = places_of(job, work, step, offset, V)
-    hole = places.wanted & ~places.present & (offset < V.block_n)
-    return gl.sum(hole.to(gl.int32) << lane, 1)
+    hole = keys_of(work, step, one_each(), V)[1] & ~is_page(job.batch, entries)
+    bits = hole.to(gl.int32) << gl.arange(0, V.block_n, one_each()) % 32
+    return gl.sum(bits.reshape([V.block_n // 32, 32]), 1)
 
 
 @gluon.jit
-def send_tiles(
-    job: Job, work: Work, rings: Rings, holes: gl.shared_memory_descriptor, step: gl.tensor, V: gl.constexpr
+def send_copied(
+    job: Job, work: Work, rings: Rings, holes: gl.shared_memory_descriptor, taken: gl.tensor, V: gl.constexpr
 ) -> None:
-    """Send one tile each of 16-bit keys and values."""
-    turn = work.turn + step
-    places = tile_places(job, work, step, V)
-    if V.page_size:
-        words = find_holes(job, work, step, V)
-    copy_keys(claim(rings.k, turn), job.k, work, places, V.qk)
-    publish_on_arrival(rings.k, turn)
-    if V.page_size:
-        holes_at(holes, turn).store(words)
-        publish(rings.k, turn)
-    copy_keys(claim(rings.v, turn), job.v, work, places, V.v)
-    publish_on_arrival(rings.v, turn)
+    """Send an item's queries and its 16-bit tiles in the order of their use, with the keys one ahead of the values."""
+    zero = taken * 0
+    entries = look_up(job, work, zero, V)
+    next_entries = look_up(job, work, zero + 1, V)
+    # Were this `entries` itself, Triton would not see that the loop changes it.
+    previous_entries = gl.zeros_like(entries)
+    for step in range(work.steps + 1):
+        turn = work.turn + step
+        later_entries = look_up(job, work, step + 2, V)
+        if step < work.steps:
+            places = places_of(job, work, step, entries, V)
+            if V.page_size:
+                words = find_holes(job, work, step, entries, V)
+            copy_keys(claim(rings.k, turn), job.k, work, places, V.qk)
+            publish_on_arrival(rings.k, turn)
+            if V.page_size:
+                holes_at(holes, turn).store(words)
+                publish(rings.k, turn)
+        if step == 0:
+            send_queries(job, work, rings.q, taken, V)
+        else:
+            places = places_of(job, work, step - 1, previous_entries, V)
+            copy_keys(claim(rings.v, turn - 1), job.v, work, places, V.v)
+            publish_on_arrival(rings.v, turn - 1)
+        previous_entries = entries
+        entries = next_entries
+        next_entries = later_entries
 
 
 @gluon.jit
@@ -251,15 +263,18 @@ def send_widened(
 ) -> None:
     """Send an item's queries, and all its tiles of FP8 keys and values."""
     zero = taken * 0
-    places = tile_places(job, work, zero, V)
+    entries = look_up(job, work, zero, V)
+    next_entries = look_up(job, work, zero + 1, V)
+    places = places_of(job, work, zero, entries, V)
     stage(staging, zero, job.k, work, places, V.qk)
     stage(staging, zero + 1, job.v, work, places, V.v)
     send_queries(job, work, rings.q, taken, V)
     for step in range(work.steps):
         turn = work.turn + step
-        places = tile_places(job, work, step + 1, V)  # After the last step, none of them is wanted.
+        later_entries = look_up(job, work, step + 2, V)
+        places = places_of(job, work, step + 1, next_entries, V)  # After the last step, none of them is wanted.
         if V.page_size:
-            words = find_holes(job, work, step, V)
+            words = find_holes(job, work, step, entries, V)
         stage(staging, 2 * step + 2, job.k, work, places, V.qk)
         widen(staging, 2 * step, rings.k, turn, V)
         if V.page_size:
@@ -268,6 +283,8 @@ def send_widened(
         stage(staging, 2 * step + 3, job.v, work, places, V.v)
         widen(staging, 2 * step + 1, rings.v, turn, V)
         publish(rings.v, turn)
+        entries = next_entries
+        next_entries = later_entries
     async_copy.wait_group(0)  # The last zeros must not land on the next item's tiles.
 
 
@@ -275,7 +292,7 @@ def send_widened(
 def produce(
     job: Job, rings: Rings, holes: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor, V: gl.constexpr
 ) -> None:
-    """Draw items, and send the consumers their numbers and their tiles."""
+    """Draw items, and send the consumers their tickets and their tiles."""
     gl.static_assert(V.qk.tile == V.v.tile, "keys and values share their places' layout, and the staging buffer")
     taken = 0
     turn = 0
@@ -286,14 +303,11 @@ def produce(
             emptied += 1
         else:
             work = work_at(job, number, turn, V)
-            announce(rings.tickets, taken, number)
+            announce_work(rings.tickets, taken, work)
             if V.fp8:
                 send_widened(job, work, rings, holes, staging, taken, V)
             else:
-                for step in range(work.steps):
-                    send_tiles(job, work, rings, holes, step, V)
-                    if step == 0:  # The queries' slots are the last that the item before leaves.
-                        send_queries(job, work, rings.q, taken, V)
+                send_copied(job, work, rings, holes, taken, V)
             taken += 1
             turn += work.steps
-    announce(rings.tickets, taken, -1)
+    announce_end(rings.tickets, taken)

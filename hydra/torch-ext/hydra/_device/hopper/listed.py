@@ -18,7 +18,6 @@ from ..._common.hopper.rings import (
     CONSUMERS,
     ROWS,
     TILE,
-    await_item,
     barrier,
     close,
     columns_of,
@@ -29,7 +28,6 @@ from ..._common.hopper.rings import (
     rows_like,
     take,
     take_tile,
-    ticket_ring,
     within,
 )
 from ..e4m3 import fit_fp16, scale_at
@@ -39,12 +37,12 @@ from ..sequences import nan_if_lost
 from ..softmax import normalise, write_summaries
 from ..splits import cell_of, save_summaries
 from ..work_list import scratch_of
-from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, Work, first_slot, holes_at, produce, work_at
+from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, first_slot, holes_at, produce
 from .queries import capped, store_rows
+from .tickets import Work, await_work, work_ring
 
 # The three warpgroups share a multiprocessor's 504 registers for each thread of one.
-CONSUMER_REGISTERS = gl.constexpr(216)
-PRODUCER_REGISTERS = gl.constexpr(72)
+REGISTERS = gl.constexpr(504)
 
 
 class Cursor(NamedTuple):
@@ -77,6 +75,12 @@ def swizzled(element_bits: int, width: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(width * element_bits // 8, 128), element_bits)
 
 
+@gluon.constexpr_function
+def producer_registers(fp8: bool, page_size: int, keys: int) -> int:
+    """Return the producer's share. It needs more to widen FP8, or if the tokens' places in their pages vary."""
+    return 72 if fp8 or not page_size or keys % page_size else 56
+
+
 @gluon.jit
 def allocate_tiles(
     DTYPE: gl.constexpr, COUNT: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr
@@ -93,13 +97,14 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
     # Each thread signals its own copies. One signals what the producer has stored: a widened tile, or the holes.
     VALUE_WRITERS: gl.constexpr = 1 if V.fp8 else THREADS
     KEY_WRITERS: gl.constexpr = THREADS + 1 if V.page_size > 0 and not V.fp8 else VALUE_WRITERS
+    PRODUCER_REGISTERS: gl.constexpr = producer_registers(V.fp8, V.page_size, V.block_n)
     rings = Rings(
-        tickets=ticket_ring(),
+        tickets=work_ring(),
         q=ring_of(allocate_tiles(DTYPE, CONSUMERS, ROWS, V.qk), WRITERS=THREADS, READERS=1),
         k=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.qk), WRITERS=KEY_WRITERS, READERS=CONSUMERS),
         v=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.v), WRITERS=VALUE_WRITERS, READERS=CONSUMERS),
     )
-    holes = gl.allocate_shared_memory(gl.int32, [2 * V.stages, WARPS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    holes = gl.allocate_shared_memory(gl.int32, [2 * V.stages, V.block_n // 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     staging = allocate_tiles(gl.uint8, STAGING_SLOTS, V.block_n, V.qk) if V.fp8 else holes
     fence_async_shared()
     follow_previous_kernel(V)
@@ -111,7 +116,7 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
         ],
         # The first consumer runs on the kernel's own warps, so these lists leave it out.
         [CONSUMER_WARPS, WARPS],
-        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+        [(REGISTERS - PRODUCER_REGISTERS) // CONSUMERS, PRODUCER_REGISTERS],
     )
     close(rings)
 
@@ -120,18 +125,15 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
 def consume(job: Job, rings: Rings, holes: gl.shared_memory_descriptor, PART: gl.constexpr, V: gl.constexpr) -> None:
     """Attend with consumer `PART`'s rows of each item."""
     taken = 0
-    turn = 0
-    number = await_item(rings.tickets, taken)
-    while number >= 0:
-        work = work_at(job, number, turn, V)
+    work = await_work(rings.tickets, taken)
+    while work.steps > 0:
         q_turn = taken * CONSUMERS + PART
         if PART == 0 or work.item.first + PART * ROWS < work.num_rows:
             attend(job, work, rings, holes, q_turn, PART, V)
         else:
             let_pass(work, rings, q_turn)
         taken += 1
-        turn += work.steps
-        number = await_item(rings.tickets, taken)
+        work = await_work(rings.tickets, taken)
 
 
 @gluon.jit
@@ -206,7 +208,9 @@ def own_rows(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constex
 @gluon.jit
 def words_of(reading: Reading, step: gl.tensor) -> gl.tensor:
     """Return a tile's words of holes. Every thread has them all."""
-    return holes_at(reading.holes, reading.work.turn + step).load(gl.BlockedLayout([WARPS], [32], [4], [0]))
+    return holes_at(reading.holes, reading.work.turn + step).load(
+        gl.BlockedLayout([reading.holes.shape[1]], [32], [4], [0])
+    )
 
 
 @gluon.jit
@@ -245,7 +249,7 @@ def hide_holes(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
     varying, constant = columns_of(scores)
     word = varying * 0
     for INDEX in gl.static_range(scores.shape[1] // 32):
-        own = gl.sum(gl.where(gl.arange(0, WARPS, words.type.layout) == INDEX, words, 0), 0)
+        own = gl.sum(gl.where(gl.arange(0, words.shape[0], words.type.layout) == INDEX, words, 0), 0)
         word = gl.where(constant // 32 == INDEX, own >> varying, word)
     return gl.where(word >> constant % 32 & 1 != 0, NEG_INF, scores)
 
