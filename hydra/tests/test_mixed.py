@@ -163,3 +163,10 @@ def test_one_graph_serves_any_mix(kernel, gpu_path):
         graph.replay()
         batch.assert_right(result)
         assert not result[0][int(batch.cu_q[-1]) :].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64])
+def test_a_table_of_another_width(kernel, listed, dtype):
+    batch = Batch(listed, [(1, 420), (40, 300)])
+    batch.table = batch.table.to(dtype)
+    batch.assert_right(batch.run(kernel))

@@ -123,5 +123,6 @@ def test_the_blocks_end_together(kernel, interpreter, requests):
 
 def test_beside_decoding_the_tiles_that_read_the_same_keys_are_drawn_together(kernel, interpreter):
     wide, _ = plan(kernel, [*RUNNING[1:], (256, 16384)]).queues
-    runs = [len(list(run)) for _, run in groupby(wide, key=lambda item: (item[1], item[3]))]
+    streams = [(kv_head, split) for _, kv_head, _, split, *_ in wide]
+    runs = [len(list(run)) for _, run in groupby(streams)]
     assert set(runs) == {256 * HEADS // KV_HEADS // ROWS}

@@ -41,7 +41,7 @@ BLANK_ROWS = tl.constexpr(32)
 MAX_WAVES = tl.constexpr(4)
 # Rounding must not make a whole number of splits or waves miss by one. The host leaves room for this excess.
 TOLERANCE = tl.constexpr(1.001)
-# If this share of the blocks begins with the other queue, a kind's items no longer run in waves.
+# If this share of the blocks begins with the other queue, a kind's items neither run in waves nor have the L2 alone.
 MIXING_SHARE = tl.constexpr(0.125)
 # They then end about this share of the longest item after the average block.
 OVERHANG = tl.constexpr(0.7)
@@ -254,7 +254,7 @@ def list_sequence(
     place = place_of(plan, row, rank_of(shape, splits), rates, V)
     head_cells = needs.cells // plan.kv_heads
 
-    # A stream is one split of one KV head. Its tiles of rows read the same keys, so they should find them in the L2.
+    # Here a stream is one split of a KV head. Its tiles of rows read the same keys, so they should find them in the L2.
     streams = plan.kv_heads * splits
     section = tl.minimum(tl.maximum(plan.rules.section_keys // tl.maximum(shape.keys // splits, 1), 1), streams)
     # Thin items flush the L2 within a few steps, so beside them a stream's tiles must start together.

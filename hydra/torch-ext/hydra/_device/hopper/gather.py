@@ -3,7 +3,7 @@
 Its threads copy 16 bytes at a time, each from an address of its own. Unlike a tensor map, that follows pages of any
 size, packs any number of heads into the rows, and puts zeros for the keys that must not be read, which may hold NaN.
 
-The block table is read two tiles ahead, one key for each thread, so that no copy waits for its page's number.
+The block table is read two tiles ahead, one key for each thread, so that the copies seldom wait for it.
 Prefetching the keys themselves to the L2 only slows the kernel.
 
 An FP8 tile is copied to a *staging* buffer first, from which the producer widens it to fp16.
@@ -109,12 +109,12 @@ def keys_of(work: Work, step: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) 
 
 @gluon.jit
 def look_up(job: Job, work: Work, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Start loading the block table's entry for each key of a tile: -1 if it is unwanted, and 0 without pages."""
+    """Start loading the block table's entry for each key of a tile. An unwanted key gets -1."""
     key, wanted = keys_of(work, step, one_each(), V)
     if V.page_size:
         return entry_at(job.batch, work.sequence.cache_row, quotient(key, V.page_size), wanted)
     else:
-        return key * 0
+        return key * 0  # Nothing reads this placeholder.
 
 
 @gluon.jit
@@ -206,9 +206,9 @@ def send_copied(
     zero = taken * 0
     entries = look_up(job, work, zero, V)
     next_entries = look_up(job, work, zero + 1, V)
-    # Were this `entries` itself, Triton would not see that the loop changes it.
+    # This must be a fresh value, since Triton's loops do not carry a variable that starts as an alias of another.
     previous_entries = gl.zeros_like(entries)
-    for step in range(work.steps + 1):
+    for step in range(work.steps + 1):  # The last pass sends only values.
         turn = work.turn + step
         later_entries = look_up(job, work, step + 2, V)
         if step < work.steps:
@@ -220,7 +220,7 @@ def send_copied(
             if V.page_size:
                 holes_at(holes, turn).store(words)
                 publish(rings.k, turn)
-        if step == 0:
+        if step == 0:  # The item before frees the queries' slots later than a slot for keys.
             send_queries(job, work, rings.q, taken, V)
         else:
             places = places_of(job, work, step - 1, previous_entries, V)

@@ -77,7 +77,10 @@ def swizzled(element_bits: int, width: int) -> gl.NVMMASharedLayout:
 
 @gluon.constexpr_function
 def producer_registers(fp8: bool, page_size: int, keys: int) -> int:
-    """Return the producer's share. It needs more to widen FP8, or if the tokens' places in their pages vary."""
+    """Return the producer's share. Each share must be a multiple of 8.
+
+    The producer needs least for 16-bit pages that divide a tile, where a thread's offsets within them are constants.
+    """
     return 72 if fp8 or not page_size or keys % page_size else 56
 
 
