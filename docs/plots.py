@@ -28,6 +28,9 @@ PLOTS = {
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
 }
 
+CARDS = {"hydra": "H200"}
+DEFAULT_CARD = "H100"
+
 CONTEXT = "resident-cache"
 
 Figures = dict[str, dict[str, float]]
@@ -79,7 +82,8 @@ def draw(kernel: str, data: Figures) -> Figure:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FormatStrFormatter("%gx"))
     axes.set_yticks(range(len(data)), list(data), fontsize=8)
-    axes.set(xlabel="Time on an H100, relative to ours. Right of the line is slower.", ylim=(len(data), -1))
+    card = CARDS.get(kernel, DEFAULT_CARD)
+    axes.set(xlabel=f"Time on an {card}, relative to ours. Right of the line is slower.", ylim=(len(data), -1))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
