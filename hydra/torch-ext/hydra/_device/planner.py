@@ -258,7 +258,7 @@ def list_sequence(
     streams = plan.kv_heads * splits
     section = tl.minimum(tl.maximum(plan.rules.section_keys // tl.maximum(shape.keys // splits, 1), 1), streams)
     # Thin items flush the L2 within a few steps, so beside them a stream's tiles must start together.
-    section = tl.where(blocks.thin >= MIXING_SHARE * plan.rules.blocks, 1, section)
+    section = tl.where(blocks.thin >= plan.rules.blocks * MIXING_SHARE, 1, section)
     for first in tl.range(0, needs.items, SCAN, num_stages=1):
         number = first + tl.arange(0, SCAN)
         stream, tile = interleave(tl.minimum(number, needs.items - 1), streams, shape.tiles, section)
