@@ -23,7 +23,7 @@ TOOL_TESTS = ("scripts/tests/*",)
 RELEASE_FILES = ("*/build.toml", "*/flake.*", "scripts/tests/loopback_hub.py")
 
 # The tool's slow tests, by the start of their pytest ids, with the files that they read beside the tool and its tests.
-# `{kernels}` stands for every kernel's folder. Any test that is not listed here always runs.
+# Any test that is not listed here always runs.
 REPOSITORY = "test_repository.py::test_"
 SLOW_TOOL_TESTS = {
     "test_ci.py": (),
@@ -32,7 +32,7 @@ SLOW_TOOL_TESTS = {
     "test_lab_scripts.py": ("kernel-lab/*", "overhead-mre/*"),
     "test_sharding.py::test_the_example_runs_under_torchrun[hydra-": ("hydra/*",),
     "test_sharding.py::test_the_example_runs_under_torchrun[natten-": ("natten/*",),
-    REPOSITORY + "a_fresh_checkout_benchmarks_and_runs_its_examples": ("{kernels}", *PAGES),
+    REPOSITORY + "the_examples_of_the_shared_pages_run": ("natten/*", "kernel-lab/*", *PAGES),
     REPOSITORY + "hydras_bench_script_prints_its_line": ("hydra/*",),
     REPOSITORY + "hydras_shape_sweep_checks_and_times_its_cases": ("hydra/*",),
     REPOSITORY + "hydras_mixes_are_judged_and_timed_beside_their_parts": ("hydra/*",),
@@ -42,6 +42,8 @@ SLOW_TOOL_TESTS = {
     REPOSITORY + "a_kernel_copied_out_alone_passes_its_tests[hydra]": ("hydra/*",),
     REPOSITORY + "a_kernel_copied_out_alone_passes_its_tests[overhead-mre]": ("overhead-mre/*",),
 }
+# This one has a case for each kernel, which reads that kernel alone.
+FRESH_CHECKOUT_TEST = REPOSITORY + "a_fresh_checkout_benchmarks_and_runs_its_examples"
 
 # Variables whose names start like this can change what a step does.
 VARIABLES = (
@@ -79,12 +81,12 @@ def define_steps(kernels: list[str]) -> dict[str, Step]:
         steps[f"check {kernel}"] = Step((f"{kernel}/*", *COMMON))
         steps[f"test {kernel}"] = Step((f"{kernel}/*",))
         steps[f"release {kernel}"] = Step((f"{kernel}/*", *RELEASE_FILES), uses_newest=True)
+        steps[f"tool scripts/tests/{FRESH_CHECKOUT_TEST}[{kernel}]"] = Step((*TOOL_TESTS, f"{kernel}/*"))
     steps["release packaging"] = Step((*every_kernel, *RELEASE_FILES, "README.md"), uses_newest=True)
     # The smallest kernel's tests are never skipped, so that every run tries the README's test command.
     steps.pop("test overhead-mre", None)
     for test, reads in SLOW_TOOL_TESTS.items():
-        kernel_files = every_kernel if "{kernels}" in reads else ()
-        steps[f"tool scripts/tests/{test}"] = Step((*TOOL_TESTS, *reads, *kernel_files))
+        steps[f"tool scripts/tests/{test}"] = Step((*TOOL_TESTS, *reads))
     return steps
 
 

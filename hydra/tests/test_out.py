@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-pytestmark = pytest.mark.kernels_ci
 FUNCTIONS = ["hydra", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
@@ -35,6 +34,7 @@ def shifted(x, elements=1):
     return x.new_full((x.numel() + elements,), torch.nan)[elements:].view(x.shape)
 
 
+@pytest.mark.kernels_ci
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_buffer_is_the_result(kernel, device, name):
     call, qkv = make_call(kernel, name, device)

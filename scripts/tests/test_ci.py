@@ -107,7 +107,7 @@ def test_each_input_reaches_the_steps_that_depend_on_it(ci):
     def starting(*prefixes):
         return {step for step in everything if step.startswith(prefixes)}
 
-    examples = starting("tool scripts/tests/test_repository.py::test_a_fresh_checkout")
+    examples = starting("tool scripts/tests/test_repository.py::test_the_examples_of_the_shared_pages")
     expected = dict.fromkeys(["scripts/run", "requirements/locked.txt", ".ci/new", "unheard-of"], everything)
     expected["common/launcher.py"] = starting("check")
     expected["scripts/tests/conftest.py"] = starting("tool")

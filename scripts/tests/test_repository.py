@@ -44,24 +44,31 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=True).stdout
 
 
-def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, monkeypatch):
+def assert_examples_run(pages, checkout):
+    blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *pages, cwd=checkout)
+    assert "0" not in blocks.split() and len(blocks.split()) == len(pages)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, kernel):
     run("git", "init", "-q", cwd=checkout)
     run("git", "add", ".", cwd=checkout)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "All", cwd=checkout)
-    assert "small CPU cases" in run("scripts/run", "bench", "--suite", "full", "--json", "out.json", cwd=checkout)
+    report = run("scripts/run", "bench", kernel, "--suite", "full", "--json", "out.json", cwd=checkout)
+    assert "small CPU cases" in report
     results = json.loads((checkout / "out.json").read_text())
-    assert {row["kernel"] for row in results["rows"]} == set(KERNELS)
+    assert {row["kernel"] for row in results["rows"]} == {kernel}
     assert (results["commit"], results["dirty"]) == (run("git", "rev-parse", "HEAD", cwd=checkout).strip(), False)
     assert not (checkout / ".venv").exists()
-    for kernel in KERNELS:
-        assert run(sys.executable, "example.py", cwd=checkout / kernel)
+    assert run(sys.executable, "example.py", cwd=checkout / kernel)
+    manuals = [page for page in sorted(REPO.glob(f"{kernel}/docs/*.md")) if "\n```python\n" in page.read_text()]
+    assert_examples_run([REPO / kernel / "README.md", *manuals], checkout)
 
+
+def test_the_examples_of_the_shared_pages_run(checkout, monkeypatch):
+    run("scripts/run", "build", "natten", "kernel-lab", cwd=checkout)
     monkeypatch.setenv("LOCAL_KERNELS", "my-org/kernel-lab=kernel-lab")
-    readmes = [REPO / "README.md", *(REPO / kernel / "README.md" for kernel in KERNELS)]
-    manuals = [page for page in sorted(REPO.glob("*/docs/*.md")) if "\n```python\n" in page.read_text()]
-    pages = [*readmes, *manuals, REPO / "docs/publishing.md", REPO / "docs/layers.md"]
-    blocks = run(sys.executable, "-P", "-c", RUN_EXAMPLES, *pages, cwd=checkout)
-    assert "0" not in blocks.split() and len(blocks.split()) == len(pages)
+    assert_examples_run([REPO / "README.md", REPO / "docs/publishing.md", REPO / "docs/layers.md"], checkout)
 
 
 def test_hydras_bench_script_prints_its_line(checkout):

@@ -8,6 +8,7 @@ That takes a process of its own, where Triton's interpreter is off. A kernel's `
 If `SAVE_SASS` names a folder, every kernel that is loaded leaves its machine code there, to compare two revisions.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -22,6 +23,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia import driver as nvidia
+from triton.runtime.cache import get_cache_manager
 
 from . import PACKAGE
 from .barriers import barrier_faults
@@ -94,8 +96,13 @@ def leaves(value):
 
 
 def disassemble(cubin_path):
-    """Return the instructions by their addresses."""
-    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin_path], text=True)
+    """Return the instructions by their addresses. That takes a second, so Triton's cache keeps the listing."""
+    listings = get_cache_manager(hashlib.sha256(Path(cubin_path).read_bytes()).hexdigest())
+    saved = listings.get_file("listing.sass")
+    if saved is None:
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin_path]
+        saved = listings.put(subprocess.check_output(command), "listing.sass")
+    listing = Path(saved).read_text()
     return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?;)", listing)}
 
 
