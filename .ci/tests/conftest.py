@@ -38,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
     unwanted = config.getoption("without")
     config.hook.pytest_deselected(items=[item for item in items if subject(item) in unwanted])
     items[:] = [item for item in items if subject(item) not in unwanted]
+    # The longest test starts first, or it would end alone while the other cores are idle.
+    items.sort(key=lambda item: item.path.name != "test_transformers.py")
 
 
 @pytest.fixture(params=sorted(config.parent.name for config in REPO.glob("*/build.toml")))

@@ -27,7 +27,6 @@ def with_gradients(kernel, qkv, cu_q, cu_k, most):
     return out, lse, *torch.autograd.grad(out, leaves, qkv[0].flip(0))
 
 
-@pytest.mark.kernels_ci
 @pytest.mark.parametrize("most", [1, 2, 16, 19])
 @pytest.mark.parametrize("lengths", [[1, 20, 3], [70, 0, 1]])
 def test_the_maximum_is_a_hint(kernel, device, lengths, most):

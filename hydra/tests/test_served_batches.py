@@ -151,7 +151,6 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size):
     run()
 
 
-@pytest.mark.kernels_ci
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("kind", ["paged", "FP8", "seqused_k"])
 def test_a_call_without_a_backward_pass_raises_only_there(kernel, portable_device, kind, compiled):
