@@ -167,8 +167,7 @@ def test_a_kernel_copied_out_alone_passes_its_tests(checkout, tmp_path, kernel):
     alone = shutil.move(checkout / kernel, tmp_path / kernel)
     if "[torch-noarch]" not in (alone / "build.toml").read_text():  # in place of Nix
         run(checkout / "scripts/run", "build", alone, cwd=tmp_path)
-    selection = "-m", "kernels_ci", "-k", "cpu and (test_semantics or test_operators)"
-    assert " passed" in run(sys.executable, "-m", "pytest", *selection, cwd=alone)
+    assert " passed" in run(sys.executable, "-m", "pytest", "-m", "kernels_ci", "-k", "cpu and not accuracy", cwd=alone)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
