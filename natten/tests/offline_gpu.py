@@ -4,8 +4,8 @@ import json
 import sys
 
 import torch
-from common.loading import deterministic, internal
-from common.offline import both_routes, start
+from common.loading import deterministic, internal, poisoned
+from common.offline import both_routes, leaves, start
 from support import bind, pretend_gpu, random_inputs, with_gradients
 
 
@@ -78,6 +78,24 @@ def launch_routes(kernel, driver):
     """Return what the C launcher gets from both routes, for both passes."""
     inputs = random_inputs("cpu", (48, 48), dim=128, dtype=torch.bfloat16)
     return both_routes(kernel, driver, lambda: with_gradients(bind(kernel.na2d, 48), inputs, inputs[:1]))
+
+
+def repeat_inference(kernel, driver):
+    """Return for each call whether it has a shortcut, and whether a second one launches what the first did."""
+    results = {}
+    internal(kernel, "_common.runtime").allocate = lambda *layout: results.setdefault(layout, poisoned(*layout))
+    prepared = internal(kernel, "_common.prepared")
+    found = []
+    for size, dim, return_lse in ((7, 64, False), (7, 64, True), (48, 128, False)):
+        inputs = random_inputs("cpu", (48, 48), dim=dim, dtype=torch.bfloat16)
+        prepared.known.clear()
+        driver.launches.clear()
+        first, second = (kernel.na2d(*inputs, size, return_lse=return_lse) for _ in range(2))
+        assert all(x is y for x, y in zip(leaves(first), leaves(second), strict=True))
+        shortcut = any(key[0] == "shortcut" and value for key, value in prepared.known.items())
+        numbers = [[x for x in leaves(launch) if isinstance(x, (int, float))] for launch in driver.launches]
+        found.append((shortcut, len(numbers) == 2 and numbers[0] == numbers[1]))
+    return found
 
 
 def resize(kernel, driver):

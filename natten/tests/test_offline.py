@@ -68,7 +68,8 @@ def test_which_passes_take_the_hopper_kernels(kernel, grid, heads, dim, window, 
 
 
 def test_launches_compile_once_and_pass_what_triton_would(kernel):
-    loaded, (ordinary, direct) = offline(kernel, 90, "resize", "launch_routes")
+    loaded, (ordinary, direct), repeated = offline(kernel, 90, "resize", "launch_routes", "repeat_inference")
+    assert repeated == [[True, True], [True, True], [False, True]]  # The last call has tensor maps.
     assert loaded == [3, 0]
     assert len(direct) == 3
     assert direct == ordinary

@@ -80,7 +80,28 @@ class Launcher:
         self._compiled[blocks, 1, 1](*arguments, self.config, stream=stream)
 
     def go_direct(self, route: DirectRoute) -> None:
-        """Replace `run` by a function like `lambda blocks, stream, *, q: launch(blocks, ..., q.data_ptr(), *_3)`."""
+        """Replace `run` by a function that calls the C launcher."""
+        self.run = self._write(route, f"*, {', '.join(sorted(self._keywords))}", addresses={})
+        self._is_direct = True
+
+    def by_address(self, *paths: str) -> Callable[..., None] | None:
+        """Return `launch(blocks, stream, *addresses)` for these pointers, or None if a launch needs more than that.
+
+        Reading a tensor's address takes a tenth of a microsecond, which a caller that already has it can save.
+        """
+        self.load()
+        route = self.find_direct_route() if self._is_direct else None
+        needed = {leaf.path for leaf in self._leaves if isinstance(leaf, PerCall) and leaf.type is not None}
+        if route is None or self._has_maps or not needed <= set(paths):
+            return None
+        addresses = {path: f"address_{index}" for index, path in enumerate(paths)}
+        return self._write(route, ", ".join(addresses.values()), addresses)
+
+    def _write(self, route: DirectRoute, parameters: str, addresses: dict[str, str]) -> Callable[..., None]:
+        """Return a function like `lambda blocks, stream, *, q: launch(blocks, ..., q.data_ptr(), *_3)`.
+
+        `addresses` has, by their paths, the pointers that one of the `parameters` gives as a number.
+        """
         scope: dict[str, Any] = {"_launch": route.launch, "_bind_context": _bind_context}
 
         def name_of(value: Any) -> str:
@@ -89,6 +110,8 @@ class Launcher:
             return name
 
         def source_of(argument: PerCall) -> str:
+            if argument.path in addresses:
+                return addresses[argument.path]
             if argument.convert:
                 return f"{name_of(argument.convert)}({argument.path})"
             if isinstance(argument.type, tuple):
@@ -105,8 +128,7 @@ class Launcher:
         call = f"_launch(blocks, 1, 1, stream, *{name_of(route.leading)}, {arguments})"
         if self._has_maps:
             call = f"_bind_context() or {call}"
-        self.run = eval(_compile(f"lambda blocks, stream, *, {', '.join(sorted(self._keywords))}: {call}"), scope)
-        self._is_direct = True
+        return eval(_compile(f"lambda blocks, stream, {parameters}: {call}"), scope)
 
 
 @cache

@@ -2,6 +2,6 @@
 
 from .._common.merge import merge
 from .backward import prepare_backward
-from .forward import prepare_forward
+from .forward import prepare_forward, prepare_shortcut
 
-__all__ = ["merge", "prepare_backward", "prepare_forward"]
+__all__ = ["merge", "prepare_backward", "prepare_forward", "prepare_shortcut"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial
 
 from .._common import trust
-from .._common.families import Run
+from .._common.families import Declined, Run
 from . import hopper, portable
 from .problem import Call
 from .sample import sample
@@ -20,6 +20,12 @@ def forward(call: Call) -> Run:
     """Return `run(inputs, out, lse, stats, stream)`."""
     specialised = hopper.prepare_forward(call)
     return trust.prefer("forward", specialised, portable.prepare_forward(call), _SAMPLE, call.inputs.q.device)
+
+
+def forward_by_address(call: Call) -> Run | None:
+    """Return `run(stream, q, k, v, out, lse)` if `forward` would be one launch that needs only these addresses."""
+    declined = isinstance(hopper.prepare_forward(call), Declined)
+    return portable.forward_by_address(call) if declined else None
 
 
 def backward(call: Call) -> Run:

@@ -39,3 +39,32 @@ def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> 
         return out, lse, stats
 
     return run
+
+
+def prepare_shortcut(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[[int, int, int], Results] | None:
+    """Return inference as a function of the addresses of q, k and v, or None if it needs more than those.
+
+    That saves a microsecond, which counts where a small window's eager call waits for the host.
+    """
+    if inputs.q.dtype is torch.float32:  # Each such call must ask whether TF32 is allowed.
+        return None
+    call = Call(spec, runtime.describe(inputs.q.device), inputs, tf32=False, want_lse=want_lse, train=False)
+    launch = choose.forward_by_address(call)
+    if launch is None:
+        return None
+    device_index = inputs.q.get_device()
+    rows = inputs.q.shape[:-1]
+    out_shape, out_strides, dtype = runtime.contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype)
+    lse_layout = runtime.contiguous(rows, torch.float32) if want_lse else None
+
+    def run(q_at: int, k_at: int, v_at: int) -> Results:
+        if device_index != runtime.current_device():
+            with torch.cuda.device(device_index):
+                return run(q_at, k_at, v_at)
+        out = runtime.allocate(out_shape, out_strides, dtype)
+        lse = lse_layout and runtime.allocate(*lse_layout)
+        lse_at = None if lse is None else lse.data_ptr()
+        launch(runtime.current_stream(device_index), q_at, k_at, v_at, out.data_ptr(), lse_at)
+        return out, lse, None
+
+    return run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from torch import Tensor
@@ -21,6 +21,15 @@ def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
     if run is None:
         run = prepared.remember(signature, backend(inputs.q).prepare_forward(spec, inputs, True, train))
     return run(inputs)
+
+
+def shortcut(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[[int, int, int], Results] | None:
+    """Return inference as a function of the addresses of q, k and v, if the backend has one."""
+    chosen = backend(inputs.q)
+    signature = "shortcut", spec, want_lse, *placement(inputs)
+    if signature in prepared.known or chosen is _cpu:
+        return prepared.known.get(signature)
+    return prepared.remember(signature, chosen.prepare_shortcut(spec, inputs, want_lse))
 
 
 def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:

@@ -34,14 +34,17 @@ MAX_GUARDS = 8
 Check = Callable[..., Spec]
 
 
-def attend(check: Check, inputs: Inputs, settings: tuple[Any, ...], want_lse: bool) -> Any:
-    """Return a call's `Results`. Only inference on aligned q, k and v alone has guards."""
+def attend(check: Check, inputs: tuple[Any, ...], settings: tuple[Any, ...], want_lse: bool) -> Any:
+    """Return a call's `Results`. Only inference on aligned q, k and v alone has guards.
+
+    `inputs` may be a plain tuple of the fields of `Inputs`, since making the record slows a small eager call.
+    """
     if in_forward_mode():
         refuse_tangents(zip(PUBLIC_NAMES, inputs))
     if is_compiling():
-        return _through_operator(check, inputs, settings)
+        return _through_operator(check, Inputs(*inputs), settings)
     if is_autocasting():
-        inputs = autocast_inputs(inputs)
+        inputs = autocast_inputs(Inputs(*inputs))
     # The settings cannot be the key themselves: lists have no hash, and True == 1 == 1.0, but only one is a stride.
     try:
         request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
@@ -49,13 +52,13 @@ def attend(check: Check, inputs: Inputs, settings: tuple[Any, ...], want_lse: bo
         request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
     q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, _ = inputs
     if extra_k is extra_v is rpb is padding is cu_seqlens_q is None and not count_dispatch_modes():
-        for matches, run in prepared.known.get(request, ()):
+        for matches, run, shortcut in prepared.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
                 stored = q_at > SURELY_MEMORY and k_at > SURELY_MEMORY and v_at > SURELY_MEMORY
                 if (stored or not any(map(is_freed, inputs))) and not (q_at | k_at | v_at) & 15:
-                    return run(inputs)
-    return _attend_in_general(request, check, inputs, settings, want_lse)
+                    return shortcut(q_at, k_at, v_at) if shortcut else run(Inputs._make(inputs))
+    return _attend_in_general(request, check, Inputs._make(inputs), settings, want_lse)
 
 
 def _attend_in_general(
@@ -84,7 +87,8 @@ def _attend_in_general(
     results = run(inputs)
     guardable = len(given) == 3 and not any(x.requires_grad or x.data_ptr() & 15 for x in given)
     if guardable and prepared.wants_guard(request, run, MAX_GUARDS) and (matches := make_guard(given)):
-        prepared.add_guard(request, (matches, run), MAX_GUARDS)
+        shortcut = calls.shortcut(spec, inputs, want_lse)
+        prepared.add_guard(request, (matches, run, shortcut), MAX_GUARDS)
     return results
 
 

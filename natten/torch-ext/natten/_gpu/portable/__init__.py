@@ -1,6 +1,6 @@
 """The portable kernel family, in Triton. It takes every call on every supported GPU."""
 
 from .backward import prepare_backward
-from .forward import prepare_forward
+from .forward import forward_by_address, prepare_forward
 
-__all__ = ["prepare_backward", "prepare_forward"]
+__all__ = ["forward_by_address", "prepare_backward", "prepare_forward"]
