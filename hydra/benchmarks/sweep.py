@@ -367,6 +367,14 @@ SWEEPS = [
         describe=lambda rules: f"{rules.waves} waves, thin {rules.thin_cost}, start {rules.item_keys}",
     ),
     Sweep(
+        name="dividing",
+        summary="a mixed batch's single queries on the work list, or in the decoding kernel",
+        rule="_gpu.choose.dividing_pays",
+        cases=MIXED_CASES,
+        candidates=the_opposite,
+        describe=lambda divided: "decoding kernel" if divided else "work list",
+    ),
+    Sweep(
         name="backward-family",
         summary="portable or Hopper kernels for the backward pass",
         rule=f"{HOPPER}.backward_pays",

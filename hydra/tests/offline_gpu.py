@@ -226,15 +226,28 @@ def warm_up_models(kernel, driver):
     return counts
 
 
+def serve_batches(kernel, **options):
+    generator = random.Random(0)
+    for _ in range(150):
+        decoding = [(1, generator.randint(1, 9000)) for _ in range(int(2 ** generator.uniform(0, 9)))]
+        chunks = [(int(2 ** generator.uniform(0, 11)), 4096) for _ in range(generator.choice([0, 0, 1, 3]))]
+        serve(kernel, decoding + chunks, **options)
+
+
+def serve_in_fp8(kernel, driver):
+    """Return how many kernels a stream of batches on an FP8 cache needs, and how many of those `warm_up` has missed."""
+    needed = skip_compiling(kernel)
+    kernel.warm_up(32, 8, 128, dtype=torch.bfloat16, kv_dtype=torch.float8_e4m3fn, queries=(), device="cpu")
+    warm = set(needed)
+    needed.clear()
+    serve_batches(kernel, fp8=True)
+    serve(kernel, [(4, 900)] * 5, fp8=True)
+    return len(needed), len(needed - warm)
+
+
 def serve_a_model(kernel, driver):
     """Return the kernels that a stream of batches loads, those that prompts do, and those of all after `warm_up`."""
-    generator = random.Random(0)
-
-    def batches(**options):
-        for _ in range(150):
-            decoding = [(1, generator.randint(1, 9000)) for _ in range(int(2 ** generator.uniform(0, 9)))]
-            chunks = [(int(2 ** generator.uniform(0, 11)), 4096) for _ in range(generator.choice([0, 0, 1, 3]))]
-            serve(kernel, decoding + chunks, **options)
+    batches = partial(serve_batches, kernel)
 
     def prompts(**options):
         for tokens in (*range(2, 70), 100, 128, 200, 300, 1000, 9000):
@@ -264,7 +277,7 @@ def serve_a_model(kernel, driver):
 def main(package, capability, shared_memory, *jobs):
     kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
-    if not {"serve_a_model", "warm_up_models", "late_imports"} & set(jobs):
+    if not {"serve_a_model", "serve_in_fp8", "warm_up_models", "late_imports"} & set(jobs):
         force_path(kernel, setattr, hopper=False)
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 

@@ -81,6 +81,14 @@ def test_a_mix_with_every_option(kernel, listed, fp8, dtype):
     batch.assert_right(result, is_causal=False, window_size=(700, 5), softcap=4.0, sink_logits=sinks, **scales)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("divided", [False, True])
+def test_single_queries_in_either_kernel(kernel, listed, monkeypatch, divided, fp8):
+    monkeypatch.setattr(internal(kernel, "_gpu.choose"), "dividing_pays", lambda problem: divided)
+    batch = Batch(listed, [(1, 700), (2, 300), (0, 9), (1, 0), (20, 50), (1, 33)], dim=128, fp8=fp8)
+    batch.assert_right(batch.run(kernel))
+
+
 def test_any_mix(kernel, listed):
     small = listed == "cpu"
     request = st.tuples(
@@ -93,9 +101,10 @@ def test_any_mix(kernel, listed):
         requests=st.lists(request, min_size=1, max_size=4 if small else 12),
         causal=st.booleans(),
         window=st.sampled_from([(-1, -1), (5, 2), (600, -1)]),
+        fp8=st.booleans(),
     )
-    def run(requests, causal, window):
-        batch = Batch(listed, requests, dim=16 if small else 128)
+    def run(requests, causal, window, fp8):
+        batch = Batch(listed, requests, dim=16 if small else 128, fp8=fp8)
         batch.assert_right(batch.run(kernel, causal, window_size=window), is_causal=causal, window_size=window)
 
     run()
@@ -140,8 +149,9 @@ def test_without_splits_a_token_has_the_same_bits_in_any_chunk(kernel, blind_dev
     assert_same_bits(torch.cat([attend(0, 37), attend(37, 149), attend(149, 150)]), attend(0, 150))
 
 
-def test_tokens_outside_all_requests_get_zeros(kernel, listed):
-    batch = Batch(listed, [(9, 0), (1, 600), (20, 20), (50, 0)])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_tokens_outside_all_requests_get_zeros(kernel, listed, fp8):
+    batch = Batch(listed, [(9, 0), (1, 600), (20, 20), (50, 0)], fp8=fp8)
     batch.cu_q, batch.cu_k = (torch.cat([x[1:4], x[:1]]) for x in (batch.cu_q, batch.cu_k))
     batch.table, batch.k, batch.v, batch.requests = batch.table[1:], batch.k[1:], batch.v[1:], batch.requests[1:3]
     out, lse = batch.run(kernel)
@@ -152,8 +162,10 @@ def test_tokens_outside_all_requests_get_zeros(kernel, listed):
 
 
 @pytest.mark.gpu
-def test_one_graph_serves_any_mix(kernel, gpu_path):
-    batch = Batch(gpu_path, [(300, 9000)] * 3, heads=32, kv_heads=8, dim=128)
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("captured", [(300, 300, 300), (1, 599, 300)], ids=["all as long", "mixed"])
+def test_one_graph_serves_any_mix(kernel, gpu_path, captured, fp8):
+    batch = Batch(gpu_path, [(queries, 9000) for queries in captured], heads=32, kv_heads=8, dim=128, fp8=fp8)
     batch.run(kernel)
     graph, result = capture(lambda: batch.run(kernel))
     for requests in ([(1, 9000), (898, 1000), (1, 5)], [(1, 300), (1, 8999), (0, 0)], [(64, 9000), (5, 9), (17, 17)]):

@@ -93,14 +93,23 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     assert planning.why_not_forward(problem, gpu._replace(capability=(10, 0)), keys, splits=1)
 
 
+@pytest.mark.parametrize("changes", [{}, {"batch": 16}, {"batch": 16, "indirect": True, "page_size": 16}])
+def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
+    plan = internal(kernel, "_gpu.portable.plan").plan
+    problem = make_problem(kernel, **changes)
+    h100, h200 = (plan(problem, make_gpu(kernel, (9, 0), 132, bandwidth=rate)).config for rate in (3.35e12, 4.8e12))
+    assert (h100.stages, h200.stages) == (3, 4)
+
+
+@pytest.mark.parametrize("bandwidth", [3.35e12, 4.8e12])
 @pytest.mark.parametrize("multiprocessors", [46, 108, 132])
 @pytest.mark.parametrize(("heads", "dim", "page_size"), [(32, 128, 0), (32, 128, 16), (128, 64, 0), (256, 256, 0)])
-def test_a_long_decode_has_blocks_for_half_the_gpu_at_any_batch(kernel, multiprocessors, heads, dim, page_size):
+def test_a_long_decode_has_blocks_for_half_the_gpu(kernel, bandwidth, multiprocessors, heads, dim, page_size):
     plan = internal(kernel, "_gpu.portable.plan").plan
     options = {"window_left": 1000} if page_size else {}
     problem = make_problem(kernel, options, heads=heads, head_dim=dim, indirect=bool(page_size), page_size=page_size)
     for batch in range(2, 300):
-        planned = plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), multiprocessors, bandwidth=3.35e12))
+        planned = plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), multiprocessors, bandwidth=bandwidth))
         assert 2 * planned.items * planned.splits(2**17) >= multiprocessors, batch
 
 
@@ -136,12 +145,13 @@ def test_a_model_needs_few_kernels_and_none_after_warming_up(kernel):
 
 
 @pytest.mark.parametrize("capability", [86, 90])
-def test_warming_up_covers_unpacked_queries_at_every_batch_size(kernel, capability):
-    (counts,) = offline(kernel, capability, "warm_up_models")
+def test_warming_up_covers_fp8_and_unpacked_queries_at_every_batch_size(kernel, capability):
+    in_fp8, counts = offline(kernel, capability, "serve_in_fp8", "warm_up_models")
+    assert in_fp8 == [6, 0]
     needed, missed = zip(*counts, strict=True)
     assert not any(missed)
     assert min(needed) > 0
-    assert max(needed[:5]) <= 6  # The others have a small window, or several queries.
+    assert max(needed[:7]) <= 4  # The last has three numbers of queries.
 
 
 def test_threads_that_prepare_their_first_calls_import_nothing_of_triton(kernel):

@@ -53,6 +53,18 @@ def test_more_rows_than_a_block_scans_at_once(kernel, triton_device):
     check(kernel, *random_qkv(triton_device, 260, 2, 1, keys=900, dim=16), kv_lengths=lengths)
 
 
+def test_one_long_row_is_not_cut_so_finely_that_merging_outlasts_reading(kernel, interpreter, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+
+    force_schedule(kernel, monkeypatch, tiles=(16, 128, 1, 3), splits=40, shares=True)
+    dot, blocks = InterpreterBuilder.create_dot, set()
+    monkeypatch.setattr(
+        InterpreterBuilder, "create_dot", lambda *a: blocks.add(interpreter_builder.grid_idx) or dot(*a)
+    )
+    check(kernel, *random_qkv("cpu", 1, 16, 1, keys=63 * 128, dim=128), kv_lengths=torch.tensor([63 * 128]))
+    assert len(blocks) == 8  # A split takes as long to merge as a tile to read, so 8 shares of 8 are the quickest.
+
+
 def test_no_block_gets_much_more_than_its_share(kernel, interpreter, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 

@@ -117,8 +117,8 @@ def test_packed_queries_on_indexed_and_padded_rows(kernel, device):
     batch.judge(kernel.flash3.flash_attn_with_kvcache(batch.q, *caches[:, [3, 0, 1, 2]], **options))
 
 
-@pytest.mark.parametrize("page_size", [0, 1, 6, 16])
-def test_garbage_never_leads_outside_the_cache(kernel, device, page_size):
+@pytest.mark.parametrize(("page_size", "fp8"), [(0, False), (1, False), (6, False), (16, False), (16, True)])
+def test_garbage_never_leads_outside_the_cache(kernel, device, page_size, fp8):
     """The cache holds only ones, and NaN lies around it. So each output is 0 or 1, and what is around stays NaN."""
 
     @seed(page_size)
@@ -130,10 +130,12 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size):
             values = data.draw(st.lists(GARBAGE, min_size=size, max_size=size))
             return torch.tensor(values, dtype=torch.int32, device=device).view(shape)
 
-        memory = torch.full((2, 200, page_size or 20, 1, 16), torch.nan, device=device, dtype=torch.bfloat16)
+        dim = 64 if fp8 else 16  # Narrow heads would not be loaded in pairs.
+        memory = torch.full((2, 200, page_size or 20, 1, dim), torch.nan, device=device)
+        memory = memory.to(FP8 if fp8 else torch.bfloat16)
         inside = slice(70, 120 if page_size else 73)
         k, v = memory[:, inside].fill_(1)
-        before, q = memory.clone(), torch.randn(9, 2, 16, device=device, dtype=torch.bfloat16)
+        before, q = memory.clone(), torch.randn(9, 2, dim, device=device, dtype=torch.bfloat16)
         indices = {"cache_seqlens": garbage(3), "page_table": garbage(3, 4) if page_size else None, "causal": True}
         if data.draw(st.booleans()):
             indices |= {"cache_batch_idx": garbage(3), "cache_leftpad": garbage(3)}
@@ -143,10 +145,10 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size):
         assert ((out == 0) | ((out - 1).abs() < 0.01)).all()
         assert around[:9].isnan().all() and around[18:].isnan().all()
         try:
-            kernel.flash3.flash_attn_with_kvcache(q.view(3, 3, 2, 16), k, v, *k.new_ones(2, 3, 3, 1, 16), **indices)
+            kernel.flash3.flash_attn_with_kvcache(q.view(3, 3, 2, dim), k, v, *q.new_ones(2, 3, 3, 1, dim), **indices)
         except ValueError as error:  # The CPU backend sees that a token has no room.
             assert str(error).startswith(("cache_", "block_table"))
-        torch.testing.assert_close(memory, before, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(memory.float(), before.float(), rtol=0, atol=0, equal_nan=True)
 
     run()
 

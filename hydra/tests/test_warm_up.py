@@ -1,6 +1,7 @@
 """`warm_up`'s arguments. `test_offline.py` shows that nothing compiles after it."""
 
 import warnings
+from itertools import accumulate
 
 import pytest
 import torch
@@ -72,9 +73,10 @@ def test_a_server_compiles_nothing_afterwards(kernel, monkeypatch, head_dim, kv_
     compiled = internal(kernel, "_common.compiler").compile_kernel.cache_info
     before = compiled().misses
     cache = torch.ones(1, 16, 8, head_dim, device="cuda", dtype=kv_dtype or torch.bfloat16)
-    for batch, queries in ((1, 1), (300, 1), (7, 3), (2, 900)):
-        q = torch.ones(batch * queries, 32, head_dim, device="cuda", dtype=torch.bfloat16)
-        starts = torch.arange(batch + 1, device="cuda", dtype=torch.int32) * queries
+    for requests in ([1], [1] * 300, [3] * 7, [900, 900], [1, 1, 70]):
+        batch, queries = len(requests), max(requests)
+        q = torch.ones(sum(requests), 32, head_dim, device="cuda", dtype=torch.bfloat16)
+        starts = torch.tensor([0, *accumulate(requests)], device="cuda", dtype=torch.int32)
         cached = {"seqused_k": starts[1:] * 0 + 999, "block_table": starts.new_zeros(batch, 63)}
         out = kernel.vllm.flash_attn_varlen_func(q, cache, cache, queries, starts, 999, causal=True, **cached)
         assert (out == 1).all()

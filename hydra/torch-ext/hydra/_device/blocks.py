@@ -22,6 +22,7 @@ class Grid(NamedTuple):
 
     kv_heads: tl.tensor
     queries: tl.tensor  # The most that a block takes at once, when blocks take shares.
+    most_queries: tl.tensor  # Shares leave out a packed sequence that has more. It is None unless the batch is packed.
     splits: tl.tensor
     partials: tl.tensor
     counters: tl.tensor
@@ -53,8 +54,14 @@ def attend_tiles(
     if V.fp8 and q.dtype == tl.bfloat16:
         q, restore = fit_fp16(q)
         prescale = prescale * restore
-    operands = Operands(q=q, k=call.k, v=call.v, prescale=prescale, scoring=call.scoring)
     state = empty_state(V.block_m, V.v.tile)
+    if V.paired:  # The queries and the sums are then two tiles each, of the even dims and of the odd ones.
+        q = tl.split(q.reshape(V.block_m, V.qk.tile // 2, 2))
+        half = tl.zeros((V.block_m, V.v.tile // 2), tl.float32)
+        state = SoftmaxState((half, half), state.row_max, state.row_sum)
+    operands = Operands(q=q, k=call.k, v=call.v, prescale=prescale, scoring=call.scoring)
+    if V.late_sum:
+        state = SoftmaxState(state.acc, state.row_max, row_sum=tl.zeros((V.block_m, V.edge_n), tl.float32))
     if call.lost.flags is not None:  # Loading these first hides their latency.
         spoiled = nan_if_lost(call.lost, sequence.row, rows.token, rows.live)
     sweep = Sweep(
@@ -67,6 +74,10 @@ def attend_tiles(
         turns=turns,
     )
     acc, row_max, row_sum = sweep_keys(attend_tile, state, operands, sweep, V)
+    if V.late_sum:
+        row_sum = tl.sum(row_sum, 1)
+    if V.paired:
+        acc = tl.interleave(acc[0], acc[1])
     if V.fp8:
         acc *= scale_at(call.v_scale, sequence.row, kv_head)
     if call.lost.flags is not None:

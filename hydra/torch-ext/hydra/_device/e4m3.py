@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._common.device.numerics import INTERPRETED
+
 
 class Scale(NamedTuple):
     """A number, times a tensor's entry if there is a tensor."""
@@ -41,6 +43,19 @@ def decode(codes: tl.tensor, V: tl.constexpr) -> tl.tensor:
         sign = (codes.to(tl.uint16) & 0x80) << 8
         # The exponent is now read with fp16's bias of 15, which makes the value 2^8 too small.
         return (unsigned | sign).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def decode_half(pairs: tl.tensor, HIGH: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """Convert the low or the high code of each 16-bit pair. The compiler would take four times the instructions."""
+    if V.native_fp8 and not INTERPRETED:
+        # Both calls begin with the same permutation, which ptxas does only once.
+        DECLARE: tl.constexpr = "{ .reg .b32 both; .reg .b16 low, high;"
+        SORT: tl.constexpr = "prmt.b32 both, $1, 0, 0x3120; mov.b32 {low, high}, both;"
+        CONVERT: tl.constexpr = "cvt.rn.f16x2.e4m3x2 $0, high; }" if HIGH else "cvt.rn.f16x2.e4m3x2 $0, low; }"
+        return tl.inline_asm_elementwise(DECLARE + SORT + CONVERT, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+    else:
+        return decode((pairs >> 8 if HIGH else pairs).to(tl.uint8), V)
 
 
 @triton.jit

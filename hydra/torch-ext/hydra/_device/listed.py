@@ -10,7 +10,7 @@ from .sequences import sequence_at
 from .softmax import finish
 from .splits import save_split
 from .tile_sources import Turns
-from .work_list import QUEUES, draw, item_at, scratch_of
+from .work_list import QUEUES, draw, item_at, queues_of, scratch_of
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def by_list(call: Call, V: tl.constexpr) -> None:
     follow_previous_kernel(V)
     emptied = 0
     while emptied < QUEUES:
-        number = draw(work_list, emptied)
+        number = draw(work_list, queues_of(work_list), emptied)
         if number < 0:
             emptied += 1
         else:

@@ -50,6 +50,7 @@ OVERHANG = tl.constexpr(0.7)
 class Rules(NamedTuple):
     """The host's part in the decisions."""
 
+    fewest_queries: tl.tensor  # A sequence with fewer is left out.
     blocks: tl.tensor  # The attention runs this many at once.
     waves: tl.tensor  # The scratch has room for this many waves of splits, of each kind.
     max_splits: tl.tensor
@@ -73,7 +74,7 @@ class Shape(NamedTuple):
     """The work of a sequence, or of several, for one KV head."""
 
     rows: tl.tensor
-    tiles: tl.tensor  # This is 0 for a row past the batch.
+    tiles: tl.tensor  # This is 0 for a row that is past the batch or left out.
     keys: tl.tensor  # About the most that one tile of rows sees, rounded up to tiles of keys.
     mean_keys: tl.tensor
     thin: tl.tensor
@@ -123,7 +124,8 @@ def hydra_plan(
 def shape_of(plan: Plan, row: tl.tensor, V: tl.constexpr) -> Shape:
     """Return the work of a batch row. `row` may be a vector."""
     sequence = sequence_at(plan.batch, tl.minimum(row, plan.batch.size - 1), V)
-    rows = tl.where(row < plan.size, sequence.queries * V.group, 0)
+    wanted = (row < plan.size) & (sequence.queries >= plan.rules.fewest_queries)
+    rows = tl.where(wanted, sequence.queries * V.group, 0)
     first_keys = key_range_of(sequence, rows * 0, tl.minimum(rows, V.block_m), plan.mask, V).slots
     last_keys = key_range_of(sequence, tl.maximum(rows - V.block_m, 0), rows, plan.mask, V).slots
     return Shape(

@@ -116,6 +116,21 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
 
 
 @triton.jit
+def part_of(whole: Sequence, skipped: tl.tensor, queries: tl.tensor) -> Sequence:
+    """Return so many of a sequence's queries, after the `skipped` ones, as a sequence of their own."""
+    return Sequence(
+        row=whole.row,
+        outer=whole.outer,
+        first_query=whole.first_query + skipped,
+        queries=queries,
+        cache_row=whole.cache_row,
+        first_key=whole.first_key,
+        length=whole.length,
+        origin=whole.origin + skipped,
+    )
+
+
+@triton.jit
 def entry_at(batch: Batch, cache_row: tl.tensor, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Return entries of the block table, or -1 where they are not wanted."""
     return tl.load(batch.block_table + cache_row.to(tl.int64) * batch.table_stride + column, wanted, -1)

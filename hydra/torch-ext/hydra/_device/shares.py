@@ -21,7 +21,7 @@ import triton.language as tl
 from .._common.device.ptx import follow_previous_kernel, prefetch
 from .blocks import Call, attend_tiles
 from .geometry import KeyRange, key_range_of, rows_of
-from .sequences import Batch, Sequence, sequence_at
+from .sequences import Batch, Sequence, part_of, sequence_at
 from .softmax import finish
 from .splits import Scratch, merge_if_last, save_split
 from .tile_sources import Turns
@@ -118,7 +118,9 @@ def find_share(call: Call, part: tl.tensor, V: tl.constexpr) -> Share:
     if not V.one_scan:
         for first in tl.range(V.scan, call.batch.size, V.scan, num_stages=1):
             total += tl.sum(costs_from(call, first, V))
-    size = tl.maximum(tl.cdiv(total, call.grid.splits), V.lead + 1)
+    # One block merges all the splits of a sequence. With shorter shares than this, that would outlast the reading.
+    balanced = tl.sqrt(tl.max(costs.to(tl.float32)) * V.merge_cost).to(tl.int32)
+    size = tl.maximum(tl.cdiv(total, call.grid.splits), tl.maximum(balanced, V.lead + 1))
     begin = part * size
     end = tl.minimum(part * size + size, total)
 
@@ -155,6 +157,8 @@ def ended_by(costs: tl.tensor, position: tl.tensor) -> tl.tuple:
 def work_of(call: Call, row: tl.tensor, V: tl.constexpr) -> Work:
     """Return the work of a whole sequence. `row` may be a vector."""
     sequence = sequence_at(call.batch, row, V)
+    if call.batch.cu_seqlens_q is not None:
+        sequence = part_of(sequence, 0, tl.where(sequence.queries <= call.grid.most_queries, sequence.queries, 0))
     num_rows = sequence.queries * V.group
     key_range = key_range_of(sequence, row * 0, num_rows, call.mask, V)
     tiles = tl.where(num_rows > 0, tl.cdiv(key_range.slots, V.edge_n), 0)
@@ -169,19 +173,9 @@ def count_chunks(call: Call, sequence: Sequence) -> tl.tensor:
 @triton.jit
 def chunk_at(call: Call, work: Work, chunk: tl.tensor, V: tl.constexpr) -> Work:
     """Return one chunk of a sequence's work, as a sequence of its own."""
-    whole = work.sequence
     skipped = chunk * call.grid.queries
-    queries = tl.minimum(whole.queries - skipped, call.grid.queries)
-    sequence = Sequence(
-        row=whole.row,
-        outer=whole.outer,
-        first_query=whole.first_query + skipped,
-        queries=queries,
-        cache_row=whole.cache_row,
-        first_key=whole.first_key,
-        length=whole.length,
-        origin=whole.origin + skipped,
-    )
+    queries = tl.minimum(work.sequence.queries - skipped, call.grid.queries)
+    sequence = part_of(work.sequence, skipped, queries)
     num_rows = queries * V.group
     key_range = key_range_of(sequence, chunk * 0, num_rows, call.mask, V)
     return Work(sequence=sequence, num_rows=num_rows, key_range=key_range, cost=work.cost)

@@ -17,7 +17,7 @@ from .._common.device.numerics import HUGE, LOG2E, NEG_INF, dot, finite_or_zero,
 from .geometry import Rows
 from .memory import ResultShape, heads_first_index, inside, result_index, row_pointers
 from .scores import Positions, Scoring, products_of, score
-from .tiles import Source, Tile, fetch
+from .tiles import Source, Tile, fetch, fetch_paired
 
 
 class SoftmaxState(NamedTuple):
@@ -66,15 +66,31 @@ def attend_tile(
     """Return the state after one more tile of keys."""
     acc, row_max, row_sum = state
     score_scale = operands.scoring.score_scale
-    k = fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V)
-    scores = score(products_of(operands.q, k, V), operands.prescale, operands.scoring, positions, True, V)
-    v = fetch(operands.v, keys, operands.q.dtype, WHOLE, V.v, V)
+    if V.paired:
+        k = fetch_paired(operands.k, keys, V.qk, V)
+        products = dot(operands.q[1], k[1].T, products_of(operands.q[0], k[0], V), V.precision)
+    else:
+        products = products_of(operands.q, fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V), V)
+    scores = score(products, operands.prescale, operands.scoring, positions, True, V)
+    if V.paired:
+        v = fetch_paired(operands.v, keys, V.v, V)
+    else:
+        v = fetch(operands.v, keys, operands.q.dtype, WHOLE, V.v, V)
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     base = finite_or_zero(new_max)
     rescale = tl.exp2((row_max - base) * (score_scale * LOG2E))
     weights = tl.exp2((scores - base[:, None]) * (score_scale * LOG2E))
-    row_sum = row_sum * rescale + tl.sum(weights, 1)
-    acc = dot(narrow(weights, v.dtype), v, acc * rescale[:, None], V.precision)
+    if V.late_sum:
+        row_sum = row_sum * rescale[:, None] + weights
+    else:
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+    if V.paired:
+        narrowed = weights.to(tl.float16)
+        even = dot(narrowed, v[0], acc[0] * rescale[:, None], V.precision)
+        odd = dot(narrowed, v[1], acc[1] * rescale[:, None], V.precision)
+        acc = even, odd
+    else:
+        acc = dot(narrow(weights, v.dtype), v, acc * rescale[:, None], V.precision)
     return SoftmaxState(acc, new_max, row_sum)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .geometry import KeyRange, Mask, Rows, key_at, visible_keys, whole_tiles
 from .scores import Positions
-from .sequences import Batch, Sequence, entry_at, is_page, remainder
+from .sequences import Batch, Sequence, entry_at, is_page, quotient, remainder
 from .tiles import Tile
 
 
@@ -99,13 +99,12 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
     start, stop = visible_keys(sweep.sequence, sweep.rows.number // V.group, sweep.mask)
     offset = tl.arange(0, V.edge_n)
     first_tile = (sweep.sequence.first_key + key_range.gap) // V.edge_n
-    pages = pages_of(sweep, first_tile + turns.first, V)
+    entries = look_up(sweep, first_tile + turns.first, V)
     for turn in tl.range(turns.first, turns.stop, turns.step, num_stages=V.edge_stages):
         slot = turn * V.edge_n
         token = (first_tile + turn) * V.edge_n
-        present = (
-            is_page(sweep.batch, pages) & (offset >= key_range.unwanted - slot) & (offset < key_range.slots - slot)
-        )
+        pages = pages_of(sweep.batch, entries, token, V)
+        present = (pages >= 0) & (offset >= key_range.unwanted - slot) & (offset < key_range.slots - slot)
         if V.edge_n % V.page_size == 0:
             tile = Tile(pages, sweep.kv_head, first=token * 0, offset=offset % V.page_size, present=present)
         elif V.page_size % V.edge_n == 0:
@@ -114,7 +113,7 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
             within = remainder(token + offset, V.page_size)
             tile = Tile(pages, sweep.kv_head, first=token * 0, offset=within, present=present)
         # The table is read one tile early. Triton would otherwise spend half of its pipeline on it.
-        pages = pages_of(sweep, first_tile + turn + turns.step, V)
+        entries = look_up(sweep, first_tile + turn + turns.step, V)
         key = key_range.gap + slot + offset
         positions = positions_of(sweep, key, visible(key, present, start, stop, sweep.mask, V), V)
         state = VISIT(state, operands, tile, positions, False, V)
@@ -122,18 +121,40 @@ def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: 
 
 
 @triton.jit
-def pages_of(sweep: Sweep, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Return the page of each key of a tile, or one for all if the tile lies within a page."""
-    if V.page_size % V.edge_n == 0:
-        column = tile * V.edge_n // V.page_size
-    elif V.edge_n % V.page_size == 0:
-        column = tile * V.edge_n // V.page_size + tl.arange(0, V.edge_n) // V.page_size
+def look_up(sweep: Sweep, tile: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """Start loading the block table's entries for a tile: a scalar for each of its pages, or else one vector.
+
+    Triton passes a vector between the threads through shared memory, for each of its uses.
+    """
+    key_range = sweep.key_range
+    stop = tl.where(key_range.slots > 0, sweep.sequence.first_key + key_range.gap + key_range.slots, 0)
+    first = tile * V.edge_n
+    entries: tl.tuple = ()
+    if V.tile_pages:
+        for PAGE in tl.static_range(V.tile_pages):
+            column = quotient(first, V.page_size) + PAGE
+            entries += (entry_at(sweep.batch, sweep.sequence.cache_row, column, column * V.page_size < stop),)
     else:
-        column = (tile * V.edge_n + tl.arange(0, V.edge_n)) // V.page_size
-    stop = tl.where(
-        sweep.key_range.slots > 0, sweep.sequence.first_key + sweep.key_range.gap + sweep.key_range.slots, 0
-    )
-    return entry_at(sweep.batch, sweep.sequence.cache_row, column, column * V.page_size < stop)
+        column = quotient(first + tl.arange(0, V.edge_n), V.page_size)
+        entries += (entry_at(sweep.batch, sweep.sequence.cache_row, column, column * V.page_size < stop),)
+    return entries
+
+
+@triton.jit
+def pages_of(batch: Batch, entries: tl.tuple, first: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return the page of each key of the tile from token `first` on, or one for all. A missing page is -1."""
+    token = tl.arange(0, V.edge_n)
+    if V.edge_n % V.page_size:
+        token += remainder(first, V.page_size)
+    pages = checked(batch, entries[0])
+    for PAGE in tl.static_range(1, len(entries)):
+        pages = tl.where(token >= PAGE * V.page_size, checked(batch, entries[PAGE]), pages)
+    return pages
+
+
+@triton.jit
+def checked(batch: Batch, entry: tl.tensor) -> tl.tensor:
+    return tl.where(is_page(batch, entry), entry, -1).to(tl.int32)
 
 
 @triton.jit

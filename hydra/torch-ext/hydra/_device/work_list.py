@@ -40,6 +40,14 @@ class WorkList(NamedTuple):
     cells: tl.tensor  # The number of cells in `partials`: see `splits`.
 
 
+class Queues(NamedTuple):
+    """What a block reads from the header."""
+
+    wide_items: tl.tensor
+    thin_items: tl.tensor
+    thin_first: tl.tensor  # Whether it begins with the thin items.
+
+
 class Item(NamedTuple):
     """An entry of the list."""
 
@@ -72,17 +80,25 @@ def item_at(work_list: WorkList, number: tl.tensor) -> Item:
 
 
 @triton.jit
-def draw(work_list: WorkList, emptied: tl.tensor) -> tl.tensor:
+def queues_of(work_list: WorkList) -> Queues:
+    header = work_list.entries
+    return Queues(
+        wide_items=tl.load(header + WIDE_ITEMS),
+        thin_items=tl.load(header + THIN_ITEMS),
+        thin_first=tl.program_id(0) >= tl.load(header + WIDE_BLOCKS),
+    )
+
+
+@triton.jit
+def draw(work_list: WorkList, queues: Queues, emptied: tl.tensor) -> tl.tensor:
     """Return the number of an item from this block's next queue, or -1 if that is empty.
 
     `emptied` counts the queues that the block has found empty. A kernel must draw in one place only, at the top of its
     loop. With a draw before the loop too, ptxas never rejoins the drawing thread with its warp, and the block hangs.
     """
-    thin = (tl.program_id(0) >= tl.load(work_list.entries + WIDE_BLOCKS)) == (emptied == 0)
-    header = work_list.entries
-    wide_items = tl.load(header + WIDE_ITEMS)
-    thin_items = tl.load(header + THIN_ITEMS)
-    place = tl.atomic_add(header + tl.where(thin, THIN_DRAWS, WIDE_DRAWS), 1, sem="relaxed")
+    wide_items, thin_items, thin_first = queues
+    thin = thin_first == (emptied == 0)
+    place = tl.atomic_add(work_list.entries + tl.where(thin, THIN_DRAWS, WIDE_DRAWS), 1, sem="relaxed")
     return tl.where(place < tl.where(thin, thin_items, wide_items), tl.where(thin, wide_items, 0) + place, -1)
 
 

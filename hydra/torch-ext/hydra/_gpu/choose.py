@@ -7,29 +7,45 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 from .._common import trust
-from .._common.families import Run
+from .._common.families import Run, report
 from .._common.gpu import Gpu
 from . import hopper, portable
 from .layouts import BackwardCall, Extent, ForwardCall
 from .problem import Problem
 from .sample import sample
-from .work_list import MAX_SPLITS, may_be_mixed
+from .work_list import MAX_SPLITS, dividing_pays, may_be_mixed
 
 _SAMPLE = partial(sample, hopper, portable)
 
 
 def forward(call: ForwardCall, extent: Extent) -> Run:
     """Return `run(q, k, v, extras, out, lse, stats, stream)`."""
-    mixed = may_be_mixed(call, extent.cache.keys)
-    if mixed:
-        fallback = portable.prepare_listed(call, extent)
-        splits = MAX_SPLITS
-    else:
-        fallback, splits = portable.prepare_forward(call, extent)
-    specialised = hopper.prepare_forward(call, extent, splits, mixed)
+    if may_be_mixed(call, extent.cache.keys):
+        return _mixed(call, extent)
+    fallback, splits = portable.prepare_forward(call, extent)
+    specialised = hopper.prepare_forward(call, extent, splits, mixed=False)
     return trust.prefer("forward", specialised, fallback, _SAMPLE, call.device)
+
+
+def _mixed(call: ForwardCall, extent: Extent) -> Run:
+    """Return the run of a batch that needs a work list. Its decoding requests may go to the decoding kernel."""
+    divided = dividing_pays(call.problem) and portable.can_divide(call.problem, call.gpu)
+    call = call._replace(problem=call.problem._replace(divided=divided))
+    specialised = hopper.prepare_forward(call, extent, MAX_SPLITS, mixed=True)
+    run_listed = trust.prefer("forward", specialised, portable.prepare_listed(call, extent), _SAMPLE, call.device)
+    if not divided:
+        return run_listed
+    decoding, _ = portable.prepare_forward(call._replace(problem=call.problem._replace(queries=1)), extent)
+    report("forward of the single queries", decoding)
+
+    def run(*arguments: Any) -> None:
+        decoding.run(*arguments)
+        run_listed(*arguments)
+
+    return run
 
 
 def paged_config(problem: Problem, gpu: Gpu) -> Hashable:

@@ -16,6 +16,8 @@ MAX_DECODE_ROWS = 64
 LONG_PROMPT = 1024
 # The heads that run side by side may read this much again and again. More would not stay in the L2.
 SECTION_BYTES = 2**24
+# Within a window of this many keys, rows differ too little for shares to pay.
+MAX_SHORT_WINDOW = 1024
 
 
 class Layout(IntEnum):
@@ -43,6 +45,7 @@ class Problem(NamedTuple):
     page_size: int  # 0 means no pages.
     fp8: bool
     prompt: bool = False  # There is no cache of earlier keys, so they are never split.
+    divided: bool = False  # The decoding kernel takes a packed batch's single queries, and a work list all others.
 
     @property
     def sequences(self) -> int:
@@ -53,6 +56,11 @@ class Problem(NamedTuple):
     def tokens(self) -> int:
         """The length of q's token dim."""
         return self.packed or self.queries
+
+    @property
+    def served(self) -> bool:
+        """Whether it is a server's batch, whose size changes with every step. That must not compile anything."""
+        return bool(self.packed or self.page_size)
 
     @property
     def group(self) -> int:
@@ -67,6 +75,11 @@ class Problem(NamedTuple):
     def max_visible_keys(self) -> int:
         """The most keys that a query can see."""
         return self.options.sink_tokens + self.options.window_left + 1 + self.options.window_right
+
+    @property
+    def has_short_window(self) -> bool:
+        """Whether the rows see so few keys that they differ little, and have few splits. Sweep: `shares`."""
+        return self.max_visible_keys <= MAX_SHORT_WINDOW
 
     def items(self, tile_rows: int) -> int:
         """Count the tiles of rows over all sequences and KV heads. In a packed batch, some of them are empty."""

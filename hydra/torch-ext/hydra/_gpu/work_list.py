@@ -92,10 +92,21 @@ def may_be_mixed(call: ForwardCall, keys: int) -> bool:
     return bool(has_cache)
 
 
+def dividing_pays(problem: Problem) -> bool:
+    """Return whether a mixed batch's single queries should run apart, in the decoding kernel. Sweep: `dividing`.
+
+    That takes two more launches, and they cannot overlap with the prompts. But only that kernel widens FP8 as fast as
+    memory delivers it.
+    """
+    all_as_long = problem.batch * problem.queries == problem.packed
+    return problem.fp8 and not all_as_long and not problem.options.batch_invariant
+
+
 def rules_of(problem: Problem, shape: ItemShape) -> Rules:
     """Return the planner's settings. Sweep: `work-list`."""
     wave_floats = shape.blocks * (shape.rows + shape.rows // 2) * (problem.head_dim + 2)
     return Rules(
+        fewest_queries=2 if problem.divided else 1,
         blocks=shape.blocks,
         waves=min(max(SCRATCH_FLOATS // wave_floats, 1), MAX_WAVES.value),
         max_splits=min(problem.options.num_splits or MAX_SPLITS, MAX_SPLITS),

@@ -23,7 +23,7 @@ from ..geometry import Mask, key_range_of, rows_numbered
 from ..memory import View, address
 from ..sequences import Batch, Lost, entry_at, is_page, quotient, remainder, sequence_at
 from ..softmax import Results
-from ..work_list import QUEUES, WorkList, draw, item_at
+from ..work_list import QUEUES, WorkList, draw, item_at, queues_of
 from .tickets import Work, announce_end, announce_work
 
 WARPS = gl.constexpr(4)
@@ -55,7 +55,7 @@ class Job(NamedTuple):
 
 class Rings(NamedTuple):
     tickets: Ring
-    q: Ring  # It has a slot for each consumer.
+    q: Ring  # It has `V.query_stages` slots for each consumer.
     k: Ring
     v: Ring
 
@@ -208,6 +208,8 @@ def send_copied(
     next_entries = look_up(job, work, zero + 1, V)
     # This must be a fresh value, since Triton's loops do not carry a variable that starts as an alias of another.
     previous_entries = gl.zeros_like(entries)
+    if V.query_stages > 1:
+        send_queries(job, work, rings.q, taken, V)
     for step in range(work.steps + 1):  # The last pass sends only values.
         turn = work.turn + step
         later_entries = look_up(job, work, step + 2, V)
@@ -220,8 +222,9 @@ def send_copied(
             if V.page_size:
                 holes_at(holes, turn).store(words)
                 publish(rings.k, turn)
-        if step == 0:  # The item before frees the queries' slots later than a slot for keys.
-            send_queries(job, work, rings.q, taken, V)
+        if step == 0:
+            if V.query_stages == 1:  # The item before frees the queries' only slots later than a slot for keys.
+                send_queries(job, work, rings.q, taken, V)
         else:
             places = places_of(job, work, step - 1, previous_entries, V)
             copy_keys(claim(rings.v, turn - 1), job.v, work, places, V.v)
@@ -297,8 +300,9 @@ def produce(
     taken = 0
     turn = 0
     emptied = 0
+    queues = queues_of(job.work_list)
     while emptied < QUEUES:
-        number = draw(job.work_list, emptied)
+        number = draw(job.work_list, queues, emptied)
         if number < 0:
             emptied += 1
         else:

@@ -103,7 +103,7 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
     PRODUCER_REGISTERS: gl.constexpr = producer_registers(V.fp8, V.page_size, V.block_n)
     rings = Rings(
         tickets=work_ring(),
-        q=ring_of(allocate_tiles(DTYPE, CONSUMERS, ROWS, V.qk), WRITERS=THREADS, READERS=1),
+        q=ring_of(allocate_tiles(DTYPE, CONSUMERS * V.query_stages, ROWS, V.qk), WRITERS=THREADS, READERS=1),
         k=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.qk), WRITERS=KEY_WRITERS, READERS=CONSUMERS),
         v=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.v), WRITERS=VALUE_WRITERS, READERS=CONSUMERS),
     )

@@ -67,6 +67,7 @@ class ListedConfig:
     block_n: int
     edge_n: int  # The device code that finds a tile's keys reads this. It equals `block_n`.
     stages: int
+    query_stages: int  # With 2, the next item's queries arrive during this one, which helps short prompts.
     group: int
     page_size: int
     fp8: bool
@@ -112,6 +113,7 @@ def listed_config(problem: Problem) -> ListedConfig:
         block_n=keys,
         edge_n=keys,
         stages=4 if dim.tile == 64 else 2,  # Decoding needs as many bytes on their way at any head dim.
+        query_stages=1 if problem.fp8 or dim.tile == 256 else 2,  # Those have no room for a second stage.
         group=problem.group,
         page_size=problem.page_size,
         fp8=problem.fp8,

@@ -24,6 +24,7 @@ from ..layouts import Extent, ForwardCall
 from ..problem import Problem
 from .maps import tile_map
 from .plan import AttentionConfig, Plan, plan
+from .tuning import schedule
 
 
 class Kernels(NamedTuple):
@@ -45,6 +46,7 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
     counter_count = planned.counters
     device = call.device
     packed = call.problem.packed
+    divided = call.problem.divided
     maps = _maps(call, planned.config, extent) if planned.config.tma else None
     has_keys = extent.cache.keys and extent.cache.cache_batch
 
@@ -58,7 +60,9 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stats: Tensor | None,
         stream: int,
     ) -> None:
-        if packed:
+        if divided:  # The work list's planner blanks the results.
+            extras = begin_packed(extras, ())
+        elif packed:
             extras = begin_packed(extras, (out, stats), lse)
         partials = counters = k_desc = v_desc = None
         if counter_count:
@@ -107,6 +111,11 @@ def forward_config(problem: Problem, gpu: Gpu) -> AttentionConfig:
     return plan(problem, gpu).config
 
 
+def can_divide(problem: Problem, gpu: Gpu) -> bool:
+    """Return whether the decoding kernel can pick the single queries out of a packed batch, which takes shares."""
+    return schedule(problem._replace(queries=1), gpu).shares
+
+
 def _is_prompt(problem: Problem, keys: int) -> bool:
     """Return whether a call attends within prompts. One kernel serves them all, whatever their number and length."""
     return problem.queries > 1 and keys <= problem.tokens and not problem.options.batch_invariant
@@ -151,6 +160,7 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
         grid=Grid(
             kv_heads=problem.kv_heads,
             queries=problem.queries,
+            most_queries=(problem.queries if problem.divided else problem.tokens) if problem.packed else None,
             splits=per_call("splits", INT32),
             partials=partials,
             counters=pointer("counters", torch.int32 if planned.counters else None),

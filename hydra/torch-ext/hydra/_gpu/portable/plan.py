@@ -6,6 +6,7 @@ A rule that names a sweep is timed against its alternatives by `python hydra/ben
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import NamedTuple
 
 from ..._common.dims import Dim
@@ -13,7 +14,17 @@ from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
 from ..problem import LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
 from ..scratch import STREAM_COUNTERS
-from .tuning import LEAD_KEYS, NARROW, Tiles, gradient_tiles, precision, prefill_residency, schedule, team_size
+from .tuning import (
+    LEAD_KEYS,
+    MMA_ROWS,
+    NARROW,
+    Tiles,
+    gradient_tiles,
+    precision,
+    prefill_residency,
+    schedule,
+    team_size,
+)
 
 # The partial states of split keys may take 16 MiB when decoding, and 64 MiB for a longer chunk of queries.
 DECODE_SCRATCH_FLOATS = 2**22
@@ -31,6 +42,8 @@ WARPS_AT_MAX_REGISTERS = 8
 # To find its share, a block reads the lengths of a small batch at once, and those of a large one in steps.
 SHORT_SCAN = 32
 LONG_SCAN = 256
+# Every thread reads all of a tile's entries of the block table, if there are at most so many.
+MAX_TILE_PAGES = 8
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,7 @@ class AttentionConfig:
     shares: bool = False
     listed: bool = False  # Blocks draw their work from a list.
     lead: int = 0  # This is `LEAD_KEYS` in tiles.
+    merge_cost: float = 0.0  # Merging one split of a share takes as long as reading this many tiles.
     scan: int = 0  # A block reads this many lengths at a time, to find its share.
     one_scan: bool = False  # One such read covers the batch.
     merge_in_place: bool = False  # The last block to finish merges. Otherwise a second kernel does.
@@ -76,6 +90,9 @@ class AttentionConfig:
     merge_splits: int = 1
     registers: int | None = None  # This limits each thread. None leaves the choice to ptxas.
     members: int = 0  # One block of the keys' gradients sums over this many query heads.
+    paired: bool = False  # FP8 codes are loaded two at a time: see `fetch_paired`.
+    late_sum: bool = False  # The weights are summed across a tile only after the last one.
+    tile_pages: int = 0  # A tile touches up to this many pages. It is 0 if those are too many for scalars.
 
 
 @dataclass(frozen=True)
@@ -136,11 +153,12 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
 
     one_tile = problem.rows <= tiles.rows and not problem.prompt
     prefill = problem.rows > MAX_DECODE_ROWS or problem.prompt
-    split = shares or max_splits > 1
+    # A server's decoding keeps the kernel for splits at batch sizes that need none, which spares it a compilation.
+    steady = problem.served and one_tile and not (batch_invariant or problem.packed)
+    split = shares or steady or max_splits > 1
     in_place = split and (shares or batch_invariant or in_place_pays(problem, tiles, items, max_splits))
     merge = _merge(problem, gpu, tiles, max_splits, split=split, in_place=in_place)
-    # A server's packed batch changes its size with every step, which must not compile anything.
-    scan = SHORT_SCAN if problem.batch <= SHORT_SCAN and not problem.packed else LONG_SCAN
+    scan = SHORT_SCAN if problem.batch <= SHORT_SCAN and not problem.served else LONG_SCAN
     dense_rows = not problem.page_size and problem.kv_layout >= Layout.ROWS_ALIGNED
     config = replace(
         _config(problem, gpu, tiles, prefill=prefill),
@@ -155,14 +173,20 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         fixed_split=split_keys if batch_invariant and split else 0,
         shares=shares,
         lead=ceil_div(LEAD_KEYS, tiles.keys) if shares else 0,
+        merge_cost=merge.rounds / merge.splits if shares else 0.0,  # A step of the merge takes about one tile's time.
         scan=scan if shares else 0,
-        one_scan=shares and problem.batch <= scan and not problem.packed,
+        one_scan=shares and problem.batch <= scan and not problem.served,
         merge_in_place=merge.in_place,
         merge_rows=merge.rows,
         merge_rounds=merge.rounds,
         merge_splits=merge.splits,
     )
-    counters = items * max_splits if shares else items
+    if shares:
+        counters = items * max_splits
+    elif max_splits > 1:
+        counters = items
+    else:
+        counters = 1  # The kernel takes a pointer, but a single split counts nothing.
     return Plan(
         config=config,
         items=items,
@@ -195,6 +219,8 @@ def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bo
 
     Sweep: `merge`.
     """
+    if problem.served and problem.rows <= tiles.rows:
+        return problem.has_short_window and problem.rows <= MMA_ROWS
     floats = next_power_of_two(problem.rows) * splits * problem.block_d
     quick = floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
     return problem.rows <= tiles.rows and quick and items <= STREAM_COUNTERS
@@ -209,8 +235,9 @@ def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: boo
         wanted_rows = min(MERGE_KERNEL_ROWS, padded_rows)
     else:
         wanted_rows = 1
-    # The shares of a packed batch change with its size, which must not compile anything.
-    wanted_splits = states_at_once if problem.packed and split else next_power_of_two(max_splits)
+    # A server's number of splits changes with its batch, which must not compile anything.
+    steady = problem.served and not problem.options.batch_invariant
+    wanted_splits = states_at_once if steady and split else next_power_of_two(max_splits)
     rows = min(wanted_rows, states_at_once // 2)  # This leaves room for two splits of each row.
     return Merge(
         in_place=in_place,
@@ -230,7 +257,7 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
         return None
     narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
-    return MAX_REGISTERS if narrow and all_resident else None
+    return MAX_REGISTERS if narrow and (all_resident or problem.served) else None
 
 
 def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
@@ -260,16 +287,28 @@ def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
     return gpu.uses_tma and plain and layout == Layout.MAPPABLE
 
 
+def _tile_pages(keys: int, page_size: int) -> int:
+    """Return how many pages a tile touches at most, or 0 if they are too many to look up one by one."""
+    if not page_size:
+        return 0
+    latest_start = page_size - gcd(keys, page_size)  # Tiles start at multiples of their size.
+    pages = ceil_div(latest_start + keys, page_size)
+    return pages if pages <= MAX_TILE_PAGES else 0
+
+
 def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> AttentionConfig:
     # Masks and pointers take registers, which a masked tile of the full width would spill.
     max_edge_keys = 32 if problem.block_d == 256 else 64
+    edge_keys = min(tiles.keys, max_edge_keys) if prefill else tiles.keys
+    aligned = problem.kv_layout >= Layout.ROWS_ALIGNED
+    paired = problem.fp8 and aligned and not prefill and problem.element_size == 2 and problem.block_d >= 32
     return AttentionConfig(
         qk=problem.qk,
         v=problem.v,
         group=problem.group,
         block_m=tiles.rows,
         block_n=tiles.keys,
-        edge_n=min(tiles.keys, max_edge_keys) if prefill else tiles.keys,
+        edge_n=edge_keys,
         warps=tiles.warps,
         stages=tiles.stages,
         edge_stages=2 if prefill and not problem.page_size else tiles.stages,
@@ -283,6 +322,9 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         native_fp8=problem.fp8 and gpu.has_fp8,
         skip_masks=prefill and not problem.full_fp32,
         tma=False,
+        paired=paired,
+        late_sum=not prefill and tiles.rows <= 2 * MMA_ROWS and not problem.full_fp32,
+        tile_pages=_tile_pages(edge_keys, problem.page_size),
         has_sink_tokens=problem.options.sink_tokens > 0,
         has_prescale=problem.has_prescale,
         has_softcap=bool(problem.options.softcap),

@@ -23,6 +23,8 @@ SMALL = 8192  # 22 GB/s
 NARROW = 16384  # 32 GB/s
 WIDE = 32768  # 41 GB/s
 NARROW_BYTES_PER_SECOND = 32e9
+# On a *fast bus*, such as the H200's, that is less than a multiprocessor's share, and tiles get this many stages.
+FAST_BUS_STAGES = 4
 # Only keys of at most this many bytes take the SMALL and TINY tiles of a 16-bit cache.
 MAX_SMALL_KEY_BYTES = 256
 
@@ -36,17 +38,15 @@ MIN_WIDE_LOAD = 0.95
 MAX_RESIDENT_LOAD = 4
 # Two blocks on each multiprocessor pay only if the splits come this close to two.
 MIN_PAIRED_BLOCKS = 1.75
-# Up to this load, a paged cache gains more from warps that hide its addressing than from blocks of one warp.
-MAX_PAGED_LOAD = 1.6
-# Split blocks of many rows draw a fifth less, so with NARROW tiles they need this share of the multiprocessors.
+# NARROW tiles need this share of the multiprocessors on a fast bus, and in split blocks of many rows, which draw less.
 MIN_BUSY_SHARE = 0.96
+# A split of a short window on pages or in FP8 has this many keys. Shorter splits would take longer to merge.
+WINDOW_SPLIT_KEYS = 64
 
 # Starting on a sequence takes a block about as long as reading this many keys.
 LEAD_KEYS = 128
 
 # The `shares` sweep covers this group.
-# Within a window of this size, rows differ too little for sharing to pay.
-MIN_SHARED_WINDOW = 1024
 # One block merges this many floats of partial states. More are quicker in a second kernel, which cannot follow shares.
 MAX_SHARED_MERGE_FLOATS = 2**15
 # With pages smaller than this, finding them takes time, which wide tiles have more of.
@@ -124,13 +124,27 @@ def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     return chosen
 
 
-def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4) -> Tiles:
+def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4, stages: int = 3) -> Tiles:
     """Return tiles that hold all the rows of a KV head and about `key_bytes` of K, as far as they fit."""
     # Without tensor cores, padding is wasted work.
     rows = max(next_power_of_two(problem.rows), 1 if problem.full_fp32 else MMA_ROWS)
     bytes_per_key = problem.block_d if problem.fp8 else problem.row_bytes
     keys = min(max(key_bytes // bytes_per_key, 16), 128)
-    return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=3), problem, gpu)
+    return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=stages), problem, gpu)
+
+
+def _has_fast_bus(gpu: Gpu) -> bool:
+    return gpu.bandwidth > gpu.multiprocessors * NARROW_BYTES_PER_SECOND
+
+
+def _tiles_for_bus(problem: Problem, gpu: Gpu, key_bytes: int) -> Tiles:
+    """Return tiles whose bytes in flight follow the bandwidth. Sweep: `bandwidth`.
+
+    A further stage keeps the blocks in step better than a wider tile does.
+    """
+    if _has_fast_bus(gpu):
+        return decode_tiles(problem, gpu, key_bytes, stages=FAST_BUS_STAGES)
+    return decode_tiles(problem, gpu, key_bytes)
 
 
 def _invariant_decode(problem: Problem, gpu: Gpu) -> Schedule:
@@ -159,8 +173,8 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
         return None
     shares = _even_shares(problem.batch, most=max(blocks * gpu.multiprocessors // problem.kv_heads, 1))
     merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
-    rows_may_differ = problem.batch > 1 and problem.max_visible_keys > MIN_SHARED_WINDOW
-    pays = rows_may_differ and merged_floats <= MAX_SHARED_MERGE_FLOATS
+    several_rows = problem.batch > 1 or problem.served
+    pays = several_rows and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
     if pays or problem.packed:  # A packed batch has no other way to split its keys.
         return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
     return None
@@ -171,12 +185,16 @@ def _shared_residency(problem: Problem, gpu: Gpu) -> Residency:
         return _fp8_residency(problem, gpu)
     if 0 < problem.page_size < MIN_QUICK_PAGE_SIZE:
         return Residency(decode_tiles(problem, gpu, WIDE), blocks=1)
-    if problem.page_size and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES:
-        return Residency(decode_tiles(problem, gpu, SMALL), blocks=2)  # Twice the warps hide the addressing.
+    # Twice the warps hide the addressing of pages, and on a fast bus the start on each sequence.
+    wants_more_warps = problem.page_size or _has_fast_bus(gpu)
+    if wants_more_warps and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES:
+        return Residency(_tiles_for_bus(problem, gpu, SMALL), blocks=2)
     # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
     many_starts = problem.sequences > 2 * gpu.multiprocessors
     few_shares = 4 * problem.kv_heads > gpu.multiprocessors
-    return Residency(decode_tiles(problem, gpu, NARROW), blocks=2 if many_starts or few_shares else 1)
+    if many_starts or few_shares:
+        return Residency(decode_tiles(problem, gpu, NARROW), blocks=2)
+    return Residency(_tiles_for_bus(problem, gpu, NARROW), blocks=1)
 
 
 def _even_shares(batch: int, most: int) -> int:
@@ -196,9 +214,13 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
     """Return a schedule that fills the bus with blocks that end together. Sweeps: `decode` and `bandwidth`."""
     if problem.full_fp32:
         return _in_waves(decode_tiles(problem, gpu, WIDE), problem, slots=gpu.multiprocessors)
-    if problem.fp8:
-        tiles, blocks = _fp8_residency(problem, gpu)
-        return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
+    if problem.fp8 or problem.page_size:
+        tiles, blocks = _shared_residency(problem, gpu)
+        slots = blocks * gpu.multiprocessors
+        if problem.has_short_window:  # It has too few keys for a second wave of splits.
+            splits = max(slots // problem.items(tiles.rows), 1)
+            return Schedule(tiles, max_splits=splits, split_keys=max(tiles.keys, WINDOW_SPLIT_KEYS))
+        return _in_waves(tiles, problem, slots)
     load = problem.sequences / gpu.multiprocessors
     if problem.rows <= MMA_ROWS and _ends_unevenly(load) and (chosen := _several_blocks_each(problem, gpu, load)):
         return chosen
@@ -223,8 +245,6 @@ def _several_blocks_each(problem: Problem, gpu: Gpu, load: float) -> Schedule | 
         return Schedule(decode_tiles(problem, gpu, NARROW), max_splits=splits_for_two, split_keys=192)
     if problem.row_bytes > MAX_SMALL_KEY_BYTES:
         return None
-    if problem.page_size and load <= MAX_PAGED_LOAD:
-        return Schedule(decode_tiles(problem, gpu, SMALL), max_splits=splits_for_two + 1, split_keys=256)
     # Blocks of one warp all run at once, and each at the same pace.
     splits_for_four = 4 * gpu.multiprocessors // problem.sequences
     return Schedule(decode_tiles(problem, gpu, TINY, warps=1), max_splits=splits_for_four, split_keys=64)
@@ -237,10 +257,13 @@ def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
     """
     splits = gpu.multiprocessors // problem.sequences
     blocks = problem.sequences * splits
-    slowed = problem.rows > MMA_ROWS and splits > 1 and blocks < MIN_BUSY_SHARE * gpu.multiprocessors
-    fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
-    narrow = fills_bus and load < MIN_WIDE_LOAD and not problem.page_size
-    tiles = decode_tiles(problem, gpu, NARROW if narrow else WIDE)
+    all_busy = blocks >= MIN_BUSY_SHARE * gpu.multiprocessors
+    if _has_fast_bus(gpu):
+        narrow = all_busy and problem.rows <= MMA_ROWS
+    else:
+        slowed = problem.rows > MMA_ROWS and splits > 1 and not all_busy
+        narrow = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed and load < MIN_WIDE_LOAD
+    tiles = _tiles_for_bus(problem, gpu, NARROW) if narrow else decode_tiles(problem, gpu, WIDE)
     return Schedule(tiles, max_splits=splits, split_keys=tiles.keys)
 
 
