@@ -16,6 +16,7 @@ from torch.nn import functional
 ON_GPU = torch.cuda.is_available()
 HIDDEN, INNER = (4096, 14336) if ON_GPU else (256, 512)
 ROWS = (1, 4, 16, 64, 128, 256, 512, 1024, 4096, 16384) if ON_GPU else (1, 16, 64)
+HEAT_SECONDS = 0.25 if ON_GPU else 0.0
 
 fp8 = get_local_kernel(Path(__file__).resolve().parent)
 
@@ -50,11 +51,11 @@ def captured(block: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], None]
     return graph.replay
 
 
-def microseconds(runs: list[Callable[[], object]], calls: int) -> list[float]:
-    """Medians of 5. The runs take turns, because a card slows as it heats."""
+def microseconds(run: Callable[[], object], calls: int) -> float:
+    """Return the median of 5 samples. It runs for a while first, because a card slows as it heats."""
     synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
 
-    def sample(run: Callable[[], object]) -> float:
+    def sample() -> float:
         run()
         synchronize()
         start = time.perf_counter()
@@ -63,7 +64,10 @@ def microseconds(runs: list[Callable[[], object]], calls: int) -> list[float]:
         synchronize()
         return (time.perf_counter() - start) * 1e6 / calls
 
-    return [statistics.median(times) for times in zip(*([sample(run) for run in runs] for _ in range(5)), strict=True)]
+    hot_from = time.perf_counter() + HEAT_SECONDS
+    while time.perf_counter() < hot_from:
+        sample()
+    return statistics.median(sample() for _ in range(5))
 
 
 def compare(rows: int) -> None:
@@ -73,7 +77,8 @@ def compare(rows: int) -> None:
     runs: list[Callable[[], object]] = [lambda: plain_block(x), lambda: fp8_block(x)]
     if ON_GPU:
         runs += [captured(plain_block, x), captured(fp8_block, x)]
-    times = microseconds(runs, calls=max(min(100, 2**15 // rows), 5) if ON_GPU else 2)
+    calls = max(min(100, 2**15 // rows), 5) if ON_GPU else 2
+    times = [microseconds(run, calls) for run in runs]
     pairs = (f"{a:10.0f}{b:10.0f}{a / b:9.2f}x" for a, b in zip(times[::2], times[1::2], strict=True))
     print(f"{rows:6}{errors[0]:10.2%}{errors[1]:10.2%}", *pairs, sep="")
 
