@@ -134,6 +134,10 @@ DECODE_CASES = [
     Case(4, 4096, dtype=torch.float32),
 ]
 SMALL_DECODE_CASES = [Case(batch, keys) for batch, keys in product((1, 2, 4, 8), (1024, 8192))]
+MERGE_CASES = [
+    *(replace(case, queries=queries) for case, queries in product(SMALL_DECODE_CASES, (1, 4))),
+    *(Case(2, 8192, queries, window=window, page_size=16) for queries, window in product((1, 4), (128, 1024))),
+]
 SHARES_CASES = [
     *(Case(batch, 8192, ragged=True, page_size=page) for batch, page in product((2, 7, 16, 64), (0, 16))),
     *(Case(16, keys, ragged=True) for keys in (512, 2048)),
@@ -295,7 +299,7 @@ SWEEPS = [
         name="merge",
         summary="merging splits in the last block, or in a second kernel",
         rule=f"{PORTABLE}.in_place_pays",
-        cases=[replace(case, queries=queries) for case, queries in product(SMALL_DECODE_CASES, (1, 4))],
+        cases=MERGE_CASES,
         candidates=the_opposite,
         describe=lambda in_place: "last block" if in_place else "second kernel",
     ),

@@ -101,6 +101,22 @@ def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
     assert (h100.stages, h200.stages) == (3, 4)
 
 
+@pytest.mark.parametrize(
+    ("window", "changes", "in_place"),
+    [
+        (1024, {}, True),
+        (128, {"queries": 4}, True),
+        (1024, {"queries": 4}, False),
+        (1024, {"head_dim": 256, "kv_heads": 2}, False),
+    ],
+)
+def test_one_block_merges_a_window_on_pages_only_if_that_is_quick(kernel, window, changes, in_place):
+    plan = internal(kernel, "_gpu.portable.plan").plan
+    problem = make_problem(kernel, {"window_left": window - 1}, indirect=True, page_size=16, **changes)
+    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (1, 5, 3000)]
+    assert {each.config.merge_in_place for each in plans} == {in_place}
+
+
 @pytest.mark.parametrize("bandwidth", [3.35e12, 4.8e12])
 @pytest.mark.parametrize("multiprocessors", [46, 108, 132])
 @pytest.mark.parametrize(("heads", "dim", "page_size"), [(32, 128, 0), (32, 128, 16), (128, 64, 0), (256, 256, 0)])

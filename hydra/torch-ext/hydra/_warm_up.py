@@ -155,7 +155,7 @@ def _packed_calls(layer: Layer) -> Iterator[Call]:
     for most, given, scales in product((1, 2), lengths, layer.scales()):
         yield partial(
             flash_attn_varlen_func,
-            layer.queries(3),  # With more than `max_seqlen_q`, the batch seems to hold requests of several lengths.
+            layer.queries(3),  # An FP8 batch is divided only if its tokens are not `max_seqlen_q` for each request.
             layer.page,
             layer.page,
             cu_seqlens_q=starts,

@@ -115,11 +115,14 @@ def find_share(call: Call, part: tl.tensor, V: tl.constexpr) -> Share:
     costs = costs_from(call, 0, V)
     scanned = tl.sum(costs)
     total = scanned
+    longest = costs.to(tl.float32)
     if not V.one_scan:
         for first in tl.range(V.scan, call.batch.size, V.scan, num_stages=1):
-            total += tl.sum(costs_from(call, first, V))
+            more_costs = costs_from(call, first, V)
+            total += tl.sum(more_costs)
+            longest = tl.maximum(longest, more_costs.to(tl.float32))
     # One block merges all the splits of a sequence. With shorter shares than this, that would outlast the reading.
-    balanced = tl.sqrt(tl.max(costs.to(tl.float32)) * V.merge_cost).to(tl.int32)
+    balanced = tl.sqrt(tl.max(longest) * V.merge_cost).to(tl.int32)
     size = tl.maximum(tl.cdiv(total, call.grid.splits), tl.maximum(balanced, V.lead + 1))
     begin = part * size
     end = tl.minimum(part * size + size, total)

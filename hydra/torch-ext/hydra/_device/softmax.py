@@ -23,9 +23,9 @@ from .tiles import Source, Tile, fetch, fetch_paired
 class SoftmaxState(NamedTuple):
     """Each row's attention over the keys so far, in fp32."""
 
-    acc: tl.tensor  # The weighted sum of values.
+    acc: tl.tensor  # The weighted sum of values. In a sweep with `V.paired`, its even dims and its odd ones.
     row_max: tl.tensor  # The largest score.
-    row_sum: tl.tensor  # The sum of weights.
+    row_sum: tl.tensor  # The sum of weights. In a sweep with `V.late_sum`, one for each column of the tiles.
 
 
 class Results(NamedTuple):

@@ -24,7 +24,10 @@ def forward(spec: Spec, inputs: Inputs, train: bool) -> Results:
 
 
 def shortcut(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[[int, int, int], Results] | None:
-    """Return inference as a function of the addresses of q, k and v, if the backend has one."""
+    """Return inference as a function of the addresses of q, k and v, if the backend has one.
+
+    It has none if a process's first launches are captured in a graph, where the direct route cannot be probed.
+    """
     chosen = backend(inputs.q)
     signature = "shortcut", spec, want_lse, *placement(inputs)
     if signature in prepared.known or chosen is _cpu:

@@ -112,8 +112,15 @@ def forward_config(problem: Problem, gpu: Gpu) -> AttentionConfig:
 
 
 def can_divide(problem: Problem, gpu: Gpu) -> bool:
-    """Return whether the decoding kernel can pick the single queries out of a packed batch, which takes shares."""
+    """Return whether the decoding kernel can pick out a packed batch's single queries. It needs shares for that."""
     return schedule(problem._replace(queries=1), gpu).shares
+
+
+def _most_queries(problem: Problem) -> int | None:
+    """Return the most queries of a packed sequence that this kernel takes. Only a divided batch has longer ones."""
+    if not problem.packed:
+        return None
+    return 1 if problem.divided else problem.packed
 
 
 def _is_prompt(problem: Problem, keys: int) -> bool:
@@ -160,7 +167,7 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
         grid=Grid(
             kv_heads=problem.kv_heads,
             queries=problem.queries,
-            most_queries=(problem.queries if problem.divided else problem.tokens) if problem.packed else None,
+            most_queries=_most_queries(problem),
             splits=per_call("splits", INT32),
             partials=partials,
             counters=pointer("counters", torch.int32 if planned.counters else None),

@@ -18,6 +18,7 @@ from .tuning import (
     LEAD_KEYS,
     MMA_ROWS,
     NARROW,
+    WINDOW_SPLIT_KEYS,
     Tiles,
     gradient_tiles,
     precision,
@@ -154,8 +155,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     one_tile = problem.rows <= tiles.rows and not problem.prompt
     prefill = problem.rows > MAX_DECODE_ROWS or problem.prompt
     # A server's decoding keeps the kernel for splits at batch sizes that need none, which spares it a compilation.
-    steady = problem.served and one_tile and not (batch_invariant or problem.packed)
-    split = shares or steady or max_splits > 1
+    always_split = problem.served and one_tile and not (batch_invariant or problem.packed)
+    split = shares or always_split or max_splits > 1
     in_place = split and (shares or batch_invariant or in_place_pays(problem, tiles, items, max_splits))
     merge = _merge(problem, gpu, tiles, max_splits, split=split, in_place=in_place)
     scan = SHORT_SCAN if problem.batch <= SHORT_SCAN and not problem.served else LONG_SCAN
@@ -219,11 +220,15 @@ def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bo
 
     Sweep: `merge`.
     """
-    if problem.served and problem.rows <= tiles.rows:
-        return problem.has_short_window and problem.rows <= MMA_ROWS
+    if problem.rows > tiles.rows:
+        return False
+    if problem.served:  # The answer must hold for every batch, so this takes the most splits that any can have.
+        splits = ceil_div(problem.max_visible_keys, max(tiles.keys, WINDOW_SPLIT_KEYS))
     floats = next_power_of_two(problem.rows) * splits * problem.block_d
     quick = floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
-    return problem.rows <= tiles.rows and quick and items <= STREAM_COUNTERS
+    if problem.served:
+        return quick and problem.has_short_window
+    return quick and items <= STREAM_COUNTERS
 
 
 def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: bool, in_place: bool) -> Merge:
@@ -236,8 +241,8 @@ def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: boo
     else:
         wanted_rows = 1
     # A server's number of splits changes with its batch, which must not compile anything.
-    steady = problem.served and not problem.options.batch_invariant
-    wanted_splits = states_at_once if steady and split else next_power_of_two(max_splits)
+    any_splits = problem.served and not problem.options.batch_invariant
+    wanted_splits = states_at_once if any_splits and split else next_power_of_two(max_splits)
     rows = min(wanted_rows, states_at_once // 2)  # This leaves room for two splits of each row.
     return Merge(
         in_place=in_place,

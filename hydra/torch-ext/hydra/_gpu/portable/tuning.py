@@ -37,7 +37,7 @@ MIN_WIDE_LOAD = 0.95
 # Up to this load, small blocks can all run at once, which leaves no tail. Beyond it, blocks run in waves.
 MAX_RESIDENT_LOAD = 4
 # Two blocks on each multiprocessor pay only if the splits come this close to two.
-MIN_PAIRED_BLOCKS = 1.75
+MIN_LOAD_FOR_TWO = 1.75
 # NARROW tiles need this share of the multiprocessors on a fast bus, and in split blocks of many rows, which draw less.
 MIN_BUSY_SHARE = 0.96
 # A split of a short window on pages or in FP8 has this many keys. Shorter splits would take longer to merge.
@@ -241,7 +241,7 @@ def _ends_unevenly(load: float) -> bool:
 def _several_blocks_each(problem: Problem, gpu: Gpu, load: float) -> Schedule | None:
     """Return a schedule of smaller blocks that all run at once, or None if the keys are too wide for such blocks."""
     splits_for_two = 2 * gpu.multiprocessors // problem.sequences
-    if splits_for_two * load >= MIN_PAIRED_BLOCKS:
+    if splits_for_two * load >= MIN_LOAD_FOR_TWO:
         return Schedule(decode_tiles(problem, gpu, NARROW), max_splits=splits_for_two, split_keys=192)
     if problem.row_bytes > MAX_SMALL_KEY_BYTES:
         return None
