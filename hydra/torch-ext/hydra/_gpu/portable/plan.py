@@ -45,6 +45,8 @@ SHORT_SCAN = 32
 LONG_SCAN = 256
 # Every thread reads all of a tile's entries of the block table, if there are at most so many.
 MAX_TILE_PAGES = 8
+# A block would spill if it kept more sums of weights than these.
+MAX_LATE_SUMS = 2048
 
 
 @dataclass(frozen=True)
@@ -260,9 +262,8 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
     """
     if problem.rows > MAX_DECODE_ROWS or problem.prompt or problem.options.batch_invariant:
         return None
-    narrow = problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
-    return MAX_REGISTERS if narrow and (all_resident or problem.served) else None
+    return MAX_REGISTERS if _is_narrow(problem, tiles) and (all_resident or problem.served) else None
 
 
 def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
@@ -290,6 +291,16 @@ def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
 def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
     plain = problem.element_size == 2 and not (problem.fp8 or problem.page_size)
     return gpu.uses_tma and plain and layout == Layout.MAPPABLE
+
+
+def _is_narrow(problem: Problem, tiles: Tiles) -> bool:
+    return problem.fp8 or tiles.keys * problem.row_bytes <= NARROW
+
+
+def _late_sum_pays(problem: Problem, tiles: Tiles) -> bool:
+    """Return whether to spend registers on sparing each step a sum across the warps. Wide tiles take few steps."""
+    has_room = tiles.rows <= 2 * MMA_ROWS and tiles.rows * tiles.keys <= MAX_LATE_SUMS
+    return has_room and _is_narrow(problem, tiles) and not problem.full_fp32
 
 
 def _tile_pages(keys: int, page_size: int) -> int:
@@ -328,7 +339,7 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         skip_masks=prefill and not problem.full_fp32,
         tma=False,
         paired=paired,
-        late_sum=not prefill and tiles.rows <= 2 * MMA_ROWS and not problem.full_fp32,
+        late_sum=not prefill and _late_sum_pays(problem, tiles),
         tile_pages=_tile_pages(edge_keys, problem.page_size),
         has_sink_tokens=problem.options.sink_tokens > 0,
         has_prescale=problem.has_prescale,
