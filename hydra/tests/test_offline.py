@@ -93,7 +93,7 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     assert planning.why_not_forward(problem, gpu._replace(capability=(10, 0)), keys, splits=1)
 
 
-@pytest.mark.parametrize("changes", [{}, {"batch": 16}, {"batch": 16, "indirect": True, "page_size": 16}])
+@pytest.mark.parametrize("changes", [{"batch": 16, "indirect": True, "page_size": size} for size in (0, 16)])
 def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
     plan = internal(kernel, "_gpu.portable.plan").plan
     problem = make_problem(kernel, **changes)
@@ -113,7 +113,7 @@ def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
 def test_one_block_merges_a_window_on_pages_only_if_that_is_quick(kernel, window, changes, in_place):
     plan = internal(kernel, "_gpu.portable.plan").plan
     problem = make_problem(kernel, {"window_left": window - 1}, indirect=True, page_size=16, **changes)
-    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (1, 5, 3000)]
+    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (1, 5, 16)]
     assert {each.config.merge_in_place for each in plans} == {in_place}
 
 

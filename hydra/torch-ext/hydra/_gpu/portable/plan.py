@@ -262,6 +262,8 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
     """
     if problem.rows > MAX_DECODE_ROWS or problem.prompt or problem.options.batch_invariant:
         return None
+    if problem.served and problem.has_short_window and not problem.packed:  # Its many short blocks must run at once.
+        return None
     all_resident = blocks * tiles.warps <= WARPS_AT_MAX_REGISTERS * gpu.multiprocessors
     return MAX_REGISTERS if _is_narrow(problem, tiles) and (all_resident or problem.served) else None
 

@@ -38,6 +38,8 @@ MIN_WIDE_LOAD = 0.95
 MAX_RESIDENT_LOAD = 4
 # Two blocks on each multiprocessor pay only if the splits come this close to two.
 MIN_LOAD_FOR_TWO = 1.75
+# Up to this load, a paged cache gains more from warps that hide its addressing than from blocks of one warp.
+MAX_PAGED_LOAD = 1.6
 # NARROW tiles need this share of the multiprocessors on a fast bus, and in split blocks of many rows, which draw less.
 MIN_BUSY_SHARE = 0.96
 # A split of a short window on pages or in FP8 has this many keys. Shorter splits would take longer to merge.
@@ -173,8 +175,7 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
         return None
     shares = _even_shares(problem.batch, most=max(blocks * gpu.multiprocessors // problem.kv_heads, 1))
     merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
-    several_rows = problem.batch > 1 or problem.served
-    pays = several_rows and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
+    pays = problem.batch > 1 and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
     if pays or problem.packed:  # A packed batch has no other way to split its keys.
         return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
     return None
@@ -194,7 +195,7 @@ def _shared_residency(problem: Problem, gpu: Gpu) -> Residency:
     few_shares = 4 * problem.kv_heads > gpu.multiprocessors
     if many_starts or few_shares:
         return Residency(decode_tiles(problem, gpu, NARROW), blocks=2)
-    return Residency(_tiles_for_bus(problem, gpu, NARROW), blocks=1)
+    return Residency(decode_tiles(problem, gpu, NARROW), blocks=1)
 
 
 def _even_shares(batch: int, most: int) -> int:
@@ -216,11 +217,10 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
         return _in_waves(decode_tiles(problem, gpu, WIDE), problem, slots=gpu.multiprocessors)
     if problem.fp8 or problem.page_size:
         tiles, blocks = _shared_residency(problem, gpu)
-        slots = blocks * gpu.multiprocessors
-        if problem.has_short_window:  # It has too few keys for a second wave of splits.
-            splits = max(slots // problem.items(tiles.rows), 1)
-            return Schedule(tiles, max_splits=splits, split_keys=max(tiles.keys, WINDOW_SPLIT_KEYS))
-        return _in_waves(tiles, problem, slots)
+        tiles = tiles._replace(stages=min(tiles.stages, 3))  # A fourth stage pays only with shares.
+        if problem.has_short_window:
+            return _short_window(tiles, problem, gpu, blocks)
+        return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
     load = problem.sequences / gpu.multiprocessors
     if problem.rows <= MMA_ROWS and _ends_unevenly(load) and (chosen := _several_blocks_each(problem, gpu, load)):
         return chosen
@@ -229,6 +229,20 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
     # A block with WIDE tiles draws more than its share of the bus, which suits a few waves.
     wide = problem.rows <= 2 * MMA_ROWS and load <= MAX_RESIDENT_LOAD
     return _in_waves(decode_tiles(problem, gpu, WIDE if wide else NARROW), problem, slots=gpu.multiprocessors)
+
+
+def _short_window(tiles: Tiles, problem: Problem, gpu: Gpu, blocks: int) -> Schedule:
+    """Return a schedule whose blocks all run at once, since the keys are too few for waves. Sweep: `decode`."""
+    load = problem.items(tiles.rows) / gpu.multiprocessors
+    small = not problem.fp8 and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES
+    if small and load > MAX_PAGED_LOAD:
+        tiles = decode_tiles(problem, gpu, TINY, warps=1)
+        splits = int(4 / load)
+    elif small and load > 1:
+        splits = 2
+    else:
+        splits = int(blocks / load)
+    return Schedule(tiles, max_splits=max(splits, 1), split_keys=max(tiles.keys, WINDOW_SPLIT_KEYS))
 
 
 def _ends_unevenly(load: float) -> bool:
@@ -257,13 +271,10 @@ def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
     """
     splits = gpu.multiprocessors // problem.sequences
     blocks = problem.sequences * splits
-    all_busy = blocks >= MIN_BUSY_SHARE * gpu.multiprocessors
-    if _has_fast_bus(gpu):
-        narrow = all_busy and problem.rows <= MMA_ROWS
-    else:
-        slowed = problem.rows > MMA_ROWS and splits > 1 and not all_busy
-        narrow = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed and load < MIN_WIDE_LOAD
-    tiles = _tiles_for_bus(problem, gpu, NARROW) if narrow else decode_tiles(problem, gpu, WIDE)
+    slowed = problem.rows > MMA_ROWS and splits > 1 and blocks < MIN_BUSY_SHARE * gpu.multiprocessors
+    fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
+    narrow = fills_bus and load < MIN_WIDE_LOAD
+    tiles = decode_tiles(problem, gpu, NARROW if narrow else WIDE)
     return Schedule(tiles, max_splits=splits, split_keys=tiles.keys)
 
 
