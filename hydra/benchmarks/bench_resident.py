@@ -43,7 +43,9 @@ def append_time(kernel: ModuleType, tokens: int, offload: bool) -> float:
     cache = filled(kernel, random(1, KV_HEADS, 131072), random(1, KV_HEADS, 131072), offload, SPARE_TOKENS)
     sets = [(random(1, KV_HEADS, tokens), random(1, KV_HEADS, tokens)) for _ in range(APPENDS)]
     cache.attend(random(1, HEADS, 1))
-    time = clocks.medians({"": clocks.device_sampler(cache.append, sets)[0]}, clocks.DEVICE_ROUNDS)[""]
+    sampler, _ = clocks.device_sampler(cache.append, sets)
+    # Heating would fill the cache, and so small a kernel does not reach the card's power limit.
+    time = clocks.medians({"": sampler}, clocks.DEVICE_ROUNDS, heat_seconds=0.0)[""]
     if cache.overflowed.any():
         sys.exit("error: the cache filled up while appending was timed")
     return time
