@@ -23,7 +23,8 @@ SMALL = 8192  # 22 GB/s
 NARROW = 16384  # 32 GB/s
 WIDE = 32768  # 41 GB/s
 NARROW_BYTES_PER_SECOND = 32e9
-# On a *fast bus*, such as the H200's, that is less than a multiprocessor's share, and tiles get this many stages.
+# On a *fast bus*, such as the H200's, that is less than a multiprocessor's part, and shares get this many stages.
+# Splits keep three. With four they are 2% faster alone, but slower after other kernels, as in a model.
 FAST_BUS_STAGES = 4
 # Only keys of at most this many bytes take the SMALL and TINY tiles of a 16-bit cache.
 MAX_SMALL_KEY_BYTES = 256
@@ -40,7 +41,7 @@ MAX_RESIDENT_LOAD = 4
 MIN_LOAD_FOR_TWO = 1.75
 # Up to this load, a paged cache gains more from warps that hide its addressing than from blocks of one warp.
 MAX_PAGED_LOAD = 1.6
-# NARROW tiles need this share of the multiprocessors on a fast bus, and in split blocks of many rows, which draw less.
+# Split blocks of many rows draw a fifth less, so with NARROW tiles they need this share of the multiprocessors.
 MIN_BUSY_SHARE = 0.96
 # A split of a short window on pages or in FP8 has this many keys. Shorter splits would take longer to merge.
 WINDOW_SPLIT_KEYS = 64
@@ -126,27 +127,17 @@ def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     return chosen
 
 
-def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4, stages: int = 3) -> Tiles:
+def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4) -> Tiles:
     """Return tiles that hold all the rows of a KV head and about `key_bytes` of K, as far as they fit."""
     # Without tensor cores, padding is wasted work.
     rows = max(next_power_of_two(problem.rows), 1 if problem.full_fp32 else MMA_ROWS)
     bytes_per_key = problem.block_d if problem.fp8 else problem.row_bytes
     keys = min(max(key_bytes // bytes_per_key, 16), 128)
-    return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=stages), problem, gpu)
+    return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=3), problem, gpu)
 
 
 def _has_fast_bus(gpu: Gpu) -> bool:
     return gpu.bandwidth > gpu.multiprocessors * NARROW_BYTES_PER_SECOND
-
-
-def _tiles_for_bus(problem: Problem, gpu: Gpu, key_bytes: int) -> Tiles:
-    """Return tiles whose bytes in flight follow the bandwidth. Sweep: `bandwidth`.
-
-    A further stage keeps the blocks in step better than a wider tile does.
-    """
-    if _has_fast_bus(gpu):
-        return decode_tiles(problem, gpu, key_bytes, stages=FAST_BUS_STAGES)
-    return decode_tiles(problem, gpu, key_bytes)
 
 
 def _invariant_decode(problem: Problem, gpu: Gpu) -> Schedule:
@@ -173,6 +164,8 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
     tiles, blocks = _shared_residency(problem, gpu)
     if problem.rows > tiles.rows:
         return None
+    if _has_fast_bus(gpu) and _takes_small_tiles(problem, gpu):  # Sweep: `bandwidth`.
+        tiles = _fit(tiles._replace(stages=FAST_BUS_STAGES), problem, gpu)
     shares = _even_shares(problem.batch, most=max(blocks * gpu.multiprocessors // problem.kv_heads, 1))
     merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
     pays = problem.batch > 1 and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
@@ -184,18 +177,24 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
 def _shared_residency(problem: Problem, gpu: Gpu) -> Residency:
     if problem.fp8:
         return _fp8_residency(problem, gpu)
+    if _takes_small_tiles(problem, gpu):
+        return Residency(decode_tiles(problem, gpu, SMALL), blocks=2)
     if 0 < problem.page_size < MIN_QUICK_PAGE_SIZE:
         return Residency(decode_tiles(problem, gpu, WIDE), blocks=1)
-    # Twice the warps hide the addressing of pages, and on a fast bus the start on each sequence.
-    wants_more_warps = problem.page_size or _has_fast_bus(gpu)
-    if wants_more_warps and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES:
-        return Residency(_tiles_for_bus(problem, gpu, SMALL), blocks=2)
     # Two blocks on a multiprocessor hide each other's start on a sequence, but end less evenly than one.
     many_starts = problem.sequences > 2 * gpu.multiprocessors
     few_shares = 4 * problem.kv_heads > gpu.multiprocessors
-    if many_starts or few_shares:
-        return Residency(decode_tiles(problem, gpu, NARROW), blocks=2)
-    return Residency(decode_tiles(problem, gpu, NARROW), blocks=1)
+    return Residency(decode_tiles(problem, gpu, NARROW), blocks=2 if many_starts or few_shares else 1)
+
+
+def _takes_small_tiles(problem: Problem, gpu: Gpu) -> bool:
+    """Return whether a 16-bit cache gets two blocks of SMALL tiles on each multiprocessor.
+
+    Twice the warps hide the addressing of pages, and on a fast bus the start on each sequence.
+    """
+    if problem.fp8 or problem.rows > MMA_ROWS or problem.row_bytes > MAX_SMALL_KEY_BYTES:
+        return False
+    return problem.page_size >= MIN_QUICK_PAGE_SIZE if problem.page_size else _has_fast_bus(gpu)
 
 
 def _even_shares(batch: int, most: int) -> int:
@@ -217,7 +216,6 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
         return _in_waves(decode_tiles(problem, gpu, WIDE), problem, slots=gpu.multiprocessors)
     if problem.fp8 or problem.page_size:
         tiles, blocks = _shared_residency(problem, gpu)
-        tiles = tiles._replace(stages=min(tiles.stages, 3))  # A fourth stage pays only with shares.
         if problem.has_short_window:
             return _short_window(tiles, problem, gpu, blocks)
         return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
@@ -237,7 +235,7 @@ def _short_window(tiles: Tiles, problem: Problem, gpu: Gpu, blocks: int) -> Sche
     small = not problem.fp8 and problem.rows <= MMA_ROWS and problem.row_bytes <= MAX_SMALL_KEY_BYTES
     if small and load > MAX_PAGED_LOAD:
         tiles = decode_tiles(problem, gpu, TINY, warps=1)
-        splits = int(4 / load)
+        splits = int(MAX_RESIDENT_LOAD / load)
     elif small and load > 1:
         splits = 2
     else:
