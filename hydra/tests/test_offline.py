@@ -113,8 +113,12 @@ def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
 def test_one_block_merges_a_window_on_pages_only_if_that_is_quick(kernel, window, changes, in_place):
     plan = internal(kernel, "_gpu.portable.plan").plan
     problem = make_problem(kernel, {"window_left": window - 1}, indirect=True, page_size=16, **changes)
-    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (1, 5, 16)]
-    assert {each.config.merge_in_place for each in plans} == {in_place}
+    plans = [plan(problem._replace(batch=batch), make_gpu(kernel, (9, 0), 132)) for batch in (*range(1, 80), 3000)]
+    assert plans[0].config.merge_in_place == in_place
+    for each in plans:
+        steps = each.config.merge_rounds * -(-each.splits(2**17) // each.config.merge_splits)
+        assert steps <= 2 or not each.config.merge_in_place
+    assert len({each.config.merge_in_place for each in plans[:26]}) == 1  # Larger batches may take other tiles.
 
 
 @pytest.mark.parametrize("bandwidth", [3.35e12, 4.8e12])

@@ -224,7 +224,7 @@ def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bo
     """
     if problem.rows > tiles.rows:
         return False
-    if problem.served:  # The answer must hold for every batch, so this takes the most splits that any can have.
+    if problem.served:  # All batches with these tiles need one answer, so this takes the most splits of any.
         splits = ceil_div(problem.max_visible_keys, max(tiles.keys, WINDOW_SPLIT_KEYS))
     floats = next_power_of_two(problem.rows) * splits * problem.block_d
     quick = floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps

@@ -23,8 +23,8 @@ SMALL = 8192  # 22 GB/s
 NARROW = 16384  # 32 GB/s
 WIDE = 32768  # 41 GB/s
 NARROW_BYTES_PER_SECOND = 32e9
-# On a *fast bus*, such as the H200's, that is less than a multiprocessor's part, and shares get this many stages.
-# Splits keep three. With four they are 2% faster alone, but slower after other kernels, as in a model.
+# On a *fast bus*, such as the H200's, that is less than a multiprocessor's part, and shares of SMALL 16-bit tiles get
+# this many stages. Splits keep three: four win in the suite, but slow a model on a long cache, and `ResidentCache`.
 FAST_BUS_STAGES = 4
 # Only keys of at most this many bytes take the SMALL and TINY tiles of a 16-bit cache.
 MAX_SMALL_KEY_BYTES = 256
@@ -39,7 +39,7 @@ MIN_WIDE_LOAD = 0.95
 MAX_RESIDENT_LOAD = 4
 # Two blocks on each multiprocessor pay only if the splits come this close to two.
 MIN_LOAD_FOR_TWO = 1.75
-# Up to this load, a paged cache gains more from warps that hide its addressing than from blocks of one warp.
+# Up to this load, a short window on pages gains more from warps that hide its addressing than from blocks of one warp.
 MAX_PAGED_LOAD = 1.6
 # Split blocks of many rows draw a fifth less, so with NARROW tiles they need this share of the multiprocessors.
 MIN_BUSY_SHARE = 0.96
