@@ -53,25 +53,25 @@ def test_more_rows_than_a_block_scans_at_once(kernel, triton_device):
     check(kernel, *random_qkv(triton_device, 260, 2, 1, keys=900, dim=16), kv_lengths=lengths)
 
 
-def test_one_long_row_is_not_cut_so_finely_that_merging_outlasts_reading(kernel, interpreter, monkeypatch):
-    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
-
-    force_schedule(kernel, monkeypatch, tiles=(16, 128, 1, 3), splits=40, shares=True)
-    dot, blocks = InterpreterBuilder.create_dot, set()
-    monkeypatch.setattr(
-        InterpreterBuilder, "create_dot", lambda *a: blocks.add(interpreter_builder.grid_idx) or dot(*a)
-    )
-    check(kernel, *random_qkv("cpu", 1, 16, 1, keys=63 * 128, dim=128), kv_lengths=torch.tensor([63 * 128]))
-    assert len(blocks) == 8  # A split takes as long to merge as a tile to read, so 8 shares of 8 are the quickest.
-
-
-def test_no_block_gets_much_more_than_its_share(kernel, interpreter, monkeypatch):
+@pytest.fixture
+def blocks(interpreter, monkeypatch):
+    """A list that gets, for each matrix product in the interpreter, the block that makes it."""
     from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
     dot, blocks = InterpreterBuilder.create_dot, []
     monkeypatch.setattr(
         InterpreterBuilder, "create_dot", lambda *a: blocks.append(interpreter_builder.grid_idx) or dot(*a)
     )
+    return blocks
+
+
+def test_one_long_row_is_not_cut_so_finely_that_merging_outlasts_reading(kernel, interpreter, blocks, monkeypatch):
+    force_schedule(kernel, monkeypatch, tiles=(16, 128, 1, 3), splits=40, shares=True)
+    check(kernel, *random_qkv("cpu", 1, 16, 1, keys=63 * 128, dim=128), kv_lengths=torch.tensor([63 * 128]))
+    assert len(set(blocks)) == 8  # A split takes as long to merge as a tile to read, so 8 shares of 8 are the quickest.
+
+
+def test_no_block_gets_much_more_than_its_share(kernel, interpreter, blocks):
     kernel.hydra(*random_qkv("cpu", 4, 1, 1, keys=16384, dim=16), kv_lengths=torch.tensor([100, 16384, 0, 200]))
     multiprocessors = 16
     assert max(map(blocks.count, set(blocks))) <= 1.2 * len(blocks) / multiprocessors

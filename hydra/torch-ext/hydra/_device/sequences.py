@@ -154,6 +154,12 @@ def is_page(batch: Batch, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def page_of(batch: Batch, entry: tl.tensor) -> tl.tensor:
+    """Return the page that an entry of the block table names, as an int32, or -1 if the cache has no such page."""
+    return tl.where(is_page(batch, entry), entry, -1).to(tl.int32)
+
+
+@triton.jit
 def packed_tile(
     starts: tl.tensor, size: tl.tensor, tokens: tl.tensor, tile: tl.tensor, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:

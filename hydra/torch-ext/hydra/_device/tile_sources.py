@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .geometry import KeyRange, Mask, Rows, key_at, visible_keys, whole_tiles
 from .scores import Positions
-from .sequences import Batch, Sequence, entry_at, is_page, quotient, remainder
+from .sequences import Batch, Sequence, entry_at, page_of, quotient, remainder
 from .tiles import Tile
 
 
@@ -146,15 +146,10 @@ def pages_of(batch: Batch, entries: tl.tuple, first: tl.tensor, V: tl.constexpr)
     token = tl.arange(0, V.edge_n)
     if V.edge_n % V.page_size:
         token += remainder(first, V.page_size)
-    pages = checked(batch, entries[0])
+    pages = page_of(batch, entries[0])
     for PAGE in tl.static_range(1, len(entries)):
-        pages = tl.where(token >= PAGE * V.page_size, checked(batch, entries[PAGE]), pages)
+        pages = tl.where(token >= PAGE * V.page_size, page_of(batch, entries[PAGE]), pages)
     return pages
-
-
-@triton.jit
-def checked(batch: Batch, entry: tl.tensor) -> tl.tensor:
-    return tl.where(is_page(batch, entry), entry, -1).to(tl.int32)
 
 
 @triton.jit

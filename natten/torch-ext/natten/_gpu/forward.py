@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import torch
 
-from .._call.arguments import STATS, Inputs, Results, Spec
+from .._call.arguments import Inputs, Results, Spec
 from .._common import runtime
 from .._common.families import Run
 from .._common.torch_state import tf32_allowed
 from . import choose
+from .layouts import result_layouts
 from .problem import Call
 
 
@@ -19,10 +20,7 @@ def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> 
     gpu = runtime.describe(inputs.q.device)
     device_index = inputs.q.get_device()
     fp32 = inputs.q.dtype is torch.float32
-    rows = inputs.q.shape[:-1]
-    out_shape, out_strides, dtype = runtime.contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype)
-    lse_layout = runtime.contiguous(rows, torch.float32) if want_lse else None
-    stats_layout = runtime.contiguous((*rows, STATS), torch.float32) if train else None
+    (out_shape, out_strides, dtype), lse_layout, stats_layout = result_layouts(inputs, want_lse, train)
     chosen: dict[bool, Run] = {}  # The key is whether TF32 is allowed, which no guard sees.
 
     def run(inputs: Inputs) -> Results:
@@ -53,9 +51,7 @@ def prepare_shortcut(spec: Spec, inputs: Inputs, want_lse: bool) -> Callable[[in
     if launch is None:
         return None
     device_index = inputs.q.get_device()
-    rows = inputs.q.shape[:-1]
-    out_shape, out_strides, dtype = runtime.contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype)
-    lse_layout = runtime.contiguous(rows, torch.float32) if want_lse else None
+    (out_shape, out_strides, dtype), lse_layout, _ = result_layouts(inputs, want_lse, train=False)
 
     def run(q_at: int, k_at: int, v_at: int) -> Results:
         if device_index != runtime.current_device():

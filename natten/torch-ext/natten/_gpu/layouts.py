@@ -8,12 +8,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._call.arguments import Axis
+from .._call.arguments import STATS, Axis, Inputs
 from .._common.integers import ceil_div
 from .._common.parameters import INT32_LIMIT, int64, pointer
-from .._common.runtime import TensorLayout
+from .._common.runtime import TensorLayout, contiguous
 from .._device.geometry import AxisSizes
 from .._device.memory import Strided
+
+
+def result_layouts(
+    inputs: Inputs, want_lse: bool, train: bool
+) -> tuple[TensorLayout, TensorLayout | None, TensorLayout | None]:
+    """Return the layouts of a forward pass's output, lse and stats. One that is not wanted is None."""
+    rows = inputs.q.shape[:-1]
+    out = contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype)
+    lse = contiguous(rows, torch.float32) if want_lse else None
+    stats = contiguous((*rows, STATS), torch.float32) if train else None
+    return out, lse, stats
 
 
 def stand_in(layout: TensorLayout) -> Tensor:

@@ -21,7 +21,7 @@ from ..._common.hopper.rings import CONSUMERS, ROWS, Ring, claim, publish, slot_
 from ..e4m3 import Scale, decode
 from ..geometry import Mask, key_range_of, rows_numbered
 from ..memory import View, address
-from ..sequences import Batch, Lost, entry_at, is_page, quotient, remainder, sequence_at
+from ..sequences import Batch, Lost, entry_at, is_page, page_of, quotient, remainder, sequence_at
 from ..softmax import Results
 from ..work_list import QUEUES, WorkList, draw, item_at, queues_of
 from .tickets import Work, announce_end, announce_work
@@ -123,7 +123,7 @@ def places_of(job: Job, work: Work, step: gl.tensor, entries: gl.tensor, V: gl.c
     LAYOUT: gl.constexpr = gl.SliceLayout(1, copy_layout(job.k.pointer.dtype.element_ty.primitive_bitwidth, V.qk.tile))
     key, wanted = keys_of(work, step, LAYOUT, V)
     if V.page_size:
-        page = gl.convert_layout(gl.where(is_page(job.batch, entries), entries, -1).to(gl.int32), LAYOUT)
+        page = gl.convert_layout(page_of(job.batch, entries), LAYOUT)
         if V.block_n % V.page_size == 0:  # A tile starts at a multiple of its size, so the remainders are constants.
             key = gl.arange(0, V.block_n, LAYOUT)
         return Places(page, remainder(key, V.page_size), page >= 0)

@@ -225,12 +225,14 @@ def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bo
     if problem.rows > tiles.rows:
         return False
     if problem.served:  # All batches with these tiles need one answer, so this takes the most splits of any.
-        splits = ceil_div(problem.max_visible_keys, max(tiles.keys, WINDOW_SPLIT_KEYS))
+        most_splits = ceil_div(problem.max_visible_keys, max(tiles.keys, WINDOW_SPLIT_KEYS))
+        return problem.has_short_window and _merges_quickly(problem, tiles, most_splits)
+    return items <= STREAM_COUNTERS and _merges_quickly(problem, tiles, splits)
+
+
+def _merges_quickly(problem: Problem, tiles: Tiles, splits: int) -> bool:
     floats = next_power_of_two(problem.rows) * splits * problem.block_d
-    quick = floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
-    if problem.served:
-        return quick and problem.has_short_window
-    return quick and items <= STREAM_COUNTERS
+    return floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
 
 
 def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: bool, in_place: bool) -> Merge:
@@ -318,8 +320,8 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
     # Masks and pointers take registers, which a masked tile of the full width would spill.
     max_edge_keys = 32 if problem.block_d == 256 else 64
     edge_keys = min(tiles.keys, max_edge_keys) if prefill else tiles.keys
-    aligned = problem.kv_layout >= Layout.ROWS_ALIGNED
-    paired = problem.fp8 and aligned and not prefill and problem.element_size == 2 and problem.block_d >= 32
+    kv_aligned = problem.kv_layout >= Layout.ROWS_ALIGNED
+    paired = problem.fp8 and kv_aligned and not prefill and problem.element_size == 2 and problem.block_d >= 32
     return AttentionConfig(
         qk=problem.qk,
         v=problem.v,
@@ -332,7 +334,7 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         edge_stages=2 if prefill and not problem.page_size else tiles.stages,
         precision=precision(problem),
         q_aligned=problem.q_layout >= Layout.ROWS_ALIGNED,
-        kv_aligned=problem.kv_layout >= Layout.ROWS_ALIGNED,
+        kv_aligned=kv_aligned,
         tokens_first=problem.options.tokens_first,
         indirect=problem.indirect,
         page_size=problem.page_size,

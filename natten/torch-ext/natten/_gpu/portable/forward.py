@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from ..._call.arguments import STATS, Inputs
+from ..._call.arguments import Inputs
 from ..._common.families import Accepted, Run
 from ..._common.packing import begin_packed
-from ..._common.runtime import contiguous
-from ..layouts import stand_in
+from ..layouts import result_layouts, stand_in
 from ..problem import Call, Role
 from .bias import TableCopier
 from .binding import Binding, Given, bind, fields_of
@@ -42,11 +40,11 @@ def forward_by_address(call: Call) -> Run | None:
 
 def _bind(call: Call) -> Binding:
     inputs = call.inputs
-    rows = inputs.q.shape[:-1]
+    out, lse, stats = result_layouts(inputs, call.want_lse, call.train)
     given = {
         **fields_of("inputs", inputs, "q", "k", "v", "extra_k", "extra_v", "padding"),
-        "out": Given("out", stand_in(contiguous((*rows, inputs.v.shape[-1]), inputs.q.dtype))),
-        "lse": Given("lse", stand_in(contiguous(rows, torch.float32)) if call.want_lse else None),
-        "stats": Given("stats", stand_in(contiguous((*rows, STATS), torch.float32)) if call.train else None),
+        "out": Given("out", stand_in(out)),
+        "lse": Given("lse", stand_in(lse) if lse else None),
+        "stats": Given("stats", stand_in(stats) if stats else None),
     }
     return bind(Role.FORWARD, call, given)
