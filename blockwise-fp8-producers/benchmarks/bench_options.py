@@ -10,6 +10,7 @@ import _tool
 import torch
 from workloads import KINDS, Case, workload
 
+from hub_kernels.bench.clocks import SHORT_HEAT_SECONDS
 from hub_kernels.bench.machine import card
 from hub_kernels.bench.measure import Meter
 from hub_kernels.errors import ToolError
@@ -59,7 +60,8 @@ def main() -> None:
         kernel = load_from(project, args.backend, args.artifact)
     except ToolError as error:
         sys.exit(f"error: {error}")
-    meter, titles = Meter(project.name, torch.device("cuda")), columns(args.ops[0], ELEMENTS)
+    meter = Meter(project.name, torch.device("cuda"), heat_seconds=SHORT_HEAT_SECONDS)
+    titles = columns(args.ops[0], ELEMENTS)
     print(f"{card(meter.device)}\n\n| | {' | '.join(titles)} |\n|---|" + "--:|" * len(titles))
     for kind in args.ops:
         cells = [span([floors(case, kernel, meter) for case in cases]) for cases in columns(kind, ELEMENTS).values()]

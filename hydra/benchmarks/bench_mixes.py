@@ -17,6 +17,7 @@ import serving
 import torch
 from serving import Layout, Request
 
+from hub_kernels.bench.clocks import SHORT_HEAT_SECONDS
 from hub_kernels.bench.machine import card
 from hub_kernels.bench.measure import Meter
 from hub_kernels.bench.results import Row
@@ -33,7 +34,7 @@ class Timer:
     def __init__(self, kernel: ModuleType, device: torch.device, layout: Layout) -> None:
         self.kernel = kernel
         self.layout = layout
-        self.meter = Meter("hydra", device)
+        self.meter = Meter("hydra", device, heat_seconds=SHORT_HEAT_SECONDS)
         self.rows: dict[tuple[Request, ...], Row] = {}
 
     def row(self, requests: Sequence[Request]) -> Row:

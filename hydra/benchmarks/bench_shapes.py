@@ -11,6 +11,7 @@ import _tool
 import torch
 from workloads import DTYPE, Case, workload
 
+from hub_kernels.bench.clocks import SHORT_HEAT_SECONDS
 from hub_kernels.bench.machine import card
 from hub_kernels.bench.measure import Meter
 
@@ -70,7 +71,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: this needs a GPU")
-    kernel, meter = _tool.load(arguments.repo), Meter("hydra", torch.device("cuda"))
+    kernel = _tool.load(arguments.repo)
+    meter = Meter("hydra", torch.device("cuda"), heat_seconds=SHORT_HEAT_SECONDS)
     print(card(meter.device))
     for titles, rows in TABLES.items():
         print(f"\n| {' | '.join(titles)} |\n|---|" + "--:|" * (len(titles) - 1))

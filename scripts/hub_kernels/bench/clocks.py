@@ -18,6 +18,7 @@ DEVICE_ROUNDS = 8
 CALL_ROUNDS = 6
 # On a GPU, a contender runs for this long before its samples count.
 HEAT_SECONDS = 0.25
+SHORT_HEAT_SECONDS = 0.05  # Scripts that time about a hundred shapes heat for this long.
 # How long one sample lasts: long enough to drown the cost of starting and stopping it.
 DEVICE_SAMPLE_US, CALL_SAMPLE_US = 4_000, 20_000
 SLOW_CALL_US = 200_000  # A call this long is a sample by itself.

@@ -20,8 +20,9 @@ ARITHMETIC = "\0arithmetic"
 class Meter:
     """Measures the workloads of one kernel."""
 
-    def __init__(self, kernel: str, device: torch.device) -> None:
+    def __init__(self, kernel: str, device: torch.device, heat_seconds: float | None = None) -> None:
         self.kernel, self.device = kernel, device
+        self.heat_seconds = heat_seconds if device.type == "cuda" else None
         self.kept_bytes = 0  # what the kernel's earlier calls allocated and did not free
 
     def measure(self, workload: Workload) -> list[Row]:
@@ -72,7 +73,8 @@ class Meter:
                     samplers[name] = sampler(peer, (lambda output: None) if name in workload.unjudged else peer_judge)
             except Exception as error:  # A peer that cannot run here, or is wrong, is no fault of the kernel's.
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        times = clocks.medians(samplers, clocks.DEVICE_ROUNDS if row.clock == "device" else clocks.CALL_ROUNDS)
+        rounds = clocks.DEVICE_ROUNDS if row.clock == "device" else clocks.CALL_ROUNDS
+        times = clocks.medians(samplers, rounds, self.heat_seconds)
         floor_us = times.pop(FLOOR, 0.0) + times.pop(ARITHMETIC, 0.0)
         return replace(row, us=times.pop(OURS), floor_us=floor_us or None, peers_us=times, skipped_peers=skipped)
 
