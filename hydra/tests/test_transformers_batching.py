@@ -212,6 +212,21 @@ def test_other_attention_is_left_alone_and_its_kept_manager_is_dropped(kernel, m
     assert set(paths) == {"Decoding", "Mixed"}
 
 
+@pytest.mark.parametrize("step", ["resolve_continuous_batching_config", "hook_cached_tensor_meta"])
+def test_a_failed_start_gives_the_model_its_name_back(kernel, model_device, paths, monkeypatch, step):
+    def fail(*arguments, **keywords):
+        raise MemoryError
+
+    model = switched(kernel, "llama", model_device)
+    name = model.config._attn_implementation
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(transformers.generation.continuous_batching.continuous_api, step, fail)
+        generate_batch(model, prompts())
+    assert model.config._attn_implementation == name
+    assert generate_batch(model, prompts()) == plain_answers("llama", prompts(), model_device)
+    assert set(paths) == {"Decoding", "Mixed"}
+
+
 def test_a_copy_of_hydra_under_any_name_sees_masks(kernel, tmp_path):
     copy = loading.load_copy(next(iter(kernel.__path__)), tmp_path, "flash_sdpa_2")
     models = [switched(each, "llama", "cpu") for each in (kernel, copy)]

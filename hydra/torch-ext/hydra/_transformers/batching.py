@@ -8,6 +8,7 @@ the cache that the model's layers can read its pages in place.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -59,13 +60,37 @@ def extend_manager() -> None:
 
     @wraps(switch)
     def switch_or_rename(manager: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        name = model.config._attn_implementation
-        if name in _second_names:
-            model.config._attn_implementation = choose_second_name(model, name)
-            manager._original_attn_impl = name  # The manager sets it again when it stops.
+        rename(manager, model)
         return switch(manager, model, *args, **kwargs)
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_or_rename
+    for step in ("__init__", "warmup", "start"):
+        setattr(ContinuousBatchingManager, step, renamed_unless_failing(getattr(ContinuousBatchingManager, step)))
+
+
+def rename(manager: Any, model: Any) -> None:
+    name = model.config._attn_implementation
+    if name in _second_names:
+        model.config._attn_implementation = choose_second_name(model, name)
+        manager._original_attn_impl = name  # The manager sets it again when it stops.
+
+
+def renamed_unless_failing(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a step of a manager's start. If it fails, nothing else would give the model its first name back."""
+
+    @wraps(step)
+    def run_step(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(manager, "model"):  # An earlier attempt may have failed.
+            rename(manager, manager.model)
+        try:
+            return step(manager, *args, **kwargs)
+        except BaseException:
+            if hasattr(manager, "model") and manager._original_attn_impl in _second_names and not manager.is_running():
+                manager.model.config._attn_implementation = manager._original_attn_impl
+                manager._original_attn_impl = None
+            raise
+
+    return run_step
 
 
 def choose_second_name(model: Any, name: str) -> str:
