@@ -23,6 +23,7 @@ def test_an_int_length_is_refused_before_anything_is_written(kernel, portable_de
     ("name", "indices"),
     [
         ("cache_seqlens", {"cache_seqlens": [0, 4]}),
+        ("cache_seqlens", {"cache_seqlens": [0, -1]}),
         ("cache_batch_idx", {"cache_seqlens": [0, 0], "cache_batch_idx": [0, 2]}),
         ("block_table", {"cache_seqlens": [0, 4], "block_table": [[0, -1], [1, -1]]}),
     ],
@@ -82,6 +83,18 @@ def test_a_negative_row_is_padding(kernel, device):
     rows, lengths = torch.tensor([[-1, 0], [5, 0]], device=device)
     out = kernel.flash_attn_with_kvcache(q, *storage[:, 1:3], k, v, cache_seqlens=lengths, cache_batch_idx=rows)
     assert not out[0].any() and (storage != 1).any(-1).any(-1).nonzero().tolist() == [[0, 1, 0], [1, 1, 0]]
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_negative_length_gets_nan_and_writes_nothing(kernel, blind_device, paged):
+    q, k, v = map(flip, random_qkv(blind_device, batch=2, keys=1, dim=16))
+    storage = q.new_ones(2, 2, 4, 2, 16)
+    lengths = torch.tensor([-1, 0], device=q.device)
+    table = torch.tensor([[0], [1]], device=q.device) if paged else None
+    options = {"cache_seqlens": lengths, "block_table": table, "return_softmax_lse": True}
+    out, lse = kernel.flash_attn_with_kvcache(q, *storage, k, v, **options)
+    assert out[0].isnan().all() and (storage[:, 0] == 1).all()
+    assert_right_flash((out[1:], lse[1:]), q[1:], k[1:], v[1:])
 
 
 def test_a_row_beyond_the_cache_gets_nan_and_writes_nothing(kernel, blind_device):

@@ -52,6 +52,8 @@ def _slots(k: Tensor, extras: Extras, row: int, cache_row: int, positions: Tenso
     room = capacity(k, extras)
     if cache_row >= rows:
         raise ValueError(f"cache_batch_idx is {cache_row} for row {row}, but there are only {rows} rows to append to")
+    if extras.kv_lengths is not None and extras.kv_lengths[row].long() < 0:
+        raise ValueError(f"cache_seqlens is negative for row {row}. To skip a row, give it a cache_batch_idx of -1")
     if positions[-1] >= room:
         raise ValueError(f"cache_seqlens leaves row {row} no room for {len(positions)} tokens: it holds only {room}")
     places = locate(k, extras.block_table, cache_row, positions)

@@ -1,7 +1,8 @@
 """Writing new keys and values into the cache, with the rotary embedding. A block takes one token of one KV head.
 
-A token finds no room past the end of its row, in a missing page, or in a row beyond the cache. The queries that would
-see it are flagged as *lost*, and the attention gives them NaN. A negative row is padding, and loses nothing.
+A token finds no room past the end of its row, after a negative length, in a missing page, or in a row beyond the cache.
+The queries that would see it are flagged as *lost*, and the attention gives them NaN. A negative row is padding, and
+loses nothing.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from .._common.device.ptx import follow_previous_kernel
 from .e4m3 import Scale, encode, scale_at
 from .geometry import Mask
 from .memory import ResultShape, View, address, inside, load_rows, result_index, row_pointers
-from .sequences import Batch, cached_keys, entry_at, is_page, read
+from .sequences import Batch, entry_at, is_page, read
 
 # A block checks this many entries of the block table at a time.
 PAGES = tl.constexpr(128)
@@ -116,7 +117,8 @@ def hydra_append(
     step = item // kv_heads % steps
     kv_head = item % kv_heads
     follow_previous_kernel(V)
-    cached = cached_keys(batch, row)
+    cached = read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, -1, batch.keys)
+    cached = tl.where(cached < 0, batch.keys, cached)  # The row counts as full, so its tokens stay as they are.
 
     # Flag the query if it is lost. All heads would agree, so one does it.
     if kv_head == 0 and step < batch.tokens:
