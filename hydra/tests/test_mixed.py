@@ -136,6 +136,19 @@ def test_a_request_has_the_same_bits_in_any_batch(kernel, listed):
         assert_same_bits(alone[:2], (out[own], lse[:, own]))
 
 
+def test_without_splits_no_partial_states_are_allocated(kernel, blind_device, monkeypatch):
+    runtime = internal(kernel, "_common.runtime")
+    allocate = runtime.allocate
+    allocated = []
+    monkeypatch.setattr(runtime, "allocate", lambda *layout: allocated.append(allocate(*layout)) or allocated[-1])
+    batch = Batch(blind_device, [(1, 600), (20, 300)])
+    lengths = {"cu_seqlens_q": batch.cu_q, "seqused_k": batch.cu_k.diff(), "max_seqlen_q": 20, "max_seqlen_k": 600}
+    options = {"causal": True, "block_table": batch.table, "num_splits": 1, "return_softmax_lse": True}
+    out, lse = kernel.vllm.flash_attn_varlen_func(batch.q, *batch.caches, **lengths, **options)
+    batch.assert_right((out, lse))
+    assert sum(x.nbytes for x in allocated if x.dtype == torch.float32) == lse.nbytes
+
+
 @pytest.mark.parametrize("window", [None, (200, 0)])
 def test_without_splits_a_token_has_the_same_bits_in_any_chunk(kernel, blind_device, window):
     batch = Batch(blind_device, [(150, 600)], dim=16 if blind_device == "cpu" else 128)

@@ -118,6 +118,8 @@ def rules_of(problem: Problem, shape: ItemShape) -> Rules:
 
 
 def capacity_of(problem: Problem, rules: Any, config: ListConfig) -> Capacity:
+    if rules.max_splits == 1:
+        return Capacity(items=problem.items(config.block_m), cells=0, merges=0)
     all_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
     if config.invariant_states:
         cells = problem.sequences * config.invariant_states
