@@ -204,7 +204,7 @@ def split_schedules(choice: Any, tiles: Any, items: int, gpu: Any) -> Iterator[A
     """Yield schedules with no splits, and with as many as give each multiprocessor a few blocks."""
     filling = [max(blocks * gpu.multiprocessors // items, 1) for blocks in BLOCKS_PER_MULTIPROCESSOR]
     for splits in (*filling, 1):
-        yield choice._replace(tiles=tiles, max_splits=splits, split_keys=tiles.keys, shares=False)
+        yield choice._replace(tiles=tiles, max_splits=splits, split_keys=tiles.keys, shares=False, exclusive=False)
 
 
 def decode_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
@@ -216,7 +216,7 @@ def shared_schedules(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) ->
     for tiles, blocks in product(decode_tiles(kernel, problem, gpu), BLOCKS_PER_MULTIPROCESSOR):
         if problem.rows <= tiles.rows:
             shares = max(blocks * gpu.multiprocessors // problem.kv_heads, 1)
-            yield choice._replace(tiles=tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
+            yield choice._replace(tiles=tiles, max_splits=shares, split_keys=tiles.keys, shares=True, exclusive=False)
     yield from split_schedules(choice, choice.tiles, problem.items(choice.tiles.rows), gpu)
 
 
@@ -226,7 +226,10 @@ def schedules_in_flight(kernel: ModuleType, choice: Any, problem: Any, gpu: Any)
     for tiles, stages, blocks in product(decode_tiles(kernel, problem, gpu), DECODE_STAGES, (1, 2, 4, 8)):
         if 4 <= blocks * tiles.warps <= 16:  # Fewer warps leave a scheduler idle, and more lack registers.
             splits = max(blocks * gpu.multiprocessors // each_split, 1)
-            yield choice._replace(tiles=tiles._replace(stages=stages), max_splits=splits, split_keys=tiles.keys)
+            staged = choice._replace(tiles=tiles._replace(stages=stages), max_splits=splits, split_keys=tiles.keys)
+            yield staged._replace(exclusive=False)
+            if blocks == 1:
+                yield staged._replace(exclusive=True)
 
 
 def listed_pipelines(kernel: ModuleType, choice: Any, problem: Any) -> Iterator[Any]:
@@ -262,7 +265,7 @@ def describe_tiles(tiles: Any) -> str:
 
 
 def describe_schedule(schedule: Any) -> str:
-    tiles = describe_tiles(schedule.tiles)
+    tiles = describe_tiles(schedule.tiles) + (" exclusive" if schedule.exclusive else "")
     if schedule.shares:
         return f"{tiles}, {schedule.max_splits} shares"
     if schedule.max_splits == 1:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 
 import torch
-from common.loading import internal
+from common.loading import internal, make_gpu, send_to_gpu_backend
 from common.offline import both_routes, start
 from support import flip, force_path, pretend_gpu, random_qkv, starts
 
@@ -272,6 +272,16 @@ def serve_a_model(kernel, driver):
     unpacked = partial(decode_unpacked, kernel, (32, 8, 128), return_softmax_lse=True)
     packed = partial(packed_prompts, **windowed)
     return *cold, loads(partial(batches, **windowed), partial(prompts, return_lse=True), packed, unpacked)
+
+
+def decode_on_a_fast_bus(kernel, driver):
+    """The shared memory with which each kernel of a long decode is loaded on an H200, and then launched."""
+    send_to_gpu_backend(kernel, setattr, make_gpu(kernel, (9, 0), 132, bandwidth=4.8e12))
+    q = torch.empty(1, 32, 1, 128, dtype=torch.bfloat16)
+    cache = torch.empty(1, 2, 8192, 128, dtype=torch.bfloat16)
+    kernel.hydra(q, cache, cache)
+    launched = [next(x[2] for x in launch if isinstance(x, tuple)) for launch in driver.launches]
+    return {entry["name"]: entry["shared"] for entry in driver.loaded}, launched
 
 
 def main(package, capability, shared_memory, *jobs):

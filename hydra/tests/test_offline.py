@@ -93,7 +93,29 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     assert planning.why_not_forward(problem, gpu._replace(capability=(10, 0)), keys, splits=1)
 
 
-@pytest.mark.parametrize("changes", [{"batch": 16, "indirect": True, "page_size": size} for size in (0, 16)])
+def test_no_two_blocks_of_a_long_decode_fit_on_a_multiprocessor_of_an_h200(kernel):
+    ((loaded, launched),) = offline(kernel, 90, "decode_on_a_fast_bus")
+    assert launched == [loaded["hydra_attention"], loaded["hydra_merge_splits"]]
+    # A multiprocessor has 228 KiB, of which the driver takes 1 KiB for each block.
+    assert 2 * (loaded["hydra_attention"] + 1024) > 228 * 1024
+    assert loaded["hydra_merge_splits"] <= 16 * 1024
+
+
+@pytest.mark.parametrize("page_size", [0, 1, 16])
+@pytest.mark.parametrize("bandwidth", [3.35e12, 4.8e12])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_only_a_decode_of_few_blocks_reserves_shared_memory(kernel, page_size, bandwidth, dim):
+    plan = internal(kernel, "_gpu.portable.plan").plan
+    gpu = make_gpu(kernel, (9, 0), 132, bandwidth=bandwidth)
+    problem = make_problem(kernel, head_dim=dim, indirect=True, page_size=page_size)
+    plans = [plan(problem._replace(batch=batch), gpu) for batch in range(1, 100)]
+    for each in plans:
+        assert not each.config.min_shared_memory or each.items * each.splits(2**17) <= 132
+    if dim == 256:
+        assert plans[0].config.min_shared_memory and plans[7].config.min_shared_memory
+
+
+@pytest.mark.parametrize("changes", [{}, *({"batch": 16, "indirect": True, "page_size": size} for size in (0, 16))])
 def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
     plan = internal(kernel, "_gpu.portable.plan").plan
     problem = make_problem(kernel, **changes)

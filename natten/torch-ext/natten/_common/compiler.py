@@ -36,7 +36,7 @@ def compile_kernel(kernel: Any, types: tuple[Any, ...], config: Any, device: tor
     """Compile a kernel whose last parameter is `config`, and load it on `device`, which must be the current one.
 
     `config` is a frozen dataclass. Its fields `warps`, `stages`, `registers` and `dependent_launch` also set those
-    options of the compiler, if it has them.
+    options of the compiler, if it has them. With `min_shared_memory`, each block takes at least so many bytes.
     """
     constants: dict[tuple[int, ...], object] = {(len(types),): as_constants(config)}
     attributes = {}
@@ -62,8 +62,17 @@ def compile_kernel(kernel: Any, types: tuple[Any, ...], config: Any, device: tor
     }
     kernel.create_binder()  # This sets `ASTSource`, which differs between Triton and Gluon.
     compiled = triton.compile(kernel.ASTSource(kernel, signature, constants, attributes), options=options)
+    if reserved := getattr(config, "min_shared_memory", 0):
+        _reserve_shared_memory(compiled, reserved)
     compiled[1, 1, 1]  # Asking for a runner loads the binary.
     return compiled
+
+
+def _reserve_shared_memory(compiled: Any, size: int) -> None:
+    """Raise the shared memory that a kernel is loaded and launched with. Triton 3.6 has no option for that."""
+    metadata = compiled.metadata._replace(shared=max(compiled.metadata.shared, size))
+    compiled.metadata = metadata
+    compiled.packed_metadata = triton.compiler.make_backend(metadata.target).pack_metadata(metadata)
 
 
 def as_constants(value: Any) -> Any:

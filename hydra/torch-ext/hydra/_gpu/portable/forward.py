@@ -144,7 +144,7 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
     if config.split and not config.merge_in_place:
         merge = Launcher(
             hydra_merge_splits,
-            config,
+            replace(config, min_shared_memory=0),
             call.device,
             results=records.results_of(call),
             partials=partials,

@@ -92,6 +92,7 @@ class AttentionConfig:
     merge_rounds: int = 1  # Each round takes `merge_rows` rows.
     merge_splits: int = 1
     registers: int | None = None  # This limits each thread. None leaves the choice to ptxas.
+    min_shared_memory: int = 0  # A block takes at least this many bytes, which keeps others off its multiprocessor.
     members: int = 0  # One block of the keys' gradients sums over this many query heads.
     paired: bool = False  # FP8 codes are loaded two at a time: see `fetch_paired`.
     late_sum: bool = False  # The weights are summed across a tile only after the last one.
@@ -142,7 +143,7 @@ class GradientPlan(NamedTuple):
 def plan(problem: Problem, gpu: Gpu) -> Plan:
     """Return the plan of a forward pass, which serves any number of keys."""
     batch_invariant = problem.options.batch_invariant
-    tiles, max_splits, split_keys, shares = schedule(problem, gpu)
+    tiles, max_splits, split_keys, shares, exclusive = schedule(problem, gpu)
     state_floats = problem.rows * (problem.head_dim + 2)  # Each row keeps its output, its maximum and its sum.
     if shares:
         items = problem.kv_heads
@@ -172,6 +173,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         dependent_launch=gpu.uses_dependent_launch,
         prefetch=gpu.is_hopper and not prefill and dense_rows,
         registers=register_limit(problem, gpu, tiles, blocks=items * max_splits),
+        min_shared_memory=gpu.shared_memory // 2 if exclusive and gpu.uses_dependent_launch else 0,
         split=split,
         fixed_split=split_keys if batch_invariant and split else 0,
         shares=shares,

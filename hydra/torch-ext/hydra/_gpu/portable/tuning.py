@@ -23,8 +23,8 @@ SMALL = 8192  # 22 GB/s
 NARROW = 16384  # 32 GB/s
 WIDE = 32768  # 41 GB/s
 NARROW_BYTES_PER_SECOND = 32e9
-# On a *fast bus*, such as the H200's, that is less than a multiprocessor's part, and shares of SMALL 16-bit tiles get
-# this many stages. Splits keep three: four win in the suite, but slow a model on a long cache, and `ResidentCache`.
+# On a *fast bus*, such as the H200's, that is less than a multiprocessor's part. Blocks that would fall short there get
+# this many stages, which keep more bytes in flight.
 FAST_BUS_STAGES = 4
 # Only keys of at most this many bytes take the SMALL and TINY tiles of a 16-bit cache.
 MAX_SMALL_KEY_BYTES = 256
@@ -41,7 +41,7 @@ MAX_RESIDENT_LOAD = 4
 MIN_LOAD_FOR_TWO = 1.75
 # Up to this load, a short window on pages gains more from warps that hide its addressing than from blocks of one warp.
 MAX_PAGED_LOAD = 1.6
-# Split blocks of many rows draw a fifth less, so with NARROW tiles they need this share of the multiprocessors.
+# NARROW tiles need this share of the multiprocessors on a fast bus, and in split blocks of many rows, which draw less.
 MIN_BUSY_SHARE = 0.96
 # A split of a short window on pages or in FP8 has this many keys. Shorter splits would take longer to merge.
 WINDOW_SPLIT_KEYS = 64
@@ -84,6 +84,9 @@ class Schedule(NamedTuple):
     max_splits: int
     split_keys: int  # Fewer keys than these are not worth a block.
     shares: bool = False  # The splits are shares of the whole batch's keys, not of each row's.
+    # No two blocks may run on one multiprocessor. Under dependent launch, the previous kernel still holds some of
+    # those, so blocks would pair up on the others, and the call would wait for the slow pairs. Sweep: `bandwidth`.
+    exclusive: bool = False
 
 
 class Residency(NamedTuple):
@@ -119,7 +122,7 @@ def schedule(problem: Problem, gpu: Gpu) -> Schedule:
     else:
         chosen = _shares(problem, gpu) or _decode(problem, gpu)
     if options.num_splits:
-        chosen = chosen._replace(max_splits=options.num_splits)
+        chosen = chosen._replace(max_splits=options.num_splits, exclusive=False)
     packed_without_shares = problem.packed and not chosen.shares
     invariant_over_tiles = options.batch_invariant and problem.rows > chosen.tiles.rows
     if packed_without_shares or invariant_over_tiles:
@@ -170,7 +173,7 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
     merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
     pays = problem.batch > 1 and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
     if pays or problem.packed:  # A packed batch has no other way to split its keys.
-        return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True)
+        return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True, exclusive=blocks == 1)
     return None
 
 
@@ -218,7 +221,8 @@ def _decode(problem: Problem, gpu: Gpu) -> Schedule:
         tiles, blocks = _shared_residency(problem, gpu)
         if problem.has_short_window:
             return _short_window(tiles, problem, gpu, blocks)
-        return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)
+        exclusive = blocks == 1 and problem.items(tiles.rows) <= gpu.multiprocessors
+        return _in_waves(tiles, problem, slots=blocks * gpu.multiprocessors)._replace(exclusive=exclusive)
     load = problem.sequences / gpu.multiprocessors
     if problem.rows <= MMA_ROWS and _ends_unevenly(load) and (chosen := _several_blocks_each(problem, gpu, load)):
         return chosen
@@ -269,11 +273,15 @@ def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
     """
     splits = gpu.multiprocessors // problem.sequences
     blocks = problem.sequences * splits
-    slowed = problem.rows > MMA_ROWS and splits > 1 and blocks < MIN_BUSY_SHARE * gpu.multiprocessors
+    all_busy = blocks >= MIN_BUSY_SHARE * gpu.multiprocessors
+    if _has_fast_bus(gpu) and all_busy and problem.rows <= MMA_ROWS:
+        tiles = _fit(decode_tiles(problem, gpu, NARROW)._replace(stages=FAST_BUS_STAGES), problem, gpu)
+        return Schedule(tiles, max_splits=splits, split_keys=tiles.keys, exclusive=True)
+    slowed = problem.rows > MMA_ROWS and splits > 1 and not all_busy
     fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
     narrow = fills_bus and load < MIN_WIDE_LOAD
     tiles = decode_tiles(problem, gpu, NARROW if narrow else WIDE)
-    return Schedule(tiles, max_splits=splits, split_keys=tiles.keys)
+    return Schedule(tiles, max_splits=splits, split_keys=tiles.keys, exclusive=True)
 
 
 def prefill_residency(problem: Problem, gpu: Gpu) -> Residency:
