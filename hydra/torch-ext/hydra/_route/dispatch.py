@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _cpu
 from .._call.arguments import NO_EXTRAS, Extras, Results
@@ -37,7 +37,8 @@ MAX_GUARDS = 4  # For each request.
 
 def attend(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scalars: tuple[Any, ...]) -> Any:
     """Return a call's `Results`. If it must be checked, `parse` gets the four first arguments and then the scalars."""
-    if is_compiling() or count_dispatch_modes():
+    # Other tracers have a dispatch mode or fail the guards, so this need not ask the slower `is_compiling`.
+    if is_dynamo_compiling() or count_dispatch_modes():
         return _through_operator(parse, q, k, v, extras, scalars)
     tensors: tuple[Any, ...] = (q, k, v)
     given = None
@@ -53,10 +54,12 @@ def attend(parse: Parser, q: Tensor, k: Tensor, v: Tensor, extras: Extras, scala
         if matches(*tensors) and not (requires_grad and torch.is_grad_enabled()):
             size = k.shape[dim]
             if v.shape[dim] == size <= limit and not in_forward_mode():
-                addresses = q.data_ptr(), k.data_ptr(), v.data_ptr()
-                lowest = min(addresses if given is None else map(Tensor.data_ptr, tensors))
-                if lowest > SURELY_MEMORY or not any(map(is_freed, tensors)):
-                    return run(q, k, v, extras, size, addresses)
+                q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+                stored = q_at > SURELY_MEMORY and k_at > SURELY_MEMORY and v_at > SURELY_MEMORY
+                if stored and given is not None:
+                    stored = min(map(Tensor.data_ptr, tensors[3:]), default=q_at) > SURELY_MEMORY
+                if stored or not any(map(is_freed, tensors)):
+                    return run(q, k, v, extras, size, (q_at, k_at, v_at))
 
     results, call = _attend_in_general(parse, q, k, v, extras, scalars)
     if call and prepared.wants_guard(request, call, MAX_GUARDS) and (matches := _guard(tensors, call.growing_dim)):
