@@ -115,6 +115,16 @@ def test_only_a_decode_of_few_blocks_reserves_shared_memory(kernel, page_size, b
         assert plans[0].config.min_shared_memory and plans[7].config.min_shared_memory
 
 
+@pytest.mark.parametrize("bandwidth", [3.35e12, 4.8e12])
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (16, 8, 256), (32, 16, 256), (32, 1, 128)])
+def test_packed_decoding_has_one_kernel_for_all_batch_sizes(kernel, bandwidth, page_size, heads, kv_heads, dim):
+    plan = internal(kernel, "_gpu.portable.plan").plan
+    gpu = make_gpu(kernel, (9, 0), 132, bandwidth=bandwidth)
+    problem = make_problem(kernel, heads=heads, kv_heads=kv_heads, head_dim=dim, indirect=True, page_size=page_size)
+    assert len({plan(problem._replace(batch=batch, packed=batch), gpu).config for batch in range(1, 600)}) == 1
+
+
 @pytest.mark.parametrize("changes", [{}, *({"batch": 16, "indirect": True, "page_size": size} for size in (0, 16))])
 def test_a_faster_bus_gets_a_deeper_pipeline(kernel, changes):
     plan = internal(kernel, "_gpu.portable.plan").plan

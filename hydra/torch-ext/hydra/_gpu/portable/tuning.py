@@ -84,8 +84,8 @@ class Schedule(NamedTuple):
     max_splits: int
     split_keys: int  # Fewer keys than these are not worth a block.
     shares: bool = False  # The splits are shares of the whole batch's keys, not of each row's.
-    # No two blocks may run on one multiprocessor. Under dependent launch, the previous kernel still holds some of
-    # those, so blocks would pair up on the others, and the call would wait for the slow pairs. Sweep: `bandwidth`.
+    # Each block has a multiprocessor to itself. Under dependent launch, the previous kernel still occupies some
+    # multiprocessors, so blocks would pair up on the others, and the call would wait for the pairs. Sweep: `bandwidth`.
     exclusive: bool = False
 
 
@@ -173,7 +173,8 @@ def _shares(problem: Problem, gpu: Gpu) -> Schedule | None:
     merged_floats = (shares // problem.batch + 1) * problem.rows * problem.block_d
     pays = problem.batch > 1 and not problem.has_short_window and merged_floats <= MAX_SHARED_MERGE_FLOATS
     if pays or problem.packed:  # A packed batch has no other way to split its keys.
-        return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True, exclusive=blocks == 1)
+        exclusive = blocks == 1 and not problem.packed  # One kernel must serve packed batches of all sizes.
+        return Schedule(tiles, max_splits=shares, split_keys=tiles.keys, shares=True, exclusive=exclusive)
     return None
 
 
