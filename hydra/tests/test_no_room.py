@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_right_flash, assert_same_bits, capture, flip, index_qkv, random_qkv
+from support import assert_right_flash, assert_same_bits, capture, flip, index_qkv, random_qkv, starts
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -95,6 +95,47 @@ def test_a_negative_length_gets_nan_and_writes_nothing(kernel, blind_device, pag
     out, lse = kernel.flash_attn_with_kvcache(q, *storage, k, v, **options)
     assert out[0].isnan().all() and (storage[:, 0] == 1).all()
     assert_right_flash((out[1:], lse[1:]), q[1:], k[1:], v[1:])
+
+
+def overlong_call(kernel, form, q, k, v, lengths, window):
+    """Attend from two rows that each have room for 256 keys, with the lengths given in one of their forms."""
+    options = {"causal": True, "window_size": window}
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=q.device)
+    table = torch.arange(32, dtype=torch.int32, device=q.device).view(2, 16)
+    pages = [x.reshape(32, 16, *x.shape[2:]) for x in (k, v)]
+    if form == "rows":
+        return kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, **options)
+    if form == "pages":
+        return kernel.flash_attn_with_kvcache(q, *pages, cache_seqlens=lengths, block_table=table, **options)
+    options |= {"cu_seqlens_q": starts([q.shape[1]] * 2, q.device), "max_seqlen_q": q.shape[1], "max_seqlen_k": 256}
+    if form == "spans":
+        caches = [x.flatten(0, 1) for x in (k, v)]
+        options |= {"cu_seqlens_k": starts([256, 256], q.device), "seqused_k": lengths}
+    else:
+        caches = pages
+        options |= {"cu_seqlens_k": starts(lengths.tolist(), q.device), "block_table": table}
+    return kernel.flash_attn_varlen_func(q.flatten(0, 1), *caches, **options).view(q.shape)
+
+
+FORMS = ["rows", "pages", "spans", "offsets on pages"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_cpu_refuses_a_length_beyond_the_capacity(kernel, form):
+    q, k, v = map(flip, random_qkv("cpu", batch=2, keys=256, dim=16))
+    with pytest.raises(ValueError, match=r"^(cache_seqlens|cu_seqlens_k) .*row 0 257 keys.* only 256"):
+        overlong_call(kernel, form, q, k, v, [257, 256], window=None)
+
+
+@pytest.mark.parametrize(("queries", "window"), [(1, None), (1, (0, 0)), (150, None), (150, (0, 0))])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_length_beyond_the_capacity_gets_nan(kernel, blind_device, form, queries, window):
+    dim = 16 if blind_device == "cpu" else 128
+    q, k, v = map(flip, random_qkv(blind_device, batch=2, heads=2, kv_heads=1, queries=queries, keys=256, dim=dim))
+    expected = overlong_call(kernel, form, q, k, v, [256, 256], window)
+    out = overlong_call(kernel, form, q, k, v, [257, 256], window)
+    assert expected.isfinite().all() and out[0].isnan().all()
+    assert_same_bits(out[1], expected[1])
 
 
 def test_a_row_beyond_the_cache_gets_nan_and_writes_nothing(kernel, blind_device):

@@ -1,5 +1,7 @@
 """Packed queries on any cache: pages of any size, `seqused_k`, odd head dims, and garbage in the indices."""
 
+from functools import partial
+
 import pytest
 import torch
 from common.loading import internal
@@ -9,6 +11,17 @@ from requests_in_flight import FP8, Batch, make_batch, spoiled
 from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, starts
 
 GARBAGE = st.one_of(st.integers(-3, 70), st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**29 + 1, 65536]))
+
+
+def assert_refused_or_spoiled(kernel, call, fitting, overlong):
+    """The CPU backend refuses lengths that are too long. Otherwise only their tokens differ from `fitting`, as NaN."""
+    if overlong.any() and internal(kernel, "_route.calls").backend(fitting) is internal(kernel, "_cpu"):
+        with pytest.raises(ValueError, match=r"^cache_seqlens or seqused_k .* room for only"):
+            call()
+        return
+    out = call()
+    assert out[overlong].isnan().all()
+    torch.testing.assert_close(out[~overlong], fitting[~overlong], rtol=0, atol=0)
 
 
 @pytest.mark.kernels_ci
@@ -68,7 +81,10 @@ def test_seqused_k_stays_within_its_span(kernel, device):
     k, v = (x.flatten(0, 1) for x in (batch.k, batch.v))
     used = torch.tensor([5, -4, 2**31 - 1, 13], device=device)
     cu_k = starts([12] * 4, device)
-    batch.judge(kernel.flash_attn_varlen_func(batch.q, k, v, batch.cu_q, cu_k, 9, 12, causal=True, seqused_k=used))
+    attend = partial(kernel.flash_attn_varlen_func, batch.q, k, v, batch.cu_q, cu_k, 9, 12, causal=True)
+    fitting = attend(seqused_k=used.clamp(max=12))
+    batch.judge(fitting)
+    assert_refused_or_spoiled(kernel, partial(attend, seqused_k=used), fitting, torch.arange(13, device=device) >= 3)
 
 
 @pytest.mark.parametrize("shard", range(3))
@@ -141,8 +157,18 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size, fp8):
             indices |= {"cache_batch_idx": garbage(3), "cache_leftpad": garbage(3)}
         around = spoiled(q.repeat(3, 1, 1))
         cu_q = garbage(4).sort().values
-        out = kernel.flash3.flash_attn_with_kvcache(q, k, v, cu_seqlens_q=cu_q, out=around[9:18], **indices)
+        attend = partial(kernel.flash3.flash_attn_with_kvcache, q, k, v, cu_seqlens_q=cu_q, out=around[9:18], **indices)
+        capacity = 4 * page_size or 20
+        out = attend(cache_seqlens=indices["cache_seqlens"].clamp(max=capacity)).clone()
         assert ((out == 0) | ((out - 1).abs() < 0.01)).all()
+
+        # A row that is padding, or whose left padding fills it, has no keys whatever its length says.
+        rows = indices.get("cache_batch_idx", torch.arange(3, device=device))
+        has_room = (rows >= 0) & (rows < 3) & (indices.get("cache_leftpad", 0) < capacity)
+        tokens = torch.arange(9, device=device)[:, None]
+        in_row = (cu_q[:-1] <= tokens) & (tokens < cu_q[1:])
+        overlong = (in_row & has_room & (indices["cache_seqlens"] > capacity)).any(1)
+        assert_refused_or_spoiled(kernel, attend, out, overlong)
         assert around[:9].isnan().all() and around[18:].isnan().all()
         try:
             kernel.flash3.flash_attn_with_kvcache(q.view(3, 3, 2, dim), k, v, *q.new_ones(2, 3, 3, 1, dim), **indices)

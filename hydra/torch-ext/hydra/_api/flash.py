@@ -108,8 +108,8 @@ def flash_attn_varlen_func(
         max_seqlen_q: The most queries in a sequence, as a hint: a wrong one only costs time. A tensor is not read.
         max_seqlen_k: Not needed, since the kernels go by `cu_seqlens_k`.
         block_table: `[B, pages]` integers: each sequence's pages in order, and -1 for none.
-        seqused_k: `[B]` integers on the device: how many of each sequence's first keys count. Without pages, it is
-            clamped to the sequence's span in `cu_seqlens_k`. A call with it has no backward pass.
+        seqused_k: `[B]` integers on the device: how many of each sequence's first keys count. Without pages, they
+            must fit in the sequence's span in `cu_seqlens_k`. A call with it has no backward pass.
         k_scale: What an e4m3 `k` is multiplied by: a number, or a tensor `[Hkv]` or `[B, Hkv]`. 1 by default.
         v_scale: The same for `v`.
     """

@@ -67,7 +67,7 @@ def capacity(k: Tensor, extras: Extras) -> int:
 def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Span]:
     batch, heads, tokens, _ = q.shape
     if extras.indirect or options.batch_invariant:
-        yield from _single_sequences(q, k, extras)
+        yield from _single_sequences(q, k, extras, options)
         return
     keys = capacity(k, extras)
     scores_per_row = heads * keys * min(tokens, MAX_QUERIES_PER_BLOCK)
@@ -85,8 +85,11 @@ def spans(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Sp
         )
 
 
-def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
-    """Yield a span for each sequence. Indices that are out of range are clamped, or leave the sequence without keys."""
+def _single_sequences(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[Span]:
+    """Yield a span for each sequence. Indices that are out of range are clamped, or leave the sequence without keys.
+
+    A length that is too long is refused instead, except by `hydra`, which is heads first and promises to clamp it.
+    """
     batch, _, tokens, _ = q.shape
     keys = capacity(k, extras)
     appended = 0 if extras.new_k is None else extras.new_k.shape[1]
@@ -104,6 +107,8 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
         queries = range(tokens)
         first = 0
         end = keys
+        claimed = 0
+        room = keys
         if cu_seqlens_q:
             q_row = 0
             queries = queries[max(cu_seqlens_q[row], 0) : max(cu_seqlens_q[row + 1], 0)]
@@ -113,11 +118,15 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
                 first = _clamp(cu_seqlens_k[row], 0, keys)
                 end = _clamp(cu_seqlens_k[row + 1], first, keys)
             else:
-                end = min(max(cu_seqlens_k[row + 1], 0) - max(cu_seqlens_k[row], 0), keys)
+                claimed = max(cu_seqlens_k[row + 1], 0) - max(cu_seqlens_k[row], 0)
+                end = min(claimed, keys)
+        if kv_lengths:
+            claimed = kv_lengths[row]
         if kv_lengths and cu_seqlens_k and extras.block_table is None:
-            end = _clamp(first + kv_lengths[row], first, end)
+            room = end - first
+            end = first + _clamp(claimed, 0, room)
         elif kv_lengths:
-            end = _clamp(kv_lengths[row], 0, keys) + appended
+            end = _clamp(claimed, 0, keys) + appended
         if cache_leftpad:
             first = _clamp(cache_leftpad[row], 0, keys)
         length = max(min(end, keys) - first, 0)
@@ -126,6 +135,9 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras) -> Iterator[Span]:
             if not 0 <= cache_row < cache_batch:
                 cache_row = 0
                 length = 0
+        if options.tokens_first and claimed > room and length and queries:
+            name = "cache_seqlens or seqused_k" if kv_lengths else "cu_seqlens_k"
+            raise ValueError(f"{name} gives row {row} {claimed} keys, but it has room for only {room}")
         yield Span(
             batch_rows=slice(row, row + 1),
             q_rows=slice(q_row, q_row + 1),

@@ -15,7 +15,7 @@ from .._common.device.ptx import follow_previous_kernel
 from .e4m3 import Scale, encode, scale_at
 from .geometry import Mask
 from .memory import ResultShape, View, address, inside, load_rows, result_index, row_pointers
-from .sequences import Batch, entry_at, is_page, read
+from .sequences import Batch, cached_keys, entry_at, is_page, read
 
 # A block checks this many entries of the block table at a time.
 PAGES = tl.constexpr(128)
@@ -117,7 +117,7 @@ def hydra_append(
     step = item // kv_heads % steps
     kv_head = item % kv_heads
     follow_previous_kernel(V)
-    cached = read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, -1, batch.keys)
+    cached = cached_keys(batch, row)
     cached = tl.where(cached < 0, batch.keys, cached)  # The row counts as full, so its tokens stay as they are.
 
     # Flag the query if it is lost. All heads would agree, so one does it.

@@ -38,7 +38,7 @@ class Sequence(NamedTuple):
     cache_row: tl.tensor  # Its row of k, or of the block table.
     first_key: tl.tensor
     length: tl.tensor  # The number of keys.
-    origin: tl.tensor  # The first query's position among the keys.
+    origin: tl.tensor  # The first query's position among the keys. It is past their end if the length is too long.
 
 
 class Lost(NamedTuple):
@@ -64,8 +64,8 @@ def read(pointer: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cached_keys(batch: Batch, row: tl.tensor) -> tl.tensor:
-    """Return a row's length before this call's new keys, with its left padding."""
-    return read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, 0, batch.keys)
+    """Return a row's length before this call's new keys, with its left padding. A bad one is -1 or `keys + 1`."""
+    return read(batch.kv_lengths + row.to(tl.int64) * batch.lengths_stride, -1, batch.keys + 1)
 
 
 @triton.jit
@@ -78,6 +78,7 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     cache_row = row
     first_key = zero
     end = zero + batch.keys
+    overlong = zero != 0
     if batch.cu_seqlens_q is not None:
         outer = zero
         first_query = read(batch.cu_seqlens_q + row, 0, batch.tokens)
@@ -85,16 +86,20 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     if batch.cu_seqlens_k is not None:
         if V.page_size:  # The keys lie in pages, so their starts only give their number.
             end = read(batch.cu_seqlens_k + row + 1, 0, 2**31 - 1) - read(batch.cu_seqlens_k + row, 0, 2**31 - 1)
+            overlong = end > batch.keys
             end = tl.minimum(end, batch.keys)
         else:
             cache_row = zero
             first_key = read(batch.cu_seqlens_k + row, 0, batch.keys)
             end = read(batch.cu_seqlens_k + row + 1, first_key, batch.keys)
     if batch.kv_lengths is not None:
+        cached = tl.maximum(cached_keys(batch, row), 0)
         if batch.cu_seqlens_k is not None and V.page_size == 0:  # A sequence may leave the end of its span unused.
-            end = tl.minimum(first_key + cached_keys(batch, row), end)
+            overlong = first_key + cached > end
+            end = tl.minimum(first_key + cached, end)
         else:
-            end = cached_keys(batch, row) + batch.appended  # New tokens that find no room keep their positions.
+            overlong = cached > batch.keys
+            end = tl.minimum(cached, batch.keys) + batch.appended  # New tokens that find no room keep their positions.
     if batch.cache_leftpad is not None:
         first_key = read(batch.cache_leftpad + row, 0, batch.keys)
     length = end - first_key
@@ -103,6 +108,9 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     if batch.cache_batch_idx is not None:
         cache_row = read(batch.cache_batch_idx + row, -1, batch.cache_batch)
         length = tl.where((cache_row >= 0) & (cache_row < batch.cache_batch), length, 0)
+    origin = end - first_key - queries
+    if V.indirect and V.tokens_first:  # `hydra`, which is heads first, promises to clamp its lengths instead.
+        origin = tl.where(overlong, length + 1, origin)
     return Sequence(
         row=row,
         outer=outer,
@@ -111,8 +119,16 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
         cache_row=cache_row,
         first_key=first_key,
         length=length,
-        origin=end - first_key - queries,
+        origin=origin,
     )
+
+
+@triton.jit
+def spoil_if_overlong(row_sum: tl.tensor, sequence: Sequence, V: tl.constexpr) -> tl.tensor:
+    """Make the sums NaN if the sequence claims more keys than it has room for. `sequence_at` marks it by its origin."""
+    if V.indirect and V.tokens_first:
+        row_sum += tl.where((sequence.origin > sequence.length) & (sequence.length > 0), float("nan"), 0.0)
+    return row_sum
 
 
 @triton.jit

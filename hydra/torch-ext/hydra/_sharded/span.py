@@ -98,7 +98,7 @@ def _within(span: range, start: int, stop: int) -> slice:
 def _by_intervals(
     q: Tensor, k: Tensor, v: Tensor, span: range, lengths: Tensor, mask: Mask, scoring: dict[str, Any]
 ) -> list[State]:
-    """Return a state for each interval. The lengths stay on the device, where the kernel clamps them to the span."""
+    """Return a state for each interval. The lengths stay on the device."""
     batch, heads, queries, _ = q.shape
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
 
@@ -110,7 +110,7 @@ def _by_intervals(
             rows,
             k,
             v,
-            cache_seqlens=stop - span.start,
+            cache_seqlens=stop.clamp(max=span.stop) - span.start,
             cache_leftpad=None if start is None else start - span.start,
             cache_batch_idx=cache_rows,
             softmax_scale=scoring["scale"],

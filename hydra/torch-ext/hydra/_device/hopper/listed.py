@@ -33,7 +33,7 @@ from ..._common.hopper.rings import (
 from ..e4m3 import fit_fp16, scale_at
 from ..geometry import Rows, rows_numbered, visible_keys
 from ..memory import heads_first_index, result_index
-from ..sequences import nan_if_lost
+from ..sequences import nan_if_lost, spoil_if_overlong
 from ..softmax import normalise, write_summaries
 from ..splits import cell_of, save_summaries
 from ..work_list import scratch_of
@@ -267,6 +267,7 @@ def summarise(
     rows = own_rows(work, PART, product_layout(V.block_n), V)
     if job.lost.flags is not None:
         row_sum += nan_if_lost(job.lost, item.row, rows.token, rows.live)
+    row_sum = spoil_if_overlong(row_sum, work.sequence, V)
     factor = gl.full_like(row_sum, 1.0)
     if item.splits == 1:
         sink_logit = None

@@ -13,7 +13,7 @@ from ..._common.device.numerics import LOG2E, NEG_INF
 from ..._common.hopper.rings import ROWS, TILE, columns_of, within
 from ..geometry import Mask, tile_at, visible_keys
 from ..memory import heads_first_index, result_index
-from ..sequences import Batch, Lost, Sequence, nan_if_lost, sequence_at
+from ..sequences import Batch, Lost, Sequence, nan_if_lost, sequence_at, spoil_if_overlong
 from ..softmax import Results, normalise, write_summaries
 
 
@@ -183,6 +183,7 @@ def finish(
     live = query < sequence.queries
     if job.lost.flags is not None:
         row_sum += nan_if_lost(job.lost, sequence.row, query, live)
+    row_sum = spoil_if_overlong(row_sum, sequence, V)
     factor, lse = normalise(row_max * results.score_scale, row_sum, sink_logit)
     index = heads_first_index(sequence.outer, work.head, sequence.first_query + query, results.shape)
     write_summaries(results, index, live, row_max, factor, lse)
