@@ -190,6 +190,31 @@ def test_one_graph_serves_any_mix(kernel, gpu_path, captured, fp8):
         assert not result[0][int(batch.cu_q[-1]) :].any()
 
 
+@pytest.mark.gpu
+def test_a_divided_batch_waits_for_the_call_before_and_is_complete_for_the_call_after(kernel, gpu_path):
+    """The two attention kernels overlap. Each call here reads the result of the one before, and reuses its list."""
+    batch = Batch(gpu_path, [(1, 30_000), (3, 30_000), (8, 30_000)], heads=32, kv_heads=8, dim=128, fp8=True)
+    mixes = [[(1, 30_000), (1, 20_000), (10, 10)], [(10, 30_000), (1, 3), (1, 5)], [(6, 6), (1, 29_000), (5, 900)]]
+    lengths = [[starts(each, gpu_path) for each in zip(*mix, strict=True)] for mix in mixes]
+
+    def chain(between=lambda: None):
+        outs = [batch.q]
+        for cu_q, cu_k in lengths * 2:
+            options = {"causal": True, "block_table": batch.table, "v_scale": 8.0}
+            outs.append(kernel.flash_attn_varlen_func(outs[-1], *batch.caches, cu_q, cu_k, 10, 30_000, **options))
+            between()
+        return torch.stack(outs)
+
+    expected = chain(between=torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    graph, replayed = capture(chain)
+    for sign in (-1, 1) * 20:  # A stale read would find the other sign's values.
+        batch.q.copy_(expected[0] * sign)
+        graph.replay()
+        assert_same_bits(replayed, chain(between=torch.cuda.synchronize))
+        assert_same_bits(chain(), replayed)
+
+
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int64])
 def test_a_table_of_another_width(kernel, listed, dtype):
     batch = Batch(listed, [(1, 420), (40, 300)])

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 from .._common import trust
 from .._common.families import Run, report
@@ -40,12 +39,7 @@ def _mixed(call: ForwardCall, extent: Extent) -> Run:
         return run_listed
     decoding, _ = portable.prepare_forward(call._replace(problem=call.problem._replace(queries=1)), extent)
     report("forward of the single queries", decoding)
-
-    def run(*arguments: Any) -> None:
-        decoding.run(*arguments)
-        run_listed(*arguments)
-
-    return run
+    return lambda *arguments: run_listed(*arguments, decoding.run)
 
 
 def paged_config(problem: Problem, gpu: Gpu) -> Hashable:

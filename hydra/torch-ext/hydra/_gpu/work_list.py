@@ -11,6 +11,7 @@ from torch import Tensor
 from .._call.arguments import Extras
 from .._common import runtime
 from .._common.dims import Dim
+from .._common.families import Run
 from .._common.integers import ceil_div
 from .._common.launcher import Launcher
 from .._common.parameters import ALIGNED, int64, pointer
@@ -95,8 +96,8 @@ def may_be_mixed(call: ForwardCall, keys: int) -> bool:
 def dividing_pays(problem: Problem) -> bool:
     """Return whether a mixed batch's single queries should run apart, in the decoding kernel. Sweep: `dividing`.
 
-    That takes two more launches, and they cannot overlap with the prompts. But only that kernel widens FP8 as fast as
-    memory delivers it.
+    That takes two more launches, and only their end overlaps with the prompts. But only that kernel widens FP8 as fast
+    as memory delivers it.
     """
     all_as_long = problem.batch * problem.queries == problem.packed
     return problem.fp8 and not all_as_long and not problem.options.batch_invariant
@@ -192,10 +193,16 @@ class Planner:
         lse: Tensor | None,
         stats: Tensor | None,
         stream: int,
+        decode: Run | None = None,
     ) -> None:
-        """Plan, attend and merge."""
+        """Plan, attend and merge. `decode` serves a divided batch's single queries.
+
+        It runs after the planner, so that the attention kernel can start while its last blocks still merge.
+        """
         listed = Listed(runtime.allocate(*self._entries), runtime.allocate(*self._partials))
         shared = {"listed": listed, "extras": extras, "extent": extent, "out": out, "lse": lse, "stats": stats}
         self._plan.run(self._plan_blocks, stream, **shared)
+        if decode:
+            decode(q, k, v, extras, out, lse, stats, stream)
         attention.run(self._attention_blocks, stream, q=q, k=k, v=v, **shared)
         self._merge.run(self._merge_blocks, stream, **shared)

@@ -51,6 +51,7 @@ class Job(NamedTuple):
     lost: Lost
     work_list: WorkList
     score_scale: gl.tensor
+    divided: gl.tensor  # Whether the decoding kernel comes just before. It is None unless the cache is FP8.
 
 
 class Rings(NamedTuple):

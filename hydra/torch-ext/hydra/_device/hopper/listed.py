@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..._common.device.numerics import NEG_INF
 from ..._common.device.ptx import follow_previous_kernel
@@ -110,7 +111,10 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
     holes = gl.allocate_shared_memory(gl.int32, [2 * V.stages, V.block_n // 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     staging = allocate_tiles(gl.uint8, STAGING_SLOTS, V.block_n, V.qk) if V.fp8 else holes
     fence_async_shared()
-    follow_previous_kernel(V)
+    if job.divided is None:
+        follow_previous_kernel(V)
+    else:
+        begin_beside_decoding(job.divided, V)
     gl.warp_specialize(
         [
             (consume, (job, rings, holes, 0, V)),
@@ -122,6 +126,22 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
         [(REGISTERS - PRODUCER_REGISTERS) // CONSUMERS, PRODUCER_REGISTERS],
     )
     close(rings)
+    if job.divided is not None and V.dependent_launch:
+        gdc_wait()  # Later kernels wait only for this one, so it must not end before the decoding kernel.
+
+
+@gluon.jit
+def begin_beside_decoding(divided: gl.tensor, V: gl.constexpr) -> None:
+    """Begin without waiting for the previous kernel, if that is a divided batch's decoding kernel.
+
+    That kernel writes nothing that this one reads, and lets it start only once the planner and all before have ended.
+    """
+    if divided == 0:
+        follow_previous_kernel(V)
+    elif V.dependent_launch:
+        # The fence drops what the L1 may still hold of an earlier call's list, as waiting would have done.
+        gl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+        gdc_launch_dependents()
 
 
 @gluon.jit

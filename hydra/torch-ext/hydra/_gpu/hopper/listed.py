@@ -28,5 +28,6 @@ def _kernels(call: ForwardCall, config: ListedConfig) -> tuple[Planner, Launcher
         batch=planner.batch,
         work_list=planner.work_list,
         score_scale=call.problem.score_scale,
+        divided=int(call.problem.divided) if call.problem.fp8 else None,
     )
     return planner, Launcher(hydra_hopper_listed, config, call.device, job=job)
