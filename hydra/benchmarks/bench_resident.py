@@ -2,13 +2,14 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 import _tool
 import torch
 from caches import HEADS, KV_HEADS, random
-from resident import filled, workload
+from resident import DENSE, filled, workload
 
 from hub_kernels.bench import clocks
 from hub_kernels.bench.machine import card
@@ -20,11 +21,15 @@ APPENDS, SPARE_TOKENS = 16, 2**19  # in a graph, and for all its replays
 
 def times(kernel: ModuleType, keys: int) -> list[float]:
     meter = Meter("hydra", torch.device("cuda"))
-    rows = [meter.measure(workload(kernel, keys, mode))[0] for mode in ("", "offload", "offload-cold")]
+    rows = []
+    for mode in ("", "offload", "offload-cold"):
+        work = workload(kernel, keys, mode)
+        peers = {} if mode else {DENSE: work.peers[DENSE]}
+        rows += meter.measure(replace(work, peers=peers, clocks=("device",)))
     for row in rows:
         if row.wrong:
             sys.exit(f"error: {row.workload} at {keys} tokens: {row.wrong}")
-    return [rows[0].peers_us["hydra, dense"], *(row.us or 0 for row in rows), rows[2].floor_us or 0]
+    return [rows[0].peers_us[DENSE], *(row.us or 0 for row in rows), rows[2].floor_us or 0]
 
 
 def megabytes(kernel: ModuleType, keys: int) -> list[float]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from hub_kernels.bench import Inputs, Workload, WrongResult
 
 BUDGET = 4096
+DENSE = "hydra, dense"
 # Of the true attention that the best tokens of as many pages hold. With random keys, a blind choice gets about 0.65.
 MIN_RECALL = 0.85
 
@@ -47,7 +48,7 @@ def workload(kernel: ModuleType, keys: int, mode: Mode) -> Workload:
     cudnn = decode_peers(1, None, torch.device("cuda"), compiled=False)["cuDNN SDPA"]
     peers = {
         "cuDNN SDPA, dense": lambda q, k, v, _: cudnn(q, k, v),
-        "hydra, dense": lambda q, k, v, _: kernel.hydra(q, k, v),
+        DENSE: lambda q, k, v, _: kernel.hydra(q, k, v),
     }
     index_bytes, token_bytes = keys * HEAD_DIM * 5 // 16, min(keys, BUDGET) * 2 * HEAD_DIM * DTYPE.itemsize
     return Workload(
