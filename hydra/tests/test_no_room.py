@@ -138,6 +138,31 @@ def test_a_length_beyond_the_capacity_gets_nan(kernel, blind_device, form, queri
     assert_same_bits(out[1], expected[1])
 
 
+@pytest.mark.parametrize("queries", [1, 150])
+def test_a_length_without_any_room_gets_nan(kernel, blind_device, queries):
+    dim = 16 if blind_device == "cpu" else 128
+    q, k, v = map(flip, random_qkv(blind_device, batch=2, heads=2, kv_heads=1, queries=queries, keys=256, dim=dim))
+    lengths = torch.tensor([257, 256], dtype=torch.int32, device=blind_device)
+    padding = torch.full_like(lengths, 256)
+    out = kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, cache_leftpad=padding, causal=True)
+    assert out[0].isnan().all() and not out[1].any()
+
+
+@pytest.mark.parametrize("most", [1, 9])
+def test_padding_gets_zeros_whatever_its_length(kernel, device, most):
+    q, k, v = map(flip, random_qkv(device, batch=2, queries=9, keys=32, dim=64))
+    indices = {"cache_seqlens": torch.full((2,), 33), "cache_batch_idx": torch.tensor([-1, 2])}
+    indices = {name: x.to(device, torch.int32) for name, x in indices.items()}
+    packing = {"cu_seqlens_q": starts([9, 9], device), "max_seqlen_q": most}
+    assert not kernel.flash3.flash_attn_with_kvcache(q.flatten(0, 1), k, v, **indices, **packing, causal=True).any()
+
+
+def test_an_int_beyond_the_capacity_is_refused(kernel, device):
+    q, k, v = map(flip, random_qkv(device, keys=16, dim=16))
+    with pytest.raises(ValueError, match=r"^cache_seqlens is 17 .* only 16"):
+        kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=17)
+
+
 def test_a_row_beyond_the_cache_gets_nan_and_writes_nothing(kernel, blind_device):
     q, k, v = map(flip, random_qkv(blind_device, keys=1, dim=16))
     storage, rows = q.new_ones(2, 4, 5, 2, 16), torch.tensor([2], device=q.device)

@@ -120,8 +120,43 @@ def test_starts_that_rise_again_give_nan(kernel, blind_device, cu, most):
         assert all(x.isnan().all() for x in with_gradients(kernel, qkv, *pair, most))
 
 
+PAST_THE_END = [[0, 20, 41], [-5, 9, 2**31 - 1], [30, 70, 0], [50, 50, 50]]
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize("cu", PAST_THE_END)
+def test_the_cpu_refuses_starts_past_the_end(kernel, cu, name):
+    given = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.arange(len(cu))) | {name: torch.tensor(cu)}
+    with pytest.raises(ValueError, match=rf"^{name} reaches {max(cu)}, .* only 40"):
+        kernel.flash_attn_varlen_func(*packed_qkv("cpu", 40, 40), **given, max_seqlen_q=40, max_seqlen_k=40)
+
+
 @pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize(("cu", "first", "stop"), [([0], 0, 0), ([-5, 9, 2**31 - 1], 0, 40), ([30, 70, 0], 30, 40)])
+@pytest.mark.parametrize("cu", PAST_THE_END)
+def test_starts_past_the_end_give_nan(kernel, blind_device, cu, most):
+    qkv, cu = packed_qkv(blind_device, 40, 40, dim=128), torch.tensor(cu, dtype=torch.int32, device=blind_device)
+    rising = torch.arange(len(cu), device=blind_device)
+    for pair in ((cu, rising), (rising, cu)):
+        assert all(x.isnan().all() for x in with_gradients(kernel, qkv, *pair, most))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [([5, 6], [50, 50]), ([5, 5], [50, 51])])
+def test_starts_past_the_end_give_nan_on_a_work_list(kernel, blind_device, queries, keys):
+    offsets = starts(queries, blind_device), starts(keys, blind_device)
+    assert kernel.flash_attn_varlen_func(*packed_qkv(blind_device, 10, 100), *offsets, 6, 51, causal=True).isnan().all()
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_an_unused_part_of_a_span_may_pass_the_end(kernel, device, queries):
+    qkv = packed_qkv(device, 2 * queries, 100)
+    cu_q, used = starts([queries] * 2, device), starts([60, 40], device)
+    options = {"seqused_k": used.diff(), "causal": True, "return_attn_probs": True}
+    result = kernel.flash_attn_varlen_func(*qkv, cu_q, starts([60, 60], device), queries, 60, **options)
+    assert_right_packed(result, *qkv, cu_q, used)
+
+
+@pytest.mark.parametrize("most", [2, 40])
+@pytest.mark.parametrize(("cu", "first", "stop"), [([0], 0, 0), ([-5, 9, 40], 0, 40), ([30, 40, 0], 30, 40)])
 def test_starts_reach_nothing_outside_the_tensors(kernel, device, cu, first, stop, most):
     surrounded = torch.full((3, 140, 2, 16), torch.nan, device=device, dtype=torch.bfloat16)
     surrounded[:, 50:90] = 1

@@ -156,18 +156,18 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size, fp8):
         if data.draw(st.booleans()):
             indices |= {"cache_batch_idx": garbage(3), "cache_leftpad": garbage(3)}
         around = spoiled(q.repeat(3, 1, 1))
-        cu_q = garbage(4).sort().values
+        cu_q = garbage(4).sort().values.clamp(max=9)  # test_packing.py has the offsets that pass the end.
         attend = partial(kernel.flash3.flash_attn_with_kvcache, q, k, v, cu_seqlens_q=cu_q, out=around[9:18], **indices)
         capacity = 4 * page_size or 20
         out = attend(cache_seqlens=indices["cache_seqlens"].clamp(max=capacity)).clone()
         assert ((out == 0) | ((out - 1).abs() < 0.01)).all()
 
-        # A row that is padding, or whose left padding fills it, has no keys whatever its length says.
+        # A row that is padding has no keys whatever its length says.
         rows = indices.get("cache_batch_idx", torch.arange(3, device=device))
-        has_room = (rows >= 0) & (rows < 3) & (indices.get("cache_leftpad", 0) < capacity)
+        has_row = (rows >= 0) & (rows < 3)
         tokens = torch.arange(9, device=device)[:, None]
         in_row = (cu_q[:-1] <= tokens) & (tokens < cu_q[1:])
-        overlong = (in_row & has_room & (indices["cache_seqlens"] > capacity)).any(1)
+        overlong = (in_row & has_row & (indices["cache_seqlens"] > capacity)).any(1)
         assert_refused_or_spoiled(kernel, attend, out, overlong)
         assert around[:9].isnan().all() and around[18:].isnan().all()
         try:

@@ -65,11 +65,13 @@ def same_lengths(cache_seqlens: Any, rows: Tensor, new: Any, cache: Any, table: 
 
 def _check_room(length: int, new: Any, cache: Any, block_table: Any) -> None:
     """Arguments of another form are left to the checks that name them."""
-    if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (new, cache)):
+    given = [cache] if new is None else [cache, new]
+    if not all(isinstance(x, Tensor) and x.ndim == 4 for x in given):
         return
     capacity = cache.shape[1] * (block_table.shape[-1] if isinstance(block_table, Tensor) and block_table.ndim else 1)
-    if new.shape[1] and length + new.shape[1] > capacity:
-        raise ValueError(f"cache_seqlens is {length} and k adds {new.shape[1]} tokens, but a row holds only {capacity}")
+    added = 0 if new is None else new.shape[1]
+    if length + added > capacity:
+        raise ValueError(f"cache_seqlens is {length} and the call appends {added}, but a row holds only {capacity}")
 
 
 def first_rows(rows: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,6 +37,11 @@ class Extras(NamedTuple):
         return any(x is not None for x in indices)
 
     @property
+    def offsets_bound_keys(self) -> bool:
+        """Whether each entry of `cu_seqlens_k` is where in k a sequence ends, so that it must lie within k."""
+        return self.cu_seqlens_k is not None and self.block_table is None and self.kv_lengths is None
+
+    @property
     def indirect(self) -> bool:
         """Whether it takes a read on the device to know where a sequence lies."""
         return self.on_cache or self.cu_seqlens_q is not None

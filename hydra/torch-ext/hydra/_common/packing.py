@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import prepared, runtime
-from .device.packing import CHUNK, Blank, begin_packed_batch
+from .device.packing import CHUNK, NO_LIMIT, Blank, begin_packed_batch
 from .integers import ceil_div
 from .launcher import Launcher
 from .parameters import ALIGNED, INT32, INT64, per_call, pointer
@@ -25,11 +25,17 @@ class PackingConfig:
     stages: int = 1
 
 
-def begin_packed(inputs: Any, zeroed: Sequence[Tensor | None], lse: Tensor | None = None) -> Any:
+def begin_packed(
+    inputs: Any,
+    zeroed: Sequence[Tensor | None],
+    lse: Tensor | None = None,
+    limits: tuple[int, int] = (NO_LIMIT.value, NO_LIMIT.value),
+) -> Any:
     """Fill results for the tokens outside all sequences, and return `inputs` with offsets that never fall.
 
     `inputs` is a NamedTuple with the fields `cu_seqlens_q` and `cu_seqlens_k`, which may be None. The results must be
-    dense and aligned. Those in `zeroed` get zeros, and `lse` gets -inf.
+    dense and aligned. Those in `zeroed` get zeros, and `lse` gets -inf. `limits` are the highest offsets that the
+    queries and the keys may have.
     """
     cu_seqlens_q = inputs.cu_seqlens_q
     cu_seqlens_k = cu_seqlens_q if inputs.cu_seqlens_k is None else inputs.cu_seqlens_k
@@ -58,6 +64,8 @@ def begin_packed(inputs: Any, zeroed: Sequence[Tensor | None], lse: Tensor | Non
         cu_seqlens_k=cu_seqlens_k,
         ordered=ordered,
         count=count,
+        q_limit=limits[0],
+        k_limit=limits[1],
         **results,
     )
     cu_seqlens_q, cu_seqlens_k = ordered.unbind()
@@ -79,5 +87,6 @@ def _launcher(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, kinds: Sequence[tuple[
         cu_seqlens_k=pointer("cu_seqlens_k", cu_seqlens_k),
         ordered=pointer("ordered", torch.int32),
         count=per_call("count", INT32),
+        limits=(per_call("q_limit", INT32), per_call("k_limit", INT32)),
         blanks=blanks,
     )

@@ -59,6 +59,11 @@ def _check_order(name: str, starts: list[int]) -> None:
             raise ValueError(f"{name} must not rise after it has fallen, but entry {index + 1} does")
 
 
+def _check_end(name: str, starts: list[int], tokens: int) -> None:
+    if max(starts, default=0) > tokens:
+        raise ValueError(f"{name} reaches {max(starts)}, but its tensor has only {tokens} tokens")
+
+
 def capacity(k: Tensor, extras: Extras) -> int:
     """Return the most tokens that a row of the cache can hold."""
     return k.shape[2] * (1 if extras.block_table is None else extras.block_table.shape[1])
@@ -101,6 +106,9 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras, options: Options) ->
     cu_seqlens_k = _as_list(extras.cu_seqlens_k)
     _check_order("cu_seqlens_q", cu_seqlens_q)
     _check_order("cu_seqlens_k", cu_seqlens_k)
+    _check_end("cu_seqlens_q", cu_seqlens_q, tokens)
+    if extras.offsets_bound_keys:
+        _check_end("cu_seqlens_k", cu_seqlens_k, keys)
     for row in range(len(cu_seqlens_q) - 1 if cu_seqlens_q else batch):
         q_row = row
         cache_row = row
@@ -135,7 +143,8 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras, options: Options) ->
             if not 0 <= cache_row < cache_batch:
                 cache_row = 0
                 length = 0
-        if options.tokens_first and claimed > room and length and queries:
+                claimed = 0
+        if options.tokens_first and claimed > room and queries:
             name = "cache_seqlens or seqused_k" if kv_lengths else "cu_seqlens_k"
             raise ValueError(f"{name} gives row {row} {claimed} keys, but it has room for only {room}")
         yield Span(

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import NEG_INF
-from .._common.device.packing import survey
+from .._common.device.packing import NO_LIMIT, survey
 from .._common.device.ptx import follow_previous_kernel
 from .geometry import Mask, interleave, key_range_of
 from .memory import heads_first_index, inside, row_pointers
@@ -311,14 +311,15 @@ def write_header(work_list: WorkList, plan: Plan, rates: Kinds, blocks: Kinds, V
 def blank_outside(batch: Batch, results: Results, V: tl.constexpr) -> tl.tensor:
     """Write the results of the tokens outside all sequences, and return the number of sequences.
 
-    The starts count as in `packing`: the batch ends where they fall, and all results are NaN if they rise again.
+    The starts count as in `packing`: the batch ends where they fall, and all results are NaN if they are malformed.
     """
-    size, overlap = survey(batch.cu_seqlens_q, batch.size + 1)
+    size, malformed = survey(batch.cu_seqlens_q, batch.size + 1, batch.tokens)
     if batch.cu_seqlens_k is not None:
-        overlap |= survey(batch.cu_seqlens_k, batch.size + 1)[1]
-    size = tl.where(overlap, 0, size)
-    blank(results, size * 0, read(batch.cu_seqlens_q, 0, batch.tokens), overlap, V)
-    blank(results, read(batch.cu_seqlens_q + size, 0, batch.tokens), batch.tokens, overlap, V)
+        limit = batch.keys if V.page_size == 0 and batch.kv_lengths is None else NO_LIMIT
+        malformed |= survey(batch.cu_seqlens_k, batch.size + 1, limit)[1]
+    size = tl.where(malformed, 0, size)
+    blank(results, size * 0, read(batch.cu_seqlens_q, 0, batch.tokens), malformed, V)
+    blank(results, read(batch.cu_seqlens_q + size, 0, batch.tokens), batch.tokens, malformed, V)
     return size
 
 

@@ -105,12 +105,14 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
     length = end - first_key
     if V.indirect:
         length = tl.maximum(tl.minimum(end, batch.keys) - first_key, 0)
-    if batch.cache_batch_idx is not None:
-        cache_row = read(batch.cache_batch_idx + row, -1, batch.cache_batch)
-        length = tl.where((cache_row >= 0) & (cache_row < batch.cache_batch), length, 0)
     origin = end - first_key - queries
     if V.indirect and V.tokens_first:  # `hydra`, which is heads first, promises to clamp its lengths instead.
         origin = tl.where(overlong, length + 1, origin)
+    if batch.cache_batch_idx is not None:
+        cache_row = read(batch.cache_batch_idx + row, -1, batch.cache_batch)
+        has_row = (cache_row >= 0) & (cache_row < batch.cache_batch)
+        length = tl.where(has_row, length, 0)
+        origin = tl.where(has_row, origin, -queries)  # Padding has no keys, whatever its length says.
     return Sequence(
         row=row,
         outer=outer,
@@ -127,7 +129,7 @@ def sequence_at(batch: Batch, row: tl.tensor, V: tl.constexpr) -> Sequence:
 def spoil_if_overlong(row_sum: tl.tensor, sequence: Sequence, V: tl.constexpr) -> tl.tensor:
     """Make the sums NaN if the sequence claims more keys than it has room for. `sequence_at` marks it by its origin."""
     if V.indirect and V.tokens_first:
-        row_sum += tl.where((sequence.origin > sequence.length) & (sequence.length > 0), float("nan"), 0.0)
+        row_sum += tl.where(sequence.origin > sequence.length, float("nan"), 0.0)
     return row_sum
 
 

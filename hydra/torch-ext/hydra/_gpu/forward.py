@@ -11,11 +11,11 @@ from torch import Tensor
 from .._call.arguments import Extras, Options, Results, lse_shape
 from .._common import runtime
 from .._common.families import Run
-from .._common.packing import begin_packed
 from .._common.torch_state import tf32_allowed
 from . import choose
 from .append import Append
 from .layouts import CacheSize, Extent, ForwardCall, cache_size_of, forward_call, place_forward
+from .packing import begin_packed
 
 
 class Latest(NamedTuple):
@@ -75,7 +75,7 @@ class Forward:
             addresses = None
         if self.empty:
             if self.packed:
-                begin_packed(extras, (out, stats), lse)
+                begin_packed(q, k, extras, (out, stats), lse)
             return out, lse, stats
 
         q_at, k_at, v_at = addresses or (q.data_ptr(), k.data_ptr(), v.data_ptr())

@@ -96,8 +96,8 @@ def may_be_mixed(call: ForwardCall, keys: int) -> bool:
 def dividing_pays(problem: Problem) -> bool:
     """Return whether a mixed batch's single queries should run apart, in the decoding kernel. Sweep: `dividing`.
 
-    That takes two more launches, and only their end overlaps with the prompts. But only that kernel widens FP8 as fast
-    as memory delivers it.
+    That takes two more launches, which hardly overlap with the prompts. But only that kernel widens FP8 as fast as
+    memory delivers it.
     """
     all_as_long = problem.batch * problem.queries == problem.packed
     return problem.fp8 and not all_as_long and not problem.options.batch_invariant
@@ -197,7 +197,7 @@ class Planner:
     ) -> None:
         """Plan, attend and merge. `decode` serves a divided batch's single queries.
 
-        It runs after the planner, so that the attention kernel can start while its last blocks still merge.
+        It runs after the planner, so that Hopper's attention kernel can start before the decoding kernel has ended.
         """
         listed = Listed(runtime.allocate(*self._entries), runtime.allocate(*self._partials))
         shared = {"listed": listed, "extras": extras, "extent": extent, "out": out, "lse": lse, "stats": stats}

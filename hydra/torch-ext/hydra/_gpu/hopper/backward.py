@@ -11,13 +11,13 @@ from ..._common.hopper.rings import Queue
 from ..._common.hopper.tensor_maps import SwizzledMap
 from ..._common.integers import ceil_div
 from ..._common.launcher import Launcher
-from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, int64, pointer
 from ..._device.hopper.kernels import hydra_begin_backward, hydra_end_backward, hydra_hopper_backward
 from ..._device.hopper.keys import Job
 from ..._device.memory import ResultShape
 from .. import records, scratch
 from ..layouts import BackwardCall
+from ..packing import begin_packed
 from .maps import clipped_map
 from .plan import ROWS, TILE, HopperConfig, backward_section, count_items
 
@@ -108,7 +108,7 @@ class Backward:
         sums = margined_sums[self.margin :]
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         if self.packed:
-            extras = begin_packed(extras, (sums, grad_k, grad_v))
+            extras = begin_packed(q, k, extras, (sums, grad_k, grad_v))
         elif self.adds_to_keys:
             runtime.zero_all([grad_k, grad_v])
         self.begin.run(self.passes, stream, outcome=outcome, pairs=pairs, sums=sums)

@@ -9,12 +9,12 @@ from ..._call.arguments import Extras
 from ..._common import prepared
 from ..._common.hopper.rings import Queue
 from ..._common.launcher import Launcher
-from ..._common.packing import begin_packed
 from ..._common.parameters import INT32, per_call, pointer
 from ..._device.hopper.kernels import hydra_hopper_forward
 from ..._device.hopper.queries import Job
 from .. import records, scratch
 from ..layouts import Extent, ForwardCall
+from ..packing import begin_packed
 from .maps import clipped_map, plain_map
 from .plan import ROWS, HopperConfig, count_items, forward_section
 
@@ -69,7 +69,7 @@ class Forward:
         stream: int,
     ) -> None:
         if extras.cu_seqlens_q is not None:
-            extras = begin_packed(extras, (out, stats), lse)
+            extras = begin_packed(q, k, extras, (out, stats), lse)
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         self.launcher.run(
             self.blocks,

@@ -12,12 +12,12 @@ from ..._common import runtime
 from ..._common.dims import Dim
 from ..._common.families import Accepted
 from ..._common.launcher import Launcher
-from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, per_call, pointer
 from ..._device.key_gradients import hydra_key_gradients
 from ..._device.query_gradients import hydra_query_gradients
 from .. import records
 from ..layouts import BackwardCall, Placed
+from ..packing import begin_packed
 from .maps import tile_map
 from .plan import AttentionConfig, plan_gradients
 
@@ -88,7 +88,7 @@ class Backward:
         grad_v = runtime.allocate(*self.sums)
         if self.problem.packed:
             results = grad_q, pairs, grad_k, grad_v
-            extras = begin_packed(extras, results)
+            extras = begin_packed(q, k, extras, results)
         shared = {"q": q, "k": k, "v": v, "extras": extras, "outcome": outcome, "pairs": pairs}
         self.queries.run(self.query_blocks, stream, grad_q=grad_q, **shared)
         if self.key_blocks:

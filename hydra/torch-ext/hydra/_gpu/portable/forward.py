@@ -13,7 +13,6 @@ from ..._common import prepared, runtime
 from ..._common.families import Accepted
 from ..._common.gpu import Gpu
 from ..._common.launcher import Launcher
-from ..._common.packing import begin_packed
 from ..._common.parameters import ALIGNED, INT32, per_call, pointer
 from ..._common.tensor_maps import TensorMap
 from ..._device.attention import hydra_attention
@@ -21,6 +20,7 @@ from ..._device.blocks import Grid
 from ..._device.splits import hydra_merge_splits
 from .. import records, scratch
 from ..layouts import Extent, ForwardCall
+from ..packing import begin_packed
 from ..problem import Problem
 from .maps import tile_map
 from .plan import AttentionConfig, Plan, plan
@@ -61,9 +61,9 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stream: int,
     ) -> None:
         if divided:  # The work list's planner blanks the results.
-            extras = begin_packed(extras, ())
+            extras = begin_packed(q, k, extras, ())
         elif packed:
-            extras = begin_packed(extras, (out, stats), lse)
+            extras = begin_packed(q, k, extras, (out, stats), lse)
         partials = counters = k_desc = v_desc = None
         if counter_count:
             partials, counters = scratch.borrow(device, stream, floats, counter_count)

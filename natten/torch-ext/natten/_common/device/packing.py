@@ -3,7 +3,8 @@
 
 Blocks find their sequence by a binary search, so starts must never fall. A buffer that is longer than the batch may end
 in zeros, though: the batch ends where its starts first fall. Starts that rise again after that would give a token to
-two sequences. Nothing can raise here, so such a batch has no sequences, and its results are NaN.
+two sequences. Such a batch is *malformed*, as is one whose starts pass a limit that the caller sets. Nothing can raise
+here, so a malformed batch has no sequences, and its results are NaN.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,8 @@ import triton.language as tl
 # A block reads `SCAN` starts at a time, and writes `CHUNK` elements at a time.
 SCAN = tl.constexpr(256)
 CHUNK = tl.constexpr(4096)
+# Starts are clamped to this, so as a limit it allows all.
+NO_LIMIT = tl.constexpr(2**31 - 1)
 
 
 class Blank(NamedTuple):
@@ -28,41 +31,46 @@ class Blank(NamedTuple):
 def start_at(starts: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Return starts, clamped to int32. Past the end, the last one repeats."""
     start = tl.load(starts + tl.minimum(index, count - 1)).to(tl.int64)
-    return tl.minimum(tl.maximum(start, 0), 2**31 - 1).to(tl.int32)
+    return tl.minimum(tl.maximum(start, 0), NO_LIMIT).to(tl.int32)
 
 
 @triton.jit
-def survey(starts: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """Return the index of the last start before the first fall, and whether any start rises after that."""
+def survey(starts: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    """Return the index of the last start before the first fall, and whether the starts are malformed."""
     peak = count - 1
     last_rise = -1
     for first in tl.range(0, count, SCAN, num_stages=1):
         index = first + tl.arange(0, SCAN)
-        step = start_at(starts, index + 1, count) - start_at(starts, index, count)
+        start = start_at(starts, index, count)
+        step = start_at(starts, index + 1, count) - start
         peak = tl.minimum(peak, tl.min(tl.where(step < 0, index, count)))
-        last_rise = tl.maximum(last_rise, tl.max(tl.where(step > 0, index, -1)))
+        # A start past the limit counts as a rise after the end.
+        rise = tl.where(start > limit, count, tl.where(step > 0, index, -1))
+        last_rise = tl.maximum(last_rise, tl.max(rise))
     return peak, last_rise > peak
 
 
 @triton.jit
-def put_in_order(cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor, ordered: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Write `count` starts for the queries and as many for the keys. Return whether sequences overlap."""
-    q_peak, q_overlap = survey(cu_seqlens_q, count)
-    k_peak, k_overlap = survey(cu_seqlens_k, count)
-    overlap = q_overlap | k_overlap
+def put_in_order(
+    cu_seqlens_q: tl.tensor, cu_seqlens_k: tl.tensor, ordered: tl.tensor, count: tl.tensor, limits: tl.tuple
+) -> tl.tensor:
+    """Write `count` starts for the queries and as many for the keys. Return whether they are malformed."""
+    q_peak, q_malformed = survey(cu_seqlens_q, count, limits[0])
+    k_peak, k_malformed = survey(cu_seqlens_k, count, limits[1])
+    malformed = q_malformed | k_malformed
     for first in tl.range(tl.program_id(0) * SCAN, count, tl.num_programs(0) * SCAN, num_stages=1):
         index = first + tl.arange(0, SCAN)
-        tl.store(ordered + index, tl.where(overlap, 0, start_at(cu_seqlens_q, index, q_peak + 1)), index < count)
+        tl.store(ordered + index, tl.where(malformed, 0, start_at(cu_seqlens_q, index, q_peak + 1)), index < count)
         tl.store(
-            ordered + count + index, tl.where(overlap, 0, start_at(cu_seqlens_k, index, k_peak + 1)), index < count
+            ordered + count + index, tl.where(malformed, 0, start_at(cu_seqlens_k, index, k_peak + 1)), index < count
         )
-    return overlap
+    return malformed
 
 
 @triton.jit
-def fill(blank: Blank, overlap: tl.tensor) -> None:
+def fill(blank: Blank, malformed: tl.tensor) -> None:
     """Write this block's share of a result."""
-    value = tl.where(overlap, float("nan"), blank.value)
+    value = tl.where(malformed, float("nan"), blank.value)
     values = (tl.zeros((CHUNK,), tl.float32) + value).to(blank.pointer.dtype.element_ty)
     offset = tl.arange(0, CHUNK)
     whole = tl.cast(blank.size, tl.int64) // CHUNK
@@ -79,10 +87,11 @@ def begin_packed_batch(
     cu_seqlens_k: tl.tensor,
     ordered: tl.tensor,
     count: tl.tensor,
+    limits: tl.tuple,
     blanks: tl.tuple,
     V: tl.constexpr,
 ) -> None:
     """Write the starts in order, and fill each of `blanks`."""
-    overlap = put_in_order(cu_seqlens_q, cu_seqlens_k, ordered, count)
+    malformed = put_in_order(cu_seqlens_q, cu_seqlens_k, ordered, count, limits)
     for index in tl.static_range(len(blanks)):
-        fill(blanks[index], overlap)
+        fill(blanks[index], malformed)
