@@ -96,7 +96,7 @@ def draw_context(data: Figures) -> Figure:
     for title in list(data)[1:]:
         axes = memory if title.endswith(" MB") else time
         axes.loglog(tokens, list(data[title].values()), "o-", label=title.removesuffix(" MB"))
-    for axes, label in ((time, "µs for one layer on an H100"), (memory, "MB of GPU memory for one layer")):
+    for axes, label in ((time, "µs for one layer on an H200"), (memory, "MB of GPU memory for one layer")):
         axes.set(xlabel="Tokens of context, in units of 1,024", ylabel=label)
         axes.set_xticks(tokens, [f"{count / 1024:g}" for count in tokens])
         axes.set_xticks([], minor=True)
