@@ -120,6 +120,11 @@ def paginate(caches, page_size):
     return [pool.to(caches[0].dtype) for pool in pools], table.view(batch, -1).int()
 
 
+def runs_on_cpu_backend(kernel, tensor):
+    """The interpreter's tensors are on the CPU too, but its host does not read the indices."""
+    return internal(kernel, "_route.calls").backend(tensor) is internal(kernel, "_cpu")
+
+
 def capture(function):
     gc.collect()  # A failed test leaves its graphs behind, and one that died during a capture would break it.
     graph = torch.cuda.CUDAGraph()

@@ -1,10 +1,21 @@
 """Packed batches as servers pass them: with maxima that are too small, and starts in buffers that are too long."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_right_flash, assert_same_bits, capture, flip, paginate, random_qkv, starts
+from support import (
+    assert_right_flash,
+    assert_same_bits,
+    capture,
+    flip,
+    paginate,
+    random_qkv,
+    runs_on_cpu_backend,
+    starts,
+)
 
 
 def packed_qkv(device, queries, keys, dim=64):
@@ -121,6 +132,7 @@ def test_starts_that_rise_again_give_nan(kernel, blind_device, cu, most):
 
 
 PAST_THE_END = [[0, 20, 41], [-5, 9, 2**31 - 1], [30, 70, 0], [50, 50, 50]]
+BELOW_ZERO = [[-5, 9, 40], [0, -1, 5], [-9, -5, -5]]
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
@@ -132,7 +144,7 @@ def test_the_cpu_refuses_starts_past_the_end(kernel, cu, name):
 
 
 @pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize("cu", PAST_THE_END)
+@pytest.mark.parametrize("cu", PAST_THE_END + BELOW_ZERO)
 def test_starts_past_the_end_give_nan(kernel, blind_device, cu, most):
     qkv, cu = packed_qkv(blind_device, 40, 40, dim=128), torch.tensor(cu, dtype=torch.int32, device=blind_device)
     rising = torch.arange(len(cu), device=blind_device)
@@ -146,6 +158,20 @@ def test_starts_past_the_end_give_nan_on_a_work_list(kernel, blind_device, queri
     assert kernel.flash_attn_varlen_func(*packed_qkv(blind_device, 10, 100), *offsets, 6, 51, causal=True).isnan().all()
 
 
+@pytest.mark.parametrize("cu_k", BELOW_ZERO)
+@pytest.mark.parametrize("queries", [1, 5])
+def test_starts_below_zero_on_pages(kernel, device, cu_k, queries):
+    q, k, v = packed_qkv(device, 2 * queries, 96)
+    pages, table = paginate([x.view(2, 48, *x.shape[1:]) for x in (k, v)], 16)
+    offsets = starts([queries] * 2, device), torch.tensor(cu_k, dtype=torch.int32, device=device)
+    call = partial(kernel.flash_attn_varlen_func, q, *pages, *offsets, queries, 48, causal=True, block_table=table)
+    if runs_on_cpu_backend(kernel, q):
+        with pytest.raises(ValueError, match=r"^cu_seqlens_k must not begin a sequence below 0"):
+            call()
+    else:
+        assert call().isnan().all()
+
+
 @pytest.mark.parametrize("queries", [1, 5])
 def test_an_unused_part_of_a_span_may_pass_the_end(kernel, device, queries):
     qkv = packed_qkv(device, 2 * queries, 100)
@@ -156,7 +182,7 @@ def test_an_unused_part_of_a_span_may_pass_the_end(kernel, device, queries):
 
 
 @pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize(("cu", "first", "stop"), [([0], 0, 0), ([-5, 9, 40], 0, 40), ([30, 40, 0], 30, 40)])
+@pytest.mark.parametrize(("cu", "first", "stop"), [([0], 0, 0), ([0, 9, 40], 0, 40), ([30, 40, 0], 30, 40)])
 def test_starts_reach_nothing_outside_the_tensors(kernel, device, cu, first, stop, most):
     surrounded = torch.full((3, 140, 2, 16), torch.nan, device=device, dtype=torch.bfloat16)
     surrounded[:, 50:90] = 1

@@ -8,14 +8,14 @@ from common.loading import internal
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from requests_in_flight import FP8, Batch, make_batch, spoiled
-from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, starts
+from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, runs_on_cpu_backend, starts
 
 GARBAGE = st.one_of(st.integers(-3, 70), st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**29 + 1, 65536]))
 
 
 def assert_refused_or_spoiled(kernel, call, fitting, overlong):
     """The CPU backend refuses lengths that are too long. Otherwise only their tokens differ from `fitting`, as NaN."""
-    if overlong.any() and internal(kernel, "_route.calls").backend(fitting) is internal(kernel, "_cpu"):
+    if overlong.any() and runs_on_cpu_backend(kernel, fitting):
         with pytest.raises(ValueError, match=r"^cache_seqlens or seqused_k .* room for only"):
             call()
         return
@@ -156,7 +156,8 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size, fp8):
         if data.draw(st.booleans()):
             indices |= {"cache_batch_idx": garbage(3), "cache_leftpad": garbage(3)}
         around = spoiled(q.repeat(3, 1, 1))
-        cu_q = garbage(4).sort().values.clamp(max=9)  # test_packing.py has the offsets that pass the end.
+        wild_cu_q = garbage(4).sort().values
+        cu_q = wild_cu_q.clamp(0, 9)
         attend = partial(kernel.flash3.flash_attn_with_kvcache, q, k, v, cu_seqlens_q=cu_q, out=around[9:18], **indices)
         capacity = 4 * page_size or 20
         out = attend(cache_seqlens=indices["cache_seqlens"].clamp(max=capacity)).clone()
@@ -169,6 +170,12 @@ def test_garbage_never_leads_outside_the_cache(kernel, device, page_size, fp8):
         in_row = (cu_q[:-1] <= tokens) & (tokens < cu_q[1:])
         overlong = (in_row & has_row & (indices["cache_seqlens"] > capacity)).any(1)
         assert_refused_or_spoiled(kernel, attend, out, overlong)
+        if wild_cu_q[-1] > 9 or wild_cu_q[0] < min(wild_cu_q[-1], 0):
+            if runs_on_cpu_backend(kernel, q):
+                with pytest.raises(ValueError, match=r"^cu_seqlens_q "):
+                    attend(cu_seqlens_q=wild_cu_q)
+            else:
+                assert attend(cu_seqlens_q=wild_cu_q).isnan().all()
         assert around[:9].isnan().all() and around[18:].isnan().all()
         try:
             kernel.flash3.flash_attn_with_kvcache(q.view(3, 3, 2, dim), k, v, *q.new_ones(2, 3, 3, 1, dim), **indices)

@@ -59,9 +59,13 @@ def _check_order(name: str, starts: list[int]) -> None:
             raise ValueError(f"{name} must not rise after it has fallen, but entry {index + 1} does")
 
 
-def _check_end(name: str, starts: list[int], tokens: int) -> None:
-    if max(starts, default=0) > tokens:
+def _check_range(name: str, starts: list[int], tokens: int | None) -> None:
+    """Refuse a start past `tokens`, unless that is None, and a sequence that begins below 0."""
+    if tokens is not None and max(starts, default=0) > tokens:
         raise ValueError(f"{name} reaches {max(starts)}, but its tensor has only {tokens} tokens")
+    for row, (start, stop) in enumerate(zip(starts, starts[1:])):
+        if start < min(stop, 0):
+            raise ValueError(f"{name} must not begin a sequence below 0, but entry {row} is {start}")
 
 
 def capacity(k: Tensor, extras: Extras) -> int:
@@ -106,9 +110,8 @@ def _single_sequences(q: Tensor, k: Tensor, extras: Extras, options: Options) ->
     cu_seqlens_k = _as_list(extras.cu_seqlens_k)
     _check_order("cu_seqlens_q", cu_seqlens_q)
     _check_order("cu_seqlens_k", cu_seqlens_k)
-    _check_end("cu_seqlens_q", cu_seqlens_q, tokens)
-    if extras.offsets_bound_keys:
-        _check_end("cu_seqlens_k", cu_seqlens_k, keys)
+    _check_range("cu_seqlens_q", cu_seqlens_q, tokens)
+    _check_range("cu_seqlens_k", cu_seqlens_k, keys if extras.offsets_bound_keys else None)
     for row in range(len(cu_seqlens_q) - 1 if cu_seqlens_q else batch):
         q_row = row
         cache_row = row

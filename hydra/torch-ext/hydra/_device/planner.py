@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import NEG_INF
-from .._common.device.packing import NO_LIMIT, survey
+from .._common.device.packing import MAX_START, survey
 from .._common.device.ptx import follow_previous_kernel
 from .geometry import Mask, interleave, key_range_of
 from .memory import heads_first_index, inside, row_pointers
@@ -315,7 +315,7 @@ def blank_outside(batch: Batch, results: Results, V: tl.constexpr) -> tl.tensor:
     """
     size, malformed = survey(batch.cu_seqlens_q, batch.size + 1, batch.tokens)
     if batch.cu_seqlens_k is not None:
-        limit = batch.keys if V.page_size == 0 and batch.kv_lengths is None else NO_LIMIT
+        limit = batch.keys if V.page_size == 0 and batch.kv_lengths is None else MAX_START
         malformed |= survey(batch.cu_seqlens_k, batch.size + 1, limit)[1]
     size = tl.where(malformed, 0, size)
     blank(results, size * 0, read(batch.cu_seqlens_q, 0, batch.tokens), malformed, V)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .._call.arguments import Extras
 from .._common import packing
-from .._common.device.packing import NO_LIMIT
+from .._common.device.packing import MAX_START
 
 
 def begin_packed(
     q: Tensor, k: Tensor, extras: Extras, zeroed: Sequence[Tensor | None], lse: Tensor | None = None
 ) -> Extras:
-    """Run `packing.begin_packed`, and give NaN for offsets past a tensor's end. Clamping them would shift the mask."""
-    k_limit = k.shape[0] if extras.offsets_bound_keys else NO_LIMIT.value
+    """Run `packing.begin_packed`, and give NaN for offsets outside a tensor. Clamping them would shift the mask."""
+    k_limit = k.shape[0] if extras.offsets_bound_keys else MAX_START.value
     ordered: Extras = packing.begin_packed(extras, zeroed, lse, limits=(q.shape[0], k_limit))
     return ordered

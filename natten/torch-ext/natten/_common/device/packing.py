@@ -3,8 +3,8 @@
 
 Blocks find their sequence by a binary search, so starts must never fall. A buffer that is longer than the batch may end
 in zeros, though: the batch ends where its starts first fall. Starts that rise again after that would give a token to
-two sequences. Such a batch is *malformed*, as is one whose starts pass a limit that the caller sets. Nothing can raise
-here, so a malformed batch has no sequences, and its results are NaN.
+two sequences. Such a batch is *malformed*. If the caller sets a limit, so is one with a start past it, or with a
+sequence that begins below 0. Nothing can raise here, so a malformed batch has no sequences, and its results are NaN.
 """
 
 from typing import NamedTuple
@@ -15,8 +15,8 @@ import triton.language as tl
 # A block reads `SCAN` starts at a time, and writes `CHUNK` elements at a time.
 SCAN = tl.constexpr(256)
 CHUNK = tl.constexpr(4096)
-# Starts are clamped to this, so as a limit it allows all.
-NO_LIMIT = tl.constexpr(2**31 - 1)
+# Starts are clamped to this, which is the highest int32.
+MAX_START = tl.constexpr(2**31 - 1)
 
 
 class Blank(NamedTuple):
@@ -29,23 +29,32 @@ class Blank(NamedTuple):
 
 @triton.jit
 def start_at(starts: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Return starts, clamped to int32. Past the end, the last one repeats."""
-    start = tl.load(starts + tl.minimum(index, count - 1)).to(tl.int64)
-    return tl.minimum(tl.maximum(start, 0), NO_LIMIT).to(tl.int32)
+    """Return starts as they were given. Past the end, the last one repeats."""
+    return tl.load(starts + tl.minimum(index, count - 1)).to(tl.int64)
+
+
+@triton.jit
+def clamped(start: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(start, 0), MAX_START).to(tl.int32)
 
 
 @triton.jit
 def survey(starts: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tuple:
-    """Return the index of the last start before the first fall, and whether the starts are malformed."""
+    """Return the index of the last start before the first fall, and whether the starts are malformed.
+
+    If `limit` is None, starts that are out of range count as if they were clamped.
+    """
     peak = count - 1
     last_rise = -1
     for first in tl.range(0, count, SCAN, num_stages=1):
         index = first + tl.arange(0, SCAN)
         start = start_at(starts, index, count)
-        step = start_at(starts, index + 1, count) - start
+        stop = start_at(starts, index + 1, count)
+        step = clamped(stop) - clamped(start)
         peak = tl.minimum(peak, tl.min(tl.where(step < 0, index, count)))
-        # A start past the limit counts as a rise after the end.
-        rise = tl.where(start > limit, count, tl.where(step > 0, index, -1))
+        rise = tl.where(step > 0, index, -1)
+        if limit is not None:  # A start that is out of range counts as a rise after the end.
+            rise = tl.where((start > limit) | ((start < 0) & (start < stop)), count, rise)
         last_rise = tl.maximum(last_rise, tl.max(rise))
     return peak, last_rise > peak
 
@@ -60,10 +69,10 @@ def put_in_order(
     malformed = q_malformed | k_malformed
     for first in tl.range(tl.program_id(0) * SCAN, count, tl.num_programs(0) * SCAN, num_stages=1):
         index = first + tl.arange(0, SCAN)
-        tl.store(ordered + index, tl.where(malformed, 0, start_at(cu_seqlens_q, index, q_peak + 1)), index < count)
-        tl.store(
-            ordered + count + index, tl.where(malformed, 0, start_at(cu_seqlens_k, index, k_peak + 1)), index < count
-        )
+        q_start = clamped(start_at(cu_seqlens_q, index, q_peak + 1))
+        k_start = clamped(start_at(cu_seqlens_k, index, k_peak + 1))
+        tl.store(ordered + index, tl.where(malformed, 0, q_start), index < count)
+        tl.store(ordered + count + index, tl.where(malformed, 0, k_start), index < count)
     return malformed
 
 
