@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_right_flash, assert_same_bits, capture, flip, index_qkv, random_qkv, starts
+from support import assert_right_flash, assert_same_bits, capture, flip, index_qkv, paginate, random_qkv, starts
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -101,8 +101,7 @@ def overlong_call(kernel, form, q, k, v, lengths, window):
     """Attend from two rows that each have room for 256 keys, with the lengths given in one of their forms."""
     options = {"causal": True, "window_size": window}
     lengths = torch.tensor(lengths, dtype=torch.int32, device=q.device)
-    table = torch.arange(32, dtype=torch.int32, device=q.device).view(2, 16)
-    pages = [x.reshape(32, 16, *x.shape[2:]) for x in (k, v)]
+    pages, table = paginate([k, v], 16)
     if form == "rows":
         return kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, **options)
     if form == "pages":

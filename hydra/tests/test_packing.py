@@ -112,40 +112,26 @@ def test_a_long_buffer_of_starts(kernel, blind_device):
 
 
 OVERLAPPING = [[-5, 9, 4, 2**31 - 1], [70, 0, 3, -(2**31)], [0, 20, 40, 10, 30]]
-
-
-@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-@pytest.mark.parametrize("cu", OVERLAPPING)
-def test_the_cpu_refuses_starts_that_rise_again(kernel, cu, name):
-    given = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.arange(len(cu))) | {name: torch.tensor(cu)}
-    with pytest.raises(ValueError, match=rf"^{name} must not rise"):
-        kernel.flash_attn_varlen_func(*packed_qkv("cpu", 40, 40), **given, max_seqlen_q=40, max_seqlen_k=40)
-
-
-@pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize("cu", OVERLAPPING)
-def test_starts_that_rise_again_give_nan(kernel, blind_device, cu, most):
-    qkv, cu = packed_qkv(blind_device, 40, 40, dim=128), torch.tensor(cu, dtype=torch.int32, device=blind_device)
-    rising = torch.arange(len(cu), device=blind_device)
-    for pair in ((cu, rising), (rising, cu)):
-        assert all(x.isnan().all() for x in with_gradients(kernel, qkv, *pair, most))
-
-
 PAST_THE_END = [[0, 20, 41], [-5, 9, 2**31 - 1], [30, 70, 0], [50, 50, 50]]
 BELOW_ZERO = [[-5, 9, 40], [0, -1, 5], [-9, -5, -5]]
+MALFORMED = [
+    *((cu, "must not rise") for cu in OVERLAPPING),
+    *((cu, f"reaches {max(cu)}, .* only 40") for cu in PAST_THE_END),
+    *((cu, "must not begin a sequence below 0") for cu in BELOW_ZERO),
+]
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-@pytest.mark.parametrize("cu", PAST_THE_END)
-def test_the_cpu_refuses_starts_past_the_end(kernel, cu, name):
+@pytest.mark.parametrize(("cu", "message"), MALFORMED)
+def test_the_cpu_refuses_malformed_starts(kernel, cu, message, name):
     given = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.arange(len(cu))) | {name: torch.tensor(cu)}
-    with pytest.raises(ValueError, match=rf"^{name} reaches {max(cu)}, .* only 40"):
+    with pytest.raises(ValueError, match=rf"^{name} {message}"):
         kernel.flash_attn_varlen_func(*packed_qkv("cpu", 40, 40), **given, max_seqlen_q=40, max_seqlen_k=40)
 
 
 @pytest.mark.parametrize("most", [2, 40])
-@pytest.mark.parametrize("cu", PAST_THE_END + BELOW_ZERO)
-def test_starts_past_the_end_give_nan(kernel, blind_device, cu, most):
+@pytest.mark.parametrize("cu", [cu for cu, _ in MALFORMED])
+def test_malformed_starts_give_nan(kernel, blind_device, cu, most):
     qkv, cu = packed_qkv(blind_device, 40, 40, dim=128), torch.tensor(cu, dtype=torch.int32, device=blind_device)
     rising = torch.arange(len(cu), device=blind_device)
     for pair in ((cu, rising), (rising, cu)):

@@ -21,7 +21,7 @@ def assert_refused_or_spoiled(kernel, call, fitting, overlong):
         return
     out = call()
     assert out[overlong].isnan().all()
-    torch.testing.assert_close(out[~overlong], fitting[~overlong], rtol=0, atol=0)
+    assert_same_bits(out[~overlong], fitting[~overlong])
 
 
 @pytest.mark.kernels_ci
