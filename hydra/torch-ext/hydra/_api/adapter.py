@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._call.arguments import Extras, Options
-from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors, name_of
+from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors
 from .._call.scalars import bound, count, flag
 from .._route import dispatch
 from .._route.calls import Parser
@@ -47,7 +47,7 @@ def dialect(names: Names, lse_name: str) -> Dialect:
     names = DESCALE_NAMES | names
 
     def parse(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:
-        check_tensors(q, k, v, extras, tokens_first=True, names=names)
+        check_tensors(q, k, v, extras, tokens_first=True, names=names, takes_fp8_q=True)
         scalars = Scalars(*fields)
         options = shared_options(q, k, scalars, lse_name)._replace(
             max_seqlen_q=bound("max_seqlen_q", scalars.max_seqlen_q),
@@ -84,11 +84,9 @@ def attend(
     """Return the output, or the output and the lse. A descale counts only if its tensor is in FP8."""
     if getattr(k, "dtype", None) == FP8:
         q_descale, k_descale, v_descale = descales
-        if getattr(q, "dtype", None) == FP8:
-            q, k_descale = _widen(q, k, v, extras, q_descale, k_descale, spoken.names)
+        if q_descale is not None and getattr(q, "dtype", None) == FP8:
+            k_descale = _fold_scales(q, k, v, extras, q_descale, k_descale, spoken.names)
         extras = extras._replace(k_scales=k_descale, v_scales=v_descale)
-    elif getattr(q, "dtype", None) == FP8:
-        raise TypeError(f"q may be {FP8} only if {name_of('k', spoken.names)} is")
     if max_seqlen_q is None or isinstance(max_seqlen_q, Tensor):
         max_seqlen_q = 0
     # These are the fields of `Scalars`, which a plain tuple holds at less cost.
@@ -108,26 +106,22 @@ def attend(
     return (out, lse) if return_lse else out
 
 
-def _widen(
+def _fold_scales(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, q_descale: Any, k_descale: Any, names: Names
-) -> tuple[Tensor, Tensor | None]:
-    """Return an FP8 q as bf16, which is exact, and the keys' scale with that of q folded into it."""
-    if extras.new_k is not None:  # New keys would be divided by the folded scale.
-        raise NotImplementedError(f"q must not be {FP8} in a call that appends k and v")
+) -> Tensor:
+    """Return the keys' scale with that of an FP8 q folded into it."""
     scales = [("q_descale", q_descale), ("k_descale", k_descale)]
-    check_apart(extras.out, [("q", q), *scales])
-    wide = q.bfloat16()
-    if q_descale is None:
-        return wide, k_descale
+    check_apart(extras.out, scales)
     try:
         batch = q.shape[0] if extras.cu_seqlens_q is None else extras.cu_seqlens_q.numel() - 1
         for name, scale in scales:
             if scale is not None:
                 _check_descale(name, scale, q, batch, k.shape[-2])
     except (AttributeError, IndexError, ValueError):
-        check_tensors(wide, k, v, extras, tokens_first=True, names=names)  # Another argument may be to blame.
+        # Another argument may be to blame.
+        check_tensors(q, k, v, extras, tokens_first=True, names=names, takes_fp8_q=True)
         raise
-    return wide, q_descale if k_descale is None else q_descale.float() * k_descale
+    return q_descale if k_descale is None else q_descale.float() * k_descale
 
 
 def _check_descale(name: str, scale: Tensor, q: Tensor, batch: int, kv_heads: int) -> None:

@@ -71,7 +71,8 @@ def _check_room(length: int, new: Any, cache: Any, block_table: Any) -> None:
     capacity = cache.shape[1] * (block_table.shape[-1] if isinstance(block_table, Tensor) and block_table.ndim else 1)
     added = 0 if new is None else new.shape[1]
     if length + added > capacity:
-        raise ValueError(f"cache_seqlens is {length} and the call appends {added}, but a row holds only {capacity}")
+        appending = f" and the call appends {added}" if added else ""
+        raise ValueError(f"cache_seqlens is {length}{appending}, but a row holds only {capacity}")
 
 
 def first_rows(rows: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

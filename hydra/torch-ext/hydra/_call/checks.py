@@ -38,11 +38,20 @@ def named_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, names: Names)
     return [(name_of(field, names), x) for field, x in pairs if x is not None or field in ("q", "k", "v")]
 
 
-def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first: bool, names: Names) -> None:
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype
+
+
+def check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first: bool, names: Names, takes_fp8_q: bool = False
+) -> None:
     named = named_tensors(q, k, v, extras, names)
     for name, tensor in named:
         check_dense(name, tensor)
-    _check_leader("q", q)
+    if takes_fp8_q and q.dtype == FP8:
+        _check_fp8_q(q, k, extras, names)
+    else:
+        _check_leader("q", q)
     if q.is_meta and not k.is_meta:
         raise ValueError(f"q must be on the keys' device {k.device}, got meta")
     for name, tensor in named:
@@ -68,7 +77,8 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, extras: Extras, tokens_first:
     if any(x is not None for x in (extras.new_k, extras.new_v, extras.rotary_cos, extras.rotary_sin)):
         _check_append(q, k, extras)
     if extras.out is not None:
-        check_out(extras.out, q.dtype, q.shape, q.device, named_tensors(q, k, v, extras._replace(out=None), names))
+        inputs = named_tensors(q, k, v, extras._replace(out=None), names)
+        check_out(extras.out, output_dtype(q), q.shape, q.device, inputs)
 
     # FlashAttention's callers often serve without `torch.no_grad()`, so its functions raise only in the backward pass.
     # That is too late for an append, since whatever reads the cache afterwards would lose its gradients in silence.
@@ -280,6 +290,18 @@ def _check_leader(name: str, tensor: Tensor) -> None:
     """Check the tensor whose dtype and device the others must share."""
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
+    _check_device(name, tensor)
+
+
+def _check_fp8_q(q: Tensor, k: Tensor, extras: Extras, names: Names) -> None:
+    if k.dtype != FP8:
+        raise TypeError(f"q may be {FP8} only if {name_of('k', names)} is")
+    if extras.new_k is not None:  # New keys would be divided by a scale that has q's folded into it.
+        raise NotImplementedError(f"q must not be {FP8} in a call that appends k and v")
+    _check_device("q", q)
+
+
+def _check_device(name: str, tensor: Tensor) -> None:
     if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
         raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")
 

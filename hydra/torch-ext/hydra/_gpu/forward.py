@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Options, Results, lse_shape
+from .._call.checks import FP8
 from .._common import runtime
 from .._common.families import Run
 from .._common.torch_state import tf32_allowed
@@ -40,10 +41,11 @@ class Forward:
         self.cache = cache_size_of(k, extras, options)
         self.device_index = q.get_device()
         self.fp32 = q.dtype is torch.float32
+        self.fp8_q = q.dtype is FP8
         self.packed = extras.cu_seqlens_q is not None
         self.empty = not (q.numel() and call.problem.batch)
         rows = lse_shape(q, options)
-        self.out = tuple(runtime.contiguous(q.shape, q.dtype))  # A plain tuple unpacks faster.
+        self.out = tuple(runtime.contiguous(q.shape, call.dtype))  # A plain tuple unpacks faster.
         self.lse = runtime.contiguous(rows, torch.float32) if options.return_lse else None
         self.stats = runtime.contiguous((*rows, 2), torch.float32) if options.train else None
         self.latest: Latest | None = None
@@ -83,7 +85,8 @@ class Forward:
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and tf32_allowed()
         latest = self.latest
         if latest is None or latest.size != size or latest.placement != placement:
-            latest = self.latest = self._choose(q, k, v, placement, size)
+            # An e4m3 q reaches the kernels laid out like the output: see `widening`.
+            latest = self.latest = self._choose(out if self.fp8_q else q, k, v, placement, size)
         latest.run(q, k, v, extras, out, lse, stats, stream)
         return out, lse, stats
 

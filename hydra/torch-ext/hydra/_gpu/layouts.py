@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Options, Outcome, heads_first
-from .._call.checks import FP8, HEAD_DIM_STEP
+from .._call.checks import FP8, HEAD_DIM_STEP, output_dtype
 from .._common import runtime
 from .._common.gpu import Gpu
 from .._common.runtime import TensorLayout
@@ -50,7 +50,7 @@ class ForwardCall(NamedTuple):
     problem: Problem
     gpu: Gpu
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # That of the output, and of q as the kernels read it.
     kv_dtype: torch.dtype
     k_layout: Layout  # The problem has only the worse of these two.
     v_layout: Layout
@@ -108,7 +108,7 @@ def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Proble
         queries=queries,
         head_dim=head_dim,
         kv_heads=heads_first(k, options).shape[HEAD],
-        element_size=q.dtype.itemsize,
+        element_size=output_dtype(q).itemsize,
         tf32=q.dtype is torch.float32 and tf32_allowed(),
         q_layout=Layout.MAPPABLE,
         kv_layout=Layout.MAPPABLE,
@@ -140,7 +140,7 @@ def forward_call(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Forw
         problem=problem_of(q, k, extras, options),
         gpu=runtime.describe(q.device),
         device=q.device,
-        dtype=q.dtype,
+        dtype=output_dtype(q),
         kv_dtype=k.dtype,
         k_layout=Layout.MAPPABLE,
         v_layout=Layout.MAPPABLE,

@@ -21,6 +21,7 @@ from .._device.work_list import ENTRY, WorkList, hydra_merge_listed
 from . import records
 from .layouts import Extent, ForwardCall
 from .problem import MAX_DECODE_ROWS, SECTION_BYTES, Problem
+from .widening import widened
 
 # The partial states of split keys may take 56 MiB.
 SCRATCH_FLOATS = 14 * 2**20
@@ -199,6 +200,7 @@ class Planner:
 
         It runs after the planner, so that Hopper's attention kernel can start before the decoding kernel has ended.
         """
+        q = widened(q, out)
         listed = Listed(runtime.allocate(*self._entries), runtime.allocate(*self._partials))
         shared = {"listed": listed, "extras": extras, "extent": extent, "out": out, "lse": lse, "stats": stats}
         self._plan.run(self._plan_blocks, stream, **shared)

@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
 
 def checked(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> tuple[Options, Names]:
     """The parser for calls that have their `Options` already."""
-    check_tensors(q, k, v, extras, options.tokens_first, {})
+    check_tensors(q, k, v, extras, options.tokens_first, names={}, takes_fp8_q=True)
     return options, {}
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
-from .._call.checks import lacks_backward
+from .._call.checks import lacks_backward, output_dtype
 from .._call.overlap import refuse_self_overlap, refuse_traced_overlap
 from .._common.torch_state import operator_trains, refuse_second_order
 from .._ops import add_op_namespace_prefix
@@ -60,7 +60,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
         out, *optional = calls.forward(q, k, v, extras, options)
     if extras.out is not None:
-        out = q.new_empty(0)
+        out = out.new_empty(0)
     return out, *(q.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
 
 
@@ -69,7 +69,7 @@ def _attention_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     rows = lse_shape(q, options)
     lse = q.new_empty(rows if options.return_lse else 0, dtype=torch.float32)
     stats = q.new_empty((*rows, 2) if options.train else 0, dtype=torch.float32)
-    return q.new_empty(q.shape if extras.out is None else 0), lse, stats
+    return q.new_empty(q.shape if extras.out is None else 0, dtype=output_dtype(q)), lse, stats
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:

@@ -22,6 +22,7 @@ from .. import records, scratch
 from ..layouts import Extent, ForwardCall
 from ..packing import begin_packed
 from ..problem import Problem
+from ..widening import widened
 from .maps import tile_map
 from .plan import AttentionConfig, Plan, plan
 from .tuning import schedule
@@ -45,6 +46,7 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
     floats = planned.split_floats * splits if splits > 1 else 1
     counter_count = planned.counters
     device = call.device
+    fp8 = call.problem.fp8
     packed = call.problem.packed
     divided = call.problem.divided
     maps = _maps(call, planned.config, extent) if planned.config.tma else None
@@ -60,6 +62,8 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stats: Tensor | None,
         stream: int,
     ) -> None:
+        if fp8:
+            q = widened(q, out, in_place=not packed)
         if divided:  # The work list's planner blanks the results.
             extras = begin_packed(q, k, extras, ())
         elif packed:

@@ -1,0 +1,23 @@
+"""Giving an e4m3 q to kernels that read 16-bit queries, at no cost in memory.
+
+The output has q's shape and is in bf16, which holds e4m3 exactly. So q is widened into it, and the kernels attend in
+place. That relies on two things, which a kernel that gets such a q must keep:
+
+- A row of q is read only for its own row of the output.
+- That row is written once, after every split of its keys has read it.
+
+Each run widens for itself, because one that fails partway is followed by the other family's, on the same output.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .._call.checks import FP8
+
+
+def widened(q: Tensor, out: Tensor, in_place: bool = True) -> Tensor:
+    """Return the q for the kernels. A run that blanks all of `out` before it attends cannot do that `in_place`."""
+    if q.dtype is not FP8:
+        return q
+    return (out if in_place else out.new_empty(out.shape)).copy_(q)
