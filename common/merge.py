@@ -34,15 +34,14 @@ def _merge_once(outputs: Sequence[Tensor], lses: Sequence[Tensor], dtype: torch.
         return out, lse
     middle, inner, width = (1, 1, *out.shape)[-3:]
     flat = all(x.is_contiguous() for x in (*outputs, *lses))
-    if flat:
-        middle = 1
-        inner = rows
-    shape = rows // (middle * inner), middle, inner
     states = []
     for own_out, own_lse in zip(outputs, lses):
-        own_out = own_out.reshape(*shape, width)
-        own_lse = own_lse.reshape(shape)
-        states.append(State(out=own_out, out_strides=own_out.stride(), lse=own_lse, lse_strides=own_lse.stride()))
+        if flat:  # The strides are known without the views below, which take the host microseconds each.
+            states.append(State(out=own_out, out_strides=(0, 0, width, 1), lse=own_lse, lse_strides=(0, 0, 1)))
+        else:
+            own_lse = own_lse.reshape(-1, middle, inner)
+            own_out = own_out.reshape(*own_lse.shape, width)
+            states.append(State(out=own_out, out_strides=own_out.stride(), lse=own_lse, lse_strides=own_lse.stride()))
     block_width = min(next_power_of_two(width), ELEMENTS_PER_BLOCK)
     block_rows = ELEMENTS_PER_BLOCK // block_width
     # This is Triton's own launch, which specialises on the strides, since users' states may lie in any way.
