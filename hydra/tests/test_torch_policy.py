@@ -7,6 +7,7 @@ import torch
 from resident import make
 from support import assert_same_bits, flip, random_qkv, starts
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -197,6 +198,41 @@ def test_a_resident_cache_versions_its_lengths_and_refuses_what_has_no_memory(ke
     with Watch():
         results = cache.attend(q)
     assert_same_bits(results, cache.attend(q))
+
+
+def freed(x):
+    x = x.clone()
+    x.untyped_storage().resize_(0)
+    return x
+
+
+@pytest.mark.parametrize("budget", [144, 200])
+def test_a_resident_cache_refuses_bad_tensors_after_good_steps(kernel, portable_device, budget):
+    """A step whose tensors are like those of the step before skips most checks."""
+    good = dict(zip("qkv", random_qkv(portable_device, keys=1), strict=True))
+    cache = make(kernel, good["k"], 300, budget=budget)
+    changes = [
+        (TypeError, lambda x: None),
+        (TypeError, Wrapped),
+        (TypeError, torch.Tensor.half),
+        (TypeError, torch.Tensor.to_sparse),
+        (TypeError, lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device)),
+        (ValueError, lambda x: x.to("meta")),
+        (ValueError, lambda x: x[..., :32]),
+        (ValueError, lambda x: x[0]),
+        (ValueError, freed),
+        (NotImplementedError, lambda x: x.clone().requires_grad_()),
+    ]
+    cache.step(**good)
+    for name, x in good.items():
+        with torch.no_grad():
+            cache.step(**good | {name: x.clone().requires_grad_()})
+        for error, change in changes:
+            with pytest.raises(error, match=f"^{name} "):
+                cache.step(**good | {name: change(x)})
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=f"^{name} has a tangent"):
+            cache.step(**good | {name: forward_ad.make_dual(x, x)})
+    assert cache.lengths.tolist() == [4]
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "sink_logits"])

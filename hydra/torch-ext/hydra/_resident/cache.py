@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from .._api.attention import hydra
 from .._call.arguments import Extras, Options
-from .._call.checks import check_shape
+from .._call.checks import Names, check_shape
 from .._call.scalars import count, flag, number, positive
 from .._common.torch_state import is_traced
 from .._route import dispatch
 from .._route.calls import checked
 from . import checks, cpu, history
-from .state import NO_LIMIT, Choice, Shape
+from .state import NO_LIMIT, Shape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -87,10 +87,19 @@ class ResidentCache:
             self._store = backend(self.device).Store(self._shape, self.dtype, self.device, self._offload)
         state = self._store.state
         self._state = state
+        self._checks = checks.TensorChecks(self._shape, state.keys)
         self._length_bound = 0  # No row is longer, unless a graph has appended.
         self._appended = 0  # This counts the tokens that all calls have brought, with their padding.
         self._appended_in_graph = False
+        # These serve one query. Making them in each step would take the host as long as a launch.
+        self._slot_extras = Extras(kv_lengths=state.lengths, lost=state.overflowed[:, :1])
         if state.choice is not None:
+            self._page_extras = Extras(
+                kv_lengths=state.choice.kv_lengths,
+                block_table=state.choice.block_table,
+                cache_leftpad=state.choice.cache_leftpad,
+                lost=state.overflowed.view(-1, 1),
+            )
             held = state.pool or state
             paged_shape = (-1, self._shape.page_size, 1, self._shape.head_dim)
             self._paged_keys = held.keys.view(paged_shape)
@@ -118,7 +127,7 @@ class ResidentCache:
         Raises:
             ValueError: If a row would exceed `max_tokens`. No row changes then.
         """
-        tokens = checks.check_tensors(self._shape, self._state.keys, lengths, k=k, v=v)
+        tokens = self._checks.count_tokens(lengths, k=k, v=v)
         self._check_room(tokens, lengths)
         self._append(k, v, lengths)
 
@@ -132,7 +141,7 @@ class ResidentCache:
         recent tokens, unless the budget still covers everything.
         """
         shape = self._shape
-        tokens = checks.check_tensors(self._shape, self._state.keys, q=q)
+        tokens = self._checks.count_tokens(q=q)
         options = self._options(scale, softcap, return_lse)
         if tokens > shape.recent_tokens and self._longest(exact=True) > shape.budget:
             raise ValueError(
@@ -150,7 +159,7 @@ class ResidentCache:
         A step that fails, for lack of memory say, leaves the cache as it was.
         """
         shape = self._shape
-        tokens = checks.check_tensors(self._shape, self._state.keys, q=q, k=k, v=v)
+        tokens = self._checks.count_tokens(q=q, k=k, v=v)
         options = self._options(scale, softcap, False)
         self._check_room(tokens, None)
         if shape.ring and tokens > 1:
@@ -202,7 +211,7 @@ class ResidentCache:
         `lengths` is `append`'s, and padding gets zeros. The options are `hydra`'s, and the sink tokens stay visible.
         Unless the cache is empty, this takes a temporary copy of its tokens on the GPU.
         """
-        tokens = checks.check_tensors(self._shape, self._state.keys, lengths, q=q, k=k, v=v)
+        tokens = self._checks.count_tokens(lengths, q=q, k=k, v=v)
         window = None if sliding_window is None else count("sliding_window", sliding_window, 1)
         options = self._options(scale, softcap, return_lse)
         self._check_room(tokens, lengths)
@@ -294,44 +303,46 @@ class ResidentCache:
             lengths.sub_(1)
 
     def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
-        options = Options(softmax_scale=scale, window_right=0, softcap=softcap or 0.0, return_lse=return_lse)
-        choice = self._state.choice
-        if choice is None or not q.numel():
-            out, lse = self._attend_to_slots(q, options)
+        if self._state.choice is None or not q.numel():
+            out, lse = self._attend_to_slots(q, scale, softcap, return_lse)
         else:
-            out, lse = self._attend_to_pages(q, choice, options)
+            out, lse = self._attend_to_pages(q, scale, softcap, return_lse)
         return (out, lse) if return_lse else out
 
-    def _attend_to_slots(self, q: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+    def _attend_to_slots(
+        self, q: Tensor, scale: float, softcap: float | None, return_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
         shape = self._shape
         state = self._state
-        batch, _, tokens, _ = q.shape
+        tokens = q.shape[2]
         if shape.ring and tokens > 1:
             k, v = history.held(shape, state, shape.slots)
         else:  # One query sees all of a ring, so it needs no order.
             k = state.keys
             v = state.values
-        extras = Extras(kv_lengths=self.lengths, lost=state.overflowed[:, :1].expand(batch, tokens))
-        out, lse, _ = dispatch.attend(checked, q, k, v, extras, (options,))
+        extras = self._slot_extras if tokens == 1 else _for_queries(self._slot_extras, tokens)
+        out, lse, _ = dispatch.attend(_parse, q, k, v, extras, (scale, softcap, return_lse))
         return out, lse
 
-    def _attend_to_pages(self, q: Tensor, choice: Choice, options: Options) -> tuple[Tensor, Tensor | None]:
+    def _attend_to_pages(
+        self, q: Tensor, scale: float, softcap: float | None, return_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """Choose pages, and attend to them. Each KV head has its own, so each is a batch row of the paged attention."""
         batch, heads, tokens, dim = q.shape
         # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
         choosing_queries = q if tokens <= self._shape.recent_tokens else q[:, :, :1]
-        self._store.choose(choosing_queries.resolve_neg(), options.softmax_scale)
-        rows = q.reshape(self._shape.kv_rows, -1, tokens, dim).transpose(1, 2)
-        extras = Extras(
-            kv_lengths=choice.kv_lengths,
-            block_table=choice.block_table,
-            cache_leftpad=choice.cache_leftpad,
-            lost=self._state.overflowed.view(-1, 1).expand(-1, tokens),
-        )
-        options = options._replace(tokens_first=True, num_splits=self._store.num_splits)
-        out, lse, _ = dispatch.attend(checked, rows, self._paged_keys, self._paged_values, extras, (options,))
-        out = out.transpose(1, 2).contiguous().view(q.shape)
-        return out, None if lse is None else lse.view(batch, heads, tokens)
+        self._store.choose(choosing_queries.resolve_neg(), scale)
+        if tokens == 1:  # The heads and the tokens then have the same order either way.
+            rows = q.reshape(self._shape.kv_rows, 1, -1, dim)
+            extras = self._page_extras
+        else:
+            rows = q.reshape(self._shape.kv_rows, -1, tokens, dim).transpose(1, 2)
+            extras = _for_queries(self._page_extras, tokens)
+        scalars = scale, softcap, return_lse, self._store.num_splits
+        out, lse, _ = dispatch.attend(_parse, rows, self._paged_keys, self._paged_values, extras, scalars)
+        if tokens > 1:
+            out = out.transpose(1, 2).contiguous()
+        return out.view(batch, heads, tokens, dim), None if lse is None else lse.view(batch, heads, tokens)
 
     def _prefill(
         self, q: Tensor, k: Tensor, v: Tensor, new_lengths: Tensor | None, window: int | None, options: dict[str, Any]
@@ -361,6 +372,33 @@ class ResidentCache:
             out.masked_fill_(padding, 0)
             lse.masked_fill_(padding[..., 0], -torch.inf)
         return (out, lse) if options["return_lse"] else out
+
+
+def _for_queries(extras: Any, tokens: int) -> Extras:
+    """Return the extras for this many queries, given those for one."""
+    return extras._replace(lost=extras.lost.expand(-1, tokens))
+
+
+def _parse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    scale: float,
+    softcap: float | None,
+    return_lse: bool,
+    num_splits: int = 0,
+) -> tuple[Options, Names]:
+    """Return the options of the cache's attention. This runs only for a signature that is new."""
+    options = Options(
+        softmax_scale=scale,
+        window_right=0,
+        softcap=softcap or 0.0,
+        return_lse=return_lse,
+        tokens_first=extras.block_table is not None,
+        num_splits=num_splits,
+    )
+    return checked(q, k, v, extras, options)
 
 
 def backend(device: torch.device) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._call.arguments import MAX_TOKENS
 from .._call.checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
 from .._call.scalars import count
-from .._common.torch_state import has_memory, refuse_freed
+from .._common.torch_state import has_memory, in_forward_mode, is_freed, make_guard, refuse_freed
 from .state import NO_LIMIT, Shape
 
 PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)  # A byte of the index holds four tokens.
@@ -84,8 +84,33 @@ def check_device(device: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None = None, **tensors: Tensor) -> int:
-    """Check some of q, k and v against the cache's keys `like`, and return their number of tokens."""
+class TensorChecks:
+    """The checks of a call's tensors against a cache, whose keys are `like`.
+
+    They take longer than a launch. So a decoding step skips them if its tensors match a guard of the step before.
+    """
+
+    def __init__(self, shape: Shape, like: Tensor) -> None:
+        self._shape = shape
+        self._like = like
+        self._guards: dict[tuple[str, ...], Any] = {}
+
+    def count_tokens(self, lengths: Tensor | None = None, **tensors: Tensor) -> int:
+        """Check some of q, k and v, and return their number of tokens."""
+        names = tuple(tensors)
+        given = tuple(tensors.values())
+        matches = self._guards.get(names) if lengths is None else None
+        if matches and matches(*given) and not in_forward_mode() and not any(map(is_freed, given)):
+            return 1
+        tokens = _check_tensors(self._shape, self._like, lengths, tensors)
+        # Tensors that require grad pass only while gradients are off, which a guard does not see.
+        if tokens == 1 and lengths is None and not any(x.requires_grad for x in given):
+            any_strides = [[None] * x.ndim for x in given]
+            self._guards[names] = make_guard(given, sizes=[list(x.shape) for x in given], strides=any_strides)
+        return tokens
+
+
+def _check_tensors(shape: Shape, like: Tensor, lengths: Tensor | None, tensors: dict[str, Tensor]) -> int:
     named = list(tensors.items())
     if lengths is not None:
         named.append(("lengths", lengths))
