@@ -70,6 +70,32 @@ def test_an_error_leaves_the_buffer_alone(kernel, device):
     assert out.isnan().all()
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypatch, packed):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    batch = make_batch(blind_device, [1, 9] if packed else [1, 1], [900, 20], dim=64, dtype=FP8)
+    k, v, table = batch.paged(16)
+    q = batch.q if packed else batch.q[:, None]
+    out = spoiled(q)
+    options = {"page_table": table, "cache_seqlens": batch.lengths, "cu_seqlens_q": batch.cu_q if packed else None}
+    kernel.flash3.flash_attn_with_kvcache(q, k, v, **options)  # An untested Triton's first call also runs a sample.
+    monkeypatch.setattr(internal(kernel, "_common.runtime"), "allocate", run_out)
+    monkeypatch.setattr(internal(kernel, "_gpu.scratch"), "borrow", run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        kernel.flash3.flash_attn_with_kvcache(q, k, v, **options, out=out)
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize("width", [64, 72])
+def test_a_buffer_from_inference_mode_serves_outside_it(kernel, device, width):
+    batch = make_batch(device, [1, 9], [40, 20], dim=64, dtype=FP8)
+    with torch.inference_mode():
+        out = spoiled(batch.q.new_empty(10, 4, width))[..., :64]
+    batch.judge(serve(kernel, batch, batch.q, batch.paged(16), out=out))
+
+
 def test_tracers_see_a_bf16_output(kernel):
     torch._dynamo.reset()
     qkv = [flip(x).to(FP8) for x in random_qkv("cpu", queries=3, keys=9, dim=16)]

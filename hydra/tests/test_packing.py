@@ -167,6 +167,18 @@ def test_an_unused_part_of_a_span_may_pass_the_end(kernel, device, queries):
     assert_right_packed(result, *qkv, cu_q, used)
 
 
+def test_no_start_may_pass_int32(kernel, device):
+    q, k, v = packed_qkv(device, 2, 100)
+    offsets = starts([1, 1], device), torch.tensor([0, 60, 2**31], device=device)
+    used = starts([60, 40], device).diff()
+    call = partial(kernel.flash_attn_varlen_func, q, k, v, *offsets, 1, 60, seqused_k=used)
+    if runs_on_cpu_backend(kernel, q):
+        with pytest.raises(ValueError, match=r"^cu_seqlens_k reaches 2147483648, but offsets must be below"):
+            call()
+    else:
+        assert call().isnan().all()
+
+
 @pytest.mark.parametrize("most", [2, 40])
 @pytest.mark.parametrize(("cu", "first", "stop"), [([0], 0, 0), ([0, 9, 40], 0, 40), ([30, 40, 0], 30, 40)])
 def test_starts_reach_nothing_outside_the_tensors(kernel, device, cu, first, stop, most):

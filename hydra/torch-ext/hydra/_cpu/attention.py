@@ -12,6 +12,7 @@ from torch import Tensor
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, heads_first, lse_shape
 from .._call.checks import FP8, output_dtype
 from .._call.scales import scale_of
+from .._call.writing import copy_into
 from .append import append
 from .layout import Block, blocks, gather
 
@@ -54,7 +55,7 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
     # This backend's backward pass computes each softmax again, so its stats are never read.
     stats = lse_result.new_zeros(*lse_result.shape, 2) if options.train else None
     if extras.out is not None:  # It is written last, since a bad index may raise on the way.
-        out_result = extras.out.copy_(out_result)
+        out_result = copy_into(extras.out, out_result)
     return out_result, lse_result if options.return_lse else None, stats
 
 

@@ -60,9 +60,11 @@ def _check_order(name: str, starts: list[int]) -> None:
 
 
 def _check_range(name: str, starts: list[int], tokens: int | None) -> None:
-    """Refuse a start past `tokens`, unless that is None, and a sequence that begins below 0."""
+    """Refuse a start past `tokens` or, if that is None, past int32. Refuse a sequence that begins below 0 too."""
     if tokens is not None and max(starts, default=0) > tokens:
         raise ValueError(f"{name} reaches {max(starts)}, but its tensor has only {tokens} tokens")
+    if max(starts, default=0) > torch.iinfo(torch.int32).max:
+        raise ValueError(f"{name} reaches {max(starts)}, but offsets must be below 2**31")
     for row, (start, stop) in enumerate(zip(starts, starts[1:])):
         if start < min(stop, 0):
             raise ValueError(f"{name} must not begin a sequence below 0, but entry {row} is {start}")

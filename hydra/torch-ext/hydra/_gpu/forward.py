@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._call.arguments import Extras, Options, Results, lse_shape
 from .._call.checks import FP8
+from .._call.writing import copy_into
 from .._common import runtime
 from .._common.families import Run
 from .._common.torch_state import tf32_allowed
@@ -69,7 +70,7 @@ class Forward:
             out = runtime.allocate(*self.out)
         elif out.data_ptr() & 15 or not out.is_contiguous():  # The kernels write dense rows, 16 bytes at a time.
             result, lse, stats = self.run(q, k, v, extras._replace(out=None), size)
-            return out.copy_(result), lse, stats
+            return copy_into(out, result), lse, stats
         lse = self.lse and runtime.allocate(*self.lse)
         stats = self.stats and runtime.allocate(*self.stats)
         if self.append:

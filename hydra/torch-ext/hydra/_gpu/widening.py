@@ -7,6 +7,7 @@ place. That relies on two things, which a kernel that gets such a q must keep:
 - That row is written once, after every split of its keys has read it.
 
 Each run widens for itself, because one that fails partway is followed by the other family's, on the same output.
+It allocates its scratch first, so that a lack of memory leaves the caller's buffer as it was.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._call.checks import FP8
+from .._call.writing import copy_into
 
 
 def widened(q: Tensor, out: Tensor, in_place: bool = True) -> Tensor:
     """Return the q for the kernels. A run that blanks all of `out` before it attends cannot do that `in_place`."""
     if q.dtype is not FP8:
         return q
-    return (out if in_place else out.new_empty(out.shape)).copy_(q)
+    return copy_into(out if in_place else out.new_empty(out.shape), q)

@@ -200,8 +200,8 @@ class Planner:
 
         It runs after the planner, so that Hopper's attention kernel can start before the decoding kernel has ended.
         """
-        q = widened(q, out)
         listed = Listed(runtime.allocate(*self._entries), runtime.allocate(*self._partials))
+        q = widened(q, out)
         shared = {"listed": listed, "extras": extras, "extent": extent, "out": out, "lse": lse, "stats": stats}
         self._plan.run(self._plan_blocks, stream, **shared)
         if decode:

@@ -62,8 +62,6 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stats: Tensor | None,
         stream: int,
     ) -> None:
-        if fp8:
-            q = widened(q, out, in_place=not packed)
         if divided:  # The work list's planner blanks the results.
             extras = begin_packed(q, k, extras, ())
         elif packed:
@@ -73,6 +71,8 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
             partials, counters = scratch.borrow(device, stream, floats, counter_count)
         elif merge:  # Another thread may launch on this stream between our two kernels, so they share no scratch.
             partials = runtime.allocate((floats,), (1,), torch.float32)
+        if fp8:
+            q = widened(q, out, in_place=not packed)
         if maps:
             k_map, v_map = maps
             k_desc = k_map.over(k if has_keys else out)
