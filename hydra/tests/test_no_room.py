@@ -158,7 +158,7 @@ def test_padding_gets_zeros_whatever_its_length(kernel, device, most):
 
 def test_an_int_beyond_the_capacity_is_refused(kernel, device):
     q, k, v = map(flip, random_qkv(device, keys=16, dim=16))
-    with pytest.raises(ValueError, match=r"^cache_seqlens is 17 .* only 16"):
+    with pytest.raises(ValueError, match=r"^cache_seqlens is 17, but a row holds only 16$"):
         kernel.flash_attn_with_kvcache(q, k, v, cache_seqlens=17)
 
 
