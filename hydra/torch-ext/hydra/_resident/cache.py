@@ -1,4 +1,4 @@
-"""The public class. It checks arguments, guards the capacity, and hands the tokens that it holds to the attention."""
+"""The public class. It checks arguments, guards the capacity, and puts appending and attending in order."""
 
 from __future__ import annotations
 
@@ -11,13 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .._api.attention import hydra
-from .._call.arguments import Extras, Options
-from .._call.checks import Names, check_shape
+from .._call.checks import check_shape
 from .._call.scalars import count, flag, number, positive
 from .._common.torch_state import is_traced
-from .._route import dispatch
-from .._route.calls import checked
 from . import checks, cpu, history
+from .attention import Attention
 from .state import NO_LIMIT, Shape
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -88,22 +86,10 @@ class ResidentCache:
         state = self._store.state
         self._state = state
         self._checks = checks.TensorChecks(self._shape, state.keys)
+        self._attention = Attention(self._shape, self._store)
         self._length_bound = 0  # No row is longer, unless a graph has appended.
         self._appended = 0  # This counts the tokens that all calls have brought, with their padding.
         self._appended_in_graph = False
-        # These serve one query. Making them in each step would take the host as long as a launch.
-        self._slot_extras = Extras(kv_lengths=state.lengths, lost=state.overflowed[:, :1])
-        if state.choice is not None:
-            self._page_extras = Extras(
-                kv_lengths=state.choice.kv_lengths,
-                block_table=state.choice.block_table,
-                cache_leftpad=state.choice.cache_leftpad,
-                lost=state.overflowed.view(-1, 1),
-            )
-            held = state.pool or state
-            paged_shape = (-1, self._shape.page_size, 1, self._shape.head_dim)
-            self._paged_keys = held.keys.view(paged_shape)
-            self._paged_values = held.values.view(paged_shape)
 
     @property
     def lengths(self) -> Tensor:
@@ -147,7 +133,7 @@ class ResidentCache:
             raise ValueError(
                 f"q must have at most recent_tokens = {shape.recent_tokens} tokens, got {tokens}: use step()"
             )
-        return self._attend(q, **options)
+        return self._attention.attend(q, **options)
 
     @_on_its_device
     def step(
@@ -176,7 +162,7 @@ class ResidentCache:
         tokens = q.shape[2]
         if tokens <= 1:
             self._append(k, v, None)
-            return self._attend(q, **options)
+            return self._attention.attend(q, **options)
         new_lengths = None
         if self._capturing():  # A row takes the whole chunk or none of it.
             fits = self.lengths <= shape.max_tokens - tokens
@@ -190,7 +176,7 @@ class ResidentCache:
             outs.append(self._prefill(dense_q, dense_k, dense_v, new_lengths=new_lengths, window=None, options=options))
         for token in range(dense, tokens):
             self._append(k.narrow(2, token, 1), v.narrow(2, token, 1), new_lengths)
-            outs.append(self._attend(q.narrow(2, token, 1), **options))
+            outs.append(self._attention.attend(q.narrow(2, token, 1), **options))
         return outs[0] if len(outs) == 1 else torch.cat(outs, 2)
 
     @_on_its_device
@@ -302,48 +288,6 @@ class ResidentCache:
             self._store.append(evicted[:, :, :1], evicted[:, :, 1:], None)
             lengths.sub_(1)
 
-    def _attend(self, q: Tensor, scale: float, softcap: float | None, return_lse: bool) -> Any:
-        if self._state.choice is None or not q.numel():
-            out, lse = self._attend_to_slots(q, scale, softcap, return_lse)
-        else:
-            out, lse = self._attend_to_pages(q, scale, softcap, return_lse)
-        return (out, lse) if return_lse else out
-
-    def _attend_to_slots(
-        self, q: Tensor, scale: float, softcap: float | None, return_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        shape = self._shape
-        state = self._state
-        tokens = q.shape[2]
-        if shape.ring and tokens > 1:
-            k, v = history.held(shape, state, shape.slots)
-        else:  # One query sees all of a ring, so it needs no order.
-            k = state.keys
-            v = state.values
-        extras = self._slot_extras if tokens == 1 else _for_queries(self._slot_extras, tokens)
-        out, lse, _ = dispatch.attend(_parse, q, k, v, extras, (scale, softcap, return_lse))
-        return out, lse
-
-    def _attend_to_pages(
-        self, q: Tensor, scale: float, softcap: float | None, return_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Choose pages, and attend to them. Each KV head has its own, so each is a batch row of the paged attention."""
-        batch, heads, tokens, dim = q.shape
-        # More queries than these come only while no page is dropped, so they would take scratch memory for nothing.
-        choosing_queries = q if tokens <= self._shape.recent_tokens else q[:, :, :1]
-        self._store.choose(choosing_queries.resolve_neg(), scale)
-        if tokens == 1:  # The heads and the tokens then have the same order either way.
-            rows = q.reshape(self._shape.kv_rows, 1, -1, dim)
-            extras = self._page_extras
-        else:
-            rows = q.reshape(self._shape.kv_rows, -1, tokens, dim).transpose(1, 2)
-            extras = _for_queries(self._page_extras, tokens)
-        scalars = scale, softcap, return_lse, self._store.num_splits
-        out, lse, _ = dispatch.attend(_parse, rows, self._paged_keys, self._paged_values, extras, scalars)
-        if tokens > 1:
-            out = out.transpose(1, 2).contiguous()
-        return out.view(batch, heads, tokens, dim), None if lse is None else lse.view(batch, heads, tokens)
-
     def _prefill(
         self, q: Tensor, k: Tensor, v: Tensor, new_lengths: Tensor | None, window: int | None, options: dict[str, Any]
     ) -> Any:
@@ -372,33 +316,6 @@ class ResidentCache:
             out.masked_fill_(padding, 0)
             lse.masked_fill_(padding[..., 0], -torch.inf)
         return (out, lse) if options["return_lse"] else out
-
-
-def _for_queries(extras: Any, tokens: int) -> Extras:
-    """Return the extras for this many queries, given those for one."""
-    return extras._replace(lost=extras.lost.expand(-1, tokens))
-
-
-def _parse(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    extras: Extras,
-    scale: float,
-    softcap: float | None,
-    return_lse: bool,
-    num_splits: int = 0,
-) -> tuple[Options, Names]:
-    """Return the options of the cache's attention. This runs only for a signature that is new."""
-    options = Options(
-        softmax_scale=scale,
-        window_right=0,
-        softcap=softcap or 0.0,
-        return_lse=return_lse,
-        tokens_first=extras.block_table is not None,
-        num_splits=num_splits,
-    )
-    return checked(q, k, v, extras, options)
 
 
 def backend(device: torch.device) -> Any:
