@@ -7,6 +7,10 @@ from requests_in_flight import FP8, make_batch, spoiled
 from support import assert_right_flash, assert_same_bits, flip, force_schedule, random_qkv
 
 
+def run_out(*_, **__):
+    raise torch.OutOfMemoryError
+
+
 def serve(kernel, batch, q, cache, **options):
     k, v, table = cache
     options |= {"cu_seqlens_q": batch.cu_q, "max_seqlen_q": max(batch.queries), "cache_seqlens": batch.lengths}
@@ -72,9 +76,6 @@ def test_an_error_leaves_the_buffer_alone(kernel, device):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypatch, packed):
-    def run_out(*_):
-        raise torch.OutOfMemoryError
-
     batch = make_batch(blind_device, [1, 9] if packed else [1, 1], [900, 20], dim=64, dtype=FP8)
     k, v, table = batch.paged(16)
     q = batch.q if packed else batch.q[:, None]
@@ -85,6 +86,15 @@ def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypa
     monkeypatch.setattr(internal(kernel, "_gpu.scratch"), "borrow", run_out)
     with pytest.raises(torch.OutOfMemoryError):
         kernel.flash3.flash_attn_with_kvcache(q, k, v, **options, out=out)
+    assert out.isnan().all()
+
+
+def test_packed_decoding_copies_q_before_it_blanks_the_buffer(kernel, triton_device, monkeypatch):
+    batch = make_batch(triton_device, [1, 1], [40, 20], dim=64, dtype=FP8)
+    out = spoiled(batch.q)
+    monkeypatch.setattr(internal(kernel, "_gpu.portable.forward"), "widened", run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        serve(kernel, batch, batch.q, batch.paged(16), out=out)
     assert out.isnan().all()
 
 

@@ -7,7 +7,7 @@ place. That relies on two things, which a kernel that gets such a q must keep:
 - That row is written once, after every split of its keys has read it.
 
 Each run widens for itself, because one that fails partway is followed by the other family's, on the same output.
-It allocates its scratch first, so that a lack of memory leaves the caller's buffer as it was.
+It allocates its own scratch first, so that a lack of memory seldom raises after the caller's buffer was written.
 """
 
 from __future__ import annotations

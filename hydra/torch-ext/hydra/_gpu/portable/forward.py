@@ -62,10 +62,6 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
         stats: Tensor | None,
         stream: int,
     ) -> None:
-        if divided:  # The work list's planner blanks the results.
-            extras = begin_packed(q, k, extras, ())
-        elif packed:
-            extras = begin_packed(q, k, extras, (out, stats), lse)
         partials = counters = k_desc = v_desc = None
         if counter_count:
             partials, counters = scratch.borrow(device, stream, floats, counter_count)
@@ -73,6 +69,10 @@ def prepare_forward(call: ForwardCall, extent: Extent) -> tuple[Accepted, int]:
             partials = runtime.allocate((floats,), (1,), torch.float32)
         if fp8:
             q = widened(q, out, in_place=not packed)
+        if divided:  # The work list's planner blanks the results.
+            extras = begin_packed(q, k, extras, ())
+        elif packed:
+            extras = begin_packed(q, k, extras, (out, stats), lse)
         if maps:
             k_map, v_map = maps
             k_desc = k_map.over(k if has_keys else out)
