@@ -17,7 +17,7 @@ GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "hop
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "gradient_checks")
 import support  # noqa: E402
 
 settings.register_profile(

@@ -32,21 +32,22 @@ class Batch:
         return [torch.cat([row[:n] for row, n in zip(x, self.keys, strict=True)]) for x in (self.k, self.v)]
 
     def paged(self, page_size):
-        """Return k, v and the table. The pools are views of one `[pages, Hkv, page_size, 2 D]` that holds both."""
-        batch, capacity, kv_heads, dim = self.k.shape
+        """Return k, v and the table. The pools are views of one `[pages, Hkv, page_size, D + Dv]` with both."""
+        batch, capacity, kv_heads, _ = self.k.shape
+        dims = self.k.shape[3], self.v.shape[3]
         columns, device = -(-capacity // page_size), self.q.device
-        rows = torch.full((batch, columns * page_size, kv_heads, 2 * dim), torch.nan, device=device)
+        rows = torch.full((batch, columns * page_size, kv_heads, sum(dims)), torch.nan, device=device)
         rows[:, :capacity] = torch.cat([self.k.float(), self.v.float()], -1)
-        pool = torch.full((batch * columns + 2, kv_heads, page_size, 2 * dim), torch.nan, device=device)
+        pool = torch.full((batch * columns + 2, kv_heads, page_size, sum(dims)), torch.nan, device=device)
         table = torch.randperm(len(pool), device=device)[: batch * columns]
-        pool[table] = rows.view(-1, page_size, kv_heads, 2 * dim).transpose(1, 2)
-        return *pool.to(self.k.dtype).transpose(1, 2).split(dim, -1), table.view(batch, columns).int()
+        pool[table] = rows.view(-1, page_size, kv_heads, sum(dims)).transpose(1, 2)
+        return *pool.to(self.k.dtype).transpose(1, 2).split(dims, -1), table.view(batch, columns).int()
 
     def judge(self, result, **options):
         """`result` is an output, or an output and its lse. Scales are `[B, Hkv]`, and options are the reference's."""
         out, lse = result[:2] if isinstance(result, tuple) else (result, None)
         q = self.q.bfloat16() if self.q.dtype == FP8 else self.q
-        assert out.shape == q.shape and (lse is None or lse.shape == (q.shape[1], len(q)))
+        assert out.shape == (*q.shape[:2], self.v.shape[3]) and (lse is None or lse.shape == (q.shape[1], len(q)))
         first = 0
         for row, (queries, keys) in enumerate(zip(self.queries, self.keys, strict=True)):
             own = slice(first, first + queries)
@@ -59,9 +60,13 @@ class Batch:
         assert not out[first:].any()
 
 
-def make_batch(device, queries, keys, *, padding=0, heads=4, kv_heads=2, dim=16, dtype=torch.bfloat16, kv_dtype=None):
+def make_batch(
+    device, queries, keys, *, padding=0, heads=4, kv_heads=2, dim=16, dtype=torch.bfloat16, kv_dtype=None, v_dim=None
+):
     q = torch.randn(sum(queries) + padding, heads, dim, device=device)
     k, v = torch.randn(2, len(keys), max(*keys, 1), kv_heads, dim, device=device)
+    if v_dim:
+        v = torch.randn(*v.shape[:3], v_dim, device=device)
     for row, length in enumerate(keys):
         k[row, length:] = v[row, length:] = torch.nan
     return Batch(q.to(dtype), k.to(kv_dtype or dtype), v.to(kv_dtype or dtype), list(queries), list(keys))

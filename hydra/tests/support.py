@@ -23,6 +23,7 @@ def make_problem(kernel, options=(), **changes):
         heads=32,
         queries=1,
         head_dim=128,
+        value_dim=changes.get("head_dim", 128),
         kv_heads=8,
         element_size=2,
         tf32=False,
@@ -58,9 +59,9 @@ def force_path(kernel, patch, hopper):
 reference = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))["attention"]
 
 
-def random_qkv(device, batch=1, heads=4, kv_heads=2, queries=1, keys=200, dim=64, dtype=torch.bfloat16):
-    shapes = (heads, queries), (kv_heads, keys), (kv_heads, keys)
-    return [torch.randn(batch, *shape, dim, dtype=dtype, device=device) for shape in shapes]
+def random_qkv(device, batch=1, heads=4, kv_heads=2, queries=1, keys=200, dim=64, dtype=torch.bfloat16, v_dim=None):
+    shapes = (heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, v_dim or dim)
+    return [torch.randn(batch, *shape, dtype=dtype, device=device) for shape in shapes]
 
 
 def index_qkv(device, queries, keys, batch=1):
@@ -83,7 +84,7 @@ def assert_right(result, q, k, v, **options):
     expected, expected_lse = reference(q, k, v, **options)
     magnitude, _ = reference(q, k, v.double().abs(), **options)
     eps = 1e-5 if q.dtype == torch.float32 else torch.finfo(q.dtype).eps  # In fp32, the scores' error dominates.
-    assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
+    assert (out.shape, out.dtype, out.device) == (expected.shape, q.dtype, q.device)
     assert out.is_contiguous()
     wrong = ~((out - expected).abs() <= 1.05 * eps * magnitude.abs() + 1e-7)
     assert not wrong.any(), f"{wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}"

@@ -28,7 +28,8 @@ SHARED = [
 TRAINING = [
     ("k", TypeError, lambda k: k.half()),
     ("k", ValueError, lambda k: k[None]),
-    ("v", ValueError, lambda v: v[..., :8]),
+    ("v", ValueError, lambda v: v[..., :0]),
+    ("v", ValueError, lambda v: v[..., :1, :]),
     ("dropout_p", NotImplementedError, lambda _: 0.1),
     ("deterministic", TypeError, lambda _: "yes"),
     ("return_attn_probs", TypeError, lambda _: 1),
@@ -122,5 +123,5 @@ def test_a_cache_that_outgrows_the_rotary_table(kernel):
 
 
 def test_a_head_dim_that_is_too_large_is_named_as_it_is(kernel):
-    with pytest.raises(ValueError, match=r"^q .* got 257"):
-        kernel.flash_attn_func(*torch.zeros(3, 1, 1, 1, 257))
+    with pytest.raises(ValueError, match=r"^q .* got 513"):
+        kernel.flash_attn_func(*torch.zeros(3, 1, 1, 1, 513))

@@ -8,6 +8,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 from common.loading import deterministic, forget_calls, internal, kernels_of
+from gradient_checks import assert_gradients, gradients
+from gradient_checks import check as check_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -21,8 +23,6 @@ from support import (
     reference,
     starts,
 )
-from test_gradients import assert_gradients, gradients
-from test_gradients import check as check_gradients
 
 pytestmark = pytest.mark.gpu
 on_hopper = pytest.mark.skipif(

@@ -29,7 +29,7 @@ def plan(kernel, requests, **options):
     table = torch.empty(1, 1, dtype=torch.int32).expand(len(requests), 2**16)
     extras = arguments.Extras(block_table=table, cu_seqlens_q=starts(queries, "cpu"), cu_seqlens_k=starts(keys, "cpu"))
     options = arguments.Options(softmax_scale=1.0, window_right=0, tokens_first=True, **options)
-    call = layouts.forward_call(q, k, extras, options)
+    call = layouts.forward_call(q, k, k, extras, options)
     call = call._replace(gpu=call.gpu._replace(multiprocessors=1))  # Fewer blocks of the planner interpret faster.
     call, extent = layouts.place_forward(call, q, k, k, layouts.cache_size_of(k, extras, options))
     planner = lists.Planner(call, lists.ItemShape(ROWS, KEYS, BLOCKS))

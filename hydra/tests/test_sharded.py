@@ -52,7 +52,7 @@ def assert_merged(out, lse, call):
     expected, expected_lse = reference(**call)
     magnitude, _ = reference(**call | {"v": call["v"].double().abs()})
     eps = 1e-5 if out.dtype == torch.float32 else torch.finfo(out.dtype).eps
-    assert (out.shape, out.dtype, lse.dtype) == (call["q"].shape, call["q"].dtype, torch.float32)
+    assert (out.shape, out.dtype, lse.dtype) == (expected.shape, call["q"].dtype, torch.float32)
     assert ((out - expected).abs() <= 2.1 * eps * magnitude + 1e-7).all()
     assert (out - expected).norm() <= 1.5 * eps * expected.norm() + 1e-7
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=2e-5)
@@ -94,6 +94,8 @@ def random_case(seed, dtypes, queries):
         call |= {
             name: rng.choice([0.5, torch.rand(2) + 0.5, torch.rand(batch, 2) + 0.5]) for name in ("k_scale", "v_scale")
         }
+    if seed % 4 == 0:
+        call["v"] = call["v"][..., :8]
     cuts = sorted(
         rng.choice([rng.randint(0, keys), max(keys - rng.randint(0, 5), 0)]) for _ in range(rng.randint(1, 3))
     )

@@ -33,7 +33,8 @@ class Layer(NamedTuple):
     """A kind of layer, as tensors of zeros and the options that all its calls share."""
 
     q: Tensor  # `[1, 1, H, D]`
-    page: Tensor  # `[1, page_size, Hkv, D]`
+    k_page: Tensor  # `[1, page_size, Hkv, D]`
+    v_page: Tensor
     softcap: float
     sinks: Tensor | None
     return_lse: bool
@@ -43,7 +44,10 @@ class Layer(NamedTuple):
         return self.q.new_zeros(*shape, *self.q.shape[2:])
 
     def keys(self, *shape: int) -> Tensor:
-        return self.q.new_zeros(*shape, *self.page.shape[2:])
+        return self.q.new_zeros(*shape, *self.k_page.shape[2:])
+
+    def values(self, *shape: int) -> Tensor:
+        return self.q.new_zeros(*shape, *self.v_page.shape[2:])
 
     def indices(self, *shape: int) -> Tensor:
         return self.q.new_zeros(shape, dtype=torch.int32)
@@ -59,7 +63,7 @@ class Layer(NamedTuple):
     def scales(self) -> list[dict[str, Any]]:
         """Return the ways to give the cache's scales: as numbers, and for an FP8 cache as tensors too."""
         tensor = self.q.new_ones(1, dtype=torch.float32)
-        return [{}, {"k_scale": tensor, "v_scale": tensor}] if self.page.dtype == FP8 else [{}]
+        return [{}, {"k_scale": tensor, "v_scale": tensor}] if self.k_page.dtype == FP8 else [{}]
 
 
 class Unpacked(NamedTuple):
@@ -77,6 +81,7 @@ def warm_up(
     head_dim: int,
     *,
     dtype: torch.dtype,
+    value_dim: int | None = None,
     kv_dtype: torch.dtype | None = None,
     page_size: int = 16,
     softcap: float = 0.0,
@@ -101,6 +106,7 @@ def warm_up(
         kv_heads: The number of KV heads.
         head_dim: The head dim.
         dtype: That of the queries. For e4m3 queries, give bfloat16.
+        value_dim: The values' head dim, if it is another.
         kv_dtype: That of the cache, if it is `torch.float8_e4m3fn`.
         page_size: The tokens in a page.
         softcap: The calls' soft cap, or 0 for none.
@@ -115,6 +121,7 @@ def warm_up(
     """
     for name, size in (("heads", heads), ("kv_heads", kv_heads), ("head_dim", head_dim), ("page_size", page_size)):
         count(name, size, 1)
+    value_dim = head_dim if value_dim is None else count("value_dim", value_dim, 1)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     if kv_dtype not in (None, dtype, FP8):
@@ -128,7 +135,8 @@ def warm_up(
     zeros = partial(torch.zeros, device=device)
     layer = Layer(
         q=zeros(1, 1, heads, head_dim, dtype=dtype),
-        page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
+        k_page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
+        v_page=zeros(1, page_size, kv_heads, value_dim, dtype=kv_dtype or dtype),
         softcap=softcap,
         sinks=None if sink_dtype is None else zeros(heads, dtype=sink_dtype),
         return_lse=flag("return_lse", return_lse),
@@ -156,8 +164,8 @@ def _packed_calls(layer: Layer) -> Iterator[Call]:
         yield partial(
             flash_attn_varlen_func,
             layer.queries(3),  # An FP8 batch is divided only if its tokens are not `max_seqlen_q` for each request.
-            layer.page,
-            layer.page,
+            layer.k_page,
+            layer.v_page,
             cu_seqlens_q=starts,
             max_seqlen_q=most,
             max_seqlen_k=1,
@@ -174,24 +182,25 @@ def _prompt_calls(layer: Layer) -> Iterator[Call]:
     for shape in ((1, 2), (-(-FULL_HEADS // heads), FULL_TOKENS)):
         q = layer.queries(*shape)
         k = layer.keys(*shape)
-        yield partial(flash_attn_func, q, k, k, **layer.flash_options("return_attn_probs"))
+        v = layer.values(*shape)
+        yield partial(flash_attn_func, q, k, v, **layer.flash_options("return_attn_probs"))
         batch, tokens = shape
         starts = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * tokens
         yield partial(
             flash_attn_varlen_func,
             q.flatten(0, 1),
             k.flatten(0, 1),
-            k.flatten(0, 1),
+            v.flatten(0, 1),
             cu_seqlens_q=starts,
             cu_seqlens_k=starts,
             max_seqlen_q=tokens,
             max_seqlen_k=tokens,
             **layer.flash_options("return_attn_probs"),
         )
-        if head_dim % HEAD_DIM_STEP == 0:  # `hydra` takes no other.
+        if head_dim % HEAD_DIM_STEP == v.shape[-1] % HEAD_DIM_STEP == 0:  # `hydra` takes no other.
             yield partial(
                 hydra,
-                *(x.transpose(1, 2) for x in (q, k, k)),
+                *(x.transpose(1, 2) for x in (q, k, v)),
                 softcap=layer.softcap or None,
                 sink_logits=layer.sinks,
                 return_lse=layer.return_lse,
@@ -214,18 +223,17 @@ def _unpacked_calls(layer: Layer, form: Unpacked, num_splits: int) -> Iterator[C
         rotary_interleaved=True,
     )
     extras = Extras(kv_lengths=layer.indices(1), block_table=layer.indices(1, 1))
-    options, _ = parse_cached(layer.q, layer.page, layer.page, extras, *scalars)
-    sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.page, extras, options, form.queries)
+    options, _ = parse_cached(layer.q, layer.k_page, layer.v_page, extras, *scalars)
+    sizes = calls.backend(layer.q).sizes_to_compile(layer.q, layer.k_page, layer.v_page, extras, options, form.queries)
     for (batch, tokens), scales in product(sizes, layer.scales()):
-        new = layer.keys(batch, tokens) if form.appends else None
-        columns = tokens // layer.page.shape[1] + 1  # With no more keys than queries, the call would be a prompt.
+        columns = tokens // layer.k_page.shape[1] + 1  # With no more keys than queries, the call would be a prompt.
         yield partial(
             flash_attn_with_kvcache,
             layer.queries(batch, tokens),
-            layer.page,
-            layer.page,
-            k=new,
-            v=new,
+            layer.k_page,
+            layer.v_page,
+            k=layer.keys(batch, tokens) if form.appends else None,
+            v=layer.values(batch, tokens) if form.appends else None,
             cache_seqlens=layer.indices(batch),
             cache_batch_idx=layer.indices(batch) if form.indexed else None,
             block_table=layer.indices(batch, columns),

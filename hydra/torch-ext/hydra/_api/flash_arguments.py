@@ -79,6 +79,6 @@ def first_rows(rows: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """A cache may be made for a larger batch than the first dim of `rows` counts."""
     try:
         batch = rows.shape[0]
-        return (k[:batch], v[:batch]) if k.shape[0] > batch and v.shape == k.shape else (k, v)
+        return (k[:batch], v[:batch]) if k.shape[0] > batch and v.shape[0] == k.shape[0] else (k, v)
     except (AttributeError, IndexError, RuntimeError):  # The checks will name the argument.
         return k, v

@@ -107,6 +107,10 @@ def heads_first(x: Tensor, options: Options) -> Tensor:
     return (x if x.ndim == 4 else x[None]).transpose(1, 2)
 
 
+def output_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:
+    return *q.shape[:-1], v.shape[-1]
+
+
 def lse_shape(q: Tensor, options: Options) -> tuple[int, ...]:
     if not options.tokens_first:
         return tuple(q.shape[:3])

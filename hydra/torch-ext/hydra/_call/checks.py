@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._common.torch_state import refuse_tangents
-from .arguments import MAX_TOKENS, Extras
+from .arguments import MAX_TOKENS, Extras, output_shape
 from .overlap import overlaps
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -20,7 +20,7 @@ ANY_FLOAT = (*FLOAT_DTYPES, torch.float64)
 BLOCK_TABLE_DTYPES = (torch.int32, torch.int64, torch.int16)
 INDEX_DTYPES = (*BLOCK_TABLE_DTYPES, torch.int8, torch.uint8)
 FP8 = torch.float8_e4m3fn
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 HEAD_DIM_STEP = 8  # Only a multiple of this can be read in aligned pieces, as the faster kernels do.
 
 # This maps q, k, v and the extras to what a public function calls them, where that is not their own name.
@@ -75,10 +75,10 @@ def check_tensors(
             check_scaled(name_of(field, names), k)
             check_scale(name_of(field, names), tensor, batch, kv_heads)
     if any(x is not None for x in (extras.new_k, extras.new_v, extras.rotary_cos, extras.rotary_sin)):
-        _check_append(q, k, extras)
+        _check_append(q, k, v, extras)
     if extras.out is not None:
         inputs = named_tensors(q, k, v, extras._replace(out=None), names)
-        check_out(extras.out, output_dtype(q), q.shape, q.device, inputs)
+        check_out(extras.out, output_dtype(q), output_shape(q, v), q.device, inputs)
 
     # FlashAttention's callers often serve without `torch.no_grad()`, so its functions raise only in the backward pass.
     # That is too late for an append, since whatever reads the cache afterwards would lose its gradients in silence.
@@ -200,14 +200,14 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names
     heads = q.shape[head_axis]
     kv_heads = k.shape[head_axis]
     head_dim = q.shape[-1]
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
-    if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions take any.
-        raise ValueError(f"q must have a head dim that is a multiple of {HEAD_DIM_STEP}, got {head_dim}")
+    _check_head_dim("q", head_dim, tokens_first)
     if k.shape[-1] != head_dim:
         raise ValueError(f"{k_name} must have q's head dim {head_dim}, got shape {list(k.shape)}")
-    if v.shape != k.shape:
-        raise ValueError(f"{v_name} must have {k_name}'s shape {list(k.shape)}, got {list(v.shape)}")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(
+            f"{v_name} must have {k_name}'s shape {list(k.shape)} but for the head dim, got {list(v.shape)}"
+        )
+    _check_head_dim(v_name, v.shape[-1], tokens_first)
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of {k_name}")
     if max(k.shape[token_axis], k.shape[0]) > MAX_TOKENS:
@@ -217,7 +217,14 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names
     return heads, kv_heads
 
 
-def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
+def _check_head_dim(name: str, head_dim: int, tokens_first: bool) -> None:
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"{name} must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
+    if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions take any.
+        raise ValueError(f"{name} must have a head dim that is a multiple of {HEAD_DIM_STEP}, got {head_dim}")
+
+
+def _check_append(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> None:
     new_k = extras.new_k
     new_v = extras.new_v
     if new_k is None or new_v is None:
@@ -225,8 +232,9 @@ def _check_append(q: Tensor, k: Tensor, extras: Extras) -> None:
     if extras.kv_lengths is None:
         raise ValueError("cache_seqlens is missing: it says where to append k and v")
     tokens = min(new_k.shape[1], MAX_TOKENS) if new_k.ndim == 4 else 1
-    for name, tensor in (("k", new_k), ("v", new_v)):
-        check_shape(name, tensor, (q.dtype,), (q.shape[0], tokens, *k.shape[2:]), "[batch, tokens, kv_heads, head_dim]")
+    for name, tensor, cache in (("k", new_k, k), ("v", new_v, v)):
+        shape = q.shape[0], tokens, *cache.shape[2:]
+        check_shape(name, tensor, (q.dtype,), shape, "[batch, tokens, kv_heads, head_dim]")
     _check_rotary(q, k, extras)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call.arguments import Extras, Gradients, Options, Outcome, Results, heads_first, lse_shape
+from .._call.arguments import Extras, Gradients, Options, Outcome, Results, heads_first, lse_shape, output_shape
 from .._call.checks import FP8, output_dtype
 from .._call.scales import scale_of
 from .._call.writing import copy_into
@@ -17,7 +17,7 @@ from .append import append
 from .layout import Block, blocks, gather
 
 
-def prepare_forward(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
+def prepare_forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
     return partial(_attend, options)
 
 
@@ -29,7 +29,7 @@ def sizes_to_compile(*_: object) -> list[tuple[int, int]]:
 @torch.autocast("cpu", enabled=False)
 def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *_: object) -> Results:
     # The results have the caller's order of dims, and are written through views that are heads first.
-    out_result = q.new_zeros(q.shape, dtype=output_dtype(q))
+    out_result = q.new_zeros(output_shape(q, v), dtype=output_dtype(q))
     lse_result = q.new_full(lse_shape(q, options), -torch.inf, dtype=torch.float32)
     if extras.new_k is not None:
         q = append(q, k, v, extras, options)

@@ -21,7 +21,7 @@ def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: O
     # The gradient from `out.sum()` is one value with strides of 0. Reading such a tensor is slower than copying it.
     copies_grad_out = place(heads_first(outcome.grad_out, options)).layout < Layout.ROWS_ALIGNED
     if copies_grad_out:
-        outcome = outcome._replace(grad_out=torch.empty(q.shape, dtype=q.dtype, device="meta"))
+        outcome = outcome._replace(grad_out=torch.empty(outcome.out.shape, dtype=q.dtype, device="meta"))
     call = backward_call(q, k, v, extras, options, outcome)
     if not (q.numel() and call.problem.batch):
         return _zeros

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.arguments import Extras, Options, Results, lse_shape
+from .._call.arguments import Extras, Options, Results, lse_shape, output_shape
 from .._call.checks import FP8
 from .._call.writing import copy_into
 from .._common import runtime
@@ -18,6 +18,7 @@ from . import choose
 from .append import Append
 from .layouts import CacheSize, Extent, ForwardCall, cache_size_of, forward_call, place_forward
 from .packing import begin_packed
+from .widening import as_widened
 
 
 class Latest(NamedTuple):
@@ -33,8 +34,8 @@ class Latest(NamedTuple):
 class Forward:
     """The calls that share a signature. q, k and v may differ in their strides, addresses and growing dim."""
 
-    def __init__(self, q: Tensor, k: Tensor, extras: Extras, options: Options) -> None:
-        call = forward_call(q, k, extras, options)
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> None:
+        call = forward_call(q, k, v, extras, options)
         self.append = None if extras.new_k is None else Append(call, q.shape)
         if self.append:
             call = call._replace(extras=call.extras._replace(lost=self.append.lost))
@@ -46,7 +47,7 @@ class Forward:
         self.packed = extras.cu_seqlens_q is not None
         self.empty = not (q.numel() and call.problem.batch)
         rows = lse_shape(q, options)
-        self.out = tuple(runtime.contiguous(q.shape, call.dtype))  # A plain tuple unpacks faster.
+        self.out = tuple(runtime.contiguous(output_shape(q, v), call.dtype))  # A plain tuple unpacks faster.
         self.lse = runtime.contiguous(rows, torch.float32) if options.return_lse else None
         self.stats = runtime.contiguous((*rows, 2), torch.float32) if options.train else None
         self.latest: Latest | None = None
@@ -86,8 +87,7 @@ class Forward:
         placement = q.stride(), k.stride(), v.stride(), misaligned, self.fp32 and tf32_allowed()
         latest = self.latest
         if latest is None or latest.size != size or latest.placement != placement:
-            # An e4m3 q reaches the kernels laid out like the output: see `widening`.
-            latest = self.latest = self._choose(out if self.fp8_q else q, k, v, placement, size)
+            latest = self.latest = self._choose(as_widened(q) if self.fp8_q else q, k, v, placement, size)
         latest.run(q, k, v, extras, out, lse, stats, stream)
         return out, lse, stats
 
@@ -107,5 +107,5 @@ class Forward:
         return CacheSize(size, cache_batch, num_pages=0)
 
 
-def prepare_forward(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
-    return Forward(q, k, extras, options).run
+def prepare_forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
+    return Forward(q, k, v, extras, options).run

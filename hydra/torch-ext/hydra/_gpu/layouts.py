@@ -66,8 +66,9 @@ class BackwardCall(NamedTuple):
     k: Placed
     v: Placed
     grad_out: Placed
-    q_shape: tuple[int, ...]  # These three are in the caller's order of dims.
+    q_shape: tuple[int, ...]  # These four are in the caller's order of dims.
     k_shape: tuple[int, ...]
+    v_shape: tuple[int, ...]
     stats_shape: tuple[int, ...]
     cache: CacheSize
     extras: Any
@@ -92,7 +93,7 @@ def place(tensor: Tensor, fixed_dims: Sequence[int] = (BATCH, HEAD, TOKEN)) -> P
     return Placed(Strides(batch, head, token, inner), layout)
 
 
-def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Problem:
+def problem_of(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Problem:
     """Return the problem with the best layouts, which the caller corrects."""
     batch, heads, tokens, head_dim = heads_first(q, options).shape
     queries = tokens
@@ -107,6 +108,7 @@ def problem_of(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Proble
         heads=heads,
         queries=queries,
         head_dim=head_dim,
+        value_dim=v.shape[-1],
         kv_heads=heads_first(k, options).shape[HEAD],
         element_size=output_dtype(q).itemsize,
         tf32=q.dtype is torch.float32 and tf32_allowed(),
@@ -134,10 +136,10 @@ def layouts_of(extras: Extras) -> Any:
     return Extras._make(layouts)
 
 
-def forward_call(q: Tensor, k: Tensor, extras: Extras, options: Options) -> ForwardCall:
+def forward_call(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> ForwardCall:
     """Return the call with the best layouts, which `place_forward` corrects."""
     return ForwardCall(
-        problem=problem_of(q, k, extras, options),
+        problem=problem_of(q, k, v, extras, options),
         gpu=runtime.describe(q.device),
         device=q.device,
         dtype=output_dtype(q),
@@ -168,7 +170,7 @@ def place_forward(call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, cache: Cac
 
 def backward_call(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> BackwardCall:
     placed_q, placed_k, placed_v, placed_grad = (place(heads_first(x, options)) for x in (q, k, v, outcome.grad_out))
-    problem = problem_of(q, k, extras, options)._replace(
+    problem = problem_of(q, k, v, extras, options)._replace(
         q_layout=min(placed_q.layout, placed_grad.layout),
         kv_layout=min(placed_k.layout, placed_v.layout),
     )
@@ -183,6 +185,7 @@ def backward_call(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Opti
         grad_out=placed_grad,
         q_shape=tuple(q.shape),
         k_shape=tuple(k.shape),
+        v_shape=tuple(v.shape),
         stats_shape=tuple(outcome.stats.shape),
         cache=cache_size_of(k, extras, options),
         extras=layouts_of(extras),

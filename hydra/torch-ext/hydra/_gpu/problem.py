@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     heads: int
     queries: int  # This is the most in one sequence. In a packed batch it is a hint, and some may have more.
     head_dim: int
+    value_dim: int
     kv_heads: int
     element_size: int  # This is q's, which an FP8 cache does not share.
     tf32: bool
@@ -93,8 +94,7 @@ class Problem(NamedTuple):
 
     @property
     def v(self) -> Dim:
-        """The values' dim, which the checks hold to the keys'."""
-        return self.qk
+        return Dim.padded(self.value_dim)
 
     @property
     def block_d(self) -> int:

@@ -40,7 +40,7 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
         lse = q.new_zeros(lse_shape(q, OPTIONS), dtype=torch.float32)
         return torch.zeros_like(q), lse, lse.new_zeros(*lse.shape, 2)
 
-    call = forward_call(q, k, NO_EXTRAS, OPTIONS)._replace(gpu=small_gpu)
+    call = forward_call(q, k, v, NO_EXTRAS, OPTIONS)._replace(gpu=small_gpu)
     call, extent = place_forward(call, q, k, v, cache_size_of(k, NO_EXTRAS, OPTIONS))
     expected = blank_results()
     portable.prepare_forward(call, extent)[0].run(q, k, v, NO_EXTRAS, *expected, stream)
@@ -70,7 +70,7 @@ def _paged(
         block_table=integers([list(reversed(range(PAGES)))] * 2),
         cu_seqlens_q=integers([0, 1, CHUNK + 1]),
     )
-    call = forward_call(q, k, extras, PAGED_OPTIONS)._replace(gpu=gpu)
+    call = forward_call(q, k, v, extras, PAGED_OPTIONS)._replace(gpu=gpu)
     call, extent = place_forward(call, q, k, v, cache_size_of(k, extras, PAGED_OPTIONS))
     outputs = q.new_zeros(q.shape), q.new_zeros(q.shape)
     for prepare, out in zip((specialised.accept_listed, portable.prepare_listed), outputs):

@@ -16,11 +16,11 @@ MAX_DISTINCT_BATCH = 1024
 
 
 def sizes_to_compile(
-    q: Tensor, k: Tensor, extras: Extras, options: Options, queries: Sequence[int]
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, queries: Sequence[int]
 ) -> list[tuple[int, int]]:
     """Return the first batch size and number of queries that need each set of kernels, for calls like this one."""
-    call = forward_call(q, k, extras, options)
-    call, _ = place_forward(call, q, k, k, cache_size_of(k, extras, options))
+    call = forward_call(q, k, v, extras, options)
+    call, _ = place_forward(call, q, k, v, cache_size_of(k, extras, options))
     first: dict[Hashable, tuple[int, int]] = {}
     for batch, count in product(range(1, MAX_DISTINCT_BATCH + 1), queries):
         problem = call.problem._replace(batch=batch, queries=count)

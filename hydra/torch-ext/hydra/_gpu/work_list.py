@@ -106,7 +106,7 @@ def dividing_pays(problem: Problem) -> bool:
 
 def rules_of(problem: Problem, shape: ItemShape) -> Rules:
     """Return the planner's settings. Sweep: `work-list`."""
-    wave_floats = shape.blocks * (shape.rows + shape.rows // 2) * (problem.head_dim + 2)
+    wave_floats = shape.blocks * (shape.rows + shape.rows // 2) * (problem.value_dim + 2)
     return Rules(
         fewest_queries=2 if problem.divided else 1,
         blocks=shape.blocks,
@@ -165,7 +165,7 @@ class Planner:
         self._plan_blocks = min(max(problem.batch, call.gpu.multiprocessors), most_blocks)
         self._merge_blocks = min(capacity.merges, most_blocks)
         self._entries = runtime.contiguous((1 + capacity.items + capacity.merges, ENTRY.value), torch.int32)
-        self._partials = runtime.contiguous((capacity.cells, problem.head_dim + 2), torch.float32)
+        self._partials = runtime.contiguous((capacity.cells, problem.value_dim + 2), torch.float32)
 
         # The attention kernel takes these two records too.
         self.batch: Batch = records.batch_of(problem, call.extras, records.moving_cache("extent.cache"), ordered=False)

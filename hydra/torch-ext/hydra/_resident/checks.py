@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import MAX_TOKENS
-from .._call.checks import FLOAT_DTYPES, INDEX_DTYPES, MAX_HEAD_DIM, check_dense, check_shape, refuse_gradients
+from .._call.checks import FLOAT_DTYPES, INDEX_DTYPES, check_dense, check_shape, refuse_gradients
 from .._call.scalars import count
 from .._common.torch_state import has_memory, in_forward_mode, is_freed, make_guard, refuse_freed
 from .state import NO_LIMIT, Shape
 
 PAGE_SIZES = (4, 8, 16, 32, 64, 128, 256)  # A byte of the index holds four tokens.
+MAX_HEAD_DIM = 256
 
 
 class BudgetSizes(NamedTuple):

@@ -58,7 +58,7 @@ def prepared_forward(
         raise
     shape = k.shape
     found = prepared.known.get((family, shape[:dim], shape[dim + 1 :]))
-    if found and v.shape == shape and shape[dim] <= found.limit:
+    if found and v.shape[:-1] == shape[:-1] and shape[dim] <= found.limit:
         return found
 
     options, names = parse(q, k, v, extras, *scalars)
@@ -68,7 +68,7 @@ def prepared_forward(
     limit = MAX_TOKENS
     if extras.rotary_cos is not None and extras.block_table is None:
         limit = min(len(extras.rotary_cos), limit)
-    run = backend(q).prepare_forward(q, k, extras, options)
+    run = backend(q).prepare_forward(q, k, v, extras, options)
     if extras.out is not None:
         inputs = extras._replace(out=None)
         run = _writing(run, extras.out, inputs, [name for name, _ in named_tensors(q, k, v, inputs, names)])
@@ -106,6 +106,7 @@ def _family(
         tuple(map(type, scalars)),
         q.shape,
         k.ndim,
+        v.shape[-1:],
         *[(x.dtype, x.device) for x in (q, k, v)],
         *[x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in extras],
         train and tuple(x is not None and x.requires_grad for x in (q, k, v, *extras)),

@@ -16,12 +16,12 @@ from .._common.torch_state import has_memory, refuse_freed
 from .calls import checked
 
 
-def wants_padding(q: Any, extras: Extras) -> bool:
-    """Return whether to pad the head dim, so that the faster kernels can run. `q` may not have been checked yet.
+def wants_padding(q: Any, v: Any, extras: Extras) -> bool:
+    """Return whether to pad the head dims, so that the faster kernels can run. The tensors may be unchecked.
 
     A cache is never padded. It may be far larger than the part that a call reads, and other calls may be writing it.
     """
-    odd = isinstance(q, Tensor) and q.ndim > 0 and q.shape[-1] % HEAD_DIM_STEP != 0
+    odd = any(isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] % HEAD_DIM_STEP != 0 for x in (q, v))
     return odd and not extras.on_cache
 
 
@@ -39,7 +39,7 @@ def attend_by_copies(
     extras = extras._replace(out=None)
     if out is not None:
         check_memory(out, named_tensors(q, k, v, extras, names))
-    if wants_padding(q, extras):
+    if wants_padding(q, v, extras):
         result, lse, stats = _padded(attend, q, k, v, extras, options)
     else:
         result, lse, stats = attend(checked, q, k, v, extras, (options,))
@@ -70,7 +70,11 @@ def check_apart(out: Any, inputs: list[tuple[str, Any]]) -> None:
 def _padded(
     attend: Callable[..., Results], q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
 ) -> Results:
-    width = q.shape[-1]
-    padding = 0, -width % HEAD_DIM_STEP
-    result, lse, stats = attend(checked, pad(q, padding), pad(k, padding), pad(v, padding), extras, (options,))
-    return result[..., :width].contiguous(), lse, stats
+    result, lse, stats = attend(checked, pad_head_dim(q), pad_head_dim(k), pad_head_dim(v), extras, (options,))
+    return result[..., : v.shape[-1]].contiguous(), lse, stats
+
+
+def pad_head_dim(x: Tensor) -> Tensor:
+    """Return `x`, or a copy whose head dim is filled with zeros up to a multiple of `HEAD_DIM_STEP`."""
+    missing = -x.shape[-1] % HEAD_DIM_STEP
+    return pad(x, (0, missing)) if missing else x

@@ -86,7 +86,7 @@ def _attend_in_general(
         refuse_freed(named_tensors(q, k, v, extras, names))
     train = needs_gradients(tensors)
     copies_to_out = extras.out is not None and (train or negated or calls.dense(extras) is not extras)
-    if copies_to_out or wants_padding(q, extras):
+    if copies_to_out or wants_padding(q, v, extras):
         return attend_by_copies(attend, q, k, v, extras, *parse(q, k, v, extras, *scalars)), None
     if negated:
         if extras.new_k is not None and (k.is_neg() or v.is_neg()):
@@ -105,9 +105,9 @@ def _attend_in_general(
 
 def _guard(tensors: tuple[Tensor, ...], growing_dim: int) -> Any:
     """Return a guard that matches any strides of q, k and v, and any size of the dim that grows."""
-    q, k, _, *extras = tensors
-    cache_sizes = [None if dim == growing_dim else size for dim, size in enumerate(k.shape)]
-    sizes = [list(q.shape), cache_sizes, cache_sizes, *(list(x.shape) for x in extras)]
+    q, k, v, *extras = tensors
+    cache_sizes = ([None if dim == growing_dim else size for dim, size in enumerate(x.shape)] for x in (k, v))
+    sizes = [list(q.shape), *cache_sizes, *(list(x.shape) for x in extras)]
     strides = [[None] * q.ndim, [None] * k.ndim, [None] * k.ndim, *(list(x.stride()) for x in extras)]
     return make_guard(tensors, sizes, strides)  # type: ignore[arg-type]
 
@@ -121,7 +121,7 @@ def _through_operator(
     scalars: tuple[Any, ...],
 ) -> Results:
     options, names = parse(q, k, v, extras, *scalars)
-    if wants_padding(q, extras) or (extras.out is not None and not _operator_may_write(q, k, v, extras)):
+    if wants_padding(q, v, extras) or (extras.out is not None and not _operator_may_write(q, k, v, extras)):
         return attend_by_copies(attend, q, k, v, extras, options, names)
     from . import operators  # This needs a build.
 

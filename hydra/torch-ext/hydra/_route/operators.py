@@ -15,7 +15,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape
+from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape, output_shape
 from .._call.checks import lacks_backward, output_dtype
 from .._call.overlap import refuse_self_overlap, refuse_traced_overlap
 from .._common.torch_state import operator_trains, refuse_second_order
@@ -65,11 +65,11 @@ def _attention(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _attention_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    q, _, _, extras, options = _read_call(iter(arguments))
+    q, _, v, extras, options = _read_call(iter(arguments))
     rows = lse_shape(q, options)
     lse = q.new_empty(rows if options.return_lse else 0, dtype=torch.float32)
     stats = q.new_empty((*rows, 2) if options.train else 0, dtype=torch.float32)
-    return q.new_empty(q.shape if extras.out is None else 0, dtype=output_dtype(q)), lse, stats
+    return q.new_empty(output_shape(q, v) if extras.out is None else 0, dtype=output_dtype(q)), lse, stats
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:

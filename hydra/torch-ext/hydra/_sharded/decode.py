@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._api.attention import hydra, merge_states
+from .._call.arguments import output_shape
 from .._call.checks import refuse_gradients
 from .._call.scalars import count
 from .._common.ranks import Ranks, Terms, tensor_terms
@@ -40,7 +41,7 @@ def sharded_decode(
     Args:
         q: `[B, H, Tq, D]`, the same on all ranks.
         k: This rank's span, `[B, Hkv, Tk, D]`. `Tk` may differ between ranks, and may be 0.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for the head dim.
         group: A process group, by default that of all processes.
         spans: Every rank's `Tk`. It replaces the first exchange, so that the host never waits for a GPU. Nothing then
             compares the ranks' arguments: give it on all ranks or none, once a call without it has passed.
@@ -57,7 +58,7 @@ def sharded_decode(
 
     def describe() -> tuple[Terms, int]:
         _check(ranks, q, k, v, options)
-        return _terms(q, k, options), k.shape[2]
+        return _terms(q, k, v, options), k.shape[2]
 
     if spans is None:
         spans = ranks.agree(describe, q)
@@ -66,19 +67,20 @@ def sharded_decode(
         spans = _check_spans(ranks, spans, k)
 
     own = _span.attend(q, k, v, first=sum(spans[: ranks.rank]), total=sum(spans), options=options)
-    own = own or [_valueless(q, None)]
+    own = own or [_valueless(q, v, None)]
     states = _gather(ranks, _merge(own)) if q.numel() else own
     if options["sink_logits"] is not None:
-        states.append(_valueless(q, options["sink_logits"]))
+        states.append(_valueless(q, v, options["sink_logits"]))
     out, lse = merge_states(*zip(*states))
     return (out, lse) if options["return_lse"] else out
 
 
-def _valueless(q: Tensor, logits: Tensor | None) -> State:
+def _valueless(q: Tensor, v: Tensor, logits: Tensor | None) -> State:
     """Return a state that adds these logits, or nothing, to the softmax's denominator."""
+    zeros = q.new_zeros(output_shape(q, v))
     if logits is None:
-        return q.new_zeros(q.shape), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
-    return q.new_zeros(q.shape), logits.float()[:, None].expand(q.shape[:3])
+        return zeros, q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+    return zeros, logits.float()[:, None].expand(q.shape[:3])
 
 
 def _merge(states: list[State]) -> State:
@@ -117,10 +119,10 @@ def _check_spans(ranks: Ranks, spans: Sequence[int], k: Tensor) -> list[int]:
     return sizes
 
 
-def _terms(q: Tensor, k: Tensor, options: dict[str, Any]) -> Terms:
+def _terms(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Terms:
     """Return all that the ranks must agree on."""
     terms = {"the function": "sharded_decode", "the device of q": q.device.type}
-    terms |= tensor_terms("q", q) | tensor_terms("k", k, split=2)
+    terms |= tensor_terms("q", q) | tensor_terms("k", k, split=2) | tensor_terms("v", v, split=2)
     for name, x in options.items():
         if isinstance(x, Tensor):
             terms |= {name: "a tensor", **tensor_terms(name, x)}

@@ -50,7 +50,9 @@ class Backward:
         self.pairs = runtime.contiguous(call.stats_shape, torch.float32)
         # If a team is less than a group, several work items add to the same keys' gradients.
         self.adds_to_keys = config.members < config.group
-        self.grad_kv = runtime.contiguous(call.k_shape, torch.float32 if self.adds_to_keys else call.dtype)
+        keys_dtype = torch.float32 if self.adds_to_keys else call.dtype
+        self.grad_k = runtime.contiguous(call.k_shape, keys_dtype)
+        self.grad_v = runtime.contiguous(call.v_shape, keys_dtype)
 
         self.begin = Launcher(
             hydra_begin_backward,
@@ -80,8 +82,8 @@ class Backward:
                 mask=records.mask_of(problem.options),
                 stats=pointer("outcome.stats", torch.float32),
                 pairs=pointer("pairs", torch.float32),
-                grad_k=pointer("grad_k", self.grad_kv, ALIGNED),
-                grad_v=pointer("grad_v", self.grad_kv, ALIGNED),
+                grad_k=pointer("grad_k", self.grad_k, ALIGNED),
+                grad_v=pointer("grad_v", self.grad_v, ALIGNED),
                 heads=problem.heads,
                 section=backward_section(problem, config),
                 prescale=problem.prescale,
@@ -103,8 +105,8 @@ class Backward:
         grad_q = runtime.allocate(*self.grad_q)
         margined_sums = runtime.allocate(*self.margined_sums)
         pairs = runtime.allocate(*self.pairs)
-        grad_k = runtime.allocate(*self.grad_kv)
-        grad_v = runtime.allocate(*self.grad_kv)
+        grad_k = runtime.allocate(*self.grad_k)
+        grad_v = runtime.allocate(*self.grad_v)
         sums = margined_sums[self.margin :]
         _, counter = scratch.borrow(q.device, stream, floats=1, counters=1)
         if self.packed:

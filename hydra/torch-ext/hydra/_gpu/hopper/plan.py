@@ -16,6 +16,8 @@ from ..problem import SECTION_BYTES, Layout, Problem
 TILE = 128
 # Each of the two consumers takes this many of them.
 ROWS = 64
+# A tile has at most this many dims.
+MAX_WIDTH = 256
 # This share of the tiles' rows, over all waves of blocks, must be real to beat the portable kernels' split keys.
 MIN_OCCUPANCY = 0.57
 # Up to this many keys there is little for the portable kernels to split, so a lower share will do.
@@ -86,7 +88,8 @@ def why_not_listed(problem: Problem, gpu: Gpu, mixed: bool) -> str | None:
     """Return the reason not to run the kernel that follows a work list. `mixed` says that the batch needs a list."""
     if reason := _why_neither(problem, gpu):
         return reason
-    if min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED or (problem.fp8 and problem.head_dim % 16):
+    odd_codes = problem.fp8 and (problem.head_dim % 16 or problem.value_dim % 16)
+    if min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED or odd_codes:
         return "a tensor's rows are not made of aligned pieces of 16 bytes"
     if problem.options.sink_tokens:
         return "they take sink tokens only through tensor maps"
@@ -103,17 +106,17 @@ def listed_pays(problem: Problem, mixed: bool) -> bool:
 
 def listed_config(problem: Problem) -> ListedConfig:
     """Return the tiles. Long ones take fewer steps, and short ones keep more bytes in flight. Sweep: `listed-tiles`."""
-    dim = Dim.padded(problem.head_dim, 64)
-    keys = min(LISTED_TILE_ELEMENTS // dim.tile, TILE)
-    if problem.fp8 and dim.tile == 256:  # The queries leave no room to stage larger tiles.
+    width = max(problem.block_d, 64)  # The producer copies keys and values alike, so they share a width.
+    keys = min(LISTED_TILE_ELEMENTS // width, TILE)
+    if problem.fp8 and width == 256:  # The queries leave no room to stage larger tiles.
         keys //= 2
     return ListedConfig(
-        qk=dim,
-        v=dim,
+        qk=Dim(problem.head_dim, width),
+        v=Dim(problem.value_dim, width),
         block_n=keys,
         edge_n=keys,
-        stages=4 if dim.tile == 64 else 2,  # Decoding needs as many bytes on their way at any head dim.
-        query_stages=1 if problem.fp8 or dim.tile == 256 else 2,  # Those have no room for a second stage.
+        stages=4 if width == 64 else 2,  # Decoding needs as many bytes on their way at any head dim.
+        query_stages=1 if problem.fp8 or width == 256 else 2,  # Those have no room for a second stage.
         group=problem.group,
         page_size=problem.page_size,
         fp8=problem.fp8,
@@ -244,6 +247,8 @@ def _why_neither(problem: Problem, gpu: Gpu) -> str | None:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only queries in bf16 and fp16"
+    if problem.block_d > MAX_WIDTH:
+        return f"a head dim above {MAX_WIDTH} needs more registers than a consumer has"
     if problem.options.softcap > MAX_SOFTCAP:
         return f"their tanh is too coarse for a soft cap above {MAX_SOFTCAP}"
     return None

@@ -32,9 +32,11 @@ class Backward:
         # With too few blocks otherwise, each sums over only some of a KV head's query heads, and we add up the teams.
         self.teams = problem.group // for_keys.members
         self.head_axis = len(call.k_shape) - 2 if problem.options.tokens_first else 1
-        sums_shape = list(call.k_shape)
-        sums_shape[self.head_axis] *= self.teams
-        self.sums = runtime.contiguous(sums_shape, call.dtype if self.teams == 1 else torch.float32)
+        sums_rows = list(call.k_shape[:-1])
+        sums_rows[self.head_axis] *= self.teams
+        sums_dtype = call.dtype if self.teams == 1 else torch.float32
+        self.k_sums = runtime.contiguous((*sums_rows, problem.head_dim), sums_dtype)
+        self.v_sums = runtime.contiguous((*sums_rows, problem.value_dim), sums_dtype)
         self.grad_q = runtime.contiguous(call.q_shape, call.dtype)
         self.pairs = runtime.contiguous(call.stats_shape, torch.float32)
 
@@ -76,16 +78,16 @@ class Backward:
             call.device,
             q_desc=descriptor("q", for_keys, problem.qk, q_shape, call.q),
             grad_out_desc=descriptor("outcome.grad_out", for_keys, problem.v, q_shape, call.grad_out),
-            grad_k=pointer("grad_k", self.sums, ALIGNED),
-            grad_v=pointer("grad_v", self.sums, ALIGNED),
+            grad_k=pointer("grad_k", self.k_sums, ALIGNED),
+            grad_v=pointer("grad_v", self.v_sums, ALIGNED),
             **shared,
         )
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome, stream: int) -> Gradients:
         grad_q = runtime.allocate(*self.grad_q)
         pairs = runtime.allocate(*self.pairs)
-        grad_k = runtime.allocate(*self.sums)
-        grad_v = runtime.allocate(*self.sums)
+        grad_k = runtime.allocate(*self.k_sums)
+        grad_v = runtime.allocate(*self.v_sums)
         if self.problem.packed:
             results = grad_q, pairs, grad_k, grad_v
             extras = begin_packed(q, k, extras, results)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import NamedTuple
 
-from ..._common.dims import Dim
+from ..._common.dims import MIN_TILE, Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
 from ..problem import LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
@@ -144,7 +144,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     """Return the plan of a forward pass, which serves any number of keys."""
     batch_invariant = problem.options.batch_invariant
     tiles, max_splits, split_keys, shares, exclusive = schedule(problem, gpu)
-    state_floats = problem.rows * (problem.head_dim + 2)  # Each row keeps its output, its maximum and its sum.
+    state_floats = problem.rows * (problem.value_dim + 2)  # Each row keeps its output, its maximum and its sum.
     if shares:
         items = problem.kv_heads
         split_floats = 2 * problem.kv_heads * state_floats  # Only a share's first and last sequences can be partial.
@@ -320,10 +320,11 @@ def _tile_pages(keys: int, page_size: int) -> int:
 
 def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> AttentionConfig:
     # Masks and pointers take registers, which a masked tile of the full width would spill.
-    max_edge_keys = 32 if problem.block_d == 256 else 64
+    max_edge_keys = 32 if problem.block_d >= 256 else 64
     edge_keys = min(tiles.keys, max_edge_keys) if prefill else tiles.keys
     kv_aligned = problem.kv_layout >= Layout.ROWS_ALIGNED
-    paired = problem.fp8 and kv_aligned and not prefill and problem.element_size == 2 and problem.block_d >= 32
+    halves_fit = min(problem.qk.tile, problem.v.tile) >= 2 * MIN_TILE
+    paired = problem.fp8 and kv_aligned and not prefill and problem.element_size == 2 and halves_fit
     return AttentionConfig(
         qk=problem.qk,
         v=problem.v,

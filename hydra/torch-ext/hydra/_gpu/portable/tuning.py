@@ -136,6 +136,8 @@ def decode_tiles(problem: Problem, gpu: Gpu, key_bytes: int, warps: int = 4) -> 
     rows = max(next_power_of_two(problem.rows), 1 if problem.full_fp32 else MMA_ROWS)
     bytes_per_key = problem.block_d if problem.fp8 else problem.row_bytes
     keys = min(max(key_bytes // bytes_per_key, 16), 128)
+    if problem.block_d == 512:  # Fewer warps would spill the queries and their sums.
+        warps = 4 if rows <= MMA_ROWS else 8
     return _fit(Tiles(rows=rows, keys=keys, warps=warps, stages=3), problem, gpu)
 
 
@@ -296,7 +298,10 @@ def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
         rows = 32 if problem.block_d <= 128 and problem.rows > MMA_ROWS else 16  # Larger tiles spill.
         return Tiles(rows=rows, keys=32, warps=4, stages=2)
     if problem.element_size == 4 or problem.kv_layout < Layout.ROWS_ALIGNED:  # Both need twice the registers.
-        return Tiles(rows=64, keys=32, warps=4 if problem.block_d <= 128 else 8, stages=2)
+        rows = 32 if problem.block_d == 512 else 64
+        return Tiles(rows=rows, keys=32, warps=4 if problem.block_d <= 128 else 8, stages=2)
+    if problem.block_d == 512:
+        return Tiles(rows=64, keys=32, warps=8, stages=2)
     if problem.block_d == 256:
         return Tiles(rows=128, keys=64, warps=8, stages=2)
     if problem.rows <= 128:  # One tile holds all the rows, so the keys are read once.
@@ -335,6 +340,8 @@ def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
     """
     if problem.element_size == 4 or min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED:
         for_queries = for_keys = Tiles(rows=32 if problem.block_d <= 128 else 16, keys=16, warps=4, stages=2)
+    elif problem.block_d == 512:
+        for_queries = for_keys = Tiles(rows=32, keys=32, warps=8, stages=2)
     elif problem.block_d == 256 and gpu.has_tensor_memory:  # These GPUs keep more copies in shared memory.
         for_queries = Tiles(rows=64, keys=32, warps=4, stages=2)
         for_keys = Tiles(rows=64, keys=32, warps=8, stages=2)
