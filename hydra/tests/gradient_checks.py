@@ -22,16 +22,18 @@ def assert_gradients(actual, expected, dtype):
         assert (error <= limit).all(), f"gradient {index} is {(error / limit).max():.3g} times its limit"
 
 
-def check(kernel, q, k, v, sinks=None, through_lse=True, **options):
-    leaves = [q, k, v] + ([] if sinks is None else [sinks])
+def check(kernel, q, k, v, sinks=None, through_lse=True, bias=None, **options):
+    """`sinks` and `bias` are the sink logits and the `attn_mask`, whose gradients are judged too."""
+    learned = {name: x for name, x in {"sink_logits": sinks, "attn_mask": bias}.items() if x is not None}
+    leaves = [q, k, v, *learned.values()]
     grad_out = torch.randn(*q.shape[:3], v.shape[3], dtype=q.dtype, device=q.device)
     weights = [grad_out, torch.randn(q.shape[:3], device=q.device)][: 1 + through_lse]
 
-    def ours(q, k, v, sinks=None):
-        return kernel.hydra(q, k, v, sink_logits=sinks, return_lse=True, **options)
+    def ours(q, k, v, *more):
+        return kernel.hydra(q, k, v, return_lse=True, **dict(zip(learned, more, strict=True)), **options)
 
-    def right(q, k, v, sinks=None):
-        return reference(q, k, v, sink_logits=sinks, **options)
+    def right(q, k, v, *more):
+        return reference(q, k, v, **dict(zip(learned, more, strict=True)), **options)
 
     actual = gradients(ours, leaves, weights)
     assert [x.dtype for x in actual] == [x.dtype for x in leaves]

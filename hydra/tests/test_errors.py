@@ -55,6 +55,9 @@ BAD = [
     ("is_causal", TypeError, lambda _: "no"),
     ("batch_invariant", TypeError, lambda _: 1),
     *[(name, ValueError, lambda _: 2.0) for name in ("k_scale", "v_scale")],
+    ("attention_chunk", ValueError, lambda _: -1),
+    *[("attention_chunk", TypeError, lambda _, x=x: x) for x in (None, True, 8.0)],
+    ("dropout_p", ValueError, lambda _: 1.0),
     ("return_lse", TypeError, lambda _: None),
 ]
 

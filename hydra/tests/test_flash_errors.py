@@ -9,7 +9,10 @@ pytestmark = pytest.mark.kernels_ci
 SHARED = [
     ("q", TypeError, lambda q: None),
     ("q", ValueError, lambda q: q[0]),
-    ("alibi_slopes", NotImplementedError, lambda _: torch.ones(4)),
+    ("alibi_slopes", NotImplementedError, lambda _: torch.ones(4, requires_grad=True)),
+    *[("alibi_slopes", ValueError, lambda _, x=x: torch.ones(x)) for x in ((), (3,), (5, 4), (1, 1, 4))],
+    ("alibi_slopes", ValueError, lambda _: torch.ones(4, device="meta")),
+    *[("alibi_slopes", TypeError, lambda _, x=x: x) for x in ([0.5] * 4, torch.ones(4).int())],
     ("softmax_scale", TypeError, lambda _: "1"),
     ("causal", TypeError, lambda _: 0),
     *[("window_size", TypeError, lambda _, x=x: x) for x in (5, (1, 2, 3), (-1.0, -1), (None, 0))],
@@ -30,7 +33,8 @@ TRAINING = [
     ("k", ValueError, lambda k: k[None]),
     ("v", ValueError, lambda v: v[..., :0]),
     ("v", ValueError, lambda v: v[..., :1, :]),
-    ("dropout_p", NotImplementedError, lambda _: 0.1),
+    *[("dropout_p", ValueError, lambda _, x=x: x) for x in (-0.1, 1.0, torch.nan)],
+    *[("dropout_p", TypeError, lambda _, x=x: x) for x in (None, True, torch.tensor(0.1))],
     ("deterministic", TypeError, lambda _: "yes"),
     ("return_attn_probs", TypeError, lambda _: 1),
 ]

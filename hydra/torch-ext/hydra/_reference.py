@@ -22,10 +22,17 @@ def attention(
     kv_lengths: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    attn_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    attention_chunk: int = 0,
+    dropout_factors: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(output, lse)`, with every step rounded to `dtype`. `window_size` is FlashAttention's."""
+    """Return `(output, lse)`, with every step rounded to `dtype`.
+
+    `window_size` is FlashAttention's. `dropout_factors` is `[B, H, Tq, Tk]`, and multiplies the softmax's weights.
+    """
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
     key = torch.arange(keys, device=q.device)
@@ -53,10 +60,20 @@ def attention(
             visible = visible & (key >= position - window_left)
         if window_right >= 0:
             visible = visible & (key <= position + window_right)
+        if attention_chunk:
+            visible = visible & (key // attention_chunk == position // attention_chunk)
 
         scores = torch.einsum("bhgqd,bhkd->bhgqk", q[:, :, :, index], k).flatten(1, 2)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
+        if alibi_slopes is not None:
+            scores = scores - alibi_slopes.to(dtype)[..., None, None] * (position - key).abs()
+        if attn_mask is not None:
+            entries = attn_mask.expand(batch, heads, queries, keys)[:, :, index]
+            if entries.dtype == torch.bool:
+                visible = visible & entries
+            else:
+                scores = scores + entries.to(dtype)
         scores = scores.masked_fill(~visible, -torch.inf)
         sink_column = sink_logits.to(dtype).view(heads, 1, 1).expand(batch, heads, len(index), 1)
         scores = torch.cat([scores, sink_column], -1)
@@ -64,6 +81,8 @@ def attention(
         scores = scores.masked_fill(empty, 0)  # This keeps NaN out of the gradients.
         lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
         weights = scores.softmax(-1).masked_fill(empty, 0)[..., :keys]
+        if dropout_factors is not None:
+            weights = weights * dropout_factors[:, :, index]
         outputs.append(torch.einsum("bhgqk,bhkd->bhgqd", weights.unflatten(1, q.shape[1:3]), v).flatten(1, 2))
         lses.append(lse)
     return torch.cat(outputs, 2), torch.cat(lses, 2)

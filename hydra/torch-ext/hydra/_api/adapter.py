@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._call.arguments import Extras, Options
 from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors
+from .._call.dropout import probability
 from .._call.scalars import bound, count, flag
 from .._route import dispatch
 from .._route.calls import Parser
@@ -32,6 +33,8 @@ class Scalars(NamedTuple):
     num_splits: Any
     deterministic: Any
     rotary_interleaved: Any
+    attention_chunk: Any
+    dropout_p: Any
     k_scale: None = None  # The adapters' scales are always tensors.
     v_scale: None = None
 
@@ -53,6 +56,8 @@ def dialect(names: Names, lse_name: str) -> Dialect:
             max_seqlen_q=bound("max_seqlen_q", scalars.max_seqlen_q),
             deterministic=flag("deterministic", scalars.deterministic),
             rotary_interleaved=flag("rotary_interleaved", scalars.rotary_interleaved),
+            attention_chunk=count("attention_chunk", scalars.attention_chunk, 0),
+            dropout_p=probability(scalars.dropout_p),
         )
         # Servers pass 1 to get the same bits in any batch. Other numbers bound memory that hydra does not need.
         if count("num_splits", scalars.num_splits, 0) == 1:
@@ -80,6 +85,8 @@ def attend(
     deterministic: bool = False,
     rotary_interleaved: bool = False,
     batch_invariant: bool = False,
+    attention_chunk: int | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
     """Return the output, or the output and the lse. A descale counts only if its tensor is in FP8."""
     if getattr(k, "dtype", None) == FP8:
@@ -101,6 +108,8 @@ def attend(
         num_splits,
         deterministic,
         rotary_interleaved,
+        0 if attention_chunk is None else attention_chunk,
+        dropout_p,
     )
     out, lse, _ = dispatch.attend(spoken.parse, q, k, v, extras, scalars)
     return (out, lse) if return_lse else out

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._call.arguments import NO_EXTRAS, UNBOUNDED, Extras, Options
 from .._call.checks import Names, check_states, check_tensors
+from .._call.dropout import probability
 from .._call.scalars import count, flag, number, positive
 from .._call.scales import check_numbers, split_scales
 from .._route import dispatch
@@ -31,15 +32,19 @@ def hydra(
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    attention_chunk: int = 0,
+    dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from the newest `Tq` tokens of each sequence to its keys.
 
     Query `i` sits at position `length - Tq + i`. A query that sees no key gets zeros.
 
     Args:
-        q: `[B, H, Tq, D]` in bf16, fp16 or fp32, with any strides. `D` is a multiple of 8 up to 256.
+        q: `[B, H, Tq, D]` in bf16, fp16 or fp32, with any strides. `D` is a multiple of 8 up to 512.
         k: `[B, Hkv, Tk, D]` in `q`'s dtype or in e4m3. Query head `h` reads KV head `h // (H // Hkv)`.
-        v: Shaped like `k`.
+        v: `[B, Hkv, Tk, Dv]` in `k`'s dtype. `Dv` has the limits of `D`, and may differ from it.
         is_causal: Hide the keys after the query's position.
         sliding_window: Show only keys fewer than this many positions away; 1 is the query's own token.
         sink_tokens: Keep this many first keys visible outside the window.
@@ -51,10 +56,15 @@ def hydra(
         v_scale: The same for `v`.
         batch_invariant: Make a row's bits independent of the other rows and of the cache's capacity.
         return_lse: Also return the natural log of the softmax's denominator, fp32 `[B, H, Tq]`.
-        out: A buffer with `q`'s shape, dtype and device, to write and return. It must not overlap an input.
+        out: A buffer with the output's shape, dtype and device, to write and return. It must not overlap an input.
+        attn_mask: Bools that are True for the keys to see, or a bias to add after the soft cap, which has a gradient.
+            It broadcasts to `[B, H, Tq, Tk]`, and applies on top of the other masks.
+        alibi_slopes: `[H]` or `[B, H]`. Subtract `slope * |query's position - key's|`, after the soft cap.
+        attention_chunk: Unless 0, cut the positions into chunks of this size, and show a query only its own.
+        dropout_p: Drop each weight with this probability, and divide the others by `1 - dropout_p`.
 
     Returns:
-        `out` or a contiguous tensor shaped like `q`, or `(output, lse)`. Both have gradients, unless the cache is e4m3.
+        `out` or a contiguous `[B, H, Tq, Dv]`, or `(output, lse)`. Both have gradients, unless the cache is e4m3.
     """
     extras = NO_EXTRAS
     if (
@@ -63,10 +73,32 @@ def hydra(
         or k_scale is not None
         or v_scale is not None
         or out is not None
+        or attn_mask is not None
+        or alibi_slopes is not None
     ):
         k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
-        extras = Extras(kv_lengths=kv_lengths, sink_logits=sink_logits, k_scales=k_scales, v_scales=v_scales, out=out)
-    scalars = is_causal, sliding_window, sink_tokens, scale, softcap, k_scale, v_scale, batch_invariant, return_lse
+        extras = Extras(
+            kv_lengths=kv_lengths,
+            sink_logits=sink_logits,
+            k_scales=k_scales,
+            v_scales=v_scales,
+            attn_mask=attn_mask,
+            alibi_slopes=alibi_slopes,
+            out=out,
+        )
+    scalars = (
+        is_causal,
+        sliding_window,
+        sink_tokens,
+        scale,
+        softcap,
+        k_scale,
+        v_scale,
+        batch_invariant,
+        return_lse,
+        attention_chunk,
+        dropout_p,
+    )
     result, lse, _ = dispatch.attend(_parse, q, k, v, extras, scalars)
     return (result, lse) if return_lse else result
 
@@ -85,6 +117,8 @@ def _parse(
     v_scale: Any,
     batch_invariant: Any,
     return_lse: Any,
+    attention_chunk: Any,
+    dropout_p: Any,
 ) -> tuple[Options, Names]:
     """Check the arguments of `hydra`. This runs only for a signature that is new."""
     check_tensors(q, k, v, extras, tokens_first=False, names={})
@@ -92,6 +126,9 @@ def _parse(
     sink_tokens = count("sink_tokens", sink_tokens, 0)
     if sliding_window is None:
         sink_tokens = 0
+    attention_chunk = count("attention_chunk", attention_chunk, 0)
+    if attention_chunk and sink_tokens:
+        raise ValueError("sink_tokens must be 0 with attention_chunk, which hides all keys outside a query's chunk")
     is_causal = flag("is_causal", is_causal)
     k_scale, v_scale = check_numbers(k, k_scale, v_scale)
     options = Options(
@@ -105,6 +142,8 @@ def _parse(
         v_scale=v_scale,
         batch_invariant=flag("batch_invariant", batch_invariant),
         return_lse=flag("return_lse", return_lse),
+        attention_chunk=attention_chunk,
+        dropout_p=probability(dropout_p),
     )
     return options, {}
 

@@ -10,7 +10,7 @@ from .._call.arguments import NO_EXTRAS, Extras
 from .._call.scalars import bound
 from .._call.scales import split_scales
 from .._route import dispatch
-from .flash_arguments import Window, first_rows, refuse_alibi, require_key_lengths, same_lengths, window_sides
+from .flash_arguments import Window, first_rows, require_key_lengths, same_lengths, window_sides
 from .flash_options import TrainableScalars, parse_cached, parse_trainable
 
 
@@ -30,30 +30,30 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """Attention on `[B, T, H, D]`, with gradients. The last query sits at the last key's position.
 
     A query that sees no key gets zeros, and an lse of `-inf` where FlashAttention 2 has `+inf`.
 
     Args:
-        q: `[B, Tq, H, D]` in bf16, fp16 or fp32, with any strides and `D` up to 256.
+        q: `[B, Tq, H, D]` in bf16, fp16 or fp32, with any strides and `D` up to 512.
         k: `[B, Tk, Hkv, D]`. Query head `h` reads KV head `h // (H // Hkv)`.
-        v: Shaped like `k`.
-        dropout_p: Must be 0.
+        v: `[B, Tk, Hkv, Dv]`. The output has its head dim.
+        dropout_p: Drop each weight with this probability, and divide the others by `1 - dropout_p`.
         softmax_scale: Factor of the dot products, `D ** -0.5` by default.
         causal: Hide the keys after the query's position.
         window_size: How many keys before and after its position a query sees. -1 is all, and None is all on both
             sides. Tensors are read on the host.
         softcap: Unless 0, replace each scaled score `s` by `softcap * tanh(s / softcap)`.
-        alibi_slopes: Must be None.
+        alibi_slopes: `[H]` or `[B, H]`. Subtract `slope * |query's position - key's|`, after the soft cap.
         deterministic: Make gradients repeat bit for bit, as `torch.use_deterministic_algorithms(True)` does.
-        return_attn_probs: Return `(output, lse, empty)`, as FlashAttention does without dropout. lse is `[B, H, Tq]`.
+        return_attn_probs: Return `(output, lse, empty)`, with lse `[B, H, Tq]`. The weights are never stored.
         s_aux: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
         batch_invariant: Make a row's bits independent of the other rows.
-        out: A buffer with `q`'s shape, dtype and device, to write and return. It must not overlap an input.
+        out: A buffer with the output's shape, dtype and device, to write and return. It must not overlap an input.
+        attn_mask: Bools that are True for the keys to see, or a bias. It broadcasts to `[B, H, Tq, Tk]`.
     """
-    if alibi_slopes is not None:
-        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     scalars = TrainableScalars(
         softmax_scale=softmax_scale,
@@ -66,7 +66,9 @@ def flash_attn_func(
         dropout_p=dropout_p,
         deterministic=deterministic,
     )
-    extras = NO_EXTRAS if s_aux is None and out is None else Extras(sink_logits=s_aux, out=out)
+    extras = NO_EXTRAS
+    if s_aux is not None or out is not None or attn_mask is not None or alibi_slopes is not None:
+        extras = Extras(sink_logits=s_aux, attn_mask=attn_mask, alibi_slopes=alibi_slopes, out=out)
     return _trainable(q, k, v, extras, scalars)
 
 
@@ -100,7 +102,7 @@ def flash_attn_varlen_func(
     Args:
         q: `[tokens, H, D]`. The lse is `[H, tokens]`.
         k: `[tokens, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for the head dim.
         cu_seqlens_q: `[B + 1]` integers on the device: where each sequence starts in `q`, and where the last ends.
             If they fall, as in a buffer that ends in zeros, the batch ends there. They must not rise again.
         cu_seqlens_k: The same for `k`. With `block_table`, only its differences count, and with
@@ -119,8 +121,6 @@ def flash_attn_varlen_func(
         require_key_lengths(cu_seqlens_k, seqused_k, k)
     if not isinstance(max_seqlen_k, Tensor):
         bound("max_seqlen_k", max_seqlen_k)
-    if alibi_slopes is not None:
-        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     k_scales, v_scales, k_scale, v_scale = split_scales(k_scale, v_scale)
     scalars = TrainableScalars(
@@ -145,6 +145,7 @@ def flash_attn_varlen_func(
         block_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        alibi_slopes=alibi_slopes,
         out=out,
     )
     return _trainable(q, k, v, extras, scalars)
@@ -176,16 +177,17 @@ def flash_attn_with_kvcache(
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """Append `k` and `v` to a cache in place, if they are given, and attend to it as `flash_attn_func` does.
 
     Args:
         q: `[B, Tq, H, D]`. If `D` is no multiple of 8, slower kernels run.
         k_cache: `[B or more, capacity, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`. It may be e4m3.
-        v_cache: Shaped like `k_cache`.
+        v_cache: Shaped like `k_cache`, but for the head dim.
         k: `[B, T, Hkv, D]` in `q`'s dtype, to write from `cache_seqlens` on. If a token finds no room, the call
             raises `ValueError` where the host knows that. Otherwise the queries that would see the token get NaN.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for the head dim.
         rotary_cos: `[positions, pairs]`, to rotate `k` and `q` by, from position `cache_seqlens` on. Without `causal`
             or a window, all queries are rotated as the first is.
         rotary_sin: Shaped like `rotary_cos`.
@@ -200,13 +202,12 @@ def flash_attn_with_kvcache(
         k_scale: What an e4m3 `k_cache` is multiplied by, and `k` divided by: a number, or a tensor `[Hkv]` or
             `[B, Hkv]`. 1 by default.
         v_scale: The same for `v_cache`.
+        attn_mask: As in `flash_attn_func`, with a column for each token that a row of the cache or the table can hold.
     """
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor) and isinstance(q, Tensor):
         cache_seqlens = same_lengths(cache_seqlens, q, k, k_cache, block_table, indexed=cache_batch_idx is not None)
     if block_table is None and cache_batch_idx is None:
         k_cache, v_cache = first_rows(q, k_cache, v_cache)
-    if alibi_slopes is not None:
-        refuse_alibi()
     window_left, window_right = window_sides(window_size)
     k_scales = v_scales = None
     if k_scale is not None or v_scale is not None:
@@ -237,6 +238,8 @@ def flash_attn_with_kvcache(
         new_v=v,
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
+        attn_mask=attn_mask,
+        alibi_slopes=alibi_slopes,
         out=out,
     )
     result, lse, _ = dispatch.attend(parse_cached, q, k_cache, v_cache, extras, scalars)

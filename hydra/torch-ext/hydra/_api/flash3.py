@@ -1,6 +1,6 @@
 """FlashAttention 3's functions, on hydra's kernels. What follows their `*` is SGLang's, or hydra's own.
 
-`qv`, `only_qv`, `attention_chunk`, `seqused_q` and `rotary_seqlens` raise `NotImplementedError`. `pack_gqa`,
+`qv`, `only_qv`, `seqused_q` and `rotary_seqlens` raise `NotImplementedError`. `pack_gqa`,
 `sm_margin`, `scheduler_metadata` and `max_seqlen_k` tune FlashAttention's kernels, and have no effect.
 """
 
@@ -63,11 +63,12 @@ def flash_attn_func(
         q_descale: What an e4m3 `q` is multiplied by: one value, `[Hkv]` or `[B, Hkv]`. Other dtypes ignore it.
         k_descale: The same for `k`.
         v_descale: The same for `v`.
+        attention_chunk: Unless 0, cut the positions into chunks of this size, and show a query only its own.
         num_splits: It has no effect, since its default would forbid the splits that make decoding fast.
         return_attn_probs: Return `(output, lse)`, with lse `[B, H, Tq]`.
         sinks: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
     """
-    _refuse_lacking(qv, False, attention_chunk, None)
+    refuse(qv=qv)
     count("num_splits", num_splits, 0)
     return attend(
         _PLAIN,
@@ -83,6 +84,7 @@ def flash_attn_func(
         return_lse=return_attn_probs,
         deterministic=deterministic,
         batch_invariant=batch_invariant,
+        attention_chunk=attention_chunk,
     )
 
 
@@ -127,7 +129,7 @@ def flash_attn_varlen_func(
         page_table: `[B, pages]` integers. With it, k and v are `[pages, page_size, Hkv, D]`.
         return_softmax_lse: Another name for `return_attn_probs`. The lse of a packed q is `[H, tokens]`.
     """
-    _refuse_lacking(qv, only_qv, attention_chunk, seqused_q)
+    refuse(qv=qv, only_qv=only_qv or None, seqused_q=seqused_q)
     count("num_splits", num_splits, 0)
     if cu_seqlens_q is not None:
         require_key_lengths(cu_seqlens_k, seqused_k, k)
@@ -154,6 +156,7 @@ def flash_attn_varlen_func(
         max_seqlen_q=max_seqlen_q,
         deterministic=deterministic,
         batch_invariant=batch_invariant,
+        attention_chunk=attention_chunk,
     )
 
 
@@ -205,12 +208,10 @@ def flash_attn_with_kvcache(
         num_splits: 1 asks for `batch_invariant` results without splits. Other values have no effect.
         return_softmax_lse: Return `(output, lse)`, with lse `[B, H, Tq]` or `[H, tokens]`.
     """
-    _refuse_lacking(qv, only_qv, attention_chunk, None)
+    refuse(qv=qv, only_qv=only_qv or None, rotary_seqlens=rotary_seqlens)
     if k is not None and (cu_seqlens_q is not None or cu_seqlens_k_new is not None):
         name = "cu_seqlens_q" if cu_seqlens_k_new is None else "cu_seqlens_k_new"
         raise NotImplementedError(f"{name} must be None when k and v are appended: write them to the cache first")
-    if rotary_seqlens is not None:
-        refuse(rotary_seqlens=rotary_seqlens)
     indexed = cache_batch_idx is not None
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         cache_seqlens = same_lengths(cache_seqlens, _rows(q, cu_seqlens_q), k, k_cache, page_table, indexed)
@@ -245,6 +246,7 @@ def flash_attn_with_kvcache(
         num_splits=num_splits,
         rotary_interleaved=rotary_interleaved,
         batch_invariant=batch_invariant,
+        attention_chunk=attention_chunk,
     )
 
 
@@ -302,10 +304,6 @@ def get_scheduler_metadata(
     if not isinstance(cache_seqlens, Tensor):
         raise TypeError(f"cache_seqlens must be a dense tensor, got {type(cache_seqlens).__name__}")
     return cache_seqlens.new_empty(0, dtype=torch.int32)
-
-
-def _refuse_lacking(qv: Any, only_qv: Any, attention_chunk: Any, seqused_q: Any) -> None:
-    refuse(qv=qv, only_qv=only_qv or None, attention_chunk=attention_chunk or None, seqused_q=seqused_q)
 
 
 def _rows(q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Union
+from typing import Any, Union
 
 import torch
 from torch import Tensor
@@ -43,10 +43,6 @@ def _side(side: Any) -> Any:
     if side.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("window_size must be on the host while a CUDA graph is captured, since the graph fixes it")
     return side.item()
-
-
-def refuse_alibi() -> NoReturn:
-    raise NotImplementedError("alibi_slopes must be None: hydra has no ALiBi")
 
 
 def require_key_lengths(cu_seqlens_k: Any, seqused_k: Any, k: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._call.arguments import UNBOUNDED, Extras, Options
 from .._call.checks import Names, check_tensors
+from .._call.dropout import probability
 from .._call.scalars import bound, count, flag, number, positive
 from .._call.scales import check_numbers
 
@@ -52,11 +53,10 @@ class CachedScalars(NamedTuple):
 def parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:
     check_tensors(q, k, v, extras, tokens_first=True, names=VARLEN_NAMES)
     scalars = TrainableScalars(*fields)
-    if number("dropout_p", scalars.dropout_p) != 0:
-        raise NotImplementedError(f"dropout_p must be 0: hydra has no dropout, got {scalars.dropout_p}")
     options = shared_options(q, k, scalars, lse_name="return_attn_probs")._replace(
         max_seqlen_q=bound("max_seqlen_q", scalars.max_seqlen_q),
         deterministic=flag("deterministic", scalars.deterministic),
+        dropout_p=probability(scalars.dropout_p),
     )
     return options, VARLEN_NAMES
 

@@ -10,7 +10,7 @@ from .._call.arguments import Extras
 from .._call.checks import check_dense
 from .adapter import attend, dialect, refuse
 from .flash3 import get_scheduler_metadata
-from .flash_arguments import Window, refuse_alibi, require_key_lengths
+from .flash_arguments import Window, require_key_lengths
 from .flash_options import VARLEN_NAMES
 
 __all__ = ["flash_attn_varlen_func", "get_scheduler_metadata"]
@@ -60,13 +60,13 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attend for a batch that mixes decoding with chunks of prompts, as hydra's `flash_attn_varlen_func` does.
 
-    `max_seqlen_k`, `scheduler_metadata`, `fa_version` and `return_attn_probs` have no effect. `q_v`, `dropout_p`,
-    `alibi_slopes`, `output_scale` and all that follows `s_aux` raise `NotImplementedError` unless left at the default.
+    `max_seqlen_k`, `scheduler_metadata`, `fa_version` and `return_attn_probs` have no effect. `q_v`, `output_scale`
+    and all that follows `s_aux` raise `NotImplementedError` unless left at the default.
 
     Args:
         q: `[tokens, H, D]`. It may be e4m3 if `k` and `v` are. The output is then bf16.
         k: `[pages, page_size, Hkv, D]` with `block_table` and `seqused_k`, or `[tokens, Hkv, D]` with `cu_seqlens_k`.
-        v: Shaped like `k`.
+        v: Shaped like `k`, but for the head dim.
         return_softmax_lse: Return `(output, lse)`, with lse `[H, tokens]`.
         q_descale: What an e4m3 `q` is multiplied by: one value, `[Hkv]` or `[B, Hkv]`. Other dtypes ignore it.
         k_descale: The same for `k`.
@@ -74,11 +74,8 @@ def flash_attn_varlen_func(
         num_splits: 1, which vLLM passes in its batch-invariant mode, asks for `batch_invariant` results without
             splits. Other values have no effect.
     """
-    if alibi_slopes is not None:
-        refuse_alibi()
     refuse(
         q_v=q_v,
-        dropout_p=dropout_p or None,
         output_scale=output_scale,
         cp_world_size=None if cp_world_size == 1 else cp_world_size,
         cp_rank=cp_rank or None,
@@ -100,6 +97,7 @@ def flash_attn_varlen_func(
         block_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        alibi_slopes=alibi_slopes,
         out=out,
     )
     return attend(
@@ -117,4 +115,5 @@ def flash_attn_varlen_func(
         max_seqlen_q=max_seqlen_q,
         num_splits=num_splits,
         deterministic=deterministic,
+        dropout_p=dropout_p,
     )

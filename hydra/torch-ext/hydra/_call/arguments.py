@@ -28,6 +28,9 @@ class Extras(NamedTuple):
     new_v: Tensor | None = None
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
+    attn_mask: Tensor | None = None  # Bools or a bias. It broadcasts to `[batch, heads, queries, slots of a row]`.
+    alibi_slopes: Tensor | None = None
+    dropout_seed: Tensor | None = None  # The route draws it, once the call has passed its checks.
     out: Tensor | None = None  # The caller's buffer for the output.
 
     @property
@@ -69,11 +72,14 @@ class Options(NamedTuple):
     rotary_interleaved: bool = False  # The elements of a rotary pair are neighbours.
     deterministic: bool = False  # Gradients must repeat bit for bit.
     train: bool = False  # A backward pass may follow, which needs the softmax's stats.
+    attention_chunk: int = 0  # Unless this is 0, a query sees only its own chunk of so many keys.
+    dropout_p: float = 0.0
+    differentiate_mask: bool = False  # The backward pass returns the gradient of `attn_mask` too.
 
     @property
     def queries_advance(self) -> bool:
         """Whether each query is rotated to its own position. FlashAttention does so only if a mask tells them apart."""
-        return self.window_left < UNBOUNDED or self.window_right < UNBOUNDED
+        return self.window_left < UNBOUNDED or self.window_right < UNBOUNDED or self.attention_chunk > 0
 
     def for_training(self, extras: Extras) -> Options:
         """Return the options of a call that a backward pass follows. The sink logits' gradient needs the lse."""
@@ -98,6 +104,7 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     delta: Tensor  # `sum(grad_out * out) - grad_lse` for each query and head, which the sink logits' gradient needs.
+    attn_mask: Tensor | None = None
 
 
 def heads_first(x: Tensor, options: Options) -> Tensor:
@@ -105,6 +112,11 @@ def heads_first(x: Tensor, options: Options) -> Tensor:
     if not options.tokens_first:
         return x
     return (x if x.ndim == 4 else x[None]).transpose(1, 2)
+
+
+def four_dims(attn_mask: Tensor) -> Tensor:
+    """Return a view of a mask as `[batch, heads, queries, keys]`, where each dim may be 1."""
+    return attn_mask[(None,) * (4 - attn_mask.ndim)]
 
 
 def output_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:

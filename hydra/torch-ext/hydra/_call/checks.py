@@ -70,6 +70,12 @@ def check_tensors(
     if extras.sink_logits is not None:
         name = names.get("sink_logits", "sink_logits")
         check_shape(name, extras.sink_logits, ANY_FLOAT, (heads,), "one value per query head")
+    if extras.attn_mask is not None:
+        _check_mask(q, k, extras, tokens_first, heads)
+    if extras.alibi_slopes is not None:
+        shape = (batch, heads) if extras.alibi_slopes.ndim > 1 else (heads,)
+        check_shape("alibi_slopes", extras.alibi_slopes, ANY_FLOAT, shape, "as [heads] or [batch, heads]")
+        refuse_gradients([("alibi_slopes", extras.alibi_slopes)], "a slope")
     for field, tensor in (("k_scales", extras.k_scales), ("v_scales", extras.v_scales)):
         if tensor is not None:
             check_scaled(name_of(field, names), k)
@@ -222,6 +228,20 @@ def _check_head_dim(name: str, head_dim: int, tokens_first: bool) -> None:
         raise ValueError(f"{name} must have a head dim from 1 to {MAX_HEAD_DIM}, got {head_dim}")
     if head_dim % HEAD_DIM_STEP and not tokens_first:  # FlashAttention's functions take any.
         raise ValueError(f"{name} must have a head dim that is a multiple of {HEAD_DIM_STEP}, got {head_dim}")
+
+
+def _check_mask(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, heads: int) -> None:
+    mask = extras.attn_mask
+    assert mask is not None and extras.cu_seqlens_q is None
+    if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"attn_mask must be bool, bfloat16, float16 or float32, got {mask.dtype}")
+    token_axis = 1 if tokens_first else 2
+    pages = 1 if extras.block_table is None else extras.block_table.shape[1]
+    scores = [q.shape[0], heads, q.shape[token_axis], k.shape[token_axis] * pages]
+    if mask.ndim > 4 or any(size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1])):
+        raise ValueError(
+            f"attn_mask must broadcast to [batch, heads, queries, keys] = {scores}, got {list(mask.shape)}"
+        )
 
 
 def _check_append(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> None:

@@ -15,6 +15,7 @@ from .._call.scales import scale_of
 from .._call.writing import copy_into
 from .append import append
 from .layout import Block, blocks, gather
+from .scores import add_to_bias, bias_and_hide, capped, dropped, grouped
 
 
 def prepare_forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
@@ -45,8 +46,9 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
         if k.dtype == FP8:
             keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.batch_rows)[..., None, None]
             values = values * scale_of(extras.v_scales, options.v_scale, block.span.batch_rows)[..., None, None]
-        weights, row_max, row_sum = _exponentiate(_scores(q[block.queries], keys, options), block, sink_logits)
-        sums = (_grouped(weights, keys) @ values).view(*row_sum.shape, -1)
+        scores = bias_and_hide(capped(q[block.queries], keys, options), block, extras)
+        weights, row_max, row_sum = _exponentiate(scores, sink_logits)
+        sums = (grouped(dropped(weights, block, extras, options), keys) @ values).view(*row_sum.shape, -1)
         out[block.queries] = (sums / row_sum.masked_fill(row_sum == 0, 1)[..., None]).to(out.dtype)
         lse[block.queries] = row_max + row_sum.log()
     if extras.lost is not None:
@@ -66,9 +68,8 @@ def _sink_logits(q: Tensor, extras: Extras) -> Tensor:
     return extras.sink_logits.float()[:, None]
 
 
-def _exponentiate(scores: Tensor, block: Block, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _exponentiate(scores: Tensor, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turn the scores into unnormalised weights in place. Return them, each row's maximum, and its sum of weights."""
-    scores.masked_fill_(block.hidden, -torch.inf)
     row_max = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
     weights = scores.sub_(row_max[..., None]).exp_()
     return weights, row_max, weights.sum(-1) + (sink_logits - row_max).exp()
@@ -86,6 +87,8 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
     out = heads_first(outcome.out, options)
     grad_out = heads_first(outcome.grad_out, options)
     sink_logits = _sink_logits(q, extras)
+    mask = extras.attn_mask if options.differentiate_mask else None
+    grad_mask = None if mask is None else mask.new_zeros(mask.shape, dtype=torch.float32)
     delta = (out.float() * grad_out.float()).sum(-1)
     if outcome.grad_lse is not None:
         delta -= outcome.grad_lse.view(q.shape[:3])
@@ -95,32 +98,29 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         keys = gather(k, block)
         values = gather(v, block)
         queries = q[block.queries].float()
-        scores = _scores(queries, keys, options)
-        grad_rows = _grouped(grad_out[block.queries].float(), keys)
-        weights, _, row_sum = _exponentiate(scores.clone(), block, sink_logits)
+        scores = capped(queries, keys, options)
+        grad_rows = grouped(grad_out[block.queries].float(), keys)
+        weights, _, row_sum = _exponentiate(bias_and_hide(scores.clone(), block, extras), sink_logits)
         weights = weights.div_(row_sum[..., None]).masked_fill_(block.hidden | (row_sum == 0)[..., None], 0)
-        grad_weights = (grad_rows @ values.mT).view(scores.shape)
+        grad_weights = dropped((grad_rows @ values.mT).view(scores.shape), block, extras, options)
         grad_scores = grad_weights.sub_(delta[block.queries][..., None]).mul_(weights)
+        if grad_mask is not None:
+            add_to_bias(grad_mask, block, grad_scores.masked_fill_(block.hidden, 0))
         if options.softcap:
             grad_scores *= 1 - (scores / options.softcap).square()
-        grad_scores = _grouped(grad_scores.masked_fill_(block.hidden, 0).mul_(options.softmax_scale), keys)
+        grad_scores = grouped(grad_scores.masked_fill_(block.hidden, 0).mul_(options.softmax_scale), keys)
         grad_q[block.queries] = (grad_scores @ keys).view(queries.shape)
-        _add_to_keys(grad_k, block, grad_scores.mT @ _grouped(queries, keys))
-        _add_to_keys(grad_v, block, _grouped(weights, keys).mT @ grad_rows)
+        _add_to_keys(grad_k, block, grad_scores.mT @ grouped(queries, keys))
+        _add_to_keys(grad_v, block, grouped(dropped(weights, block, extras, options), keys).mT @ grad_rows)
     grad_q, grad_k, grad_v = (x.to(q.dtype) for x in results)
-    return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=delta.contiguous().view(outcome.stats.shape[:-1]))
+    return Gradients(
+        q=grad_q,
+        k=grad_k,
+        v=grad_v,
+        delta=delta.contiguous().view(outcome.stats.shape[:-1]),
+        attn_mask=None if mask is None or grad_mask is None else grad_mask.to(mask.dtype),
+    )
 
 
 def _add_to_keys(sums: Tensor, block: Block, terms: Tensor) -> None:
     sums[block.span.cache_rows].index_add_(2, block.key_tokens, terms)
-
-
-def _grouped(x: Tensor, keys: Tensor) -> Tensor:
-    """Return `x` as `[batch, kv_heads, rows, dim]`, where the rows are the tokens of all query heads of a KV head."""
-    return x.reshape(*keys.shape[:2], -1, x.shape[-1])
-
-
-def _scores(queries: Tensor, keys: Tensor, options: Options) -> Tensor:
-    products = _grouped(queries.float().contiguous(), keys) @ keys.mT
-    scores = products.view(*queries.shape[:3], -1).mul_(options.softmax_scale)
-    return scores.div_(options.softcap).tanh_().mul_(options.softcap) if options.softcap else scores

@@ -34,6 +34,8 @@ class Block(NamedTuple):
     queries: tuple[slice, slice, slice]  # This indexes q.
     key_outer: Tensor | slice  # This indexes k's first dim: it is each key's page, or the span's rows.
     key_tokens: Tensor  # This indexes k's token dim.
+    positions: Tensor  # Each query's position among the keys of its sequence.
+    keys: Tensor  # Each key's.
     hidden: Tensor  # `[queries, keys]`
 
 
@@ -188,14 +190,19 @@ def blocks(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[B
             if extras.block_table is not None:
                 present, key_outer, key_tokens = locate(k, extras.block_table, span.cache_rows.start, key_tokens)
                 keys = keys[present]
-            distance = _range(positions.start, positions.stop)[:, None] - keys
+            query_positions = _range(positions.start, positions.stop)
+            distance = query_positions[:, None] - keys
             hidden = (distance > options.window_left) & (keys >= options.sink_tokens)
             hidden |= (distance < -options.window_right) & (keys >= options.sink_tokens_ahead)
+            if chunk := options.attention_chunk:
+                hidden |= query_positions[:, None] // chunk != keys // chunk
             yield Block(
                 span=span,
                 queries=(span.q_rows, slice(None), slice(queries.start, queries.stop)),
                 key_outer=key_outer,
                 key_tokens=key_tokens,
+                positions=query_positions,
+                keys=keys,
                 hidden=hidden,
             )
 
@@ -204,6 +211,9 @@ def _visible_keys(positions: range, length: int, options: Options) -> Tensor:
     """Return the keys of a sequence that a query at any of these positions may see."""
     stop = _clamp(max(positions.stop + options.window_right, options.sink_tokens_ahead), 0, length)
     start = _clamp(positions.start - options.window_left, 0, stop)
+    if chunk := options.attention_chunk:
+        stop = _clamp((positions[-1] // chunk + 1) * chunk, start, stop)
+        start = _clamp(positions.start // chunk * chunk, start, stop)
     return torch.cat([_range(0, min(options.sink_tokens, start)), _range(start, stop)])
 
 

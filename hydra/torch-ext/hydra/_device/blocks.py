@@ -9,7 +9,7 @@ from .._common.device.ptx import follow_previous_kernel
 from .e4m3 import Scale, fit_fp16, scale_at
 from .geometry import KeyRange, Mask, Rows, key_at, key_range_of, locate, rows_of
 from .memory import View, address, load_rows, prefetch_rows
-from .scores import Scoring
+from .scores import Scoring, with_dropout_factor
 from .sequences import Batch, Lost, Sequence, nan_if_lost, sequence_at, spoil_if_overlong
 from .softmax import Operands, Results, SoftmaxState, attend_tile, empty_state, finish
 from .splits import Scratch, merge_if_last, save_split
@@ -82,7 +82,7 @@ def attend_tiles(
         acc *= scale_at(call.v_scale, sequence.row, kv_head)
     if call.lost.flags is not None:
         row_sum += spoiled
-    return SoftmaxState(acc, row_max, spoil_if_overlong(row_sum, sequence, V))
+    return SoftmaxState(with_dropout_factor(acc, call.scoring), row_max, spoil_if_overlong(row_sum, sequence, V))
 
 
 @triton.jit

@@ -21,6 +21,7 @@ class Mask(NamedTuple):
     window_right: tl.tensor
     sink_tokens: tl.tensor
     sink_tokens_ahead: tl.tensor  # This many are visible even when they are right of the window.
+    chunk: tl.tensor  # Unless this is None, a query sees only its own chunk of so many keys. It rules out sink tokens.
 
 
 class Interval(NamedTuple):
@@ -135,6 +136,10 @@ def visible_keys(sequence: Sequence, query: tl.tensor, mask: Mask) -> Interval:
     position = sequence.origin + query
     start = tl.maximum(position - mask.window_left, 0)
     stop = tl.minimum(tl.maximum(position + mask.window_right + 1, mask.sink_tokens_ahead), sequence.length)
+    if mask.chunk is not None:
+        chunk_start = tl.maximum(position, 0) // mask.chunk * mask.chunk
+        start = tl.maximum(start, chunk_start)
+        stop = tl.minimum(stop, tl.where(position < 0, 0, chunk_start + mask.chunk))
     return Interval(start, stop)
 
 
@@ -144,6 +149,10 @@ def seeing_queries(sequence: Sequence, key: tl.tensor, mask: Mask) -> Interval:
     start = tl.where(key < mask.sink_tokens_ahead, 0, tl.maximum(key - sequence.origin - mask.window_right, 0))
     stop = tl.minimum(key - sequence.origin + mask.window_left + 1, sequence.queries)
     stop = tl.where(key < mask.sink_tokens, sequence.queries, stop)
+    if mask.chunk is not None:
+        chunk_start = key // mask.chunk * mask.chunk - sequence.origin
+        start = tl.maximum(start, chunk_start)
+        stop = tl.minimum(stop, chunk_start + mask.chunk)
     seen = (key < sequence.length) & (start < stop)
     return Interval(tl.where(seen, start, sequence.queries), tl.where(seen, stop, 0))
 

@@ -26,7 +26,19 @@ from .memory import (
     result_index,
     row_pointers,
 )
-from .scores import Positions, Scoring, hide, products_of, score, score_gradients
+from .scores import (
+    Positions,
+    Scoring,
+    biased,
+    capped,
+    dropped,
+    gradient_scale,
+    hide,
+    logit_gradients,
+    product_gradients,
+    products_of,
+    with_dropout_factor,
+)
 from .sequences import Batch, Sequence, sequence_at
 from .tiles import Source, Tile, fetch
 
@@ -47,7 +59,7 @@ class Operands(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """The block's gradients so far, in fp32. `grad_k` still lacks the scores' two scales."""
+    """The block's gradients so far, in fp32. `grad_k` still lacks its scale, and `grad_v` dropout's factor."""
 
     grad_k: tl.tensor
     grad_v: tl.tensor
@@ -79,6 +91,8 @@ def accumulate(
         head=queries.head,
         query=(sequence.origin + queries.first - sequence.first_query + queries.offset)[None, :],
         key=given.key[:, None],
+        token=(queries.first + queries.offset)[None, :],
+        slot=given.key[:, None],
         visible=visible,
     )
     index = heads_first_index(queries.outer, queries.head, queries.first, given.shape)
@@ -87,7 +101,8 @@ def accumulate(
         products = products_of(q, given.k, V).T
     else:
         products = products_of(given.k, q, V)
-    scores = score(products, given.scoring.prescale, given.scoring, positions, False, V)
+    products = capped(products, given.scoring.prescale, V)
+    scores = biased(products, given.scoring, positions, V)
     grad_out = fetch(given.grad_out, queries, q.dtype, WHOLE, V.v, V)
     grad_weights = products_of(given.v, grad_out, V)
     pair = tl.load(given.pairs + index + queries.offset, queries.present, 0)  # One load costs half as much as two.
@@ -99,8 +114,9 @@ def accumulate(
         relative -= tl.load(stats, queries.present, 0.0)[None, :]
         shift = tl.load(stats + 1, queries.present, 0.0)
     weights = tl.exp2(relative * (given.scoring.score_scale * LOG2E) + shift[None, :])
-    grad_scores = score_gradients(scores, weights, grad_weights, delta[None, :], V)
-    weights = hide(weights, positions, 0.0)
+    grad_logits = logit_gradients(weights, grad_weights, delta[None, :], given.scoring, positions)
+    grad_scores = product_gradients(grad_logits, products, V)
+    weights = hide(dropped(weights, given.scoring, positions), positions, 0.0)
     grad_scores = hide(grad_scores, positions, 0.0)
     grad_v = dot(narrow(weights, q.dtype), grad_out, sums.grad_v, V.precision)
     grad_k = dot(narrow(grad_scores, q.dtype), q, sums.grad_k, V.precision)
@@ -227,6 +243,8 @@ def hydra_key_gradients(
 
     # A NaN may come from a query with a base, so the block then starts again, with bases and only edge tiles.
     checksum = tl.sum(sums.grad_v)
+    if scoring.dropout is not None:  # Dropping a weight removes its NaN from the values' sums, but not from the keys'.
+        checksum += tl.sum(sums.grad_k)
     if checksum != checksum:
         sums = Sums(tl.zeros_like(sums.grad_k), tl.zeros_like(sums.grad_v))
         # The second try is rare, and a pipeline for it would cost every block registers.
@@ -238,8 +256,8 @@ def hydra_key_gradients(
 
     k_wanted = inside(key < owned, V.qk)
     v_wanted = inside(key < owned, V.v)
-    k_sum = narrow(sums.grad_k * (scoring.prescale * scoring.score_scale), grad_k.dtype.element_ty)
-    v_sum = narrow(sums.grad_v, grad_v.dtype.element_ty)
+    k_sum = narrow(sums.grad_k * gradient_scale(scoring), grad_k.dtype.element_ty)
+    v_sum = narrow(with_dropout_factor(sums.grad_v, scoring), grad_v.dtype.element_ty)
     place = result_index(sequence.cache_row, team, token, ResultShape(heads=teams, tokens=batch.keys), V)
     tl.store(row_pointers(grad_k, place, V.qk), k_sum, k_wanted)
     tl.store(row_pointers(grad_v, place, V.v), v_sum, v_wanted)

@@ -22,7 +22,17 @@ from .memory import (
     result_index,
     row_pointers,
 )
-from .scores import Positions, Scoring, hide, products_of, score, score_gradients
+from .scores import (
+    Positions,
+    Scoring,
+    biased,
+    capped,
+    gradient_scale,
+    hide,
+    logit_gradients,
+    product_gradients,
+    products_of,
+)
 from .sequences import Batch, sequence_at
 from .tile_sources import Sweep, Turns, sweep_keys
 from .tiles import Source, Tile, fetch
@@ -66,14 +76,16 @@ def summarise(
 def accumulate(
     grad_q: tl.tensor, operands: Operands, keys: Tile, positions: Positions, WHOLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
-    """Add one tile of keys to the rows' gradients, which still lack the scores' two scales."""
+    """Add one tile of keys to the rows' gradients, which still lack their `gradient_scale`."""
     DTYPE: tl.constexpr = operands.q.dtype
     k = fetch(operands.k, keys, DTYPE, WHOLE, V.qk, V)
-    scores = score(products_of(operands.q, k, V), operands.scoring.prescale, operands.scoring, positions, False, V)
+    products = capped(products_of(operands.q, k, V), operands.scoring.prescale, V)
+    scores = biased(products, operands.scoring, positions, V)
     grad_weights = products_of(operands.grad_out, fetch(operands.v, keys, DTYPE, WHOLE, V.v, V), V)
     relative = scores - operands.base[:, None]
     weights = tl.exp2(relative * (operands.scoring.score_scale * LOG2E) + operands.shift[:, None])
-    grad_scores = score_gradients(scores, weights, grad_weights, operands.delta[:, None], V)
+    grad_logits = logit_gradients(weights, grad_weights, operands.delta[:, None], operands.scoring, positions)
+    grad_scores = product_gradients(grad_logits, products, V)
     return dot(narrow(hide(grad_scores, positions, 0.0), DTYPE), k, grad_q, V.precision)
 
 
@@ -138,5 +150,5 @@ def hydra_query_gradients(
     )
     sums = sweep_keys(accumulate, tl.zeros((V.block_m, V.qk.tile), tl.float32), operands, sweep, V)
     target = row_pointers(grad_q, place, V.qk)
-    scaled = sums * (scoring.prescale * scoring.score_scale)
+    scaled = sums * gradient_scale(scoring)
     tl.store(target, narrow(scaled, grad_q.dtype.element_ty), inside(rows.live, V.qk))

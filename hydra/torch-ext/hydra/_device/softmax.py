@@ -16,7 +16,7 @@ import triton.language as tl
 from .._common.device.numerics import HUGE, LOG2E, NEG_INF, dot, finite_or_zero, narrow
 from .geometry import Rows
 from .memory import ResultShape, heads_first_index, inside, result_index, row_pointers
-from .scores import Positions, Scoring, products_of, score
+from .scores import Positions, Scoring, biased, capped, dropped, hide, products_of
 from .tiles import Source, Tile, fetch, fetch_paired
 
 
@@ -71,7 +71,7 @@ def attend_tile(
         products = dot(operands.q[1], k[1].T, products_of(operands.q[0], k[0], V), V.precision)
     else:
         products = products_of(operands.q, fetch(operands.k, keys, operands.q.dtype, WHOLE, V.qk, V), V)
-    scores = score(products, operands.prescale, operands.scoring, positions, True, V)
+    scores = hide(biased(capped(products, operands.prescale, V), operands.scoring, positions, V), positions, NEG_INF)
     if V.paired:
         v = fetch_paired(operands.v, keys, V.v, V)
     else:
@@ -84,6 +84,7 @@ def attend_tile(
         row_sum = row_sum * rescale[:, None] + weights
     else:
         row_sum = row_sum * rescale + tl.sum(weights, 1)
+    weights = dropped(weights, operands.scoring, positions)
     if V.paired:
         narrowed = weights.to(tl.float16)
         even = dot(narrowed, v[0], acc[0] * rescale[:, None], V.precision)

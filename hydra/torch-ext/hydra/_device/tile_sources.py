@@ -72,7 +72,15 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
             )
             whole_tile = positions_of(sweep, first - sequence.first_key + keys.offset, keys.present, V)
             # A jit function cannot return None within a record, so the mask is dropped here.
-            unmasked = Positions(whole_tile.batch, whole_tile.head, whole_tile.query, whole_tile.key, visible=None)
+            unmasked = Positions(
+                batch=whole_tile.batch,
+                head=whole_tile.head,
+                query=whole_tile.query,
+                key=whole_tile.key,
+                token=whole_tile.token,
+                slot=whole_tile.slot,
+                visible=None,
+            )
             state = VISIT(state, operands, keys, unmasked, True, V)
 
     # Edge tiles lie on either side of those.
@@ -170,10 +178,16 @@ def visible(
 
 @triton.jit
 def positions_of(sweep: Sweep, key: tl.tensor, seen: tl.tensor, V: tl.constexpr) -> Positions:
+    if V.mask_aligned:  # The plan has ruled out all that could shift a tile.
+        slot = tl.multiple_of(key, 16)
+    else:
+        slot = sweep.sequence.first_key + key
     return Positions(
         batch=sweep.sequence.row,
         head=sweep.rows.head[:, None],
         query=(sweep.sequence.origin + sweep.rows.number // V.group)[:, None],
         key=key[None, :],
+        token=sweep.rows.token[:, None],
+        slot=slot[None, :],
         visible=seen,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: O
         outcome = outcome._replace(grad_out=torch.empty(outcome.out.shape, dtype=q.dtype, device="meta"))
     call = backward_call(q, k, v, extras, options, outcome)
     if not (q.numel() and call.problem.batch):
-        return _zeros
+        return partial(_zeros, options)
     run_kernels = choose.backward(call)
 
     def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
@@ -36,5 +37,6 @@ def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: O
     return run
 
 
-def _zeros(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
-    return Gradients._make(x.new_zeros(x.shape) for x in (q, k, v, outcome.stats[..., 0]))
+def _zeros(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
+    like = q, k, v, outcome.stats[..., 0], extras.attn_mask if options.differentiate_mask else None
+    return Gradients._make(x if x is None else x.new_zeros(x.shape) for x in like)

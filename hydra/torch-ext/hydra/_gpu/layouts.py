@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.arguments import Extras, Options, Outcome, heads_first
+from .._call.arguments import UNBOUNDED, Extras, Options, Outcome, four_dims, heads_first
 from .._call.checks import FP8, HEAD_DIM_STEP, output_dtype
 from .._common import runtime
 from .._common.gpu import Gpu
 from .._common.runtime import TensorLayout
 from .._common.torch_state import tf32_allowed
 from .._device.memory import Strides
-from .problem import LONG_PROMPT, Layout, Problem
+from .problem import LONG_PROMPT, Layout, MaskForm, Problem
 
 BATCH, HEAD, TOKEN = range(3)
 
@@ -119,7 +119,25 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         packed=0 if extras.cu_seqlens_q is None else tokens,
         page_size=0 if extras.block_table is None else k.shape[1],
         fp8=k.dtype is FP8,
+        attn_mask=_mask_form(extras, options),
+        alibi=extras.alibi_slopes is not None,
     )
+
+
+def _mask_form(extras: Extras, options: Options) -> MaskForm | None:
+    if extras.attn_mask is None:
+        return None
+    mask = four_dims(extras.attn_mask)
+    *row_strides, key_stride = mask_strides(mask.shape, mask.stride())
+    in_pieces = key_stride == 1 and not any(x % 16 for x in (mask.data_ptr(), mask.shape[3], *row_strides))
+    shifts_tiles = options.window_left < UNBOUNDED or options.attention_chunk or extras.cache_leftpad is not None
+    return MaskForm(element_size=mask.element_size(), aligned=in_pieces and not shifts_tiles)
+
+
+def mask_strides(shape: Sequence[int], strides: Sequence[int]) -> Strides:
+    """Return the strides with which a mask broadcasts to `[batch, heads, queries, keys]`."""
+    own = [0 if size == 1 else stride for size, stride in zip(shape, strides)]
+    return Strides._make([0] * (4 - len(own)) + own)
 
 
 def cache_size_of(k: Tensor, extras: Extras, options: Options) -> CacheSize:

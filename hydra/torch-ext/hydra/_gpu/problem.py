@@ -29,6 +29,13 @@ class Layout(IntEnum):
     MAPPABLE = 3  # No stride is 0, so a tensor map can describe it.
 
 
+class MaskForm(NamedTuple):
+    """What the plan knows of an `attn_mask`."""
+
+    element_size: int  # This is 1 for bools. Any other mask is a bias.
+    aligned: bool  # Every tile of keys lies in aligned pieces of 16 entries.
+
+
 class Problem(NamedTuple):
     batch: int
     heads: int
@@ -45,6 +52,8 @@ class Problem(NamedTuple):
     packed: int  # This counts q's tokens if the sequences are packed, and is 0 otherwise.
     page_size: int  # 0 means no pages.
     fp8: bool
+    attn_mask: MaskForm | None = None
+    alibi: bool = False
     prompt: bool = False  # There is no cache of earlier keys, so they are never split.
     divided: bool = False  # The decoding kernel takes a packed batch's single queries, and a work list all others.
 
@@ -75,7 +84,9 @@ class Problem(NamedTuple):
     @property
     def max_visible_keys(self) -> int:
         """The most keys that a query can see."""
-        return self.options.sink_tokens + self.options.window_left + 1 + self.options.window_right
+        options = self.options
+        windowed = options.sink_tokens + options.window_left + 1 + options.window_right
+        return min(windowed, options.attention_chunk or windowed)
 
     @property
     def has_short_window(self) -> bool:
@@ -116,7 +127,16 @@ class Problem(NamedTuple):
         return options.softmax_scale * options.k_scale / (options.softcap or 1.0) if self.has_prescale else 1.0
 
     @property
+    def has_bias(self) -> bool:
+        return self.alibi or (self.attn_mask is not None and self.attn_mask.element_size > 1)
+
+    @property
     def score_scale(self) -> float:
+        return 1.0 if self.has_bias else self.product_scale
+
+    @property
+    def product_scale(self) -> float:
+        """What turns a capped product into a logit."""
         options = self.options
         return float(options.softcap or (1.0 if self.has_prescale else options.softmax_scale))
 

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 
 from .._call.arguments import Options
-from .._common.parameters import ALIGNED, INT32, INT64, int64, per_call, pointer
+from .._call.dropout import threshold
+from .._common.parameters import ALIGNED, INT32, INT64, Fixed, Type, int64, per_call, pointer
 from .._common.runtime import TensorLayout
+from .._device.dropout import Dropout
 from .._device.e4m3 import Scale
 from .._device.geometry import Mask
 from .._device.memory import ResultShape, Strides, View
-from .._device.scores import Scoring
+from .._device.scores import AttnMask, Scoring, Slopes
 from .._device.sequences import Batch, Lost
 from .._device.softmax import Results
-from .layouts import CacheSize, ForwardCall, Placed
+from .layouts import CacheSize, ForwardCall, Placed, mask_strides
 from .problem import Layout, Problem
 
 
@@ -83,11 +85,46 @@ def mask_of(options: Options) -> Mask:
         window_right=options.window_right,
         sink_tokens=options.sink_tokens,
         sink_tokens_ahead=options.sink_tokens_ahead,
+        chunk=options.attention_chunk or None,
     )
 
 
-def scoring_of(problem: Problem) -> Scoring:
-    return Scoring(prescale=problem.prescale, score_scale=problem.score_scale)
+def scoring_of(problem: Problem, extras: Any, cache: CacheSize) -> Scoring:
+    return Scoring(
+        prescale=problem.prescale,
+        score_scale=problem.score_scale,
+        product_scale=problem.product_scale if problem.has_bias else None,
+        attn_mask=_attn_mask_of(problem, extras, cache),
+        slopes=_slopes_of(extras),
+        dropout=_dropout_of(problem.options),
+    )
+
+
+def _attn_mask_of(problem: Problem, extras: Any, cache: CacheSize) -> Any:
+    mask = extras.attn_mask
+    if mask is None:
+        return None
+    strides = Strides._make(map(int64, mask_strides(mask.shape, mask.strides)))
+    aligned = problem.attn_mask is not None and problem.attn_mask.aligned
+    keys = Fixed(mask.shape[-1], Type("i32", divisor=16)) if aligned else cache.keys
+    return AttnMask(View(_extra(extras, "attn_mask"), strides), queries=problem.queries, keys=keys)
+
+
+def _slopes_of(extras: Any) -> Any:
+    if extras.alibi_slopes is None:
+        return None
+    stride_batch, stride_head = (0, *extras.alibi_slopes.strides)[-2:]
+    return Slopes(_extra(extras, "alibi_slopes"), stride_batch=int64(stride_batch), stride_head=int64(stride_head))
+
+
+def _dropout_of(options: Options) -> Any:
+    if not options.dropout_p:
+        return None
+    return Dropout(
+        seed=pointer("extras.dropout_seed", torch.int64),
+        threshold=threshold(options.dropout_p),
+        factor=1 / (1 - options.dropout_p),
+    )
 
 
 def scale_of(number: float, extras: Any, name: str) -> Scale:

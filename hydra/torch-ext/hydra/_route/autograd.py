@@ -32,10 +32,12 @@ class Attend(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
-    """Takes q, k and v too, so that a second derivative raises even if `grad_out` is a constant."""
+    """Takes q, k, v and the mask too, so that a second derivative raises even if `grad_out` is a constant."""
 
     @staticmethod
-    def forward(ctx: Any, extras: Extras, options: Options, q: Tensor, k: Tensor, v: Tensor, *outcome: Any) -> Any:
+    def forward(
+        ctx: Any, extras: Extras, options: Options, q: Tensor, k: Tensor, v: Tensor, _: Any, *outcome: Any
+    ) -> Any:
         return tuple(calls.backward(q, k, v, extras, options, Outcome._make(outcome)))
 
     @staticmethod
@@ -49,5 +51,5 @@ def _backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options,
 
         return operators.backward(q, k, v, extras, options, outcome)
     if torch.is_grad_enabled():
-        return Gradients._make(_Backward.apply(extras, options, q, k, v, *outcome))
+        return Gradients._make(_Backward.apply(extras, options, q, k, v, extras.attn_mask, *outcome))
     return calls.backward(q, k, v, extras, options, outcome)

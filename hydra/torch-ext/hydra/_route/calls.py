@@ -109,6 +109,8 @@ def _family(
         v.shape[-1:],
         *[(x.dtype, x.device) for x in (q, k, v)],
         *[x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in extras],
+        # A mask must fit the growing dim too, and the kernels are compiled for its alignment.
+        extras.attn_mask is not None and (k.shape, extras.attn_mask.data_ptr() & 15),
         train and tuple(x is not None and x.requires_grad for x in (q, k, v, *extras)),
     )
 

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .. import _cpu
 from .._call.arguments import NO_EXTRAS, Extras, Results
 from .._call.checks import named_tensors
+from .._call.dropout import seeded
 from .._common import prepared
 from .._common.torch_state import (
     SURELY_MEMORY,
@@ -96,11 +97,13 @@ def _attend_in_general(
 
     dense = extras if extras is NO_EXTRAS else calls.dense(extras)
     call = calls.prepared_forward(parse, q, k, v, dense, scalars, train)
+    dense = seeded(q, dense, call.options)
     if train:
         out, lse = Attend.apply(call, q, k, v, *dense)
         return (out, lse, None), None
     results = call.run(q, k, v, dense, k.shape[call.growing_dim])
-    return results, call if dense is extras and not negated else None
+    guardable = dense is extras and not negated and extras.attn_mask is None  # A mask ties the growing dim.
+    return results, call if guardable else None
 
 
 def _guard(tensors: tuple[Tensor, ...], growing_dim: int) -> Any:
@@ -127,7 +130,7 @@ def _through_operator(
 
     if extras.out is not None:
         check_apart(extras.out, named_tensors(q, k, v, extras._replace(out=None), names))
-    return operators.attend(q, k, v, extras, options)
+    return operators.attend(q, k, v, seeded(q, extras, options), options)
 
 
 def _operator_may_write(q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> bool:

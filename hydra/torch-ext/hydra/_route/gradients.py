@@ -42,9 +42,12 @@ def differentiate(
         grad_out=torch.zeros_like(out) if grad_out is None or is_zero_tensor(grad_out) else grad_out,
         grad_lse=None if grad_lse is None or is_zero_tensor(grad_lse) else grad_lse,
     )
-    grads = backward(q, k, v, extras, ctx.options, outcome)
+    options = ctx.options
+    if extras.attn_mask is not None and extras.attn_mask.requires_grad:
+        options = options._replace(differentiate_mask=True)
+    grads = backward(q, k, v, extras, options, outcome)
     grad_sink_logits = None if extras.sink_logits is None else _sink_gradient(extras.sink_logits, lse, grads.delta)
-    return grads.q, grads.k, grads.v, *Extras(sink_logits=grad_sink_logits)
+    return grads.q, grads.k, grads.v, *Extras(sink_logits=grad_sink_logits, attn_mask=grads.attn_mask)
 
 
 def _sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

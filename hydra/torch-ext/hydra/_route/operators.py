@@ -1,8 +1,8 @@
 """Opaque operators for tracers. Eager calls bypass them, since a custom op costs more than a short decode.
 
 An operator's arguments cannot nest, so they are q, k, v and the fields of the records, one by one. The schemas follow
-from the records. An lse or stats that the options do not ask for are empty tensors, and so is an output
-that goes into the caller's buffer.
+from the records. An lse, stats or a mask's gradient that the options do not ask for are empty tensors, and so is an
+output that goes into the caller's buffer.
 """
 
 from __future__ import annotations
@@ -27,11 +27,12 @@ _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
 _EXTRAS = ", ".join(f"Tensor? {name}" for name in Extras._fields)
 _WRITTEN_EXTRAS = ", ".join(f"Tensor{'(a!)' * (name == 'out')}? {name}" for name in Extras._fields)
 _OPTIONS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Options).items())
+_GRADIENTS = ", ".join(["Tensor"] * len(Gradients._fields))
 _OUTCOME = "Tensor result, Tensor stats, Tensor grad_out, Tensor? grad_lse"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Results:
-    if operator_trains((q, k, v, extras.sink_logits)) and not lacks_backward(k, extras):
+    if operator_trains((q, k, v, extras.sink_logits, extras.attn_mask)) and not lacks_backward(k, extras):
         options = options.for_training(extras)
     if extras.out is None:
         operator = attention if extras.new_k is None else appending_attention
@@ -43,7 +44,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
 
 
 def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
-    return Gradients(*gradients(*outcome, q, k, v, *extras, *options))
+    grads = Gradients(*gradients(*outcome, q, k, v, *extras, *options))
+    return grads if options.differentiate_mask else grads._replace(attn_mask=None)
 
 
 def _take(record: Any, arguments: Iterator[Any]) -> Any:
@@ -150,21 +152,24 @@ def _missing_shape(grad: Tensor, shape: list[int], dtype: torch.dtype, lacking: 
 @torch.library.custom_op(
     add_op_namespace_prefix("gradients"),
     mutates_args=(),
-    schema=f"({_OUTCOME}, Tensor q, Tensor k, Tensor v, {_EXTRAS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({_OUTCOME}, Tensor q, Tensor k, Tensor v, {_EXTRAS}, {_OPTIONS}) -> ({_GRADIENTS})",
 )
 def gradients(*arguments: Any) -> tuple[Tensor, ...]:
     remaining = iter(arguments)
     outcome = _take(Outcome, remaining)
     grads = calls.backward(*_read_call(remaining), outcome)
-    return grads.q, grads.k, grads.v, grads.delta.clone(memory_format=torch.contiguous_format)
+    grad_mask = grads.q.new_empty(0) if grads.attn_mask is None else grads.attn_mask
+    return grads.q, grads.k, grads.v, grads.delta.clone(memory_format=torch.contiguous_format), grad_mask
 
 
 @gradients.register_fake
 def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     remaining = iter(arguments)
     stats = _take(Outcome, remaining).stats
-    q, k, v, _, _ = _read_call(remaining)
-    return *(x.new_empty(x.shape) for x in (q, k, v)), stats.new_empty(stats.shape[:-1])
+    q, k, v, extras, options = _read_call(remaining)
+    mask = extras.attn_mask
+    grad_mask = mask.new_empty(mask.shape) if mask is not None and options.differentiate_mask else q.new_empty(0)
+    return *(x.new_empty(x.shape) for x in (q, k, v)), stats.new_empty(stats.shape[:-1]), grad_mask
 
 
 gradients.register_autograd(refuse_second_order)

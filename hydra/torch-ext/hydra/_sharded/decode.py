@@ -21,6 +21,8 @@ from .span import State
 DEFAULTS = {x.name: x.default for x in inspect.signature(hydra).parameters.values() if x.kind is x.KEYWORD_ONLY}
 # Ranks compare these options as floats, so that 1 agrees with 1.0.
 FLOATS = ("scale", "softcap", "k_scale", "v_scale")
+# A span's call cannot tell where its keys lie among all, which these options depend on.
+LACKING = ("attn_mask", "alibi_slopes", "attention_chunk", "dropout_p")
 
 
 def sharded_decode(
@@ -46,7 +48,7 @@ def sharded_decode(
         spans: Every rank's `Tk`. It replaces the first exchange, so that the host never waits for a GPU. Nothing then
             compares the ranks' arguments: give it on all ranks or none, once a call without it has passed.
         options: Those of `hydra`, the same on all ranks. Positions and `kv_lengths` count through the spans laid end to
-            end, so a row fills one span before the next.
+            end, so a row fills one span before the next. There is no `attn_mask`, ALiBi, chunk or dropout.
 
     Returns:
         What `hydra` returns for all the keys.
@@ -100,6 +102,9 @@ def _gather(ranks: Ranks, state: State) -> list[State]:
 def _check(ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
     if unknown := [name for name in options if name not in DEFAULTS]:
         raise TypeError(f"sharded_decode() got an unexpected keyword argument {unknown[0]!r}")
+    for name in LACKING:
+        if isinstance(options[name], Tensor) or options[name] != DEFAULTS[name]:
+            raise NotImplementedError(f"{name} must be left at its default: sharded_decode does not have that option")
     given = {"q": q, "k": k, "v": v, **options}
     refuse_gradients([(name, x) for name, x in given.items() if isinstance(x, Tensor)], "sharded_decode")
     # Without queries, `hydra` checks its arguments and launches nothing.

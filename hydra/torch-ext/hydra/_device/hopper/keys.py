@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from ..._common.device.numerics import NEG_INF
 from ..._common.hopper.rings import ROWS, TILE, columns_of, within
-from ..geometry import Mask, seeing_queries, tile_at
+from ..geometry import Mask, seeing_queries, tile_at, visible_keys
 from ..memory import ResultShape, heads_first_index, result_index
 from ..sequences import Batch, Sequence, sequence_at
 from .queries import Bounds, capped, clipped_coords
@@ -75,7 +75,10 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
     seen_stop = gl.minimum(gl.maximum(seen_length, first), first + TILE)
     seen_start = first
     if not V.has_sink_tokens:  # The plan rules out a gap between the sink tokens and the first window.
-        seen_start = gl.minimum(gl.maximum(sequence.origin - job.mask.window_left, first), seen_stop)
+        earliest = sequence.origin - job.mask.window_left
+        if job.mask.chunk is not None:
+            earliest = visible_keys(sequence, 0, job.mask).start
+        seen_start = gl.minimum(gl.maximum(earliest, first), seen_stop)
 
     # The first key may be a sink token, whose queries go on beyond those of the last key.
     of_first_key = seeing_queries(sequence, seen_start, job.mask)

@@ -247,6 +247,8 @@ def _why_neither(problem: Problem, gpu: Gpu) -> str | None:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only queries in bf16 and fp16"
+    if problem.attn_mask or problem.alibi or problem.options.dropout_p:
+        return "they take no attn_mask, ALiBi or dropout"
     if problem.block_d > MAX_WIDTH:
         return f"a head dim above {MAX_WIDTH} needs more registers than a consumer has"
     if problem.options.softcap > MAX_SOFTCAP:

@@ -1,7 +1,8 @@
-"""Launching the portable backward pass: a kernel for the queries' gradients, and one for the keys' and values'."""
+"""Launching the portable backward pass: kernels for the gradients of the queries, the keys and values, and a bias."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,15 +12,17 @@ from ..._call.arguments import Extras, Gradients, Outcome
 from ..._common import runtime
 from ..._common.dims import Dim
 from ..._common.families import Accepted
+from ..._common.integers import ceil_div
 from ..._common.launcher import Launcher
 from ..._common.parameters import ALIGNED, per_call, pointer
 from ..._device.key_gradients import hydra_key_gradients
+from ..._device.mask_gradients import Sizes, hydra_mask_gradients
 from ..._device.query_gradients import hydra_query_gradients
 from .. import records
 from ..layouts import BackwardCall, Placed
 from ..packing import begin_packed
 from .maps import tile_map
-from .plan import AttentionConfig, plan_gradients
+from .plan import AttentionConfig, plan_gradients, plan_mask_gradients
 
 
 class Backward:
@@ -58,7 +61,7 @@ class Backward:
             "pairs": pointer("pairs", torch.float32),
             "batch": records.batch_of(problem, call.extras, call.cache),
             "mask": records.mask_of(problem.options),
-            "scoring": records.scoring_of(problem),
+            "scoring": records.scoring_of(problem, call.extras, call.cache),
             "kv_heads": problem.kv_heads,
         }
         self.queries = Launcher(
@@ -82,6 +85,7 @@ class Backward:
             grad_v=pointer("grad_v", self.v_sums, ALIGNED),
             **shared,
         )
+        self.mask = MaskGradients(call, shared) if problem.options.differentiate_mask else None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome, stream: int) -> Gradients:
         grad_q = runtime.allocate(*self.grad_q)
@@ -98,10 +102,48 @@ class Backward:
         if self.teams > 1:
             grad_k = self._sum_teams(grad_k).to(q.dtype)
             grad_v = self._sum_teams(grad_v).to(q.dtype)
-        return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=pairs[..., 1])
+        grad_mask = self.mask.run(stream, shared) if self.mask else None
+        return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=pairs[..., 1], attn_mask=grad_mask)
 
     def _sum_teams(self, sums: Tensor) -> Tensor:
         return sums.unflatten(self.head_axis, (self.problem.kv_heads, self.teams)).sum(self.head_axis + 1)
+
+
+class MaskGradients:
+    """The launch for a bias's gradient. It takes the arguments that the other two kernels share, and follows them."""
+
+    def __init__(self, call: BackwardCall, shared: dict[str, Any]) -> None:
+        problem = call.problem
+        config = plan_mask_gradients(problem, call.gpu)
+        bias = call.extras.attn_mask
+        shape = Sizes._make((1, 1, 1, 1, *bias.shape)[-4:])
+        tiles = Sizes(
+            batch=problem.batch,
+            heads=problem.heads,
+            queries=ceil_div(problem.queries, config.block_m),
+            keys=ceil_div(call.cache.keys, config.block_n),
+        )
+        owned = Sizes._make(1 if size == 1 else count for size, count in zip(shape, tiles))
+        summed = Sizes._make(count if size == 1 else 1 for size, count in zip(shape, tiles))
+        self.blocks = math.prod(owned)
+        self.shape = bias.shape
+        self.grad_mask = runtime.contiguous(shape, bias.dtype)
+        self.launcher = Launcher(
+            hydra_mask_gradients,
+            config,
+            call.device,
+            grad_mask=pointer("grad_mask", self.grad_mask, ALIGNED),
+            shape=shape,
+            owned=owned,
+            summed=summed,
+            **shared,
+        )
+
+    def run(self, stream: int, shared: dict[str, Any]) -> Tensor:
+        grad_mask = runtime.allocate(*self.grad_mask)
+        if self.blocks:
+            self.launcher.run(self.blocks, stream, grad_mask=grad_mask, **shared)
+        return grad_mask.view(self.shape)
 
 
 def prepare_backward(call: BackwardCall) -> Accepted:

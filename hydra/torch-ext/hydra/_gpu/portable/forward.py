@@ -167,7 +167,7 @@ def _kernels(call: ForwardCall, extent: Extent) -> Kernels:
         k_desc=per_call("k_desc", k_type),
         v_desc=per_call("v_desc", v_type),
         batch=records.batch_of(problem, call.extras, records.moving_cache("extent.cache")),
-        scoring=records.scoring_of(problem),
+        scoring=records.scoring_of(problem, call.extras, records.moving_cache("extent.cache")),
         grid=Grid(
             kv_heads=problem.kv_heads,
             queries=problem.queries,

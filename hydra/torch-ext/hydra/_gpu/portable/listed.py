@@ -36,7 +36,7 @@ def _kernels(call: ForwardCall, config: AttentionConfig, blocks: int) -> tuple[P
         k_desc=None,
         v_desc=None,
         batch=planner.batch,
-        scoring=records.scoring_of(call.problem),
+        scoring=records.scoring_of(call.problem, call.extras, records.moving_cache("extent.cache")),
         grid=planner.work_list,
     )
     return planner, attention

@@ -21,6 +21,7 @@ from .tuning import (
     WINDOW_SPLIT_KEYS,
     Tiles,
     gradient_tiles,
+    mask_gradient_tiles,
     precision,
     prefill_residency,
     schedule,
@@ -75,6 +76,7 @@ class AttentionConfig:
     has_sink_tokens: bool
     has_prescale: bool
     has_softcap: bool
+    mask_aligned: bool = False  # An `attn_mask` can be read in pieces of 16 entries.
     one_query: bool = False
     one_tile: bool = False  # A tile holds all the rows of a KV head.
     dependent_launch: bool = False
@@ -192,6 +194,8 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         counters = items
     else:
         counters = 1  # The kernel takes a pointer, but a single split counts nothing.
+    # A tile of rows sees this many more keys than one query, since it may straddle two chunks.
+    tile_margin = problem.queries + tiles.keys + problem.options.attention_chunk
     return Plan(
         config=config,
         items=items,
@@ -202,7 +206,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         counters=counters if in_place else 0,
         # A batch-invariant row chooses its splits on the device, and must find enough of them.
         lost_keys=0 if batch_invariant else problem.queries - 1,
-        max_visible_keys=problem.max_visible_keys + (problem.queries + tiles.keys if batch_invariant else 0),
+        max_visible_keys=problem.max_visible_keys + (tile_margin if batch_invariant else 0),
     )
 
 
@@ -294,6 +298,10 @@ def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
     return GradientPlan(for_queries, for_keys, key_blocks=tile_count * problem.heads // members)
 
 
+def plan_mask_gradients(problem: Problem, gpu: Gpu) -> AttentionConfig:
+    return _config(problem, gpu, mask_gradient_tiles(problem, gpu), prefill=False)
+
+
 def _can_map(problem: Problem, gpu: Gpu, layout: Layout) -> bool:
     plain = problem.element_size == 2 and not (problem.fp8 or problem.page_size)
     return gpu.uses_tma and plain and layout == Layout.MAPPABLE
@@ -351,4 +359,5 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         has_sink_tokens=problem.options.sink_tokens > 0,
         has_prescale=problem.has_prescale,
         has_softcap=bool(problem.options.softcap),
+        mask_aligned=problem.attn_mask is not None and problem.attn_mask.aligned,
     )

@@ -306,9 +306,9 @@ def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
         return Tiles(rows=128, keys=64, warps=8, stages=2)
     if problem.rows <= 128:  # One tile holds all the rows, so the keys are read once.
         return Tiles(rows=128, keys=64, warps=8, stages=3)
-    mean_keys = min(problem.queries // 2, problem.options.window_left + 1)
-    plain_cache = not (problem.fp8 or problem.page_size)
-    if gpu.is_hopper and problem.block_d == 128 and plain_cache and mean_keys >= MIN_LARGE_TILE_KEYS:
+    mean_keys = min(problem.queries // 2, problem.options.window_left + 1, problem.max_visible_keys)
+    plain = not (problem.fp8 or problem.page_size or problem.attn_mask)
+    if gpu.is_hopper and problem.block_d == 128 and plain and mean_keys >= MIN_LARGE_TILE_KEYS:
         return Tiles(rows=128, keys=128, warps=8, stages=3)
     return Tiles(rows=64, keys=64, warps=4, stages=3)
 
@@ -356,6 +356,12 @@ def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
     return _fit(for_queries, problem, gpu, resident=2), _fit(for_keys, problem, gpu, resident=2)
 
 
+def mask_gradient_tiles(problem: Problem, gpu: Gpu) -> Tiles:
+    """Return the tiles of the kernel for a bias's gradient. Every step loads both sides anew, with no pipeline."""
+    side = 64 if problem.row_bytes <= 256 and problem.element_size == 2 else 16
+    return _fit(Tiles(rows=side, keys=side, warps=4, stages=2), problem, gpu, resident=2)._replace(stages=1)
+
+
 def team_size(problem: Problem, gpu: Gpu, blocks: int) -> int:
     """Return how many query heads one block of the keys' kernel sums over. With whole groups, it has `blocks` blocks.
 
@@ -390,4 +396,5 @@ def _shared_bytes(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int) -> in
     buffers = tiles.stages if asynchronous else tiles.stages - 1
     token_bytes = (resident * tiles.rows + 2 * buffers * tiles.keys) * problem.row_bytes
     weight_bytes = 0 if asynchronous and problem.element_size == 2 else tiles.rows * tiles.keys * 4
-    return token_bytes + resident * weight_bytes + 2048
+    mask_bytes = tiles.stages * tiles.rows * tiles.keys * problem.attn_mask.element_size if problem.attn_mask else 0
+    return token_bytes + resident * weight_bytes + mask_bytes + 2048
