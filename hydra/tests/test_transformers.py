@@ -269,13 +269,11 @@ def test_a_model_on_the_meta_device(repo, batch):
 
 
 def test_what_it_cannot_honour_is_refused(repo):
-    model, ids = tiny_model("llama", repo, "cpu", attention_dropout=0.1), tiny_prompts("cpu", (0,))["input_ids"]
+    model, ids = tiny_model("llama", repo, "cpu"), tiny_prompts("cpu", (0,))["input_ids"]
     for given, reason in (
-        ({"attention_mask": torch.randn(1, 1, 40, 40)}, "adds a bias"),
-        ({"attention_mask": torch.ones(1, 1, 40, 40).tril()}, "adds a bias"),
-        ({"attention_mask": torch.zeros(1, 1, 40, 40, requires_grad=True)}, "needs a gradient"),
-        ({"attention_mask": torch.rand(1, 4, 40, 40) < 0.5}, "differs between heads"),
-        ({"attention_mask": torch.rand(1, 1, 40, 40) < 0.5}, "does not come down to a few runs"),
+        ({"attention_mask": torch.ones(1, 1, 40, 40).long()}, "mask is torch.int64"),
+        ({"indices": torch.zeros(1, 40, 4).long()}, "passes the tensor `indices`"),
+        ({"position_bias": torch.ones(1, 4, 40, 40), "cu_seq_lens_q": torch.tensor([0, 9, 40])}, "position bias"),
         ({"attention_mask": torch.zeros(1, 1, 40, 41)}, r"mask is \[1, 1, 40, 41\]"),
         ({"novel_bias": torch.ones(1)}, "passes the tensor `novel_bias`"),
         ({"novel_bias": {"left": [torch.ones(1)]}}, "passes the tensor `novel_bias`"),
@@ -288,8 +286,6 @@ def test_what_it_cannot_honour_is_refused(repo):
     states = torch.randn(1, 40, 64)
     with pytest.raises(NotImplementedError, match="causal but has no mask"):
         model.model.layers[0](states, position_embeddings=model.model.rotary_emb(states, ids))
-    with pytest.raises(NotImplementedError, match=r"dropout of 0\.1"):
-        model.train()(ids)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,18 +11,24 @@ DECODERS = {
     "bloom": {},  # It has attention of its own, and uses only the mask.
     "cohere2": MIXED,
     "deepseek_v3": {},  # Its values are narrower than its keys.
+    "deepseek_v32": {},  # Each layer makes a mask of the keys that its indexer chose.
+    "deepseek_v4": {"num_hidden_layers": 4},
     "diffllama": {},
+    "doge": {},  # It has an attention interface of its own, and adds a learned bias to its mask.
     "falcon": {},
     "gemma": {},
     "gemma2": {},
     "gemma3_text": MIXED,
+    "gemma4_text": {},  # Its global layers have a head dim of 512.
     "glm4": {},
+    "glm_moe_dsa": {},
     "gpt2": {},
     "gpt_bigcode": {},
     "gpt_neox": {},
     "gpt_oss": {},
     "gptj": {},
     "granite": {},
+    "inkling_text": {},  # It passes a position bias.
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama": {},
     "llama4_text": {},
@@ -40,21 +46,10 @@ DECODERS = {
     "starcoder2": {},
 }
 ENCODERS = ["albert", "bert", "clip_text_model", "distilbert", "electra", "modernbert", "roberta"]
-TRANSLATORS = ["bart", "m2m_100", "marian", "pegasus", "t5gemma"]
+TRANSLATORS = ["bart", "m2m_100", "marian", "mt5", "pegasus", "t5", "t5gemma"]
 IMAGE_ENCODERS = ["beit", "clip_vision_model", "dinov2", "pixtral", "siglip_vision_model", "vit"]
 SPARSE = {"layer_types": ["indexed_attention"] * 2, "index_block_size": 4, "index_topk_blocks": 2}
-REFUSED = {
-    "deepseek_v32": ({}, "passes the tensor `indices`"),
-    "deepseek_v4": ({"num_hidden_layers": 4}, "does not come down to a few runs"),
-    "doge": ({}, "adds a bias"),  # It has an attention interface of its own.
-    "falcon": ({"alibi": True}, "adds a bias"),
-    "gemma4_text": ({}, "head dim is 512"),
-    "glm_moe_dsa": ({}, "passes the tensor `indices`"),
-    "inkling_text": ({}, "passes the tensor `position_bias`"),
-    "minimax_m3_vl_text": (SPARSE, "passes the tensor `block_indices`"),
-    "mt5": ({}, "passes the tensor `position_bias`"),
-    "t5": ({}, "passes the tensor `position_bias`"),
-}
+REFUSED = {"minimax_m3_vl_text": (SPARSE, "passes the tensor `block_indices`")}
 IMAGE = 95
 WITH_IMAGES = {
     "gemma3": {"mm_tokens_per_image": 4, "image_token_index": IMAGE, "text_config": MIXED},
@@ -100,6 +95,13 @@ def test_a_decoder(repo, device, kind):
     agree_in_generation(models, {"input_ids": ids[:1, :4]})
 
 
+@torch.no_grad()
+def test_a_decoder_with_alibi(repo, device):
+    models = twins("falcon", repo, device, alibi=True)
+    for inputs in padded_on_either_side(device):
+        agree(models, **inputs)
+
+
 @pytest.mark.parametrize("kind", ENCODERS)
 @torch.no_grad()
 def test_an_encoder(repo, device, kind):
@@ -113,7 +115,7 @@ def test_an_encoder(repo, device, kind):
 @pytest.mark.parametrize("kind", TRANSLATORS)
 @torch.no_grad()
 def test_an_encoder_with_a_decoder(repo, device, kind):
-    models = twins(kind, repo, device, auto="AutoModelForSeq2SeqLM")
+    models = twins(kind, repo, device, auto="AutoModelForSeq2SeqLM", decoder_start_token_id=1)
     for inputs in padded_on_either_side(device):
         # With as many queries as keys, cross-attention looks like self-attention.
         agree(models, **inputs, decoder_input_ids=inputs["input_ids"].flip(1))

@@ -2,53 +2,86 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._call.checks import MAX_HEAD_DIM
+from .._route.copies import pad_head_dim
 from .carriers import attached_plan
-from .foreign import foreign_plan
-from .keywords import Softmax, read_keywords, refuse
+from .foreign import checked, foreign_plan
+from .keywords import KNOWN, Softmax, read_keywords, refuse
 from .packing import with_packing
-from .plans import Band, MaskShape, Plan
+from .plans import Band, MaskShape, Plan, dense, is_left_padded
+
+KNOWN_WITH_BIAS = KNOWN | {"position_bias"}
+# A sparse layer passes the keys that its indexer chose, beside a mask that it has made of them.
+KNOWN_WITH_INDICES = KNOWN_WITH_BIAS | {"indices"}
 
 
 def attention(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
-    softmax = read_keywords(module, query, given)
+    layer_made_mask = attention_mask is not None and not hasattr(attention_mask, "hydra_note")
+    known = KNOWN_WITH_INDICES if layer_made_mask else KNOWN_WITH_BIAS
+    softmax = read_keywords(module, query, given, known, drops=True)
     if query.ndim != 4:
         refuse(module, f"its queries have {query.ndim} dims")
-    shape = MaskShape(batch=query.shape[0], queries=query.shape[2], keys=key.shape[2])
+    batch, heads, queries, _ = query.shape
+    shape = MaskShape(batch=batch, queries=queries, keys=key.shape[2])
     if attention_mask is None:
-        causal = given.get("is_causal")
-        if causal is None:
-            causal = getattr(module, "is_causal", False)
-        if shape.queries > 1 and causal:
-            refuse(module, "it is causal but has no mask, which eager attention and SDPA take differently")
-        plan: Plan = Band(causal=False)
+        mask_plan = plan = plan_without_mask(module, shape, given)
     else:
-        plan = attached_plan(attention_mask, shape) or foreign_plan(module, attention_mask, shape)
-        plan = with_packing(plan, attention_mask, shape, given)
+        mask_plan = plan_of_mask(module, attention_mask, shape, heads, softmax, given)
+        plan = with_packing(mask_plan, attention_mask, shape, given)
+    if given.get("position_bias") is not None:
+        if plan is not mask_plan:
+            refuse(module, "it has a position bias, and sequences are packed in a way that its mask does not show")
+        plan = with_bias(plan, attention_mask, checked(module, given["position_bias"], shape, heads))
     return run(plan, module, query, key, value, softmax), None
 
 
+def plan_without_mask(module: torch.nn.Module, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
+    causal = given.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", False)
+    if shape.queries > 1 and causal:
+        refuse(module, "it is causal but has no mask, which eager attention and SDPA take differently")
+    return Band(causal=False)
+
+
+def plan_of_mask(
+    module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int, softmax: Softmax, given: Mapping[str, Any]
+) -> Plan:
+    if given.get("indices") is not None:  # Each layer has another such mask, so reading it would not pay.
+        return dense(checked(module, mask, shape, heads))
+    plan = attached_plan(mask, shape)
+    if plan is None or (softmax.dropout_p and is_left_padded(plan)):
+        return foreign_plan(module, mask, shape, heads, drops=softmax.dropout_p > 0)
+    return plan
+
+
+def with_bias(plan: Plan, mask: Tensor, bias: Tensor) -> Plan:
+    """Return the plan that also adds a bias. Only a plain band can take one without the mask that it stands for."""
+    if isinstance(plan, Band) and plan.starts is None and plan.attn_mask is None:
+        return plan._replace(attn_mask=bias)
+    return dense(torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask)
+
+
 def run(plan: Plan, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-    """Run a plan, after giving the tensors one dtype and one head dim, as hydra needs."""
-    value_dim = v.shape[3]
-    padded_dim = (max(q.shape[3], value_dim) + 7) // 8 * 8
-    if padded_dim > MAX_HEAD_DIM:
-        refuse(module, f"its head dim is {max(q.shape[3], value_dim)}, and hydra's is at most {MAX_HEAD_DIM}")
+    """Run a plan, after giving the tensors one dtype, and head dims that `hydra` takes."""
+    widest = max(q.shape[3], v.shape[3])
+    if widest > MAX_HEAD_DIM:
+        refuse(module, f"its head dim is {widest}, and hydra's is at most {MAX_HEAD_DIM}")
     device_type = q.device.type
     dtype = (
         torch.get_autocast_dtype(device_type)
         if device_type != "meta" and torch.is_autocast_enabled(device_type)
         else v.dtype
     )
-    q, k, v = (x if x.dtype == dtype else x.to(dtype) for x in (q, k, v))
-    q, k, v = (x if x.shape[3] == padded_dim else pad(x, (0, padded_dim - x.shape[3])) for x in (q, k, v))
+    value_dim = v.shape[3]
+    q, k, v = (pad_head_dim(x if x.dtype == dtype else x.to(dtype)) for x in (q, k, v))
     out = plan.attend(q, k, v, softmax)
-    return (out if value_dim == padded_dim else out[..., :value_dim]).contiguous()
+    return (out if out.shape[3] == value_dim else out[..., :value_dim]).contiguous()

@@ -8,20 +8,19 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._call.checks import FLOAT_DTYPES
 from .carriers import HIDDEN, Deferred
-from .graphs import refuse_recording
+from .graphs import must_not_break, recording_calls
 from .keywords import refuse
-from .plans import MaskShape, Plan
+from .plans import MaskShape, Plan, dense
 from .reading import read_plan
 from .torch_private import count_writes
-
-NO_PLAN = "its attention mask does not come down to a few runs of neighbouring keys"
 
 
 class Reading(NamedTuple):
     """A mask's plan, which the layers of one forward pass share."""
 
-    plan: Plan
+    plan: Plan | None  # None stands for the dense plan, whose reference would keep the mask alive.
     state: tuple[Any, ...]  # The plan holds only while this stays the same.
     layers: set[int]  # A layer that comes again has begun another forward pass, so the mask may have been refilled.
 
@@ -29,42 +28,53 @@ class Reading(NamedTuple):
 _readings = WeakIdKeyDictionary()
 
 
-@torch.compiler.disable(reason="hydra reads a 4-D mask on the host, once in a forward pass")
-def foreign_plan(module: torch.nn.Module, mask: Any, shape: MaskShape) -> Plan:
+def foreign_plan(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int, drops: bool) -> Plan:
+    """Return the cheapest plan for a mask. Where the host cannot read it, that is the dense one.
+
+    Args:
+        drops: Whether the layer has dropout. Its plan must then be the same with and without gradients, because a
+            checkpoint may run it both ways, and the plan decides which weights are dropped.
+    """
+    own = hasattr(mask, "hydra_note")
+    mask = checked(module, mask, shape, heads)
+    unreadable = recording_calls(mask.device) or (torch.compiler.is_compiling() and must_not_break()) or mask.is_meta
+    # Under a checkpoint, a learned bias may require grad only in the second run.
+    maybe_learned = mask.requires_grad or (drops and mask.is_floating_point() and not own)
+    if unreadable or maybe_learned:
+        return dense(mask)
+    return read_once(module, mask, shape, trains=drops or torch.is_grad_enabled()) or dense(mask)
+
+
+def checked(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int) -> Tensor:
+    """Return a mask or a bias as a plain tensor, or refuse one that does not fit the scores."""
     if not isinstance(mask, Tensor):
         refuse(module, f"its attention mask is a {type(mask).__name__}")
-    refuse_recording(mask.device)
-    if isinstance(mask, Deferred):
-        if mask.built is None and mask.hydra_note.shape == shape:
-            refuse(module, NO_PLAN)
-        mask = mask.in_full()
-    state = (shape, torch.is_grad_enabled(), count_writes(mask))
+    scores = [shape.batch, heads, shape.queries, shape.keys]
+    if mask.ndim != 4 or any(size != 1 and size != wanted for size, wanted in zip(mask.shape, scores)):
+        refuse(module, f"its attention mask is {list(mask.shape)}, for {scores} scores")
+    if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
+        refuse(module, f"its attention mask is {mask.dtype}")
+    return mask.in_full() if isinstance(mask, Deferred) else mask
+
+
+@torch.compiler.disable(reason="hydra reads a 4-D mask on the host, once in a forward pass")
+def read_once(module: torch.nn.Module, mask: Tensor, shape: MaskShape, trains: bool) -> Plan | None:
+    state = (shape, trains, count_writes(mask))
     reading = _readings.get(mask)
     if reading is None or reading.state != state or id(module) in reading.layers:
-        visible = visibility(module, mask, shape)
-        plan = read_plan(lambda start, stop: visible[:, start:stop], shape, mask.device)
-        if plan is None:
-            refuse(module, NO_PLAN)
-        reading = Reading(plan, state, layers=set())
+        with torch.set_grad_enabled(trains):
+            reading = Reading(read(mask, shape), state, layers=set())
         _readings[mask] = reading
     reading.layers.add(id(module))
     return reading.plan
 
 
-def visibility(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> Tensor:
-    """Return which keys each query sees, as a bool tensor of `shape`, or refuse a mask that says more than that."""
-    sizes = (mask.shape[0], *mask.shape[2:]) if mask.ndim == 4 else None
-    if sizes is None or any(size not in (1, wanted) for size, wanted in zip(sizes, shape)):
-        batch, queries, keys = shape
-        refuse(module, f"its attention mask is {list(mask.shape)}, for [{batch}, 1, {queries}, {keys}] scores")
-    if mask.requires_grad and torch.is_grad_enabled():
-        refuse(module, "its attention mask is a bias that needs a gradient")
-    if mask.dtype == torch.bool:
-        visible = mask
-    else:
-        visible = mask == 0
-        if not mask.is_floating_point() or not (visible | (mask <= HIDDEN)).all():
-            refuse(module, "its attention mask adds a bias to the scores")
+def read(mask: Tensor, shape: MaskShape) -> Plan | None:
+    """Return the plan of a mask that only hides keys, and the same ones for all heads. Otherwise return None."""
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    if mask.is_floating_point() and not (visible | (mask <= HIDDEN)).all():
+        return None
     if visible.shape[1] > 1 and not (visible == visible[:, :1]).all():
-        refuse(module, "its attention mask differs between heads")
-    return visible[:, 0].expand(shape)
+        return None
+    rows = visible[:, 0].expand(shape)
+    return read_plan(lambda start, stop: rows[:, start:stop], shape, mask.device)

@@ -28,9 +28,22 @@ class Softmax(NamedTuple):
     softcap: float | None
     sink_logits: Tensor | None
     deterministic: bool
+    dropout_p: float = 0.0
+
+    def for_hydra(self) -> dict[str, Any]:
+        return {
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "sink_logits": self.sink_logits,
+            "dropout_p": self.dropout_p,
+        }
+
+    def for_cache(self) -> dict[str, Any]:
+        """Return the keywords that all of FlashAttention's functions take. The one for a cache has no dropout."""
+        return {"softmax_scale": self.scale, "softcap": self.softcap or 0.0, "s_aux": self.sink_logits}
 
     def for_flash(self) -> dict[str, Any]:
-        return {"softmax_scale": self.scale, "softcap": self.softcap or 0.0, "s_aux": self.sink_logits}
+        return {**self.for_cache(), "dropout_p": self.dropout_p, "deterministic": self.deterministic}
 
 
 def refuse(module: torch.nn.Module, reason: str) -> NoReturn:
@@ -41,14 +54,20 @@ def refuse(module: torch.nn.Module, reason: str) -> NoReturn:
 
 
 def read_keywords(
-    module: torch.nn.Module, query: Tensor, given: Mapping[str, Any], known: frozenset[str] = KNOWN
+    module: torch.nn.Module, query: Tensor, given: Mapping[str, Any], known: frozenset[str], drops: bool = False
 ) -> Softmax:
-    """Return what the keywords say about the softmax, after refusing those that hydra cannot honour."""
+    """Return what the keywords say about the softmax, after refusing those that the caller cannot honour.
+
+    Args:
+        known: The keywords that may carry tensors.
+        drops: Whether the caller can apply dropout.
+    """
     for name, value in given.items():
         if name not in known and carries_tensor(value):
             refuse(module, f"it passes the tensor `{name}`, which hydra would ignore")
-    if given.get("dropout") and module.training:
-        refuse(module, f"it trains with an attention dropout of {given['dropout']}, and hydra has none")
+    dropout_p = (given.get("dropout") or 0.0) if module.training else 0.0
+    if dropout_p and not drops:
+        refuse(module, f"it has an attention dropout of {dropout_p}, which this cache cannot apply")
     if given.get("output_attentions"):
         refuse(module, "`output_attentions` asks for weights that hydra never stores")
     scale = given.get("scaling")
@@ -62,6 +81,7 @@ def read_keywords(
         softcap=given.get("softcap") or None,
         sink_logits=given.get("s_aux"),
         deterministic=bool(deterministic),
+        dropout_p=dropout_p,
     )
 
 

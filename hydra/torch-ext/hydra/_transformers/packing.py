@@ -34,7 +34,8 @@ def with_packing(plan: Plan, mask: Tensor, shape: MaskShape, given: Mapping[str,
     batch, queries, keys = shape
     if queries == 1 or mask.is_meta:
         return plan
-    band = plan if isinstance(plan, Band) and plan.ends is None and queries == keys else None
+    plain = isinstance(plan, Band) and plan.ends is None and plan.attn_mask is None
+    band = plan if isinstance(plan, Band) and plain and queries == keys else None
     source = given.get("cu_seq_lens_q")
     if source is None:
         source = given.get("position_ids")

@@ -98,5 +98,5 @@ def attend(
     """Take `[1, H, tokens, D]` and return `[1, tokens, H, D]`, as transformers' attention functions do."""
     if k is not pages.new_k or v is not pages.new_v:
         refuse(module, "in some batches it changes the keys or values that the paged cache returns")
-    options = {"causal": True, "window_size": band.window_size(), **softmax.for_flash()}
+    options = {"causal": True, "window_size": band.window_size(), **softmax.for_cache()}
     return pages.batch.attend(q.to(pages.k.dtype), pages, options)[None]

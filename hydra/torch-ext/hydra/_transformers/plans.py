@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ class Band(NamedTuple):
     causal: bool
     window: int | None = None  # It counts the query's own token.
     ends: Tensor | None = None
-    starts: Tensor | None = None  # With these there are no gradients.
+    starts: Tensor | None = None  # With these there are neither gradients nor dropout.
+    attn_mask: Tensor | None = None  # Bools or a bias, on top of the run. It excludes `starts`.
 
     def window_size(self) -> tuple[int, int]:
         """Return the window in FlashAttention's form."""
@@ -35,27 +36,29 @@ class Band(NamedTuple):
         return side, 0 if self.causal else side
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        if self.ends is not None and self.starts is None:
+        ends = None if self.ends is None else self.ends.to(q.device)
+        if self.starts is None and (ends is not None or self.attn_mask is not None):
             out = hydra(
                 q,
                 k,
                 v,
                 is_causal=self.causal,
                 sliding_window=self.window,
-                sink_logits=softmax.sink_logits,
-                scale=softmax.scale,
-                softcap=softmax.softcap,
-                kv_lengths=self.ends.to(q.device),
+                kv_lengths=ends,
+                attn_mask=None if self.attn_mask is None else self.attn_mask.to(q.device),
+                **softmax.for_hydra(),
             )
             assert isinstance(out, Tensor)
             return out.transpose(1, 2)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        options = {"causal": self.causal, "window_size": self.window_size(), **softmax.for_flash()}
-        if self.ends is None or self.starts is None:
-            return flash_attn_func(q, k, v, deterministic=softmax.deterministic, **options)
-        ends = self.ends.to(q.device)
+        window: dict[str, Any] = {"causal": self.causal, "window_size": self.window_size()}
+        if self.starts is None:
+            return flash_attn_func(q, k, v, **window, **softmax.for_flash())
+        assert self.attn_mask is None and not softmax.dropout_p
         starts = self.starts.to(q.device)
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=ends, cache_leftpad=starts, **options)
+        return flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=ends, cache_leftpad=starts, **window, **softmax.for_cache()
+        )
 
 
 class Selection(NamedTuple):
@@ -65,8 +68,9 @@ class Selection(NamedTuple):
     counts: Tensor
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        order = self.order.to(q.device).expand(k.shape)
-        return Band(causal=False, ends=self.counts).attend(q, k.gather(2, order), v.gather(2, order), softmax)
+        order = self.order.to(q.device)
+        k, v = (x.gather(2, order.expand(x.shape)) for x in (k, v))
+        return Band(causal=False, ends=self.counts).attend(q, k, v, softmax)
 
 
 class Sequences(NamedTuple):
@@ -91,7 +95,6 @@ class Sequences(NamedTuple):
             max_seqlen_k=self.k_starts,  # A tensor is not read.
             causal=self.window_size[1] == 0,
             window_size=self.window_size,
-            deterministic=softmax.deterministic,
             **softmax.for_flash(),
         )
 
@@ -105,11 +108,11 @@ class Packed(NamedTuple):
     cuts: Tensor | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
-        batch, heads, tokens, dim = q.shape
+        batch, heads, tokens, _ = q.shape
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
         outs = [call.attend(q, k, v, softmax) for call in self.calls]
         out = outs[0] if len(outs) == 1 else torch.cat(outs)
-        return pick(out, self.places).view(batch, tokens, heads, dim)
+        return pick(out, self.places).view(batch, tokens, heads, v.shape[-1])
 
 
 class WithEmptyQueries(NamedTuple):
@@ -130,6 +133,17 @@ class WithEmptyQueries(NamedTuple):
 
 
 Plan = Union[Band, Selection, Packed, WithEmptyQueries]
+
+
+def dense(mask: Tensor) -> Band:
+    """Return the plan that hands a whole mask to the kernels. It serves any mask, but computes every score."""
+    return Band(causal=False, attn_mask=mask)
+
+
+def is_left_padded(plan: Plan) -> bool:
+    """Return whether a plan is one that only serves inference."""
+    inner = plan.plan if isinstance(plan, WithEmptyQueries) else plan
+    return isinstance(inner, Band) and inner.starts is not None
 
 
 def pick(x: Tensor, index: Tensor | None) -> Tensor:

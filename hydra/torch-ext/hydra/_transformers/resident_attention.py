@@ -79,8 +79,9 @@ def attention(
         raise ValueError("attention_mask must be [batch, tokens] or None for a ResidentCache")
     if layer is None:
         raise NotImplementedError(f"a ResidentCache cannot serve {type(module).__name__}: it changes or reuses keys")
-    scale, softcap, sink_logits, _ = read_keywords(module, query, given, known=KNOWN_WITHOUT_PACKING)
-    options = {"scale": scale, "softcap": softcap, "return_lse": sink_logits is not None}
+    softmax = read_keywords(module, query, given, known=KNOWN_WITHOUT_PACKING)
+    sink_logits = softmax.sink_logits
+    options = {"scale": softmax.scale, "softcap": softmax.softcap, "return_lse": sink_logits is not None}
     out, *lse = layer.attend(query, key, value, attention_mask, **options)
     if sink_logits is not None:
         # A sink logit leaves the keys this share of the softmax.
