@@ -38,7 +38,12 @@ def key_words(dropout: Dropout, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reaches(dropout: Dropout, of_queries: tl.tensor, of_keys: tl.tensor) -> tl.tensor:
+    """Return whether the products of these words reach the threshold."""
+    return (of_queries * of_keys).to(tl.int32) >= dropout.threshold
+
+
+@triton.jit
 def keeps(dropout: Dropout, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Return whether each pair is kept. The four positions broadcast against each other."""
-    products = query_words(dropout, batch, head, query) * key_words(dropout, key)
-    return products.to(tl.int32) >= dropout.threshold
+    return reaches(dropout, query_words(dropout, batch, head, query), key_words(dropout, key))

@@ -29,9 +29,10 @@ def hydra_hopper_forward(
         next_tile=queries.next_tile,
         q_coords=queries.query_coords,
         k_coords=queries.key_coords,
-        v_coords=queries.key_coords,
+        v_coords=queries.value_coords,
         bounds_of=queries.bounds_of,
         visible_scores=queries.visible_scores,
+        kept_weights=queries.kept_weights,
         finish=queries.finish,
         store=queries.store,
     )

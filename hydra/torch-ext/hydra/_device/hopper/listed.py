@@ -181,7 +181,9 @@ def attend(
     PART: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    TILES: gl.constexpr = forward.Tiles(first_tile=first_tile, next_tile=next_tile, visible_scores=visible_scores)
+    TILES: gl.constexpr = forward.Tiles(
+        first_tile=first_tile, next_tile=next_tile, visible_scores=visible_scores, kept_weights=forward.all_weights
+    )
     SCORES: gl.constexpr = product_layout(V.block_n)
     sequence = work.sequence
     q = take(rings.q, q_turn)
@@ -200,7 +202,7 @@ def attend(
         prescale=prescale,
     )
     reading = Reading(work=work, holes=holes, score_scale=job.score_scale)
-    acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, q, rings, work.turn, V)
+    acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, (q,), rings, work.turn, V)
 
     # The last tile's product with the values overlaps the writing of the lse.
     release(rings.q, q_turn)
@@ -312,8 +314,8 @@ def store(job: Job, work: Work, result: gl.tensor, PART: gl.constexpr, V: gl.con
         out = gl.convert_layout(result.to(results.out.dtype.element_ty), row_layout())
         out_rows = own_rows(work, PART, row_layout(), V)
         index = result_index(out_rows.outer, out_rows.head, out_rows.token, results.shape, V)
-        store_rows(results.out, index, out_rows.live, out, V.v)
+        store_rows(results.out, index, out_rows.live, 0, out, V.v)
     else:
         scratch = scratch_of(job.work_list, work.item)
         rows = own_rows(work, PART, product_layout(V.v.tile), V)
-        store_rows(scratch.partials, cell_of(scratch, rows.number, work.item.split), rows.live, result, V.v)
+        store_rows(scratch.partials, cell_of(scratch, rows.number, work.item.split), rows.live, 0, result, V.v)

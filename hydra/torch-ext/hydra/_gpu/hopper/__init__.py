@@ -40,7 +40,7 @@ def prepare_backward(call: BackwardCall) -> Accepted | Declined:
 
 
 def accept_forward(call: ForwardCall, extent: Extent) -> Accepted:
-    config = plan.config_of(call.problem)
+    config = plan.forward_config(call.problem)
 
     def prepare(*_: Any) -> Run:
         from .forward import Forward
@@ -62,7 +62,7 @@ def accept_listed(call: ForwardCall, extent: Extent) -> Accepted:
 
 
 def accept_backward(call: BackwardCall, members: int) -> Accepted:
-    config = plan.config_of(call.problem, members)
+    config = plan.backward_config(call.problem, members)
 
     def prepare(*_: Any) -> Run:
         from .backward import Backward

@@ -31,13 +31,15 @@ class Forward:
         self.v_map = clipped_map(call.dtype, k_shape, config.v, extent.v_strides, config.block_n)
         self.cache = extent.cache
         self.section = forward_section(problem, extent.cache.keys)
-        items = count_items(problem, problem.tokens)
+        items = count_items(problem, problem.tokens) * config.v.parts
         self.blocks = min(items, call.gpu.multiprocessors)
         key = call, config
         self.launcher = prepared.known.get(key) or prepared.remember(key, self._launcher(call, config, items))
 
     def _launcher(self, call: ForwardCall, config: HopperConfig, items: int) -> Launcher:
         problem = call.problem
+        cache = records.moving_cache("cache")
+        scoring = records.scoring_of(problem, call.extras, cache)
         return Launcher(
             hydra_hopper_forward,
             config,
@@ -46,13 +48,16 @@ class Forward:
             k_desc=per_call("k_desc", self.k_map.type),
             v_desc=per_call("v_desc", self.v_map.type),
             job=Job(
-                batch=records.batch_of(problem, call.extras, records.moving_cache("cache")),
+                batch=records.batch_of(problem, call.extras, cache),
                 mask=records.mask_of(problem.options),
                 results=records.results_of(call),
                 lost=records.lost_of(call.extras),
                 section=per_call("section", INT32),
-                prescale=problem.prescale,
-                score_scale=problem.score_scale,
+                prescale=scoring.prescale,
+                score_scale=scoring.score_scale,
+                product_scale=scoring.product_scale,
+                slopes=scoring.slopes,
+                dropout=scoring.dropout,
             ),
             queue=Queue(counter=pointer("counter", torch.int32), items=items),
         )

@@ -16,7 +16,8 @@ from ..problem import SECTION_BYTES, Layout, Problem
 TILE = 128
 # Each of the two consumers takes this many of them.
 ROWS = 64
-# A tile has at most this many dims.
+# A tile's rows have at least the 128 bytes that are swizzled together. A consumer has registers for so many sums.
+MIN_WIDTH = 64
 MAX_WIDTH = 256
 # This share of the tiles' rows, over all waves of blocks, must be real to beat the portable kernels' split keys.
 MIN_OCCUPANCY = 0.57
@@ -91,8 +92,8 @@ def why_not_listed(problem: Problem, gpu: Gpu, mixed: bool) -> str | None:
     odd_codes = problem.fp8 and (problem.head_dim % 16 or problem.value_dim % 16)
     if min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED or odd_codes:
         return "a tensor's rows are not made of aligned pieces of 16 bytes"
-    if problem.options.sink_tokens:
-        return "they take sink tokens only through tensor maps"
+    if problem.options.sink_tokens or problem.alibi or problem.options.dropout_p or problem.block_d > MAX_WIDTH:
+        return f"they take sink tokens, ALiBi, dropout and head dims above {MAX_WIDTH} only through tensor maps"
     if not listed_pays(problem, mixed):
         return "the portable kernels divide this batch as well as a work list would"
     return None
@@ -106,7 +107,7 @@ def listed_pays(problem: Problem, mixed: bool) -> bool:
 
 def listed_config(problem: Problem) -> ListedConfig:
     """Return the tiles. Long ones take fewer steps, and short ones keep more bytes in flight. Sweep: `listed-tiles`."""
-    width = max(problem.block_d, 64)  # The producer copies keys and values alike, so they share a width.
+    width = max(problem.block_d, MIN_WIDTH)  # The producer copies keys and values alike, so they share a width.
     keys = min(LISTED_TILE_ELEMENTS // width, TILE)
     if problem.fp8 and width == 256:  # The queries leave no room to stage larger tiles.
         keys //= 2
@@ -146,6 +147,8 @@ def why_not_backward(problem: Problem, gpu: Gpu, keys: int) -> str | None:
     first_window_start = keys - problem.queries - options.window_left
     if options.sink_tokens and first_window_start > options.sink_tokens:
         return "some keys between the sink tokens and the first window are seen by no query"
+    if problem.alibi or options.dropout_p:
+        return "their backward pass takes neither ALiBi nor dropout"
     if problem.block_d > 128 or options.softcap:
         return "a head dim above 128, or a soft cap's slopes, need more registers than there are"
     if not backward_pays(problem, gpu, keys):
@@ -153,14 +156,38 @@ def why_not_backward(problem: Problem, gpu: Gpu, keys: int) -> str | None:
     return None
 
 
-def config_of(problem: Problem, members: int = 0) -> HopperConfig:
-    """Return the config of the forward pass, or of the backward pass if a work item has `members`."""
+def forward_config(problem: Problem) -> HopperConfig:
+    """Return the tiles, with as many keys as shared memory and the registers allow."""
+    qk = _in_parts(problem.head_dim)
+    width = min(max(problem.v.tile, MIN_WIDTH), MAX_WIDTH)
+    v = Dim(problem.value_dim, width, parts=ceil_div(problem.value_dim, width))  # Each part computes the scores anew.
+    qk_width = qk.tile * qk.parts
+    if qk_width > MAX_WIDTH:
+        keys = ROWS // 2
+    elif MAX_WIDTH in (qk_width, v.tile):
+        keys = ROWS
+    else:
+        keys = TILE
+    return _config(problem, qk, v, block_n=keys, members=0)
+
+
+def backward_config(problem: Problem, members: int) -> HopperConfig:
+    return _config(problem, Dim(problem.head_dim, TILE), Dim(problem.value_dim, TILE), block_n=ROWS, members=members)
+
+
+def _in_parts(size: int) -> Dim:
+    """Return the dim of queries and keys in one tile, or in three if a quarter of that one would be padding."""
+    whole = Dim.padded(size, MIN_WIDTH)
+    quarter = whole.tile // 4
+    return Dim(size, quarter, parts=3) if quarter >= MIN_WIDTH and size <= 3 * quarter else whole
+
+
+def _config(problem: Problem, qk: Dim, v: Dim, block_n: int, members: int) -> HopperConfig:
     options = problem.options
-    min_width = 128 if members else 64
     return HopperConfig(
-        qk=Dim.padded(problem.qk.size, min_width),
-        v=Dim.padded(problem.v.size, min_width),
-        block_n=ROWS if members or problem.block_d == 256 else TILE,
+        qk=qk,
+        v=v,
+        block_n=block_n,
         group=problem.group,
         members=members,
         tokens_first=options.tokens_first,
@@ -247,10 +274,8 @@ def _why_neither(problem: Problem, gpu: Gpu) -> str | None:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only queries in bf16 and fp16"
-    if problem.attn_mask or problem.alibi or problem.options.dropout_p:
-        return "they take no attn_mask, ALiBi or dropout"
-    if problem.block_d > MAX_WIDTH:
-        return f"a head dim above {MAX_WIDTH} needs more registers than a consumer has"
+    if problem.attn_mask:
+        return "they take no attn_mask"
     if problem.options.softcap > MAX_SOFTCAP:
         return f"their tanh is too coarse for a soft cap above {MAX_SOFTCAP}"
     return None

@@ -36,6 +36,8 @@ from .rings import (
     row_layout,
     rows_like,
     send,
+    send_parts,
+    take_parts,
     take_tile,
     ticket_ring,
     tiles_for,
@@ -59,6 +61,7 @@ class Geometry(NamedTuple):
     v_coords: Any  # (job, work, cursor, V) -> the same
     bounds_of: Any  # (job, work, PART, LAYOUT, V) -> bounds
     visible_scores: Any  # (products, job, bounds, cursor, V) -> the scores, with -inf for hidden keys
+    kept_weights: Any  # (weights, job, bounds, cursor, V) -> the weights that multiply the values, as `all_weights`
     finish: Any  # (row_max, row_sum, job, work, PART, V) -> each row's final factor, having written its lse
     store: Any  # (result, job, work, PART, V)
 
@@ -69,6 +72,7 @@ class Tiles(NamedTuple):
     first_tile: Any
     next_tile: Any
     visible_scores: Any
+    kept_weights: Any
 
 
 class Maps(NamedTuple):
@@ -85,13 +89,19 @@ class Rings(NamedTuple):
 
 
 @gluon.jit
+def all_weights(weights: gl.tensor, job: gl.tuple, bounds: gl.tuple, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    """The `kept_weights` of a kernel that has no dropout."""
+    return weights
+
+
+@gluon.jit
 def forward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V: gl.constexpr) -> None:
     """Run a block's work items. `GEOMETRY` is a `Geometry`, and `job` is its own record, with a `score_scale`."""
     gl.static_assert(V.block_n % 16 == 0 and V.block_n <= 256, "a product has up to 256 columns, in steps of 16")
     rings = Rings(
         tickets=ticket_ring(),
-        q=ring_of(tiles_for(maps.q, CONSUMERS), WRITERS=1, READERS=1),
-        k=ring_of(tiles_for(maps.k, V.stages), WRITERS=1, READERS=CONSUMERS),
+        q=ring_of(tiles_for(maps.q, CONSUMERS * V.qk.parts), WRITERS=1, READERS=1, PARTS=V.qk.parts),
+        k=ring_of(tiles_for(maps.k, V.stages * V.qk.parts), WRITERS=1, READERS=CONSUMERS, PARTS=V.qk.parts),
         v=ring_of(tiles_for(maps.v, V.stages), WRITERS=1, READERS=CONSUMERS),
     )
     fence_async_shared()
@@ -120,12 +130,12 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
         if work.steps > 0:
             announce(rings.tickets, taken, item)
             cursor = GEOMETRY.first_tile(job, work, V)
-            send(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V))
+            send_parts(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V), V.qk)
             for PART in gl.static_range(CONSUMERS):
-                send(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V))
+                send_parts(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V), V.qk)
             for _ in range(work.steps - 1):
                 following = GEOMETRY.next_tile(job, work, cursor, V)
-                send(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V))
+                send_parts(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V), V.qk)
                 send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
                 cursor = following
                 turn += 1
@@ -148,7 +158,7 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
     while item >= 0:
         work = GEOMETRY.work_at(job, item, V)
         bounds = GEOMETRY.bounds_of(job, work, PART, SCORES, V)
-        q = take_tile(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
+        q = take_parts(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
         acc, narrowed, row_max, row_sum, turn = sweep(GEOMETRY, job, work, bounds, q, rings, turn, V)
 
         # The last tile's product with the values overlaps the writing of the lse.
@@ -157,7 +167,9 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
         factor = GEOMETRY.finish(row_max, row_sum, job, work, PART, V)
         acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
         release(rings.v, turn)
-        result = gl.convert_layout((acc * rows_like(factor, SUMS)).to(DTYPE), row_layout())
+        result = (acc * rows_like(factor, SUMS)).to(DTYPE)
+        if V.qk.tile * V.qk.parts < 512:  # The widest queries leave no shared memory to rearrange the result in.
+            result = gl.convert_layout(result, row_layout())
         GEOMETRY.store(result, job, work, PART, V)
         taken += 1
         turn += 1
@@ -170,7 +182,7 @@ def sweep(
     job: gl.tuple,
     work: gl.tuple,
     bounds: gl.tuple,
-    q: gl.shared_memory_descriptor,
+    q: gl.tuple,
     rings: Rings,
     turn: gl.tensor,
     V: gl.constexpr,
@@ -178,29 +190,28 @@ def sweep(
     """Attend over a work item's tiles of keys, all but the last one's product with its values.
 
     Return the sums so far, the weights for that product, each row's maximum and sum, and the last tile's turn. `TILES`
-    is a `Tiles` or a `Geometry`. A tile's cursor is made once its keys have arrived.
+    is a `Tiles` or a `Geometry`. A tile's cursor is made once its keys have arrived. `q` has a tile for each part of
+    its dim.
     """
     SCORES: gl.constexpr = product_layout(V.block_n)
     SUMS: gl.constexpr = product_layout(V.v.tile)
     DTYPE: gl.constexpr = rings.v.slots.dtype
-    blank = gl.zeros([ROWS, V.block_n], gl.float32, SCORES)
     log2_scale = job.score_scale * LOG2E
 
     # The first tile's scores have no product with values to overlap.
-    scores = warpgroup_mma(q, take_tile(rings.k, turn, V.block_n, V.qk).permute((1, 0)), blank, use_acc=False)
+    scores = multiply(q, take_parts(rings.k, turn, V.block_n, V.qk), False, V)
     cursor = TILES.first_tile(job, work, V)
     release(rings.k, turn)
     row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
     scores = TILES.visible_scores(scores, job, bounds, cursor, V)
     weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
     row_sum = gl.sum(weights, 1)
-    narrowed = as_operand(weights, DTYPE, V.v)
+    narrowed = as_operand(TILES.kept_weights(weights, job, bounds, cursor, V), DTYPE, V.v)
     acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
 
     # The softmax of tile `turn + 1` runs while the tensor cores multiply the weights of tile `turn` by its values.
     for _ in range(work.steps - 1):
-        k = take_tile(rings.k, turn + 1, V.block_n, V.qk).permute((1, 0))
-        coming_scores = warpgroup_mma(q, k, blank, use_acc=False, is_async=True)
+        coming_scores = multiply(q, take_parts(rings.k, turn + 1, V.block_n, V.qk), True, V)
         coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
         cursor = TILES.next_tile(job, work, cursor, V)
         scores = warpgroup_mma_wait(1, deps=[coming_scores])
@@ -208,6 +219,7 @@ def sweep(
         scores = TILES.visible_scores(scores, job, bounds, cursor, V)
         weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
+        weights = TILES.kept_weights(weights, job, bounds, cursor, V)
         # The product reads `narrowed` from registers, which must stay untouched until it ends.
         acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
         release(rings.v, turn)
@@ -215,3 +227,12 @@ def sweep(
         narrowed = as_operand(weights, DTYPE, V.v)
         turn += 1
     return acc, narrowed, row_max, row_sum, turn
+
+
+@gluon.jit
+def multiply(q: gl.tuple, k: gl.tuple, ASYNC: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Return the products of queries and keys, summed over their dim's parts. If `ASYNC`, they are only started."""
+    products = gl.zeros([ROWS, V.block_n], gl.float32, product_layout(V.block_n))
+    for PART in gl.static_range(V.qk.parts):
+        products = warpgroup_mma(q[PART], k[PART].permute((1, 0)), products, use_acc=PART > 0, is_async=ASYNC)
+    return products

@@ -71,9 +71,15 @@ def row_layout() -> gl.BlockedLayout:
 
 
 @gluon.jit
-def ring_of(slots: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    """Make a ring whose slots are full once `WRITERS` have published, and empty once `READERS` have released."""
-    COUNT: gl.constexpr = slots.shape[0]
+def ring_of(
+    slots: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr, PARTS: gl.constexpr = 1
+) -> Ring:
+    """Make a ring whose slots are full once `WRITERS` have published, and empty once `READERS` have released.
+
+    A slot may be `PARTS` consecutive buffers, for a head dim that is no power of two. Such a ring is used through
+    `send_parts` and `take_parts`.
+    """
+    COUNT: gl.constexpr = slots.shape[0] // PARTS
     full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(COUNT):
@@ -109,12 +115,12 @@ def tiles_for(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_mem
 
 @gluon.jit
 def slot_of(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return (gl.cast(turn, gl.uint32) % ring.slots.shape[0]).to(gl.int32)
+    return (gl.cast(turn, gl.uint32) % ring.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def phase_of(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return (gl.cast(turn, gl.uint32) // ring.slots.shape[0] & 1).to(gl.int32)
+    return (gl.cast(turn, gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
@@ -148,6 +154,19 @@ def send(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tu
 
 
 @gluon.jit
+def send_parts(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple, DIM: gl.constexpr) -> None:
+    """Claim a slot, and fill each of its parts with a block of the map. The blocks follow each other along the dims."""
+    claim(ring, turn)
+    slot = slot_of(ring, turn)
+    full = ring.full.index(slot)
+    mbarrier.expect(full, desc.block_type.nbytes * DIM.parts)
+    LAST: gl.constexpr = len(coords) - 1
+    for PART in gl.static_range(DIM.parts):
+        shifted = coords[:LAST] + (coords[LAST] + PART * DIM.tile,)
+        async_load(desc, shifted, full, ring.slots.index(slot * DIM.parts + PART))
+
+
+@gluon.jit
 def take(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait until a slot is full, and return it for reading."""
     mbarrier.wait(ring.full.index(slot_of(ring, turn)), phase_of(ring, turn))
@@ -157,6 +176,16 @@ def take(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def take_tile(ring: Ring, turn: gl.tensor, TOKENS: gl.constexpr, DIM: gl.constexpr) -> gl.shared_memory_descriptor:
     return take(ring, turn).reshape([TOKENS, DIM.tile])
+
+
+@gluon.jit
+def take_parts(ring: Ring, turn: gl.tensor, TOKENS: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
+    """Wait until a slot is full, and return its parts for reading."""
+    take(ring, turn)
+    parts: gl.tuple = ()
+    for PART in gl.static_range(DIM.parts):
+        parts += (ring.slots.index(slot_of(ring, turn) * DIM.parts + PART).reshape([TOKENS, DIM.tile]),)
+    return parts
 
 
 @gluon.jit

@@ -30,6 +30,7 @@ def natten_hopper_forward(
         v_coords=queries.v_coords,
         bounds_of=queries.bounds_of,
         visible_scores=queries.visible_scores,
+        kept_weights=forward.all_weights,
         finish=queries.finish,
         store=queries.store,
     )
