@@ -31,7 +31,14 @@ def _read(
 
 
 def read(k: Tensor, v: Tensor) -> None:
-    """`k` and `v` are `[B, Hkv, T, D]` with equal strides, and dense within a head."""
+    """`k` and `v` are `[B, Hkv, T, D]` with equal strides, and dense within a head.
+
+    If their head dims differ, each is read as a pair of its own halves, which takes an even `T`.
+    """
+    if k.shape != v.shape:
+        read(*k.chunk(2, dim=2))
+        read(*v.chunk(2, dim=2))
+        return
     k, v = (x.view(torch.int32).view(x.shape[0] * x.shape[1], -1) for x in (k, v))
     heads, words = k.shape
     _read[triton.cdiv(words, BLOCK), heads](k, v, None, k.new_empty(1), k.stride(0), words, BLOCK)

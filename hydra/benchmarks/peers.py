@@ -83,7 +83,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 def _plain_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     scores = q.view(*k.shape[:2], -1, q.shape[-1]) @ k.mT
-    return ((scores.float() * q.shape[-1] ** -0.5).softmax(-1).to(v.dtype) @ v).view(q.shape)
+    return ((scores.float() * q.shape[-1] ** -0.5).softmax(-1).to(v.dtype) @ v).view(*q.shape[:3], -1)
 
 
 def _flashinfer_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """hydra's workloads, peers and floor, for `hub-kernels bench`."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+import score_options
 import serving
 import torch
 from judges import gradient_judge, output_judge, reference
@@ -34,6 +36,11 @@ class Case:
     drafts: int = 1
     kv_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None
+
+    @property
+    def v_dim(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def queries(self) -> int:
@@ -56,6 +63,8 @@ GPU_CASES = [
     Case("decode-client-served", 1, 32, 8192, served=True, quick=True),
     Case("decode-dim64", 16, 32, 16384, head_dim=64),
     Case("decode-dim256", 16, 32, 4096, head_dim=256),
+    Case("decode-dim192", 16, 32, 1640, kv_heads=32, head_dim=192, value_dim=128),
+    Case("decode-dim512", 16, 8, 4096, kv_heads=4, head_dim=512),
     Case("decode-drafts", 16, 32, 8192, drafts=4),
     Case("decode-few-keys", 11, 32, 257),
     Case("decode-odd-batch", 11, 32, 1025),
@@ -69,6 +78,8 @@ GPU_CASES = [
     Case("prefill-window", 1, 32, 16384, window=4096, prefill=True, clocks=("call",)),
     Case("prefill-dim64", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=64),
     Case("prefill-dim256", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=256),
+    Case("prefill-dim192", 1, 32, 8192, prefill=True, clocks=("call",), kv_heads=32, head_dim=192, value_dim=128),
+    Case("prefill-dim512", 1, 8, 8192, prefill=True, clocks=("call",), kv_heads=4, head_dim=512),
     Case("prefill-many", 128, 32, 200, prefill=True),
     Case("prefill-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, quick=True),
     Case("prefill-window-train", 1, 32, 16384, window=4096, prefill=True, clocks=("call",), train=True),
@@ -77,11 +88,17 @@ GPU_CASES = [
     Case("prefill-dim64-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=64),
     Case("prefill-dim256-train", 1, 32, 8192, prefill=True, clocks=("call",), train=True, head_dim=256),
 ]
+GPU_CASES += [
+    replace(case, name=f"{case.name}-train", train=True)
+    for case in GPU_CASES
+    if case.name in ("prefill-dim192", "prefill-dim512")
+]
 CPU_CASES = [
     Case("decode-small", 1, 8, 1024, kv_heads=2, head_dim=64, quick=True),
     Case("decode-small-window", 1, 8, 8192, window=256, kv_heads=2, head_dim=64, quick=True),
     Case("prefill-small", 1, 8, 256, prefill=True, kv_heads=2, head_dim=64, quick=True),
     Case("prefill-small-window", 1, 8, 1024, window=128, prefill=True, kv_heads=2, head_dim=64),
+    Case("prefill-small-dim48-train", 1, 8, 256, prefill=True, train=True, kv_heads=2, head_dim=48, value_dim=32),
     Case("prefill-small-train", 1, 8, 256, prefill=True, train=True, kv_heads=2, head_dim=64),
 ]
 
@@ -89,9 +106,14 @@ CPU_CASES = [
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
     serves = hasattr(kernel, "flash_attn_with_kvcache")  # The build under test may be an older one.
+    takes_any_model = "attn_mask" in inspect.signature(kernel.hydra).parameters
     for case in GPU_CASES if on_gpu else CPU_CASES:
+        if not takes_any_model and (case.value_dim or case.head_dim > 256):
+            continue
         if (case.quick or suite == "full") and (serves or not (case.train or case.invariant)):
             yield workload(case, kernel, device, compiled_peers=on_gpu and suite == "full")
+    if takes_any_model and suite == "full":
+        yield from score_options.workloads(kernel, device)
     if on_gpu and serves:
         import caches  # needs Triton
 
@@ -116,7 +138,7 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
     if case.prefill:
         peers = {} if case.deterministic else prefill_peers(case.keys, window, device, compiled_peers)
         pairs = sum(min(position + 1, window or case.keys) for position in range(case.keys))
-        flops = (14 if case.train else 4) * case.batch * case.heads * pairs * case.head_dim
+        flops = (7 if case.train else 2) * case.batch * case.heads * pairs * (case.head_dim + case.v_dim)
     else:
         # A batch-invariant row is for comparing with its twin, which has the peers.
         peers = {} if case.invariant else decode_peers(case.batch, window, device, compiled_peers)
@@ -137,11 +159,11 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
     return Workload(
         name=case.name,
         shape=f"B={case.batch} H={case.heads} Hkv={case.kv_heads} Tq={case.queries} Tk={case.keys} "
-        f"D={case.head_dim} window={window or 0} bf16",
+        f"D={case.head_dim}{f' Dv={case.v_dim}' if case.value_dim else ''} window={window or 0} bf16",
         inputs=lambda count: _inputs(case, device, count),
         run=deterministically(in_context(run)) if case.deterministic else in_context(run),
         judge=judge,
-        bytes=2 * case.batch * rows * case.head_dim * DTYPE.itemsize,
+        bytes=case.batch * rows * (case.head_dim + case.v_dim) * DTYPE.itemsize,
         clocks=case.clocks,
         peers={name: in_context(peer) for name, peer in peers.items()},
         floor=in_context(floor) if floor else None,
@@ -156,16 +178,19 @@ def _floor(window: int | None) -> Callable[..., None]:
 
 
 def _inputs(case: Case, device: torch.device, count: int) -> list[Inputs]:
-    def random(heads: int, tokens: int) -> Tensor:
-        return torch.randn(case.batch, heads, tokens, case.head_dim, device=device, dtype=DTYPE)
+    def random(heads: int, tokens: int, dim: int = case.head_dim) -> Tensor:
+        return torch.randn(case.batch, heads, tokens, dim, device=device, dtype=DTYPE)
+
+    def cache(tokens: int) -> tuple[Tensor, Tensor]:
+        return random(case.kv_heads, tokens), random(case.kv_heads, tokens, case.v_dim)
 
     if case.keys_read == case.keys:
-        caches = [(random(case.kv_heads, case.keys), random(case.kv_heads, case.keys)) for _ in range(count)]
+        caches = [cache(case.keys) for _ in range(count)]
     else:  # Whole caches would take tens of gigabytes, so they overlap everywhere but in their windows.
         starts = range(0, count * case.keys_read, case.keys_read)
-        k, v = (random(case.kv_heads, starts[-1] + case.keys) for _ in range(2))
+        k, v = cache(starts[-1] + case.keys)
         caches = [(k.narrow(2, start, case.keys), v.narrow(2, start, case.keys)) for start in starts]
     sets = [(random(case.heads, case.queries), k, v) for k, v in caches]
     if case.train:
-        return [(*(x.requires_grad_() for x in qkv), torch.randn_like(qkv[0])) for qkv in sets]
+        return [(*(x.requires_grad_() for x in qkv), random(case.heads, case.queries, case.v_dim)) for qkv in sets]
     return list(sets)
