@@ -19,6 +19,7 @@ LARGEST_CASES = (
     "wide prefill",
     "tf32 prefill",
     "wide training",
+    "widest training",
     "packed training",
     "paged fp8 step",
     "mixed",
@@ -53,6 +54,7 @@ def compile_all(kernel, driver):
         "narrow prefill": (1, 8, 2, 500, 8, torch.float16),
         "wide decode": (16, 32, 8, 1, 256, half),
         "wide drafts": (1, 32, 8, 16, 256, half),
+        "widest decode": (16, 8, 4, 1, 512, half),
         "wide prefill": (1, 8, 2, 500, 256, half),
         "fp32 decode": (16, 32, 8, 1, 256, full),
         "fp32 drafts": (1, 32, 8, 16, 128, full),
@@ -86,6 +88,13 @@ def compile_all(kernel, driver):
     for name, dim, dtype in (("training", 128, half), ("wide training", 256, half), ("fp32 training", 256, full)):
         qkv = random_qkv("cpu", 1, 8, 2, 500, 64, dim, dtype)
         record(name, lambda qkv=qkv: train(kernel.hydra, *qkv))
+    scoring = {"attn_mask": torch.zeros(500, 64, requires_grad=True), "alibi_slopes": torch.ones(8)}
+    widest = partial(kernel.hydra, **scoring, attention_chunk=99, dropout_p=0.1)
+    record("widest training", lambda: train(widest, *random_qkv("cpu", 1, 8, 2, 500, 64, 512)))
+    if driver.capability == 86:  # This takes long to compile, and only the least shared memory is in doubt.
+        torch.set_float32_matmul_precision("high")
+        record("widest fp32 training", lambda: train(kernel.hydra, *random_qkv("cpu", 1, 8, 2, 500, 64, 512, full)))
+        torch.set_float32_matmul_precision("highest")
     cu, packed = torch.tensor([0, 64], dtype=torch.int32), [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64)]
     record("packed training", lambda: train(lambda *x: kernel.flash_attn_varlen_func(*x, cu, cu, 64, 64), *packed))
 
@@ -125,6 +134,8 @@ def compile_hopper(kernel, driver):
     options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
     kernel.hydra(*random_qkv("cpu", dim=256))
+    kernel.hydra(*random_qkv("cpu", dim=192, v_dim=128), alibi_slopes=torch.ones(4), attention_chunk=99, dropout_p=0.1)
+    kernel.hydra(*random_qkv("cpu", dim=512))
     kernel.hydra(*random_qkv("cpu", dim=64, dtype=torch.float16), **options)
     q, k, v = (flip(x) for x in random_qkv("cpu", queries=64, keys=256, dim=128))
     kernel.flash_attn_with_kvcache(q, k, v, k[:, :64].clone(), v[:, :64].clone(), cache_seqlens=9, causal=True)

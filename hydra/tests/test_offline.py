@@ -15,6 +15,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
     names = "attention", "plan", "merge_listed", "merge_splits", "append", "query_gradients", "key_gradients"
+    names += ("mask_gradients",)
     names += tuple(f"resident_{name}" for name in ("store", "score", "rank", "list", "place", "fetch"))
     assert {entry["name"] for entry in kernels} == {
         "merge_states",
@@ -56,7 +57,7 @@ def test_the_thread_that_draws_work_rejoins_its_warp(gluon):
 
 def test_the_hopper_kernels_compile_without_spills(gluon):
     forward, backward = ([x["spilled"] for x in gluon if x["name"].endswith(name)] for name in ("forward", "backward"))
-    assert (len(forward), len(backward)) == (6, 2)
+    assert (len(forward), len(backward)) == (8, 2)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128
     assert not any(forward) or not version("triton").startswith("3.6.")

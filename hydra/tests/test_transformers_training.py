@@ -65,14 +65,60 @@ def test_berts_dropout_has_eager_attentions_mean_and_spread(repo, device):
     assert ((actual.mean(0) - expected.mean(0)) / spread).square().mean().sqrt() < 2 * (2 / 400) ** 0.5
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "doge"])
-def test_checkpointing_drops_the_same_weights(repo, device, kind, reentrant):
-    model, inputs = tiny_model(kind, repo, device, attention_dropout=0.3).train(), tiny_prompts(device)
-    expected = output_and_gradients(model, **inputs, use_cache=False)
-    with torch.no_grad():  # Left padding would take another plan then.
+DROPPING = {
+    "llama": {"attention_dropout": 0.3},
+    "doge": {"attention_dropout": 0.3},  # Its bias requires grad only in a reentrant checkpoint's second run.
+    "bert": {},  # These pass their mask by position, so a checkpoint hands on a copy without its plan.
+    "gpt2": {},
+}
+
+
+@pytest.mark.parametrize("form", ["left", "right", "packed"])
+@pytest.mark.parametrize("kind", DROPPING)
+def test_checkpointing_drops_the_same_weights(repo, device, kind, form):
+    model, inputs = tiny_model(kind, repo, device, auto="AutoModel", **DROPPING[kind]).train(), tiny_prompts(device)
+    if form == "right":
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    if form == "packed":
+        inputs = {"input_ids": inputs["input_ids"][:1], "position_ids": torch.arange(40, device=device)[None] % 17}
+    inputs["use_cache"] = False
+    expected = output_and_gradients(model, **inputs)
+    with torch.no_grad():
         torch.manual_seed(1)
-        assert_close(model(**inputs, use_cache=False)[0], expected[0])
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    assert_close(output_and_gradients(model, **inputs, use_cache=False), expected)
+        assert_close(model(**inputs)[0], expected[0])
+    for reentrant, offload in ((False, False), (True, False), (False, True)):
+        model.activation_checkpointing_enable({"use_reentrant": reentrant}, offload=offload)
+        assert_close(output_and_gradients(model, **inputs), expected)
     assert not torch.allclose(model.eval()(**inputs)[0], expected[0], atol=0.01)
+
+
+@pytest.mark.parametrize("by_starts", [False, True])
+@torch.no_grad()
+def test_packed_sequences_stay_apart_under_a_dense_mask_or_are_refused(repo, by_starts):
+    (eager, ours), ids = twins("llama", repo, "cpu"), tiny_prompts("cpu", (0,))["input_ids"]
+    index, starts = torch.arange(40), torch.tensor([0, 25, 40]).int()
+    given = {"position_ids": index[None] % 25}
+    if by_starts:
+        given |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    mixing = torch.randn(1, 1, 40, 40).masked_fill(index > index[:, None], -torch.inf)
+    apart = mixing.masked_fill(index // 25 != index[:, None] // 25, -torch.inf)
+    assert_close(ours(ids, attention_mask=apart, **given)[0], eager(ids, attention_mask=apart, **given)[0])
+    with pytest.raises(NotImplementedError, match="may let packed sequences see each other"):
+        ours(ids, attention_mask=mixing, **given)
+
+
+@torch.no_grad()
+def test_a_sparse_model_keeps_packed_sequences_apart(repo):
+    model, ids = tiny_model("deepseek_v32", repo, "cpu"), tiny_prompts("cpu", (0,))["input_ids"]
+    starts = torch.tensor([0, 25, 40]).int()
+    given = {"position_ids": torch.arange(40)[None] % 25, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    assert_close(model(ids, use_cache=False, **given)[0][:, 25:], model(ids[:, 25:])[0])
+
+
+@torch.no_grad()
+def test_padding_under_a_dense_fp16_mask_gets_eager_attentions_mean(repo, device):
+    models, ids = twins("llama", repo, device, num_hidden_layers=1), tiny_prompts(device)["input_ids"]
+    mask = torch.randn(1, 1, 40, 40, device=device).half()
+    mask[:, :, 3] = torch.finfo(torch.float16).min
+    expected, actual = (model.half()(ids, attention_mask=mask)[0][:, 3] for model in models)
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)

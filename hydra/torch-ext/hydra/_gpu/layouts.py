@@ -18,6 +18,8 @@ from .._device.memory import Strides
 from .problem import LONG_PROMPT, Layout, MaskForm, Problem
 
 BATCH, HEAD, TOKEN = range(3)
+# A wider backward pass in TF32 would not fit the shared memory of some GPUs, and both passes must round alike.
+MAX_TF32_DIM = 256
 
 
 class Placed(NamedTuple):
@@ -111,7 +113,7 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         value_dim=v.shape[-1],
         kv_heads=heads_first(k, options).shape[HEAD],
         element_size=output_dtype(q).itemsize,
-        tf32=q.dtype is torch.float32 and tf32_allowed(),
+        tf32=_uses_tf32(q, v),
         q_layout=Layout.MAPPABLE,
         kv_layout=Layout.MAPPABLE,
         options=options,
@@ -122,6 +124,10 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         attn_mask=_mask_form(extras, options),
         alibi=extras.alibi_slopes is not None,
     )
+
+
+def _uses_tf32(q: Tensor, v: Tensor) -> bool:
+    return q.dtype is torch.float32 and max(q.shape[-1], v.shape[-1]) <= MAX_TF32_DIM and tf32_allowed()
 
 
 def _mask_form(extras: Extras, options: Options) -> MaskForm | None:
@@ -179,7 +185,7 @@ def place_forward(call: ForwardCall, q: Tensor, k: Tensor, v: Tensor, cache: Cac
     page_stride = max(k_strides.batch, v_strides.batch) if problem.page_size else 0
     if max(page_stride, k_strides.token, v_strides.token) >= 2**31:
         kv_layout = min(kv_layout, Layout.BASE_ALIGNED)  # Kernels take 32 bits of these strides if rows are aligned.
-    tf32 = call.dtype is torch.float32 and tf32_allowed()
+    tf32 = _uses_tf32(q, v)
     if (q_layout, kv_layout, tf32) != (problem.q_layout, problem.kv_layout, problem.tf32):
         problem = problem._replace(q_layout=q_layout, kv_layout=kv_layout, tf32=tf32)
         call = call._replace(problem=problem, k_layout=k_layout, v_layout=v_layout)

@@ -14,7 +14,7 @@ from .carriers import attached_plan
 from .foreign import checked, foreign_plan
 from .keywords import KNOWN, Softmax, read_keywords, refuse
 from .packing import with_packing
-from .plans import Band, MaskShape, Plan, dense, is_left_padded
+from .plans import Band, MaskShape, Plan, dense, is_plain
 
 KNOWN_WITH_BIAS = KNOWN | {"position_bias"}
 # A sparse layer passes the keys that its indexer chose, beside a mask that it has made of them.
@@ -34,8 +34,12 @@ def attention(
     if attention_mask is None:
         mask_plan = plan = plan_without_mask(module, shape, given)
     else:
-        mask_plan = plan_of_mask(module, attention_mask, shape, heads, softmax, given)
-        plan = with_packing(mask_plan, attention_mask, shape, given)
+        mask_plan = plan_of_mask(module, attention_mask, shape, heads, given)
+        plan = with_packing(module, mask_plan, attention_mask, shape, given)
+        if softmax.dropout_p and not is_plain(mask_plan):
+            # A checkpoint runs a layer twice, with or without gradients and with or without the attached plan. The
+            # other plans renumber the tokens in ways that depend on both, so the runs would drop different weights.
+            mask_plan = plan = dense(checked(module, attention_mask, shape, heads))
     if given.get("position_bias") is not None:
         if plan is not mask_plan:
             refuse(module, "it has a position bias, and sequences are packed in a way that its mask does not show")
@@ -52,15 +56,10 @@ def plan_without_mask(module: torch.nn.Module, shape: MaskShape, given: Mapping[
     return Band(causal=False)
 
 
-def plan_of_mask(
-    module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int, softmax: Softmax, given: Mapping[str, Any]
-) -> Plan:
+def plan_of_mask(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int, given: Mapping[str, Any]) -> Plan:
     if given.get("indices") is not None:  # Each layer has another such mask, so reading it would not pay.
         return dense(checked(module, mask, shape, heads))
-    plan = attached_plan(mask, shape)
-    if plan is None or (softmax.dropout_p and is_left_padded(plan)):
-        return foreign_plan(module, mask, shape, heads, drops=softmax.dropout_p > 0)
-    return plan
+    return attached_plan(mask, shape) or foreign_plan(module, checked(module, mask, shape, heads), shape)
 
 
 def with_bias(plan: Plan, mask: Tensor, bias: Tensor) -> Plan:

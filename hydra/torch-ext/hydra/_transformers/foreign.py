@@ -28,21 +28,12 @@ class Reading(NamedTuple):
 _readings = WeakIdKeyDictionary()
 
 
-def foreign_plan(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int, drops: bool) -> Plan:
-    """Return the cheapest plan for a mask. Where the host cannot read it, that is the dense one.
-
-    Args:
-        drops: Whether the layer has dropout. Its plan must then be the same with and without gradients, because a
-            checkpoint may run it both ways, and the plan decides which weights are dropped.
-    """
-    own = hasattr(mask, "hydra_note")
-    mask = checked(module, mask, shape, heads)
+def foreign_plan(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> Plan:
+    """Return the cheapest plan for a checked mask. It is the dense one if the mask is learned, or cannot be read."""
     unreadable = recording_calls(mask.device) or (torch.compiler.is_compiling() and must_not_break()) or mask.is_meta
-    # Under a checkpoint, a learned bias may require grad only in the second run.
-    maybe_learned = mask.requires_grad or (drops and mask.is_floating_point() and not own)
-    if unreadable or maybe_learned:
+    if unreadable or mask.requires_grad:
         return dense(mask)
-    return read_once(module, mask, shape, trains=drops or torch.is_grad_enabled()) or dense(mask)
+    return read_once(module, mask, shape) or dense(mask)
 
 
 def checked(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int) -> Tensor:
@@ -58,12 +49,11 @@ def checked(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int) ->
 
 
 @torch.compiler.disable(reason="hydra reads a 4-D mask on the host, once in a forward pass")
-def read_once(module: torch.nn.Module, mask: Tensor, shape: MaskShape, trains: bool) -> Plan | None:
-    state = (shape, trains, count_writes(mask))
+def read_once(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> Plan | None:
+    state = (shape, torch.is_grad_enabled(), count_writes(mask))
     reading = _readings.get(mask)
     if reading is None or reading.state != state or id(module) in reading.layers:
-        with torch.set_grad_enabled(trains):
-            reading = Reading(read(mask, shape), state, layers=set())
+        reading = Reading(read(mask, shape), state, layers=set())
         _readings[mask] = reading
     reading.layers.add(id(module))
     return reading.plan

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .carriers import HIDDEN
 from .graphs import recording
-from .plans import Band, MaskShape, Packed, Plan, Sequences, WithEmptyQueries
+from .plans import Band, MaskShape, Packed, Plan, Sequences, WithEmptyQueries, is_plain
 from .torch_private import assert_async
 
 IN_THE_MASK = "pass position_ids, use_cache=False and no attention_mask"
 MIXED = f"hydra: this mask lets the sequences of cu_seq_lens_q see each other. To keep them apart, {IN_THE_MASK}"
+MIXED_DENSELY = "hydra: this mask or bias may let packed sequences see each other. Give each a row of the batch"
 
 
 class Remembered(NamedTuple):
@@ -29,13 +31,15 @@ class Remembered(NamedTuple):
     packed_plan: Plan
 
 
-def with_packing(plan: Plan, mask: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
+def with_packing(module: torch.nn.Module, plan: Plan, mask: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
     """Return the mask's plan, changed to keep apart the sequences that `cu_seq_lens_q` or `position_ids` mark."""
     batch, queries, keys = shape
     if queries == 1 or mask.is_meta:
         return plan
-    plain = isinstance(plan, Band) and plan.ends is None and plan.attn_mask is None
-    band = plan if isinstance(plan, Band) and plain and queries == keys else None
+    if isinstance(plan, Band) and plan.attn_mask is not None:
+        check_dense_packing(module, plan.attn_mask, shape, given)
+        return plan
+    band = plan if isinstance(plan, Band) and is_plain(plan) and queries == keys else None
     source = given.get("cu_seq_lens_q")
     if source is None:
         source = given.get("position_ids")
@@ -56,6 +60,30 @@ def with_packing(plan: Plan, mask: Tensor, shape: MaskShape, given: Mapping[str,
         remembered = Remembered(source=source, mask_plan=plan, packed_plan=packed_plan)
         mask.hydra_packing = remembered  # type: ignore[attr-defined]
     return remembered.packed_plan
+
+
+def check_dense_packing(module: torch.nn.Module, mask: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> None:
+    """Refuse packed sequences unless a mask that goes to the kernels whole hides them from each other."""
+    batch, queries, keys = shape
+    starts = given.get("cu_seq_lens_q")
+    positions = given.get("position_ids")
+    if starts is not None:
+        tokens = torch.arange(batch * queries, device=starts.device).view(batch, queries)
+        sequence = torch.bucketize(tokens, starts, right=True)
+    elif getattr(module, "is_causal", True) and batch == 1 and getattr(positions, "shape", None) == (1, queries):
+        assert positions is not None
+        sequence = pad(restarts(positions) & (positions.diff() < 0), (1, 0)).cumsum(1)
+    else:
+        return
+    apart = (sequence == sequence[:, :1]).all()
+    in_graph = recording(mask.device)
+    if queries == keys and (in_graph or not apart):
+        hidden = ~mask if mask.dtype == torch.bool else mask <= HIDDEN
+        apart = (hidden | (sequence[:, None, :, None] == sequence[:, None, None]).to(mask.device)).all()
+    if in_graph:
+        assert_async(apart, MIXED_DENSELY)
+    elif not apart:
+        raise NotImplementedError(MIXED_DENSELY)
 
 
 def keeps_apart(plan: Plan, starts: Tensor) -> Tensor:

@@ -95,6 +95,9 @@ def attends_what_it_caches(model: Any) -> bool:
 
     JetMoE repeats them first, for example, and DiffLlama attends twice. Such layers need them gathered.
     """
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if "indexed_attention" in kinds:  # Its indexer needs more of a cache than the probe has.
+        return False
     layers: list[list[bool]] = []
 
     def update(key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: Any) -> tuple[Tensor, Tensor]:

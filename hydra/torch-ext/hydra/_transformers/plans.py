@@ -137,13 +137,15 @@ Plan = Union[Band, Selection, Packed, WithEmptyQueries]
 
 def dense(mask: Tensor) -> Band:
     """Return the plan that hands a whole mask to the kernels. It serves any mask, but computes every score."""
+    if mask.dtype == torch.float16:
+        # The least fp16 number swallows eager attention's scores. It takes fp32's to do that to the kernels'.
+        mask = mask.float().masked_fill(mask < torch.finfo(mask.dtype).min / 2, torch.finfo(torch.float32).min)
     return Band(causal=False, attn_mask=mask)
 
 
-def is_left_padded(plan: Plan) -> bool:
-    """Return whether a plan is one that only serves inference."""
-    inner = plan.plan if isinstance(plan, WithEmptyQueries) else plan
-    return isinstance(inner, Band) and inner.starts is not None
+def is_plain(plan: Plan) -> bool:
+    """Return whether a plan is a causal, sliding or full mask over all keys, and nothing more."""
+    return isinstance(plan, Band) and plan.ends is None and plan.attn_mask is None
 
 
 def pick(x: Tensor, index: Tensor | None) -> Tensor:

@@ -342,7 +342,7 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         edge_n=edge_keys,
         warps=tiles.warps,
         stages=tiles.stages,
-        edge_stages=2 if prefill and not problem.page_size else tiles.stages,
+        edge_stages=min(tiles.stages, 2) if prefill and not problem.page_size else tiles.stages,
         precision=precision(problem),
         q_aligned=problem.q_layout >= Layout.ROWS_ALIGNED,
         kv_aligned=kv_aligned,

@@ -66,6 +66,9 @@ WAVE_COST = 1.06
 # A split that adds a wave must have this many keys.
 EXTRA_WAVE_KEYS = 1024
 
+# With less shared memory than this, tensor cores have no room for a pipeline of 512 dims in fp32.
+MIN_SHARED_FOR_WIDEST = 160 * 1024
+
 # A batch-invariant row gets a split for every so many of its keys.
 INVARIANT_SPLIT_KEYS = 256
 # Such a call keeps at most this many partial states for each sequence and KV head.
@@ -377,6 +380,8 @@ def team_size(problem: Problem, gpu: Gpu, blocks: int) -> int:
 
 def _fit(tiles: Tiles, problem: Problem, gpu: Gpu, resident: int = 1) -> Tiles:
     """Shrink the tiles until they fit in shared memory, where `resident` tiles of rows stay throughout."""
+    if problem.row_bytes == 2048 and gpu.shared_memory < MIN_SHARED_FOR_WIDEST and tiles.rows > MAX_SCALAR_ROWS:
+        return Tiles(rows=MMA_ROWS // resident, keys=16, warps=4, stages=1)
     while _shared_bytes(tiles, problem, gpu, resident) > gpu.shared_memory:
         if tiles.keys > 32:
             tiles = tiles._replace(keys=tiles.keys // 2)
