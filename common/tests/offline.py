@@ -117,6 +117,25 @@ def stray_atomics(instructions):
     return count
 
 
+def spoilt_descriptors(instructions):
+    """Count the matrix products whose right factor's descriptor has a high word that does not come from constants.
+
+    That word holds the layout. ptxas 12.8 can leave it unset when tiles of two layouts share their shared memory.
+    """
+    constant, count = set(), 0
+    for text in instructions.values():
+        operation, _, operands = re.sub(r"^@\S+ ", "", text).partition(" ")
+        if operation.startswith("HGMMA"):
+            count += int(re.search(r"gdesc\[UR(\d+)", operands)[1]) + 3 not in constant
+        elif written := re.match(r"(?:P\w, )?UR(\d+),(.*)", operands):
+            sources = [int(number) for number in re.findall(r"UR(\d+)", written[2])]
+            for word in range(2 if ".64" in operation or "WIDE" in operation else 1):
+                known = all(source + word * (".64" in operation) in constant for source in sources)
+                mark = constant.add if known and not operation.startswith("ULDC") else constant.discard
+                mark(int(written[1]) + word)
+    return count
+
+
 def save_sass(folder, name, cubin_path):
     """Write the instructions alone, without their addresses and encodings, to the next free file for this name."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -170,7 +189,9 @@ class Driver:
         if self.looks_for_strays and "atom." in compiled.asm["ptx"]:
             with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
                 Path(file.name).write_bytes(compiled.asm["cubin"])
-                self.loaded[-1]["stray_atomics"] = stray_atomics(disassemble(file.name))
+                instructions = disassemble(file.name)
+            self.loaded[-1]["stray_atomics"] = stray_atomics(instructions)
+            self.loaded[-1]["spoilt_descriptors"] = spoilt_descriptors(instructions)
         if compiled.src.language is Language.GLUON:
             self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
 

@@ -30,14 +30,14 @@ LARGEST_CASES = (
 )
 
 
-def serve(kernel, requests, dim=128, page_size=16, fp8=False, dtype=torch.bfloat16, **options):
+def serve(kernel, requests, dim=128, page_size=16, fp8=False, dtype=torch.bfloat16, v_dim=None, **options):
     """Make a server's call for requests of (queries, keys). Nothing runs, so one page will do."""
     queries, keys = zip(*requests, strict=True)
     q = torch.empty(sum(queries), 32, dim, dtype=dtype)
     cache = torch.empty(1, page_size, 8, dim, dtype=torch.float8_e4m3fn if fp8 else dtype)
     table = torch.zeros(len(keys), -(-max(keys) // page_size), dtype=torch.int32)
     lengths = starts(queries, "cpu"), starts(keys, "cpu"), max(queries), max(keys)
-    kernel.flash_attn_varlen_func(q, cache, cache, *lengths, causal=True, block_table=table, **options)
+    kernel.flash_attn_varlen_func(q, cache, cache[..., :v_dim], *lengths, causal=True, block_table=table, **options)
 
 
 def compile_all(kernel, driver):
@@ -109,6 +109,8 @@ def compile_all(kernel, driver):
     record("mixed", lambda: serve(kernel, [(1, 40), (30, 30)]))
     record("wide mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=48, fp8=True))
     record("odd mixed", lambda: serve(kernel, [(1, 40), (30, 30)], dim=21, fp8=True))
+    if driver.capability == 90:
+        record("narrow values", lambda: serve(kernel, [(30, 30)] * 2, dim=64, v_dim=32, fp8=True))
     driver.looks_for_strays = False
     record("invariant decode", lambda: kernel.flash_attn_with_kvcache(q[:, :1], k, v, batch_invariant=True))
     record("merge_states", lambda: kernel.merge_states(torch.zeros(3, 2, 4, 5, 64), torch.zeros(3, 2, 4, 5)))

@@ -68,6 +68,16 @@ def test_packed_sequences_with_one_odd_dim(kernel, device, dim, v_dim):
     gradient_checks.assert_gradients(gradient_checks.gradients(packed, qkv, weights), expected, torch.bfloat16)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "v_dim"), [(32, 16), (16, 64), (64, 32), (128, 16), (128, 64), (64, 128), (256, 32)])
+def test_pairs_of_narrow_tiles_on_tensor_cores(kernel, dim, v_dim):
+    """Tiles of two widths lie differently in shared memory, which a compiler may confuse."""
+    q, k, v = random_qkv("cuda", queries=100, keys=200, dim=dim, v_dim=v_dim)
+    check(kernel, q[:, :, :32], k.to(FP8), v.to(FP8))
+    check(kernel, q, k.to(FP8), v.to(FP8), sliding_window=150, sink_tokens=2)
+    gradient_checks.check(kernel, q, k, v, batch_invariant=True)
+
+
 def test_a_repeated_call_notices_other_values(kernel, portable_device):
     q, k, v = random_qkv(portable_device, keys=20, dim=32)
     for values in (v, v, v[..., :16], v[..., :16], v):

@@ -37,6 +37,8 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
         ]
         assert {name: loaded[name][0]["spilled"] for name in tuned} == dict.fromkeys(tuned, 0)
         assert not any(entry["spilled"] for entry in loaded["resident"])
+        (listed,) = (entry for entry in loaded["narrow values"] if entry["name"] == "hydra_attention")
+        assert listed["spoilt_descriptors"] == 0
 
 
 @pytest.fixture(scope="module")

@@ -33,8 +33,13 @@ def query_words(dropout: Dropout, batch: tl.tensor, head: tl.tensor, query: tl.t
 
 
 @triton.jit
-def key_words(dropout: Dropout, key: tl.tensor) -> tl.tensor:
-    return mix(tl.load(dropout.seed + 1).to(tl.uint32) + key.to(tl.uint32)) | 1
+def key_seed(dropout: Dropout) -> tl.tensor:
+    return tl.load(dropout.seed + 1).to(tl.uint32)
+
+
+@triton.jit
+def key_words(seed: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return mix(seed + key.to(tl.uint32)) | 1
 
 
 @triton.jit
@@ -46,4 +51,4 @@ def reaches(dropout: Dropout, of_queries: tl.tensor, of_keys: tl.tensor) -> tl.t
 @triton.jit
 def keeps(dropout: Dropout, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Return whether each pair is kept. The four positions broadcast against each other."""
-    return reaches(dropout, query_words(dropout, batch, head, query), key_words(dropout, key))
+    return reaches(dropout, query_words(dropout, batch, head, query), key_words(key_seed(dropout), key))

@@ -18,6 +18,8 @@ LONG_PROMPT = 1024
 SECTION_BYTES = 2**24
 # Within a window of this many keys, rows differ too little for shares to pay.
 MAX_SHORT_WINDOW = 1024
+# Tiles of at least this many dims all lie alike in shared memory. Each narrower width has a layout of its own.
+FULL_SWIZZLE = 64
 
 
 class Layout(IntEnum):
@@ -34,6 +36,14 @@ class MaskForm(NamedTuple):
 
     element_size: int  # This is 1 for bools. Any other mask is a bias.
     aligned: bool  # Every tile of keys lies in aligned pieces of 16 entries.
+
+
+def _dim_beside(size: int, other: int) -> Dim:
+    """Return a dim whose tile has the same layout as the other dim's.
+
+    If tiles of two layouts take turns in the same shared memory, ptxas 12.8 can give a product a broken descriptor.
+    """
+    return Dim.padded(size, least=min(Dim.padded(other).tile, FULL_SWIZZLE))
 
 
 class Problem(NamedTuple):
@@ -101,11 +111,11 @@ class Problem(NamedTuple):
 
     @property
     def qk(self) -> Dim:
-        return Dim.padded(self.head_dim)
+        return _dim_beside(self.head_dim, other=self.value_dim)
 
     @property
     def v(self) -> Dim:
-        return Dim.padded(self.value_dim)
+        return _dim_beside(self.value_dim, other=self.head_dim)
 
     @property
     def block_d(self) -> int:

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ..._common.device.numerics import LOG2E, NEG_INF
 from ..._common.hopper.rings import ROWS, TILE, columns_of, within
-from ..dropout import Dropout, key_words, query_words, reaches
+from ..dropout import Dropout, key_seed, key_words, query_words, reaches
 from ..geometry import Mask, tile_at, visible_keys
 from ..memory import heads_first_index, result_index
 from ..scores import Slopes, slope_at
@@ -64,12 +64,13 @@ class Bounds(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """What a consumer knows of its queries throughout a work item. Those of the last two that a call lacks are 0."""
+    """What a consumer knows of its queries throughout a work item. Those of the last three that a call lacks are 0."""
 
     bounds: Bounds
     position: gl.tensor
     slope: gl.tensor
     words: gl.tensor  # See `_device.dropout`.
+    key_seed: gl.tensor
 
 
 @gluon.jit
@@ -175,11 +176,13 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
     position = sequence.origin + query
     slope = 0.0
     words = 0
+    seed = 0
     if job.slopes is not None:
         slope = slope_at(job.slopes, sequence.row, work.head)
     if job.dropout is not None:
         words = query_words(job.dropout, sequence.row, work.head, position)
-    return Queries(bounds=bounds, position=position, slope=slope, words=words)
+        seed = key_seed(job.dropout)
+    return Queries(bounds=bounds, position=position, slope=slope, words=words, key_seed=seed)
 
 
 @gluon.jit
@@ -220,8 +223,10 @@ def visible_scores(products: gl.tensor, job: Job, queries: Queries, cursor: Curs
 def kept_weights(weights: gl.tensor, job: Job, queries: Queries, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
     """Return the weights with zeros for those that dropout removes. `finish` has its factor."""
     if job.dropout is not None:
-        key = cursor.first + gl.arange(0, V.block_n, gl.SliceLayout(0, weights.type.layout))
-        kept = reaches(job.dropout, queries.words[:, None], key_words(job.dropout, key)[None, :])
+        # Each thread computes one key's word and hands it round, which is cheaper than computing all that it needs.
+        key = cursor.first + gl.arange(0, V.block_n, gl.BlockedLayout([1], [32], [4], [0]))
+        of_keys = gl.convert_layout(key_words(queries.key_seed, key), gl.SliceLayout(0, weights.type.layout))
+        kept = reaches(job.dropout, queries.words[:, None], of_keys[None, :])
         weights = gl.where(kept, weights, 0.0)
     return weights
 

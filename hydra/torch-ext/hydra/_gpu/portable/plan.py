@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..._common.dims import MIN_TILE, Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
-from ..problem import LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
+from ..problem import FULL_SWIZZLE, LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
 from ..scratch import STREAM_COUNTERS
 from .tuning import (
     LEAD_KEYS,
@@ -331,7 +331,9 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
     max_edge_keys = 32 if problem.block_d >= 256 else 64
     edge_keys = min(tiles.keys, max_edge_keys) if prefill else tiles.keys
     kv_aligned = problem.kv_layout >= Layout.ROWS_ALIGNED
-    halves_fit = min(problem.qk.tile, problem.v.tile) >= 2 * MIN_TILE
+    # The halves of the two tiles must have one layout too: see `Problem`'s dims.
+    least_half = MIN_TILE if problem.qk.tile == problem.v.tile else FULL_SWIZZLE
+    halves_fit = min(problem.qk.tile, problem.v.tile) >= 2 * least_half
     paired = problem.fp8 and kv_aligned and not prefill and problem.element_size == 2 and halves_fit
     return AttentionConfig(
         qk=problem.qk,

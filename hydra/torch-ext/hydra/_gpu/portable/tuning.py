@@ -309,9 +309,11 @@ def _prefill_tiles(problem: Problem, gpu: Gpu) -> Tiles:
         return Tiles(rows=128, keys=64, warps=8, stages=2)
     if problem.rows <= 128:  # One tile holds all the rows, so the keys are read once.
         return Tiles(rows=128, keys=64, warps=8, stages=3)
+    if problem.attn_mask:  # A third stage would leave no room for a second block.
+        return Tiles(rows=64, keys=64, warps=4, stages=2)
     mean_keys = min(problem.queries // 2, problem.options.window_left + 1, problem.max_visible_keys)
-    plain = not (problem.fp8 or problem.page_size or problem.attn_mask)
-    if gpu.is_hopper and problem.block_d == 128 and plain and mean_keys >= MIN_LARGE_TILE_KEYS:
+    plain_cache = not (problem.fp8 or problem.page_size)
+    if gpu.is_hopper and problem.block_d == 128 and plain_cache and mean_keys >= MIN_LARGE_TILE_KEYS:
         return Tiles(rows=128, keys=128, warps=8, stages=3)
     return Tiles(rows=64, keys=64, warps=4, stages=3)
 
