@@ -57,6 +57,7 @@ class Case:
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None  # Only training takes one.
     dtype: torch.dtype = torch.bfloat16
     window: int = 0
     fp8: bool = False
@@ -69,6 +70,7 @@ class Case:
     def description(self) -> str:
         words = [
             f"B={self.batch} H={self.heads} Hkv={self.kv_heads} Tq={self.queries} Tk={self.keys} D={self.head_dim}",
+            f"Dv={self.value_dim}" if self.value_dim else "",
             "fp8" if self.fp8 else str(self.dtype).removeprefix("torch."),
             f"window={self.window}" if self.window else "",
             f"page={self.page_size}" if self.page_size else "",
@@ -83,7 +85,8 @@ class Case:
         rows = self.batch + self.decoding
         k, v = (random(rows, self.keys, self.kv_heads, self.head_dim) for _ in range(2))
         if self.train:
-            return q, k, v, random(q.shape)
+            v = v[..., : self.value_dim].contiguous()
+            return q, k, v, random(*q.shape[:-1], v.shape[-1])
         lengths = table = None
         if self.fp8:
             k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
@@ -161,6 +164,8 @@ PREFILL_CASES = [
 ]
 GRADIENT_CASES = [
     *(training(1, tokens, head_dim=dim) for tokens, dim in product((1024, 4096), (64, 128, 256))),
+    training(1, 4096, kv_heads=32, head_dim=192, value_dim=128),
+    training(1, 4096, heads=8, kv_heads=4, head_dim=512),
     training(1, 1024, dtype=torch.float32),
 ]
 TRAINING_CASES = [

@@ -346,7 +346,13 @@ def gradient_tiles(problem: Problem, gpu: Gpu) -> tuple[Tiles, Tiles]:
     if problem.element_size == 4 or min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED:
         for_queries = for_keys = Tiles(rows=32 if problem.block_d <= 128 else 16, keys=16, warps=4, stages=2)
     elif problem.block_d == 512:
-        for_queries = for_keys = Tiles(rows=32, keys=32, warps=8, stages=2)
+        for_queries = Tiles(rows=32, keys=32, warps=4, stages=2)
+        for_keys = Tiles(rows=32, keys=32, warps=8, stages=2)
+        if gpu.is_hopper:  # Twice the queries in each step gain more than a pipeline would.
+            for_keys = for_keys._replace(keys=64, stages=1)
+    elif problem.block_d == 256 and problem.v.tile < 256 and gpu.is_hopper:  # Narrow values leave more registers.
+        for_queries = Tiles(rows=128, keys=64, warps=8, stages=2)
+        for_keys = Tiles(rows=128, keys=16, warps=8, stages=3)
     elif problem.block_d == 256 and gpu.has_tensor_memory:  # These GPUs keep more copies in shared memory.
         for_queries = Tiles(rows=64, keys=32, warps=4, stages=2)
         for_keys = Tiles(rows=64, keys=32, warps=8, stages=2)
