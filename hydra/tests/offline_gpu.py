@@ -131,7 +131,8 @@ def compile_all(kernel, driver):
 def compile_hopper(kernel, driver):
     """What the warp-specialised kernels' self-check loads, and then every other option that plans give them."""
     driver.looks_for_strays = True
-    internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
+    pairs = internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
+    assert [ours.shape for ours, _ in pairs] == [portable.shape for _, portable in pairs]
     force_path(kernel, setattr, hopper=True)
     options = {"sliding_window": 90, "sink_tokens": 2, "softcap": 5.0}
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}

@@ -52,7 +52,7 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     backward = backward_call(q, k, v, NO_EXTRAS, OPTIONS, outcome)._replace(gpu=small_gpu)
     expected_grads = portable.prepare_backward(backward).run(q, k, v, NO_EXTRAS, outcome, stream)
     grads = specialised.accept_backward(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
-    pairs = list(zip((*results, *grads), (*expected, *expected_grads)))
+    pairs = [pair for pair in zip((*results, *grads), (*expected, *expected_grads)) if pair[0] is not None]
     for dtype in (torch.bfloat16, FP8):
         pairs.append(_paged(specialised, portable, small_gpu, q, k.to(dtype), v.to(dtype)))
     return pairs

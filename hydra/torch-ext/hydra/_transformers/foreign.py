@@ -30,8 +30,9 @@ _readings = WeakIdKeyDictionary()
 
 def foreign_plan(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> Plan:
     """Return the cheapest plan for a checked mask. It is the dense one if the mask is learned, or cannot be read."""
-    unreadable = recording_calls(mask.device) or (torch.compiler.is_compiling() and must_not_break()) or mask.is_meta
-    if unreadable or mask.requires_grad:
+    # torch.compile cannot trace the question whether a stream is being captured.
+    in_graph = must_not_break() if torch.compiler.is_compiling() else recording_calls(mask.device)
+    if in_graph or mask.is_meta or mask.requires_grad:
         return dense(mask)
     return read_once(module, mask, shape) or dense(mask)
 
