@@ -86,19 +86,10 @@ def hydra(
             alibi_slopes=alibi_slopes,
             out=out,
         )
-    scalars = (
-        is_causal,
-        sliding_window,
-        sink_tokens,
-        scale,
-        softcap,
-        k_scale,
-        v_scale,
-        batch_invariant,
-        return_lse,
-        attention_chunk,
-        dropout_p,
-    )
+    scalars: tuple[Any, ...] = is_causal, sliding_window, sink_tokens, scale, softcap, batch_invariant, return_lse
+    # Each scalar lengthens the look-up of an eager call, so the rare ones are left out while they are unused.
+    if k_scale is not None or v_scale is not None or attention_chunk != 0 or dropout_p != 0:
+        scalars += k_scale, v_scale, attention_chunk, dropout_p
     result, lse, _ = dispatch.attend(_parse, q, k, v, extras, scalars)
     return (result, lse) if return_lse else result
 
@@ -113,12 +104,12 @@ def _parse(
     sink_tokens: Any,
     scale: Any,
     softcap: Any,
-    k_scale: Any,
-    v_scale: Any,
     batch_invariant: Any,
     return_lse: Any,
-    attention_chunk: Any,
-    dropout_p: Any,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    attention_chunk: Any = 0,
+    dropout_p: Any = 0.0,
 ) -> tuple[Options, Names]:
     """Check the arguments of `hydra`. This runs only for a signature that is new."""
     check_tensors(q, k, v, extras, tokens_first=False, names={})
