@@ -85,7 +85,9 @@ def workload(kernel: ModuleType, device: torch.device, option: str, shape: tuple
         judge=judge,
         bytes=2 * batch * (heads + kv_heads) * tokens * head_dim * DTYPE.itemsize,
         clocks=("call",),
-        peers={"default SDPA": lambda *qkv: scaled_dot_product_attention(*qkv, enable_gqa=True, **sdpa_keywords())},
+        peers={
+            "default SDPA": lambda q, k, v: scaled_dot_product_attention(q, k, v, enable_gqa=True, **sdpa_keywords())
+        },
         unjudged=["default SDPA"] if option == "dropout" else [],
         flops=4 * batch * heads * pairs * head_dim,
     )
