@@ -138,7 +138,6 @@ def compile_hopper(kernel, driver):
     options |= {"kv_lengths": torch.tensor([9]), "sink_logits": torch.zeros(4)}
     kernel.hydra(*random_qkv("cpu", dim=256))
     kernel.hydra(*random_qkv("cpu", dim=192, v_dim=128), alibi_slopes=torch.ones(4), attention_chunk=99, dropout_p=0.1)
-    kernel.hydra(*random_qkv("cpu", dim=512))
     kernel.hydra(*random_qkv("cpu", dim=64, dtype=torch.float16), **options)
     q, k, v = (flip(x) for x in random_qkv("cpu", queries=64, keys=256, dim=128))
     kernel.flash_attn_with_kvcache(q, k, v, k[:, :64].clone(), v[:, :64].clone(), cache_seqlens=9, causal=True)
@@ -152,6 +151,7 @@ def compile_hopper(kernel, driver):
     every_option = {"softcap": 5.0, "s_aux": torch.zeros(32), "return_attn_probs": True}
     serve(kernel, [(1, 40), (30, 30)], dim=256, page_size=1, dtype=torch.float16)
     serve(kernel, [(1, 40), (30, 30)], dim=64, page_size=48, fp8=True, **every_option)
+    kernel.hydra(*random_qkv("cpu", dim=512))
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 

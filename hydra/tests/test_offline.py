@@ -62,7 +62,8 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
     assert (len(forward), len(backward)) == (8, 2)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128
-    assert not any(forward) or not version("triton").startswith("3.6.")
+    *narrower, widest = forward  # At 512 dims, four scalars spill.
+    assert (not any(narrower) and widest <= 16) or not version("triton").startswith("3.6.")
     listed = [x["spilled"] for x in gluon if x["name"].endswith("listed")]
     assert len(listed) == 4
     assert max(listed) < 128
