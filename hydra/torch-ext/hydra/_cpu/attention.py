@@ -15,7 +15,7 @@ from .._call.scales import scale_of
 from .._call.writing import copy_into
 from .append import append
 from .layout import Block, blocks, gather
-from .scores import add_to_bias, bias_and_hide, capped, dropped, grouped
+from .scores import add_to_bias, bias_and_hide, capped, dropout_of, grouped
 
 
 def prepare_forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
@@ -47,8 +47,9 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
             keys = keys * scale_of(extras.k_scales, options.k_scale, block.span.batch_rows)[..., None, None]
             values = values * scale_of(extras.v_scales, options.v_scale, block.span.batch_rows)[..., None, None]
         scores = bias_and_hide(capped(q[block.queries], keys, options), block, extras)
+        dropout = dropout_of(scores, block, extras, options)
         weights, row_max, row_sum = _exponentiate(scores, sink_logits)
-        sums = (grouped(dropped(weights, block, extras, options), keys) @ values).view(*row_sum.shape, -1)
+        sums = (grouped(dropout(weights), keys) @ values).view(*row_sum.shape, -1)
         out[block.queries] = (sums / row_sum.masked_fill(row_sum == 0, 1)[..., None]).to(out.dtype)
         lse[block.queries] = row_max + row_sum.log()
     if extras.lost is not None:
@@ -102,7 +103,8 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         grad_rows = grouped(grad_out[block.queries].float(), keys)
         weights, _, row_sum = _exponentiate(bias_and_hide(scores.clone(), block, extras), sink_logits)
         weights = weights.div_(row_sum[..., None]).masked_fill_(block.hidden | (row_sum == 0)[..., None], 0)
-        grad_weights = dropped((grad_rows @ values.mT).view(scores.shape), block, extras, options)
+        dropout = dropout_of(scores, block, extras, options)
+        grad_weights = dropout((grad_rows @ values.mT).view(scores.shape))
         grad_scores = grad_weights.sub_(delta[block.queries][..., None]).mul_(weights)
         if grad_mask is not None:
             add_to_bias(grad_mask, block, grad_scores.masked_fill_(block.hidden, 0))
@@ -111,7 +113,7 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         grad_scores = grouped(grad_scores.masked_fill_(block.hidden, 0).mul_(options.softmax_scale), keys)
         grad_q[block.queries] = (grad_scores @ keys).view(queries.shape)
         _add_to_keys(grad_k, block, grad_scores.mT @ grouped(queries, keys))
-        _add_to_keys(grad_v, block, grouped(dropped(weights, block, extras, options), keys).mT @ grad_rows)
+        _add_to_keys(grad_v, block, grouped(dropout(weights), keys).mT @ grad_rows)
     grad_q, grad_k, grad_v = (x.to(q.dtype) for x in results)
     return Gradients(
         q=grad_q,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -48,11 +50,11 @@ def add_to_bias(sums: Tensor, block: Block, grad_logits: Tensor) -> None:
         rows.index_add_(3, block.span.first_key + block.keys, terms)
 
 
-def dropped(x: Tensor, block: Block, extras: Extras, options: Options) -> Tensor:
-    """Return `x` after dropout, or `x` itself without any."""
+def dropout_of(scores: Tensor, block: Block, extras: Extras, options: Options) -> Callable[[Tensor], Tensor]:
+    """Return the function that applies the block's dropout, if any, to a tensor shaped like its scores."""
     if extras.dropout_seed is None:
-        return x
-    rows, heads, *_ = x.shape
+        return lambda x: x
+    rows, heads, *_ = scores.shape
     kept = keeps(
         extras.dropout_seed,
         options.dropout_p,
@@ -61,7 +63,7 @@ def dropped(x: Tensor, block: Block, extras: Extras, options: Options) -> Tensor
         query=block.positions[:, None],
         key=block.keys,
     )
-    return x.masked_fill(~kept, 0).div_(1 - options.dropout_p)
+    return lambda x: x.masked_fill(~kept, 0).div_(1 - options.dropout_p)
 
 
 def _rows_of(mask: Tensor, block: Block) -> Tensor:

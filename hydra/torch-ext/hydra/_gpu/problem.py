@@ -120,7 +120,7 @@ class Problem(NamedTuple):
     @property
     def block_d(self) -> int:
         """The width of the wider tile, which is what the tuning rules go by."""
-        return max(self.qk.tile, self.v.tile)
+        return Dim.padded(max(self.head_dim, self.value_dim)).tile
 
     @property
     def row_bytes(self) -> int:
