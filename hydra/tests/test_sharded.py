@@ -189,7 +189,13 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
             ("kv_lengths must have shape", {"kv_lengths": torch.tensor([3])}),
         ],
         TypeError: [("q must be a dense tensor", {"q": None}), ("keyword argument 'causal'", {"causal": True})],
-        NotImplementedError: [("k requires grad, but sharded_decode has no", {"k": k.clone().requires_grad_()})],
+        NotImplementedError: [
+            ("k requires grad, but sharded_decode has no", {"k": k.clone().requires_grad_()}),
+            ("attn_mask must be left at its default", {"attn_mask": torch.ones(1, 4, dtype=torch.bool)}),
+            ("alibi_slopes must be left at its default", {"alibi_slopes": torch.ones(4)}),
+            ("attention_chunk must be left at its default", {"attention_chunk": 8}),
+            ("dropout_p must be left at its default", {"dropout_p": 0.1}),
+        ],
     }  # fmt: skip
     for kind, wrongs in cases.items():
         for at, (pattern, changes) in enumerate(wrongs):
