@@ -1,11 +1,10 @@
 """As transformers' `attn_implementation`: training, generation, packing and compilation, against eager attention."""
 
 import os
-import sys
 
 import pytest
 import torch
-from tiny_models import KINDS, assert_close, generate, tiny_model, tiny_prompts, transformers, twins
+from tiny_models import KINDS, adapter, assert_close, generate, tiny_model, tiny_prompts, transformers, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
@@ -25,12 +24,6 @@ def logits_and_gradients(model, forward=None, **inputs):
     real = inputs["attention_mask"][:, -logits.shape[1] :].bool() if "attention_mask" in inputs else ...
     logits[real].square().mean().backward()
     return logits, {name: p.grad for name, p in model.named_parameters() if "attn" in name}
-
-
-def adapter(repo, name):
-    """A module of the adapter, in the copy of the kernel that transformers has loaded."""
-    function = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[repo]
-    return sys.modules[f"{function.__module__.rpartition('.')[0]}.{name}"]
 
 
 def compiling(device):

@@ -1,8 +1,8 @@
-"""Tiny random models of many families: each gives eager attention's result, or the error that is listed for it."""
+"""Tiny random models of many families: each gives eager attention's result."""
 
 import pytest
 import torch
-from tiny_models import assert_close, generate, tiny_model, tiny_prompts, twins
+from tiny_models import BLOCKS, assert_close, generate, tiny_prompts, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
@@ -32,6 +32,7 @@ DECODERS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama": {},
     "llama4_text": {},
+    "minimax_m3_vl_text": BLOCKS,
     "mistral": {},
     "mixtral": {},
     "olmo3": MIXED,
@@ -48,8 +49,6 @@ DECODERS = {
 ENCODERS = ["albert", "bert", "clip_text_model", "distilbert", "electra", "modernbert", "roberta"]
 TRANSLATORS = ["bart", "m2m_100", "marian", "mt5", "pegasus", "t5", "t5gemma"]
 IMAGE_ENCODERS = ["beit", "clip_vision_model", "dinov2", "pixtral", "siglip_vision_model", "vit"]
-SPARSE = {"layer_types": ["indexed_attention"] * 2, "index_block_size": 4, "index_topk_blocks": 2}
-REFUSED = {"minimax_m3_vl_text": (SPARSE, "passes the tensor `block_indices`")}
 IMAGE = 95
 WITH_IMAGES = {
     "gemma3": {"mm_tokens_per_image": 4, "image_token_index": IMAGE, "text_config": MIXED},
@@ -153,14 +152,3 @@ def test_a_decoder_with_images(repo, device, kind):
         inputs["token_type_ids"] = (torch.arange(30, device=device) >= 25).long().expand(2, -1)
     agree(models, **inputs)
     agree_in_generation(models, inputs)
-
-
-@pytest.mark.parametrize("kind", REFUSED)
-@torch.no_grad()
-def test_a_family_that_is_refused(repo, device, kind):
-    changes, reason = REFUSED[kind]
-    model, inputs = tiny_model(kind, repo, device, auto="AutoModel", **changes), prompts(device)
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    with pytest.raises(NotImplementedError, match=f'^hydra cannot serve .*{reason}.*attn_implementation="eager"'):
-        model(**inputs)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny_models import assert_close, tiny_model, tiny_prompts, twins
+from tiny_models import BLOCKS, assert_close, tiny_model, tiny_prompts, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
@@ -19,12 +19,14 @@ def output_and_gradients(model, leaves=(), forward=None, **inputs):
     return out.detach(), grads, [x.grad.clone() for x in leaves]
 
 
-@pytest.mark.parametrize("kind", ["t5", "gemma4_text", "deepseek_v3", "deepseek_v32", "deepseek_v4", "doge"])
+@pytest.mark.parametrize(
+    "kind", ["t5", "gemma4_text", "deepseek_v3", "deepseek_v32", "deepseek_v4", "doge", "minimax_m3_vl_text"]
+)
 def test_gradients_are_eager_attentions(repo, device, kind):
     inputs = tiny_prompts(device, (0, 5), tokens=20)
     if kind == "t5":
         inputs["decoder_input_ids"] = inputs["input_ids"][:, :9]
-    changes = {"num_hidden_layers": 4} if kind == "deepseek_v4" else {}
+    changes = {"deepseek_v4": {"num_hidden_layers": 4}, "minimax_m3_vl_text": BLOCKS}.get(kind, {})
     models = twins(kind, repo, device, auto="AutoModel", **changes)
     expected, actual = (output_and_gradients(model, **inputs, use_cache=False) for model in models)
     assert_close(actual, expected)

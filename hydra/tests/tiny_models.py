@@ -1,6 +1,7 @@
 """Models and prompts for the tests that need transformers. Importing this skips them where it is missing."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -32,6 +33,13 @@ KINDS = {
     "llama": GROUPED,
     "gemma2": GROUPED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "gpt_oss": GROUPED,
+}
+# MiniMax-M3 with a dense layer and a sparse one, which sees two blocks of keys.
+BLOCKS = GROUPED | {
+    "layer_types": ["full_attention", "indexed_attention"],
+    "index_n_heads": 2,
+    "index_block_size": 3,
+    "index_topk_blocks": 2,
 }
 
 
@@ -74,6 +82,12 @@ def generate(model, inputs, tokens=8, **options):
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False, "num_beams": 1} | options
     options["disable_compile"] = "compile_config" not in options
     return torch.stack(model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits, 1)
+
+
+def adapter(repo, name):
+    """A module of the adapter, in the copy of the kernel that transformers has loaded."""
+    function = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[repo]
+    return sys.modules[f"{function.__module__.rpartition('.')[0]}.{name}"]
 
 
 def assert_close(actual, expected):

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from .._call.checks import MAX_HEAD_DIM
 from .._route.copies import pad_head_dim
+from .blocks import plan_of_blocks
 from .carriers import attached_plan
 from .foreign import checked, foreign_plan
 from .keywords import KNOWN, Softmax, read_keywords, refuse
 from .packing import with_packing
-from .plans import Band, MaskShape, Plan, dense, is_plain
+from .plans import Band, Blocks, MaskShape, Plan, dense, is_plain
 
 KNOWN_WITH_BIAS = KNOWN | {"position_bias"}
 # A sparse layer passes the keys that its indexer chose, beside a mask that it has made of them.
 KNOWN_WITH_INDICES = KNOWN_WITH_BIAS | {"indices"}
+KNOWN_WITH_BLOCKS = (KNOWN - {"s_aux"}) | {"block_indices"}
 
 
 def attention(
@@ -26,11 +28,15 @@ def attention(
 ) -> tuple[Tensor, None]:
     layer_made_mask = attention_mask is not None and not hasattr(attention_mask, "hydra_note")
     known = KNOWN_WITH_INDICES if layer_made_mask else KNOWN_WITH_BIAS
-    softmax = read_keywords(module, query, given, known, drops=True)
+    by_blocks = given.get("block_indices") is not None
+    softmax = read_keywords(module, query, given, KNOWN_WITH_BLOCKS if by_blocks else known, drops=True)
     if query.ndim != 4:
         refuse(module, f"its queries have {query.ndim} dims")
     batch, heads, queries, _ = query.shape
     shape = MaskShape(batch=batch, queries=queries, keys=key.shape[2])
+    if by_blocks:
+        blocks = plan_of_blocks(module, attention_mask, shape, kv_heads=key.shape[1], given=given)
+        return run(blocks, module, query, key, value, softmax), None
     if attention_mask is None:
         mask_plan = plan = plan_without_mask(module, shape, given)
     else:
@@ -69,7 +75,7 @@ def with_bias(plan: Plan, mask: Tensor, bias: Tensor) -> Plan:
     return dense(torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask)
 
 
-def run(plan: Plan, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+def run(plan: Plan | Blocks, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
     """Run a plan, after giving the tensors one dtype, and head dims that `hydra` takes."""
     widest = max(q.shape[3], v.shape[3])
     if widest > MAX_HEAD_DIM:

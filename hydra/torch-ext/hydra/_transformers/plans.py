@@ -132,6 +132,18 @@ class WithEmptyQueries(NamedTuple):
         return torch.where(self.empty.to(q.device), means[:, None], out)
 
 
+class Blocks(NamedTuple):
+    """Each KV head has a mask of its own. The KV heads become rows, so that their query heads share the mask."""
+
+    visible: Tensor  # `[B, KV heads, queries, keys]`
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+        batch, kv_heads = k.shape[:2]
+        q, k, v, visible = (x.unflatten(1, (kv_heads, -1)).flatten(0, 1) for x in (q, k, v, self.visible))
+        plan = WithEmptyQueries(dense(visible), empty=~visible[:, 0].any(2)[:, :, None, None])
+        return plan.attend(q, k, v, softmax).unflatten(0, (batch, kv_heads)).transpose(1, 2).flatten(2, 3)
+
+
 Plan = Union[Band, Selection, Packed, WithEmptyQueries]
 
 

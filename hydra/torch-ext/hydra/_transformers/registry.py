@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from . import batching
 from .attention import attention
+from .blocks import extend_indexer
 from .masks import make_mask
 
 _names: set[str] = set()
@@ -46,6 +47,7 @@ def register(name: str) -> None:
         ALL_MASK_ATTENTION_FUNCTIONS[key] = make_mask
         ALL_MASK_ATTENTION_FUNCTIONS.register(key, make_mask)
     batching.register(name)
+    extend_indexer()
     _names.add(name)
 
 

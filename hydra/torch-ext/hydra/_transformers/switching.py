@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from . import batching
 from .attention import attention
+from .blocks import extend_indexer
 from .masks import make_mask
 
 # Each loaded copy of hydra needs a name of its own. The module's name will not do, because transformers finds a meaning
@@ -25,6 +26,7 @@ def switch(model: Any) -> None:
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, make_mask)
     batching.register(NAME)
+    extend_indexer()
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:  # transformers has only logged a warning.
         raise NotImplementedError(
