@@ -186,7 +186,7 @@ def parse_arguments() -> argparse.Namespace:
         "--periods": (1, 1, "of the pattern of layers, which has 6 layers in Gemma 4 and 4 in Llama 4"),
         "--experts": (2, 1, "in each layer of Llama 4, beside the shared one"),
         "--vocabulary": (4096, 4, "of the models"),
-        "--shrink": (1, 1, "divides the widths, the window and the chunks, but not the heads. At most 256"),
+        "--shrink": (1, 1, "divides the widths, the window and the chunks, but not the heads. At most 64"),
     }
     for flag, (default, _, meaning) in sizes.items():
         parser.add_argument(flag, type=int, default=default, help=meaning)
@@ -194,8 +194,8 @@ def parse_arguments() -> argparse.Namespace:
     for flag, (_, least, _) in sizes.items():
         if getattr(arguments, flag[2:].replace("-", "_")) < least:
             parser.error(f"{flag} must be at least {least}")
-    if arguments.shrink > 256:
-        parser.error("--shrink must be at most 256")
+    if arguments.shrink > 64:  # In a narrower model, rounding alone can exceed MAX_DIFFERENCE.
+        parser.error("--shrink must be at most 64")
     if not torch.cuda.is_available() and arguments.shrink == 1:
         parser.error("the full models need a GPU: try --shrink 64 --tokens 200 --new-tokens 3")
     return arguments

@@ -11,7 +11,7 @@ from common.loading import internal
 from tiny_models import transformers
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-FLAGS = ["--shrink", "256", "--tokens", "40", "--new-tokens", "3", "--vocabulary", "99"]
+FLAGS = ["--shrink", "64", "--tokens", "14", "--new-tokens", "3", "--vocabulary", "99"]
 
 
 @pytest.fixture
