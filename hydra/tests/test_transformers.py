@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from tiny_models import KINDS, adapter, assert_close, generate, tiny_model, tiny_prompts, transformers, twins
+from tiny_models import BLOCKS, KINDS, adapter, assert_close, generate, tiny_model, tiny_prompts, transformers, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
@@ -119,6 +119,33 @@ def test_a_loop_of_ones_own_decodes_in_one_graph(repo, device, padding):
         assert_close(step(ids[:, at : at + 1].clone(), attention_mask=mask, cache=cache).logits[:, 0], expected[:, at])
 
 
+# By family, its changes and its graphs. A cache with a window or chunks counts its tokens in Python, so torch.compile
+# traces the second step again, with any attention.
+DECODING = {
+    "deepseek_v3": ({"num_hidden_layers": 1}, 1),
+    "deepseek_v32": ({"num_hidden_layers": 1}, 1),
+    "gemma4_text": ({}, 2),
+    "llama4_text": ({"no_rope_layers": [1, 0]}, 2),
+    "minimax_m3_vl_text": (BLOCKS, 1),
+}
+
+
+@pytest.mark.parametrize("kind", DECODING)
+@torch.no_grad()
+def test_other_families_decode_without_a_graph_break(repo, kind):
+    changes, graphs = DECODING[kind]
+    (eager, ours), inputs = twins(kind, repo, "cpu", **changes), tiny_prompts("cpu", (0, 13))
+    (ids, mask), traced, results = inputs.values(), [], []
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend=lambda graph, _: traced.append(graph) or graph)
+    for model, step in ((eager, eager), (ours, compiled)):
+        given = {"attention_mask": mask, "cache": transformers.StaticCache(model.config, max_cache_len=40)}
+        model(ids[:, :30], **given)
+        results.append([step(ids[:, at : at + 1].clone(), **given).logits for at in range(30, 35)])
+    assert_close(results[1], results[0])
+    assert len(traced) == graphs
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_compiled_training_on_packed_sequences(repo, device, fullgraph):
     eager, ours = twins("mistral", repo, device, num_hidden_layers=1)
@@ -129,11 +156,10 @@ def test_compiled_training_on_packed_sequences(repo, device, fullgraph):
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "bloom"])
-def test_a_long_mask_is_built_only_for_a_model_that_computes_with_it(repo, device, monkeypatch, kind):
+def test_a_mask_is_built_only_for_a_model_that_computes_with_it(repo, device, monkeypatch, kind):
     (eager, ours), inputs = twins(kind, repo, device), tiny_prompts(device)
     masks, built = adapter(repo, "masks"), []
     eager_mask = masks.eager_mask
-    monkeypatch.setattr(masks, "MAX_ENTRIES", 0)
     monkeypatch.setattr(masks, "eager_mask", lambda **given: built.append(given["q_length"]) or eager_mask(**given))
     monkeypatch.setattr(adapter(repo, "reading"), "ENTRIES_PER_PART", 1000)
     options = {"cache_implementation": "static", "prefill_chunk_size": 20}
@@ -221,9 +247,18 @@ def test_a_graph_does_not_overlook_a_change_to_its_mask(repo):
         with pytest.raises(RuntimeError, match="Change a clone"):
             torch.compile(forward, backend="aot_eager")(ours, in_two_graphs)
     compiled = torch.compile(ours, backend="aot_eager")
-    with pytest.raises(RuntimeError, match="Change a clone"):
-        compiled(ids, attention_mask=changed_mask(ours))
+    assert_close(compiled(ids, attention_mask=changed_mask(ours)).logits, forward(eager))
     assert_close(compiled(ids, attention_mask=changed_mask(ours).clone()).logits, forward(eager))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_decoding_across_chunks_reads_no_mask(repo, device, monkeypatch, cache):
+    (eager, ours), inputs = twins("llama4_text", repo, device), tiny_prompts(device, (0, 0), tokens=5)
+    reading, shapes = adapter(repo, "reading"), []
+    measure = reading.measure
+    monkeypatch.setattr(reading, "measure", lambda visible, shape: shapes.append(shape) or measure(visible, shape))
+    assert_close(generate(ours, inputs, tokens=14, cache_implementation=cache), generate(eager, inputs, tokens=14))
+    assert cache == "static" or [shape.queries for shape in shapes] == [5]
 
 
 @pytest.mark.parametrize("kind", ["llama", "llama4_text"])

@@ -34,7 +34,7 @@ def test_blocks_without_their_padding_are_refused(repo):
     model = tiny_model(KIND, repo, "cpu", **BLOCKS)
     attention = model.model.layers[1].self_attn
     attention.indexer.__class__ = type("Another", (type(attention.indexer),), {"__call__": torch.nn.Module.__call__})
-    with pytest.raises(NotImplementedError, match='^hydra cannot serve .*cannot find the padding.*="eager"'):
+    with pytest.raises(NotImplementedError, match=r'^hydra cannot serve .*cannot find the padding.*="eager"'):
         model(**tiny_prompts("cpu"))
 
 

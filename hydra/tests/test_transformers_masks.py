@@ -62,3 +62,57 @@ def test_a_mask_that_would_copy_too_many_keys_has_no_plan(kernel):
     mask = (index <= index[:, None] | 1)[None]
     read_plan = internal(kernel, "_transformers.reading").read_plan
     assert read_plan(lambda start, stop: mask[:, start:stop], (1, 2000, 2000), mask.device) is None
+
+
+def test_dropout_does_not_depend_on_whether_a_mask_was_read_with_gradients(kernel, portable_device, request):
+    read_plan = internal(kernel, "_transformers.reading").read_plan
+    for_dropout = internal(kernel, "_transformers.dropout").for_dropout
+    softmax = internal(kernel, "_transformers.keywords").Softmax(0.3, None, None, False)
+    rng = random.Random(0)
+    for _ in range({"cpu": 100, "interpreter": 1}.get(request.node.callspec.params["portable_device"], 20)):
+        queries = rng.choice([1, 7, 24, 24])
+        mask = random_mask(rng, 3, queries, 24).to(portable_device)
+        q, k, v = (torch.randn(3, *size, 16, device=portable_device) for size in ((4, queries), (2, 24), (2, 24)))
+        results = []
+        for gradients in (False, True):
+            with torch.set_grad_enabled(gradients):
+                plan = read_plan(lambda start, stop, mask=mask: mask[:, start:stop], tuple(mask.shape), mask.device)
+            plan = for_dropout(plan, 24)
+            torch.manual_seed(0)
+            results.append(plan.attend(q.requires_grad_(), k, v, softmax._replace(dropout_p=0.3)))
+        assert torch.equal(*results)
+        torch.testing.assert_close(plan.attend(q, k, v, softmax), eager(q, k, v, mask), rtol=1e-4, atol=1e-4)
+
+
+def test_selected_keys_take_a_bias_and_drop_what_a_band_drops(kernel):
+    plans = internal(kernel, "_transformers.plans")
+    softmax = internal(kernel, "_transformers.keywords").Softmax(0.3, None, None, False, dropout_p=0.3)
+    (q, k, v), bias, ends = torch.randn(3, 2, 4, 9, 16), torch.randn(1, 4, 9, 9), torch.tensor([9, 4]).int()
+    results = []
+    for plan, shift in ((plans.Band(False, ends=ends, attn_mask=bias), 0), (None, 0), (None, 5)):
+        # The second row's four keys are moved back by this many places, and their bias with them.
+        keys, values, biases = (torch.stack([x[0], x[-1].roll(shift, dim)]) for x, dim in ((k, 1), (v, 1), (bias, 2)))
+        real = torch.stack([torch.arange(9) < 9, (torch.arange(9) < 4).roll(shift)])
+        torch.manual_seed(0)
+        results.append((plan or plans.select(real)._replace(bias=biases)).attend(q, keys, values, softmax))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_a_mask_with_many_gaps_hides_keys_without_copying_them(kernel, monkeypatch):
+    reading, rng = internal(kernel, "_transformers.reading"), random.Random(0)
+    softmax = internal(kernel, "_transformers.keywords").Softmax(0.3, None, None, False)
+    monkeypatch.setattr(reading, "pack", lambda *given: None)
+    key = torch.arange(24)
+    for _ in range(100):
+        queries, end = rng.choice([(24, 24), (7, 24), (7, 15)])
+        distance = torch.arange(end - queries, end)[:, None] - key
+        window = rng.choice([3, 8, 99])
+        real = (torch.rand(3, 1, 24) < 0.7) & (key < end) | (key == end - 1)
+        mask = (distance < window) & (distance >= rng.choice([0, 1 - window])) & real
+        q, k, v = (torch.randn(3, *size, 16) for size in ((4, queries), (2, 24), (2, 24)))
+        plan = reading.read_plan(lambda start, stop, mask=mask: mask[:, start:stop], tuple(mask.shape), mask.device)
+        torch.testing.assert_close(plan.attend(q, k, v, softmax), eager(q, k, v, mask))
+        other = random_mask(rng, 3, queries, 24)
+        plan = reading.read_plan(lambda start, stop, mask=other: mask[:, start:stop], tuple(mask.shape), mask.device)
+        if plan is not None:
+            torch.testing.assert_close(plan.attend(q, k, v, softmax), eager(q, k, v, other))

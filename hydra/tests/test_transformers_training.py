@@ -70,6 +70,7 @@ def test_berts_dropout_has_eager_attentions_mean_and_spread(repo, device):
 DROPPING = {
     "llama": {"attention_dropout": 0.3},
     "doge": {"attention_dropout": 0.3},  # Its bias requires grad only in a reentrant checkpoint's second run.
+    "mistral": {"attention_dropout": 0.3},
     "bert": {},  # These pass their mask by position, so a checkpoint hands on a copy without its plan.
     "gpt2": {},
 }
@@ -88,10 +89,36 @@ def test_checkpointing_drops_the_same_weights(repo, device, kind, form):
     with torch.no_grad():
         torch.manual_seed(1)
         assert_close(model(**inputs)[0], expected[0])
-    for reentrant, offload in ((False, False), (True, False), (False, True)):
+    for reentrant, offload in ((False, False), (True, False), (False, True), (True, True)):
         model.activation_checkpointing_enable({"use_reentrant": reentrant}, offload=offload)
         assert_close(output_and_gradients(model, **inputs), expected)
     assert not torch.allclose(model.eval()(**inputs)[0], expected[0], atol=0.01)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_checkpointing_drops_the_same_weights_beside_a_position_bias(repo, device, side):
+    model, inputs = tiny_model("t5", repo, device, auto="AutoModel").train(), tiny_prompts(device)
+    if side == "right":
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    inputs |= {"decoder_input_ids": inputs["input_ids"][:, :9], "use_cache": False}
+    expected = output_and_gradients(model, **inputs)
+    for reentrant, offload in ((False, False), (True, False), (True, True)):
+        model.activation_checkpointing_enable({"use_reentrant": reentrant}, offload=offload)
+        assert_close(output_and_gradients(model, **inputs), expected)
+
+
+def test_a_checkpoint_that_took_a_learned_mask_for_a_plain_one_is_refused(repo):
+    model, ids = tiny_model("llama", repo, "cpu", attention_dropout=0.3).train(), tiny_prompts("cpu")["input_ids"]
+    bias, index = torch.zeros(40, requires_grad=True), torch.arange(40)
+    mask = torch.zeros(1, 1, 40, 40).masked_fill(index // 9 != index[:, None] // 9, -torch.inf)
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask + bias}), with_kwargs=True
+    )
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(NotImplementedError, match="a checkpoint may not repeat its dropout"):
+        output_and_gradients(model, input_ids=ids, use_cache=False)
+    bias.data.normal_()
+    output_and_gradients(model, input_ids=ids, use_cache=False)
 
 
 @pytest.mark.parametrize("by_starts", [False, True])

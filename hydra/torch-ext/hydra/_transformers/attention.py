@@ -12,10 +12,11 @@ from .._call.checks import MAX_HEAD_DIM
 from .._route.copies import pad_head_dim
 from .blocks import plan_of_blocks
 from .carriers import attached_plan
+from .dropout import check_learned_mask, for_dropout
 from .foreign import checked, foreign_plan
 from .keywords import KNOWN, Softmax, read_keywords, refuse
 from .packing import with_packing
-from .plans import Band, Blocks, MaskShape, Plan, dense, is_plain
+from .plans import Band, Blocks, MaskShape, Plan, Selection, dense
 
 KNOWN_WITH_BIAS = KNOWN | {"position_bias"}
 # A sparse layer passes the keys that its indexer chose, beside a mask that it has made of them.
@@ -42,14 +43,14 @@ def attention(
     else:
         mask_plan = plan_of_mask(module, attention_mask, shape, heads, given)
         plan = with_packing(module, mask_plan, attention_mask, shape, given)
-        if softmax.dropout_p and not is_plain(mask_plan):
-            # A checkpoint runs a layer twice, with or without gradients and with or without the attached plan. The
-            # other plans renumber the tokens in ways that depend on both, so the runs would drop different weights.
-            mask_plan = plan = dense(checked(module, attention_mask, shape, heads))
+        if softmax.dropout_p and plan is mask_plan:
+            check_learned_mask(module, attention_mask, shape)
+            mask_plan = plan = for_dropout(plan, shape.keys)
     if given.get("position_bias") is not None:
         if plan is not mask_plan:
             refuse(module, "it has a position bias, and sequences are packed in a way that its mask does not show")
-        plan = with_bias(plan, attention_mask, checked(module, given["position_bias"], shape, heads))
+        bias = checked(module, given["position_bias"], shape, heads)
+        plan = with_bias(plan, attention_mask, bias, drops=bool(softmax.dropout_p))
     return run(plan, module, query, key, value, softmax), None
 
 
@@ -68,10 +69,12 @@ def plan_of_mask(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: in
     return attached_plan(mask, shape) or foreign_plan(module, checked(module, mask, shape, heads), shape)
 
 
-def with_bias(plan: Plan, mask: Tensor, bias: Tensor) -> Plan:
+def with_bias(plan: Plan, mask: Tensor, bias: Tensor, drops: bool) -> Plan:
     """Return the plan that also adds a bias. Only a plain band can take one without the mask that it stands for."""
     if isinstance(plan, Band) and plan.starts is None and plan.attn_mask is None:
         return plan._replace(attn_mask=bias)
+    if isinstance(plan, Selection) and drops:  # A graph selects the keys that are otherwise read as such a band.
+        return plan._replace(bias=bias)
     return dense(torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask)
 
 

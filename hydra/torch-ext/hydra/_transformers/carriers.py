@@ -26,6 +26,7 @@ METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _properties if hasattr(Tensor, name)]
     + [getattr(Tensor, name) for name in _methods]
 )
+SET_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__set__
 # An additive mask hides a key with the dtype's least value, with -inf, or in older code with this.
 HIDDEN = -1e4
 
@@ -116,6 +117,8 @@ class Deferred(Tensor):
         if isinstance(mask, Deferred) and mask.built is None:
             if func in (Tensor.contiguous, Tensor.detach):
                 return mask
+            if func == SET_REQUIRES_GRAD and not args[1]:  # A reentrant checkpoint does this to each input.
+                return None
             if func is Tensor.to:  # A model that is spread over several GPUs moves its mask to each.
                 target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
                 if target.dtype == mask.dtype and not kwargs.get("copy"):

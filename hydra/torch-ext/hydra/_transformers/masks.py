@@ -1,7 +1,7 @@
 """The mask function. It returns eager attention's mask, with the plan that stands for it attached.
 
-Many models add to their mask, slice it or apply it themselves. They get what they expect, and a tensor that they derive
-from it has no plan, so the attention function reads it anew.
+The mask is built only if a model adds to it, slices it or applies it itself. Such a model gets what it expects, and a
+tensor that it derives from the mask has no plan, so the attention function reads it anew.
 """
 
 from __future__ import annotations
@@ -18,8 +18,6 @@ from .graphs import must_not_break, presume_packing, recording, refuse_recording
 from .plans import Band, MaskShape, Plan, select
 from .reading import read_plan
 
-# A larger mask is built only if a model computes with it.
-MAX_ENTRIES = 2**24
 NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -30,9 +28,14 @@ def make_mask(**given: Any) -> Tensor:
     shape = MaskShape(batch=given["batch_size"], queries=given["q_length"], keys=given["kv_length"])
     plan = known_plan(given)
     if plan is None:
-        plan = plan_from_values(given, shape)
-    given.update(NO_SKIPS)
-    if torch.compiler.is_compiling() or shape.queries == 1 or shape.batch * shape.queries * shape.keys <= MAX_ENTRIES:
+        plan = plan_on_device(given, shape)
+    return read_mask(given, shape) if plan is None else carry(plan, given, shape)
+
+
+def carry(plan: Plan | None, given: dict[str, Any], shape: MaskShape) -> Tensor:
+    """Return the mask with this plan. A compiler drops an unused mask by itself, and that of one query is small."""
+    given = {**given, **NO_SKIPS}
+    if torch.compiler.is_compiling() or shape.queries == 1:
         return attach(partial(eager_mask, **given), plan, shape)
     if isinstance(given["q_offset"], Tensor):
         given["q_offset"] = given["q_offset"].clone()  # A static cache advances it in place.
@@ -59,7 +62,7 @@ def known_plan(given: dict[str, Any]) -> Plan | None:
     elif sliding and given.get("allow_is_bidirectional_skip") and not isinstance(end, Tensor):
         return Band(causal=False, window=given["local_size"] + 1) if end == given["kv_length"] else None
     else:
-        return None
+        return step_in_a_chunk(given, end)
     if isinstance(end, Tensor):
         return Band(band.causal, band.window, ends=end.int().expand(given["batch_size"]).contiguous())
     if end >= given["kv_length"]:
@@ -68,8 +71,24 @@ def known_plan(given: dict[str, Any]) -> Plan | None:
     return Band(band.causal, band.window, ends=ends)
 
 
-def plan_from_values(given: dict[str, Any], shape: MaskShape) -> Plan | None:
-    """Return the plan of any other mask. A graph cannot read it on the host, so there it is derived on the device."""
+def step_in_a_chunk(given: dict[str, Any], end: int | Tensor) -> Band | None:
+    """Return the plan of one query under an unpadded chunked mask, or None if the mask is another."""
+    config = given.get("config")
+    chunk = given.get("local_size")
+    chunked = chunk == getattr(config, "attention_chunk_size", 0) and chunk != getattr(config, "sliding_window", None)
+    if chunk is None or not chunked or not given.get("allow_is_causal_skip") or given["q_length"] != 1:
+        return None
+    if recording(given["device"]) or torch.is_grad_enabled() or isinstance(end, Tensor) or end != given["kv_length"]:
+        return None
+    start = max(end - 1 - given["q_offset"] % chunk, 0)
+    starts, ends = (
+        torch.full((given["batch_size"],), x, dtype=torch.int32, device=given["device"]) for x in (start, end)
+    )
+    return Band(causal=False, ends=ends, starts=starts)
+
+
+def plan_on_device(given: dict[str, Any], shape: MaskShape) -> Plan | None:
+    """Return the plan of another mask where the host cannot read it, as in a graph. Otherwise return None."""
     if 0 in shape or given["device"].type == "meta":
         return Band(causal=False)
     if recording(given["device"]) and (shape.queries == 1 or given["mask_function"] is bidirectional_mask_function):
@@ -84,13 +103,14 @@ def plan_from_values(given: dict[str, Any], shape: MaskShape) -> Plan | None:
         window = given.get("local_size")
         band = Band(causal, window if causal or window is None else window + 1)
         return presume_packing(visible(given, 0, shape.queries), band)
-    return read_mask(given, shape)
+    return None
 
 
 @torch.compiler.disable(reason="hydra reads a padded, packed or custom mask on the host, once in a forward pass")
-def read_mask(given: dict[str, Any], shape: MaskShape) -> Plan | None:
+def read_mask(given: dict[str, Any], shape: MaskShape) -> Tensor:
+    """Return any mask with the plan that its values show. As the result of a graph, the mask would be built."""
     refuse_recording(given["device"])
-    return read_plan(partial(visible, given), shape, given["device"])
+    return carry(read_plan(partial(visible, given), shape, given["device"]), given, shape)
 
 
 def visible(given: dict[str, Any], start: int, stop: int) -> Tensor:

@@ -66,11 +66,16 @@ class Selection(NamedTuple):
 
     order: Tensor  # `[B, 1, keys, 1]`. It lists each row's visible keys first.
     counts: Tensor
+    bias: Tensor | None = None  # Its keys are in their original order.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         order = self.order.to(q.device)
         k, v = (x.gather(2, order.expand(x.shape)) for x in (k, v))
-        return Band(causal=False, ends=self.counts).attend(q, k, v, softmax)
+        bias = self.bias
+        if bias is not None:
+            scores = (len(order), bias.shape[1], bias.shape[2], k.shape[2])
+            bias = bias.to(q.device).expand(scores).gather(3, order.mT.expand(scores))
+        return Band(causal=False, ends=self.counts, attn_mask=bias).attend(q, k, v, softmax)
 
 
 class Sequences(NamedTuple):
@@ -106,6 +111,7 @@ class Packed(NamedTuple):
     places: Tensor | None = None  # This finds each query among the calls' outputs, unless they are in order.
     # For each token of self-attention, this tells whether no query sees across the gap before it.
     cuts: Tensor | None = None
+    band: Band | None = None  # This would serve too, if it had gradients.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
         batch, heads, tokens, _ = q.shape

@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 from .plans import Band, MaskShape, Packed, Plan, Selection, WithEmptyQueries, select
 from .segments import pack
 
-# A long mask is evaluated in parts of this many entries, each of which takes about 10 bytes in passing.
+# A mask is evaluated in parts within both of these limits. An entry takes about 10 bytes in passing.
 ENTRIES_PER_PART = 2**25
+QUERIES_PER_PART = 1024
 
 
 class VisibleKeys(NamedTuple):
@@ -55,9 +56,11 @@ def fit(seen: VisibleKeys, device: torch.device) -> Band | Selection | Packed | 
     if not torch.equal(high - low, seen.counts):
         return None
     packed = pack(low.flatten(), high.flatten(), seen.used.flatten(), device)
-    if packed is None or seen.counts.shape != seen.used.shape:
-        return packed
-    return packed._replace(cuts=find_cuts(seen).flatten().to(device))
+    if packed is None:
+        return fit_band_with_gaps(seen, device)
+    if seen.counts.shape != seen.used.shape:
+        return packed._replace(band=band)
+    return packed._replace(band=band, cuts=find_cuts(seen).flatten().to(device))
 
 
 def find_cuts(seen: VisibleKeys) -> Tensor:
@@ -71,7 +74,7 @@ def find_cuts(seen: VisibleKeys) -> Tensor:
 
 def measure(visible: Callable[[int, int], Tensor], shape: MaskShape) -> VisibleKeys:
     batch, queries, keys = shape
-    step = max(ENTRIES_PER_PART // (batch * keys), 1)
+    step = max(min(ENTRIES_PER_PART // (batch * keys), QUERIES_PER_PART), 1)
     firsts = []
     lasts = []
     counts = []
@@ -116,3 +119,26 @@ def fit_band(seen: VisibleKeys, device: torch.device) -> Band | None:
         return Band(causal, window)
     ends, starts = (x[:, 0].to(device, torch.int32) for x in (ends, starts))
     return Band(causal, window, ends=ends, starts=starts if padded else None)
+
+
+def fit_band_with_gaps(seen: VisibleKeys, device: torch.device) -> Band | None:
+    """Return the causal or sliding `Band` that hides the unused keys by a mask `[B, 1, 1, keys]`, or None."""
+    first, last, counts, used = seen
+    batch, queries = counts.shape
+    keys = used.shape[1]
+    sees = counts > 0
+    before = pad(used.cumsum(1), (1, 0))
+    # In a static cache, the last query sits at the last key that is used.
+    for end in (keys, int(last[sees].max()) + 1):
+        positions = torch.arange(end - queries, end, device="cpu").expand(batch, -1)
+        ahead = int((last - positions)[sees].max())
+        widest = max(int((positions - first)[sees].max()), ahead) + 1
+        causal = ahead <= 0
+        # No query sees a key outside this run, so it is enough to count the keys in it.
+        low = (positions - widest + 1).clamp(0, end)
+        high = (positions + (1 if causal else widest)).clamp(0, end)
+        if torch.equal(before.gather(1, high) - before.gather(1, low), counts):
+            ends = None if end == keys else torch.full((batch,), end, dtype=torch.int32, device=device)
+            window = widest if low.any() or not causal else None
+            return Band(causal, window, ends=ends, attn_mask=used[:, None, None].to(device))
+    return None

@@ -22,6 +22,11 @@ def count_writes(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
+def in_backward_pass() -> bool:
+    """Return whether autograd is running a backward pass, as it is when a checkpoint runs a layer again."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_compiling_full_graph() -> bool:
     """Return whether torch.compile is tracing with `fullgraph=True`."""
     try:
