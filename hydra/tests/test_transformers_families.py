@@ -1,14 +1,20 @@
-"""Tiny random models of many families: each gives eager attention's result."""
+"""Tiny random models of many families: each gives eager attention's result.
+
+Each attention layer must also have run on hydra, and none on SDPA. The docs' table of families lists just these.
+"""
+
+import re
+from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import BLOCKS, assert_close, generate, tiny_prompts, twins
+from tiny_models import BLOCKS, adapter, assert_close, generate, shrink, tiny_prompts, transformers, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
-    "bloom": {},  # It has attention of its own, and uses only the mask.
+    "bloom": {},
     "cohere2": MIXED,
     "deepseek_v3": {},  # Its values are narrower than its keys.
     "deepseek_v32": {},  # Each layer makes a mask of the keys that its indexer chose.
@@ -52,13 +58,46 @@ IMAGE_ENCODERS = ["beit", "clip_vision_model", "dinov2", "pixtral", "siglip_visi
 IMAGE = 95
 WITH_IMAGES = {
     "gemma3": {"mm_tokens_per_image": 4, "image_token_index": IMAGE, "text_config": MIXED},
+    "gemma4": {
+        "image_token_id": IMAGE,
+        "text_config": {"use_bidirectional_attention": "vision"},
+        "vision_config": shrink(
+            transformers.Gemma4VisionConfig(), {"pooling_kernel_size": 2, "position_embedding_size": 8}
+        ),
+    },
+    "llama4": {
+        "image_token_index": IMAGE,
+        "vision_config": {
+            "intermediate_size": 256,
+            "projector_input_dim": 64,
+            "projector_output_dim": 64,
+            "vision_output_dim": 64,
+        },
+    },
     "llava": {"image_token_index": IMAGE},
+    "minimax_m3_vl": {"image_token_index": IMAGE, "projector_hidden_size": 64, "text_config": BLOCKS},
+    "mistral3": {"image_token_index": IMAGE},  # Its vision tower is Pixtral's.
     "paligemma": {"image_token_index": IMAGE, "projection_dim": 64, "vision_config": {"projection_dim": 64}},
     "qwen2_vl": {
         "image_token_id": IMAGE,
         "text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
     },
 }
+# These have attention code of their own, and take only the mask from hydra.
+OWN_ATTENTION = ["bloom"]
+
+
+@pytest.fixture(autouse=True)
+def _no_sdpa(monkeypatch):
+    def fail(*_, **__):
+        pytest.fail("attention was left to SDPA")
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fail)
+
+
+def attends(module):
+    """Whether this is the innermost module with such a name."""
+    return [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]
 
 
 def prompts(device):
@@ -72,8 +111,18 @@ def padded_on_either_side(device):
 
 def agree(models, **inputs):
     """At the padding too."""
-    expected, actual = (model(**inputs)[0] for model in models)
-    assert_close(actual, expected)
+    eager, ours = models
+    attention, ran, served = adapter(ours.config._attn_implementation, "attention"), set(), set()
+    run = attention.run
+    hooks = [x.register_forward_hook(lambda module, *_: ran.add(module)) for x in ours.modules() if attends(x)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "run", lambda plan, module, *rest: served.add(module) or run(plan, module, *rest))
+        assert_close(ours(**inputs)[0], eager(**inputs)[0])
+    for hook in hooks:
+        hook.remove()
+    # SigLIP pools its patches with one query, in a module of torch that no `attn_implementation` reaches.
+    ran = {module for module in ran if not isinstance(module, torch.nn.MultiheadAttention)}
+    assert ran and served == (set() if ours.config.model_type in OWN_ATTENTION else ran)
 
 
 def agree_in_generation(models, inputs):
@@ -140,15 +189,41 @@ def test_whisper(repo, device):
 def test_a_decoder_with_images(repo, device, kind):
     models = twins(kind, repo, device, auto="AutoModelForImageTextToText", **WITH_IMAGES[kind])
     inputs = tiny_prompts(device, (0, 3), tokens=30)
-    inputs["input_ids"][:, 6 : 10 if kind in ("gemma3", "qwen2_vl") else 22] = IMAGE
+    inputs["input_ids"][:, 6 : 22 if kind in ("llava", "paligemma") else 10] = IMAGE
     marks = (inputs["input_ids"] == IMAGE).long()
     inputs["pixel_values"] = torch.randn(2, 3, 32, 32, device=device)
-    if kind == "qwen2_vl":
+    if kind in ("qwen2_vl", "minimax_m3_vl"):
         inputs["pixel_values"] = torch.randn(32, 3 * 2 * 8 * 8, device=device)
-        inputs |= {"image_grid_thw": torch.tensor([[1, 4, 4]] * 2, device=device), "mm_token_type_ids": marks}
+        inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * 2, device=device)
+    if kind in ("qwen2_vl", "gemma4"):
+        inputs["mm_token_type_ids"] = marks
+    if kind == "gemma4":
+        inputs["pixel_values"] = torch.rand(2, 20, 3 * 8 * 8, device=device)
+        places = [[x, y] for y in range(4) for x in range(4)] + [[-1, -1]] * 4
+        inputs["image_position_ids"] = torch.tensor([places] * 2, device=device)
+    elif kind == "mistral3":
+        inputs["image_sizes"] = torch.tensor([[32, 32]] * 2, device=device)
     elif kind == "gemma3":
         inputs["token_type_ids"] = marks
     elif kind == "paligemma":
         inputs["token_type_ids"] = (torch.arange(30, device=device) >= 25).long().expand(2, -1)
     agree(models, **inputs)
     agree_in_generation(models, inputs)
+
+
+def test_the_docs_list_the_families_of_this_sweep():
+    page = Path(__file__).parents[1] / "docs/transformers-families.md"
+    if not page.is_file():
+        pytest.skip("kernel-builder does not copy the docs")
+    rows = re.findall(r"(?m)^\| ([A-Z][^|]*) \| (`[^|]*) \|", page.read_text())
+    swept = {
+        "Decoders": [kind for kind in DECODERS if kind not in OWN_ATTENTION],
+        "Decoders with attention code of their own": OWN_ATTENTION,
+        "Decoders with images": WITH_IMAGES,
+        "Encoders": ENCODERS,
+        "Encoders with decoders": TRANSLATORS,
+        "Image encoders": IMAGE_ENCODERS,
+        "Speech": ["whisper"],
+    }
+    listed = {group: re.findall(r"`(\w+)`", kinds) for group, kinds in rows}
+    assert listed == {group: sorted(kinds) for group, kinds in swept.items()}
