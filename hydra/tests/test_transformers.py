@@ -228,6 +228,21 @@ def test_a_mask_that_is_changed_in_place_is_read_again(repo, mode):
     assert_close(results[1], results[0])
 
 
+@pytest.mark.parametrize("source", ["attention_mask", "position_ids"])
+def test_a_mask_keeps_its_values_when_its_source_is_refilled(repo, device, source):
+    masks = []
+    for model in twins("llama", repo, device, num_hidden_layers=1):
+        sources = {
+            "attention_mask": tiny_prompts(device)["attention_mask"].bool(),
+            "position_ids": torch.arange(40, device=device).repeat(3, 1) % 17,
+        }
+        given = {"attention_mask": None, "cache": None, source: sources[source]}
+        embeds = torch.empty(3, 40, 0, device=device)
+        masks.append(transformers.masking_utils.create_causal_mask(model.config, embeds, **given))
+        sources[source].fill_(1)
+    assert torch.equal(*masks)
+
+
 @torch.no_grad()
 def test_a_graph_does_not_overlook_a_change_to_its_mask(repo):
     (eager, ours), ids = twins("llama", repo, "cpu", num_hidden_layers=1), tiny_prompts("cpu")["input_ids"]

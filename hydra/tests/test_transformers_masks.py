@@ -116,3 +116,16 @@ def test_a_mask_with_many_gaps_hides_keys_without_copying_them(kernel, monkeypat
         plan = reading.read_plan(lambda start, stop, mask=other: mask[:, start:stop], tuple(mask.shape), mask.device)
         if plan is not None:
             torch.testing.assert_close(plan.attend(q, k, v, softmax), eager(q, k, v, other))
+
+
+def test_a_mask_that_is_built_late_has_the_values_that_were_read(kernel):
+    make_mask, rng = internal(kernel, "_transformers.masks").make_mask, random.Random(0)
+    for _ in range(200):
+        queries = rng.choice([1, 7, 24])
+        source = random_mask(rng, 3, queries, 24) if rng.random() < 0.9 else torch.rand(3, queries, 24) < 0.5
+        expected = source.clone()
+        mask = make_mask(
+            batch_size=3, q_length=queries, kv_length=24, mask_function=lambda b, h, q, k, x=source: x[b, q, k]
+        )
+        source.logical_not_()
+        assert torch.equal(mask[:, 0] == 0, expected)

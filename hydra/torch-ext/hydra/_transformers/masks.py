@@ -16,7 +16,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from .carriers import Deferred, attach
 from .graphs import must_not_break, presume_packing, recording, refuse_recording
 from .plans import Band, MaskShape, Plan, select
-from .reading import read_plan
+from .reading import read_plan, read_plan_and_pattern
 
 NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
@@ -33,12 +33,16 @@ def make_mask(**given: Any) -> Tensor:
 
 
 def carry(plan: Plan | None, given: dict[str, Any], shape: MaskShape) -> Tensor:
-    """Return the mask with this plan. A compiler drops an unused mask by itself, and that of one query is small."""
+    """Return the mask with this plan.
+
+    A compiler drops an unused mask by itself, that of one query is small, and one without a plan is needed whole.
+    """
     given = {**given, **NO_SKIPS}
-    if torch.compiler.is_compiling() or shape.queries == 1:
+    if torch.compiler.is_compiling() or shape.queries == 1 or plan is None:
         return attach(partial(eager_mask, **given), plan, shape)
-    if isinstance(given["q_offset"], Tensor):
-        given["q_offset"] = given["q_offset"].clone()  # A static cache advances it in place.
+    for name in ("q_offset", "attention_mask"):  # A static cache advances the one, and a caller may refill the other.
+        if isinstance(given[name], Tensor):
+            given[name] = given[name].clone()
     build = partial(eager_mask, **given)
     return Deferred.make(build, plan, shape, dtype=given.get("dtype", torch.float32), device=given["device"])
 
@@ -110,7 +114,14 @@ def plan_on_device(given: dict[str, Any], shape: MaskShape) -> Plan | None:
 def read_mask(given: dict[str, Any], shape: MaskShape) -> Tensor:
     """Return any mask with the plan that its values show. As the result of a graph, the mask would be built."""
     refuse_recording(given["device"])
-    return carry(read_plan(partial(visible, given), shape, given["device"]), given, shape)
+    if shape.queries == 1:
+        return carry(read_plan(partial(visible, given), shape, given["device"]), given, shape)
+    plan, pattern = read_plan_and_pattern(partial(visible, given), shape, given["device"])
+    if plan is not None:
+        # The given function refers to the caller's tensors, which may have changed by the time that the mask is built.
+        given = {**given, "mask_function": pattern, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
+        given["use_vmap"] = False
+    return carry(plan, given, shape)
 
 
 def visible(given: dict[str, Any], start: int, stop: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,26 @@ def read_plan(visible: Callable[[int, int], Tensor], shape: MaskShape, device: t
         visible: Gives the bool mask `[B, queries, keys]` of the queries from a start to a stop.
         shape: The shape of the whole mask.
     """
+    return plan_of(measure(visible, shape), device)
+
+
+def read_plan_and_pattern(
+    visible: Callable[[int, int], Tensor], shape: MaskShape, device: torch.device
+) -> tuple[Plan | None, Callable[..., Tensor]]:
+    """Return a mask's plan, and a `mask_function` that repeats the mask from what was read, if there is a plan.
+
+    Under every plan, a query sees just the used keys from its first to its last.
+    """
     seen = measure(visible, shape)
+    runs = torch.cat([seen.first, seen.last.masked_fill(seen.counts == 0, -1), seen.used], 1).to(device)
+    return plan_of(seen, device), partial(in_run, *runs.split([shape.queries, shape.queries, shape.keys], 1))
+
+
+def in_run(first: Tensor, last: Tensor, used: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return (key >= first[row, query]) & (key <= last[row, query]) & (used[row, key] > 0)
+
+
+def plan_of(seen: VisibleKeys, device: torch.device) -> Plan | None:
     plan = fit(seen, device)
     empty = seen.counts == 0
     if plan is None or not empty.any():
