@@ -243,6 +243,18 @@ def test_a_mask_keeps_its_values_when_its_source_is_refilled(repo, device, sourc
     assert torch.equal(*masks)
 
 
+@torch.inference_mode()
+def test_a_mask_that_is_changed_between_layers_is_read_again(repo):
+    def hide_a_key(layer, arguments, keywords):
+        keywords["attention_mask"][..., 20 + layer.self_attn.layer_idx] = torch.finfo(torch.float32).min
+
+    models = twins("llama", repo, "cpu")
+    for layer in (*models[0].model.layers, *models[1].model.layers):
+        layer.register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    expected, actual = (model(**tiny_prompts("cpu")).logits for model in models)
+    assert_close(actual, expected)
+
+
 @torch.no_grad()
 def test_a_graph_does_not_overlook_a_change_to_its_mask(repo):
     (eager, ours), ids = twins("llama", repo, "cpu", num_hidden_layers=1), tiny_prompts("cpu")["input_ids"]

@@ -45,10 +45,15 @@ def attach(build: Callable[[], Tensor], plan: Plan | None, shape: MaskShape) -> 
         mask = build()
         needs_check(mask)  # This graph has made it.
     else:
-        with torch.inference_mode(False):  # Inference tensors do not count the writes to them.
-            mask = build()
+        mask = counting_writes(build)
     mask.hydra_note = Note(plan, shape, visible=mask == 0)  # type: ignore[attr-defined]
     return mask
+
+
+def counting_writes(build: Callable[[], Tensor]) -> Tensor:
+    """Build a mask that counts the writes to it, which an inference tensor does not."""
+    with torch.inference_mode(False):
+        return build()
 
 
 def attached_plan(mask: Tensor, shape: MaskShape) -> Plan | None:
@@ -104,7 +109,7 @@ class Deferred(Tensor):
 
     def in_full(self) -> Tensor:
         if self.built is None:
-            self.built = self.build()
+            self.built = self.build() if torch.compiler.is_compiling() else counting_writes(self.build)
         return self.built
 
     @classmethod
