@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny_models import BLOCKS, assert_close, tiny_model, tiny_prompts, twins
+from tiny_models import BLOCKS, assert_close, tiny_model, tiny_prompts, transformers, twins
 from tiny_models import device as device
 from tiny_models import repo as repo
 
@@ -119,6 +119,26 @@ def test_a_checkpoint_that_took_a_learned_mask_for_a_plain_one_is_refused(repo):
         output_and_gradients(model, input_ids=ids, use_cache=False)
     bias.data.normal_()
     output_and_gradients(model, input_ids=ids, use_cache=False)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_bias_that_is_added_to_a_mask_in_place_gets_its_gradient_or_is_refused(repo, offload):
+    eager, ours = twins("gpt2", repo, "cpu", auto="AutoModel", attn_pdrop=0.0)
+
+    def gradient(model, reentrant, clone=False):
+        model.train().activation_checkpointing_enable({"use_reentrant": reentrant}, offload=offload)
+        bias = torch.zeros(40, requires_grad=True)
+        mask = transformers.masking_utils.create_causal_mask(model.config, torch.empty(3, 40, 0), None, None)
+        mask = mask.clone() if clone else mask
+        mask.add_(bias)
+        ids = tiny_prompts("cpu")["input_ids"]
+        return output_and_gradients(model, [bias], input_ids=ids, attention_mask=mask, use_cache=False)[2]
+
+    expected = gradient(eager, reentrant=True)
+    assert_close(gradient(ours, reentrant=False), expected)
+    assert_close(gradient(ours, reentrant=True, clone=True), expected)
+    with pytest.raises(NotImplementedError, match="loses the gradient of a mask that was changed in place"):
+        gradient(ours, reentrant=True)
 
 
 @pytest.mark.parametrize("by_starts", [False, True])

@@ -46,7 +46,15 @@ def checked(module: torch.nn.Module, mask: Any, shape: MaskShape, heads: int) ->
         refuse(module, f"its attention mask is {list(mask.shape)}, for {scores} scores")
     if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
         refuse(module, f"its attention mask is {mask.dtype}")
-    return mask.in_full() if isinstance(mask, Deferred) else mask
+    if not isinstance(mask, Deferred):
+        return mask
+    built = mask.in_full()
+    if built.requires_grad and module.training and not torch.is_grad_enabled():
+        # This is a reentrant checkpoint's first run. It tracks the stand-in, through which no gradient flows.
+        refuse(
+            module, "a reentrant checkpoint loses the gradient of a mask that was changed in place, unlike a clone's"
+        )
+    return built
 
 
 @torch.compiler.disable(reason="hydra reads a 4-D mask on the host, once in a forward pass")
