@@ -107,6 +107,16 @@ def test_checkpointing_drops_the_same_weights_beside_a_position_bias(repo, devic
         assert_close(output_and_gradients(model, **inputs), expected)
 
 
+def test_checkpointing_drops_the_same_weights_around_a_full_graph(repo):
+    model = tiny_model("bert", repo, "cpu", auto="AutoModel", num_hidden_layers=1).train()
+    torch.compiler.reset()
+    model.encoder.layer[0].attention.self.compile(fullgraph=True, backend="aot_eager")
+    expected = output_and_gradients(model, **tiny_prompts("cpu"))
+    for reentrant, offload in ((False, False), (True, False), (True, True)):
+        model.activation_checkpointing_enable({"use_reentrant": reentrant}, offload=offload)
+        assert_close(output_and_gradients(model, **tiny_prompts("cpu")), expected)
+
+
 def test_a_checkpoint_that_took_a_learned_mask_for_a_plain_one_is_refused(repo):
     model, ids = tiny_model("llama", repo, "cpu", attention_dropout=0.3).train(), tiny_prompts("cpu")["input_ids"]
     bias, index = torch.zeros(40, requires_grad=True), torch.arange(40)

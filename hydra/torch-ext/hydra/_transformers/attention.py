@@ -12,7 +12,7 @@ from .._call.checks import MAX_HEAD_DIM
 from .._route.copies import pad_head_dim
 from .blocks import plan_of_blocks
 from .carriers import attached_plan
-from .dropout import check_learned_mask, for_dropout
+from .dropout import check_learned_mask, drops_densely, for_dropout
 from .foreign import checked, foreign_plan
 from .keywords import KNOWN, Softmax, read_keywords, refuse
 from .packing import with_packing
@@ -45,6 +45,9 @@ def attention(
         plan = with_packing(module, mask_plan, attention_mask, shape, given)
         if softmax.dropout_p and plan is mask_plan:
             check_learned_mask(module, attention_mask, shape)
+            if drops_densely(plan, attention_mask):
+                # The stand-in stays unbuilt, so that a checkpoint's second run takes the same graph as its first.
+                plan = dense(attention_mask.build())
             mask_plan = plan = for_dropout(plan, shape.keys)
     if given.get("position_bias") is not None:
         if plan is not mask_plan:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .carriers import Deferred
 from .foreign import read
-from .graphs import recording
+from .graphs import must_not_break, recording
 from .keywords import refuse
 from .plans import Band, MaskShape, Packed, Plan, WithEmptyQueries, is_plain, select
 from .torch_private import in_backward_pass
@@ -35,6 +35,15 @@ def for_dropout(plan: Plan, keys: int) -> Plan:
     if not band.causal and band.window is None:
         return select(real)
     return band._replace(starts=None, attn_mask=real[:, None, None])
+
+
+def drops_densely(plan: Plan, mask: Tensor) -> bool:
+    """Return whether a graph must drop weights as the dense plan does, because it could not read a copy of this mask.
+
+    A stand-in comes from outside the graph, where a checkpoint may offload it.
+    """
+    unbuilt = isinstance(mask, Deferred) and mask.built is None
+    return unbuilt and torch.compiler.is_compiling() and must_not_break() and not is_plain(plan)
 
 
 def check_learned_mask(module: torch.nn.Module, mask: Tensor, shape: MaskShape) -> None:
