@@ -18,6 +18,14 @@ def test_a_prompt_in_parts_with_padding_between_its_tokens(repo, device, cache):
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_padding_in_a_single_row_is_not_taken_for_packing(repo, device, cache):
+    models, inputs = twins(KIND, repo, device, **BLOCKS), tiny_prompts(device, (0,))
+    inputs["attention_mask"][:, 20:24] = 0
+    expected, actual = (generate(model, inputs, tokens=3, cache_implementation=cache) for model in models)
+    assert_close(actual, expected)
+
+
 @torch.no_grad()
 def test_a_loaded_model_is_switched_there_and_back(kernel):
     model, inputs = tiny_model(KIND, "eager", "cpu", **BLOCKS), tiny_prompts("cpu")

@@ -46,6 +46,10 @@ def plan_of_blocks(module: Any, mask: Any, shape: MaskShape, kv_heads: int, give
         refuse(module, "its `block_indices` come with a mask, or are not one list for each query and KV head")
     visible = in_blocks(blocks, module.indexer.block_size, shape.keys) & in_the_past(counts, shape)[:, None]
     if shape.queries > 1 and not visible.is_meta:
+        positions = given.get("position_ids")
+        if positions is not None:
+            # Padding gets the position 0, which would look like the start of a sequence. A padded row is not packed.
+            given = {**given, "position_ids": positions * (counts.diff() > 0).all().to(positions.device)}
         check_dense_packing(module, visible, shape, given)
     return Blocks(visible)
 
