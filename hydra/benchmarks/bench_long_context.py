@@ -23,6 +23,8 @@ from hub_kernels.bench.machine import card
 
 # As a share of the norm of SDPA's result. Rounding to bf16 gives a few hundredths, and a wrong mask several tenths.
 MAX_DIFFERENCE = 0.1
+# This holds for each step's logits and each projection's gradient, of which the smaller ones vanish in the whole.
+MAX_DIFFERENCE_OF_A_PART = 0.5
 # Of the gradients of the queries', keys' and values' projections, one row in this many is compared.
 ROW_STEP = 16
 LEARNING_RATE = 1e-4
@@ -32,7 +34,7 @@ CONTENDERS = ("hydra", "SDPA")
 class Result(NamedTuple):
     seconds: tuple[float, ...]  # There is one figure for each phase of the task.
     peak_bytes: int | None
-    values: Tensor  # These are on the host, and are what the contenders must agree on.
+    values: dict[str, Tensor]  # These are on the host, and are what the contenders must agree on.
 
 
 def gemma4(arguments: argparse.Namespace) -> Any:
@@ -108,7 +110,9 @@ def generate(model: Any, prompt: Tensor, answer: Tensor) -> Result:
     )
     per_token = (now(model.device) - prompt_done[0]) / (answer.shape[1] - 1)
     seconds = (prompt_done[0] - start, per_token)
-    return Result(seconds, peak_bytes(model.device), values=torch.cat(output.logits).float().cpu())
+    peak = peak_bytes(model.device)
+    values = {f"step {step}": logits.flatten().float().cpu() for step, logits in enumerate(output.logits)}
+    return Result(seconds, peak, values)
 
 
 def train(model: Any, prompt: Tensor, _: Tensor) -> Result:
@@ -120,10 +124,9 @@ def train(model: Any, prompt: Tensor, _: Tensor) -> Result:
     seconds = (now(model.device) - start,)
     peak = peak_bytes(model.device)
     projections = ("q_proj.weight", "k_proj.weight", "v_proj.weight")
-    rows = [
-        weight.grad[::ROW_STEP].flatten() for name, weight in model.named_parameters() if name.endswith(projections)
-    ]
-    return Result(seconds, peak, values=torch.cat(rows).float().cpu())
+    weights = {name: weight for name, weight in model.named_parameters() if name.endswith(projections)}
+    values = {name: weight.grad[::ROW_STEP].flatten().float().cpu() for name, weight in weights.items()}
+    return Result(seconds, peak, values)
 
 
 def measure(task: Callable[..., Result], model: Any, prompt: Tensor, answer: Tensor) -> Result | None:
@@ -165,14 +168,20 @@ def run_contender(
     return [generation, training]
 
 
+def difference(ours: Tensor, theirs: Tensor) -> float:
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
 def agree(what: str, ours: Result | None, theirs: Result | None) -> bool:
     """Print how far two results lie apart, and return False if that is too far."""
     if ours is None or theirs is None:
         print(f"{what} are not compared, for lack of memory")
         return True
-    difference = ((ours.values - theirs.values).norm() / theirs.values.norm()).item()
-    print(f"{what} differ from SDPA's by {difference:.2%}")
-    return difference <= MAX_DIFFERENCE
+    whole = difference(torch.cat(list(ours.values.values())), torch.cat(list(theirs.values.values())))
+    parts = {name: difference(part, theirs.values[name]) for name, part in ours.values.items()}
+    worst = max(parts, key=parts.__getitem__)
+    print(f"{what} differ from SDPA's by {whole:.2%}, and most in {worst}, by {parts[worst]:.2%}")
+    return whole <= MAX_DIFFERENCE and parts[worst] <= MAX_DIFFERENCE_OF_A_PART
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -220,7 +229,8 @@ def main() -> None:
         for what, ours, theirs in zip(("logits", "gradients"), *contenders, strict=True)
     ]
     if not all(verdicts):
-        sys.exit(f"error: hydra's results differ from SDPA's by more than {MAX_DIFFERENCE:.0%}")
+        limits = f"{MAX_DIFFERENCE:.0%}, or a part of them by more than {MAX_DIFFERENCE_OF_A_PART:.0%}"
+        sys.exit(f"error: hydra's results differ from SDPA's by more than {limits}")
 
 
 if __name__ == "__main__":

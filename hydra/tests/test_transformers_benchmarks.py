@@ -55,3 +55,11 @@ def test_it_reports_a_lack_of_memory_and_fails_on_a_wrong_mask(script, kernel, c
     printed = capsys.readouterr().out
     assert re.search(r"(?m)^\| gemma4, .* \| SDPA \| .* \| out of memory \| out of memory \|$", printed)
     assert "gradients are not compared" in printed
+
+
+def test_a_small_gradient_that_is_wrong_does_not_vanish_in_the_whole(script, capsys):
+    theirs = script.Result((), None, {"large": torch.ones(9), "small": torch.full((9,), 0.01)})
+    ours = theirs._replace(values=theirs.values | {"small": torch.zeros(9)})
+    assert script.agree("gradients", theirs, theirs)
+    assert not script.agree("gradients", ours, theirs)
+    assert "most in small, by 100.00%" in capsys.readouterr().out
