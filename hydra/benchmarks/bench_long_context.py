@@ -7,8 +7,10 @@ are timed. The peak memory includes the weights. At the end, hydra's logits and 
 
 import argparse
 import gc
+import itertools
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -218,16 +220,23 @@ def main() -> None:
     print(f"{arguments.tokens:,} tokens, and {arguments.new_tokens} generated ones\n")
     print("| Model | Attention | Prompt, ms | Next token, ms | Peak, GiB | Training step, ms | Peak, GiB |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    results = {
-        name: [run_contender(name, contender, kernel, arguments, device) for contender in CONTENDERS]
-        for name in arguments.models
-    }
+    results: dict[str, list[list[Result | None]]] = {name: [] for name in arguments.models}
+    failed = []
+    for name, contender in itertools.product(results, CONTENDERS):
+        try:
+            results[name].append(run_contender(name, contender, kernel, arguments, device))
+        except Exception:  # The other rows are still worth their time on the GPU.
+            traceback.print_exc()
+            failed.append(f"{name} on {contender}")
     print()
     verdicts = [
         agree(f"{name}: hydra's {what}", ours, theirs)
         for name, contenders in results.items()
+        if len(contenders) == len(CONTENDERS)
         for what, ours, theirs in zip(("logits", "gradients"), *contenders, strict=True)
     ]
+    if failed:
+        sys.exit(f"error: these runs failed: {', '.join(failed)}")
     if not all(verdicts):
         limits = f"{MAX_DIFFERENCE:.0%}, or a part of them by more than {MAX_DIFFERENCE_OF_A_PART:.0%}"
         sys.exit(f"error: hydra's results differ from SDPA's by more than {limits}")

@@ -63,3 +63,14 @@ def test_a_small_gradient_that_is_wrong_does_not_vanish_in_the_whole(script, cap
     assert script.agree("gradients", theirs, theirs)
     assert not script.agree("gradients", ours, theirs)
     assert "most in small, by 100.00%" in capsys.readouterr().out
+
+
+def test_an_error_in_one_run_does_not_cost_the_others(script, kernel, capsys, monkeypatch):
+    switch = kernel.use_in_transformers
+    monkeypatch.setattr(kernel, "use_in_transformers", lambda model: switch(model) if "Llama" in str(model) else 1 / 0)
+    with pytest.raises(SystemExit, match="these runs failed: gemma4 on hydra$"):
+        script.main()
+    printed = capsys.readouterr()
+    assert len(re.findall(r"(?m)^\| \w+, .*B \|", printed.out)) == 3
+    assert printed.out.count("differ from SDPA's by") == 2
+    assert "ZeroDivisionError" in printed.err
