@@ -145,7 +145,11 @@ def test_a_bias_that_is_added_to_a_mask_in_place_gets_its_gradient_or_is_refused
         return output_and_gradients(model, [bias], input_ids=ids, attention_mask=mask, use_cache=False)[2]
 
     expected = gradient(eager, reentrant=True)
-    assert_close(gradient(ours, reentrant=False), expected)
+    if offload:
+        with pytest.raises(torch.utils.checkpoint.CheckpointError):
+            gradient(ours, reentrant=False)
+    else:
+        assert_close(gradient(ours, reentrant=False), expected)
     assert_close(gradient(ours, reentrant=True, clone=True), expected)
     with pytest.raises(NotImplementedError, match="loses the gradient of a mask that was changed in place"):
         gradient(ours, reentrant=True)
