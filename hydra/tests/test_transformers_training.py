@@ -32,6 +32,16 @@ def test_gradients_are_eager_attentions(repo, device, kind):
     assert_close(actual, expected)
 
 
+def test_the_loss_of_a_batch_that_is_padded_on_the_left_has_eager_attentions_gradients(repo, device):
+    inputs, grads = tiny_prompts(device), []
+    # The label of each row's first real token is left out, because padding predicts it.
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) <= 1, -100)
+    for model in twins("llama", repo, device):
+        model(**inputs, labels=labels).loss.backward()
+        grads.append([weight.grad for weight in model.parameters()])
+    assert_close(grads[1], grads[0])
+
+
 @pytest.mark.parametrize("form", ["bias", "ones", "heads", "scattered", "learned zeros"])
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_any_mask_of_four_dims(repo, device, form, fullgraph):
