@@ -68,7 +68,7 @@ def test_a_small_gradient_that_is_wrong_does_not_vanish_in_the_whole(script, cap
 def test_an_error_in_one_run_does_not_cost_the_others(script, kernel, capsys, monkeypatch):
     switch = kernel.use_in_transformers
     monkeypatch.setattr(kernel, "use_in_transformers", lambda model: switch(model) if "Llama" in str(model) else 1 / 0)
-    with pytest.raises(SystemExit, match="these runs failed: gemma4 on hydra$"):
+    with pytest.raises(SystemExit, match=r"these runs failed: gemma4 on hydra$"):
         script.main()
     printed = capsys.readouterr()
     assert len(re.findall(r"(?m)^\| \w+, .*B \|", printed.out)) == 3
