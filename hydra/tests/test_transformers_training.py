@@ -188,6 +188,19 @@ def test_a_sparse_model_keeps_packed_sequences_apart(repo):
     assert_close(model(ids, use_cache=False, **given)[0][:, 25:], model(ids[:, 25:])[0])
 
 
+@pytest.mark.parametrize("future, padding", [(-1e4, -1e4), (-1e9, -1e9), (-torch.inf, -1e30), (-1e30, -torch.inf)])
+@torch.no_grad()
+def test_padding_gets_eager_attentions_result_whatever_numbers_hide_its_keys(repo, device, future, padding):
+    models, ids = twins("llama", repo, device, num_hidden_layers=1), tiny_prompts(device)["input_ids"]
+    index = torch.arange(40, device=device)
+    mask = torch.zeros(1, 1, 40, 40, device=device).masked_fill(index < 5, padding)
+    mask = mask.masked_fill(index > index[:, None], future)
+    expected, actual = (model(ids, attention_mask=mask)[0] for model in models)
+    assert_close(actual[:, 5:], expected[:, 5:])
+    # Beside -1e4, fp32 keeps only three decimals of a score.
+    torch.testing.assert_close(actual[:, :5], expected[:, :5], rtol=0.01, atol=0.01)
+
+
 @torch.no_grad()
 def test_padding_under_a_dense_fp16_mask_gets_eager_attentions_mean(repo, device):
     models, ids = twins("llama", repo, device, num_hidden_layers=1), tiny_prompts(device)["input_ids"]

@@ -12,9 +12,12 @@ from .._call.checks import FLOAT_DTYPES
 from .carriers import HIDDEN, Deferred
 from .graphs import must_not_break, recording_calls
 from .keywords import refuse
-from .plans import MaskShape, Plan, dense
+from .plans import MaskShape, Plan, WithEmptyQueries, dense
 from .reading import read_plan
 from .torch_private import count_writes
+
+# In fp32, adding a score to a number this low changes nothing.
+SWALLOWS_SCORES = -1e9
 
 
 class Reading(NamedTuple):
@@ -76,4 +79,14 @@ def read(mask: Tensor, shape: MaskShape) -> Plan | None:
     if visible.shape[1] > 1 and not (visible == visible[:, :1]).all():
         return None
     rows = visible[:, 0].expand(shape)
-    return read_plan(lambda start, stop: rows[:, start:stop], shape, mask.device)
+    plan = read_plan(lambda start, stop: rows[:, start:stop], shape, mask.device)
+    if isinstance(plan, WithEmptyQueries) and mask.is_floating_point() and not empty_queries_get_the_mean(mask):
+        return None
+    return plan
+
+
+def empty_queries_get_the_mean(mask: Tensor) -> bool:
+    """Return whether each query that sees no key hides all keys by one number, which swallows their scores."""
+    least, most = mask.detach().aminmax(dim=3)
+    swallows = most <= max(SWALLOWS_SCORES, torch.finfo(mask.dtype).min / 2)
+    return bool(((most == 0) | ((least == most) & swallows)).all())
