@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from hub_kernels.bench import Inputs, Workload
 
 DTYPE = torch.bfloat16
-OPTIONS = "alibi", "dropout", "chunks", "mask", "bias"
+OPTIONS = "alibi", "dropout", "chunks", "mask", "bias", "blocks"
 DROPOUT_P = 0.1
 # Dropout is judged on this many first queries, for which one call with the identity as values shows what was dropped.
 DROPOUT_QUERIES = 128
@@ -27,9 +27,10 @@ def workloads(kernel: ModuleType, device: torch.device) -> Iterator[Workload]:
 
 
 def workload(kernel: ModuleType, device: torch.device, option: str, shape: tuple[int, ...], kv_heads: int) -> Workload:
-    """The mask and the bias cover all scores, and are shared by the heads. The other three are causal."""
+    """The heads share the mask, the bias and the blocks, which are a mask too. The other three options are causal."""
     batch, heads, tokens, head_dim = shape
     chunk = tokens // 4
+    block = tokens // 8
 
     @cache
     def keywords() -> dict[str, Any]:
@@ -39,6 +40,9 @@ def workload(kernel: ModuleType, device: torch.device, option: str, shape: tuple
             return {"dropout_p": DROPOUT_P}
         if option == "chunks":
             return {"attention_chunk": chunk}
+        if option == "blocks":
+            index = torch.arange(tokens, device=device) // block
+            return {"attn_mask": index[:, None] == index, "is_causal": False}
         noise = torch.randn(tokens, tokens, device=device, dtype=DTYPE)
         return {"attn_mask": noise > 0 if option == "mask" else noise, "is_causal": False}
 
@@ -74,7 +78,7 @@ def workload(kernel: ModuleType, device: torch.device, option: str, shape: tuple
         error = output_judge(reference(q, k, v, dropout_factors=factors)[0][:, :, later], DTYPE)
         return lambda output: error(output[:, :, later])
 
-    pairs = {"chunks": tokens * (chunk + 1) // 2, "mask": tokens**2, "bias": tokens**2}.get(
+    pairs = {"chunks": tokens * (chunk + 1) // 2, "mask": tokens**2, "bias": tokens**2, "blocks": tokens * block}.get(
         option, tokens * (tokens + 1) // 2
     )
     return Workload(

@@ -173,6 +173,11 @@ TRAINING_CASES = [
     *(training(1, tokens, kv_heads=32) for tokens in (512, 2048)),
     training(1, 8192, window=512),
 ]
+UNFUSED_CASES = [
+    *(training(8192 // tokens, tokens, head_dim=dim) for tokens, dim in product((512, 2048, 8192), (64, 256))),
+    training(1, 8192, kv_heads=32, head_dim=192, value_dim=128),
+    training(1, 8192, heads=8, kv_heads=4, head_dim=512),
+]
 FORWARD_FAMILY_CASES = [
     *(prefill(batch, tokens) for batch, tokens in product((1, 16), (80, 140, 200, 280, 512, 2048))),
     *(prefill(1, 2048, head_dim=dim) for dim in (64, 256)),
@@ -259,6 +264,13 @@ def gradient_tiles(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> I
     for tiles in usable_tiles(for_queries, GRADIENT_TILES, problem):
         yield for_queries, tiles
         yield tiles, for_keys
+
+
+def sweep_pipelines(kernel: ModuleType, choice: Any, *others: Any) -> Iterator[Any]:
+    """Vary one kernel at a time, with one stage of values fewer, a stage more of both, or tiles half as long."""
+    for index, config in enumerate(choice):
+        for changes in ({"v_stages": 1}, {"stages": 3, "v_stages": 3}, {"block_n": max(config.block_n // 2, 32)}):
+            yield *choice[:index], replace(config, **changes), *choice[index + 1 :]
 
 
 def team_sizes(kernel: ModuleType, choice: int, problem: Any, *others: Any) -> list[int]:
@@ -390,9 +402,27 @@ SWEEPS = [
         name="backward-family",
         summary="portable or Hopper kernels for the backward pass",
         rule=f"{HOPPER}.backward_pays",
-        cases=[*TRAINING_CASES, training(1, 4096, head_dim=64)],
+        cases=[*TRAINING_CASES, *UNFUSED_CASES],
         candidates=the_opposite,
         describe=describe_family,
+    ),
+    Sweep(
+        name="hopper-fusing",
+        summary="one Hopper kernel for the backward pass, or one for each side",
+        rule=f"{HOPPER}.fuses",
+        cases=[training(1, tokens, head_dim=dim) for tokens, dim in product((2048, 8192), (72, 96, 128))],
+        candidates=the_opposite,
+        describe=lambda fused: "fused" if fused else "one for each side",
+        held={f"{HOPPER}.backward_pays": True},
+    ),
+    Sweep(
+        name="hopper-sweeps",
+        summary="the streamed tiles and the stages of the Hopper kernels for each side's gradients",
+        rule="_gpu.hopper.sweep_plan.sweep_configs",
+        cases=UNFUSED_CASES,
+        candidates=sweep_pipelines,
+        describe=lambda configs: ", ".join(f"{x.block_m}x{x.block_n} s{x.stages}+{x.v_stages}" for x in configs),
+        held={f"{HOPPER}.backward_pays": True},
     ),
     Sweep(
         name="hopper-teams",

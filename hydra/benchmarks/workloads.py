@@ -77,6 +77,8 @@ GPU_CASES = [
     Case("prefill", 1, 32, 8192, prefill=True, clocks=("call",), quick=True),
     Case("prefill-window", 1, 32, 16384, window=4096, prefill=True, clocks=("call",)),
     Case("prefill-dim64", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=64),
+    Case("prefill-dim72", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=72),
+    Case("prefill-dim96", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=96),
     Case("prefill-dim256", 1, 32, 8192, prefill=True, clocks=("call",), head_dim=256),
     Case("prefill-dim192", 1, 32, 8192, prefill=True, clocks=("call",), kv_heads=32, head_dim=192, value_dim=128),
     Case("prefill-dim512", 1, 8, 8192, prefill=True, clocks=("call",), kv_heads=4, head_dim=512),
@@ -91,7 +93,7 @@ GPU_CASES = [
 GPU_CASES += [
     replace(case, name=f"{case.name}-train", train=True)
     for case in GPU_CASES
-    if case.name in ("prefill-dim192", "prefill-dim512")
+    if case.name in ("prefill-dim96", "prefill-dim192", "prefill-dim512")
 ]
 CPU_CASES = [
     Case("decode-small", 1, 8, 1024, kv_heads=2, head_dim=64, quick=True),

@@ -155,6 +155,23 @@ def compile_hopper(kernel, driver):
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
+def compile_hopper_training(kernel, driver):
+    """What each form of the sweeps loads. The case with a mask comes nearest to filling the shared memory."""
+    driver.looks_for_strays = True
+    force_path(kernel, setattr, hopper=True)
+    every_option = {"attn_mask": torch.zeros(1, 200), "alibi_slopes": torch.ones(4), "dropout_p": 0.1, "softcap": 5.0}
+    found = {}
+    for name, dim, v_dim, options in (
+        ("frugal", 192, 128, {}),
+        ("widest", 512, 512, {}),
+        ("options", 72, 200, every_option),
+    ):
+        driver.loaded = []
+        kernel.hydra(*(x.requires_grad_() for x in random_qkv("cpu", dim=dim, v_dim=v_dim)), **options).sum().backward()
+        found[name] = [entry for entry in driver.loaded if "barriers" in entry]
+    return found
+
+
 def launch_routes(kernel, driver):
     """Return what the C launcher gets from both routes: for a decode, one with a merge, and both families' prefill."""
     pairs = []

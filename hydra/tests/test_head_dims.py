@@ -20,12 +20,18 @@ def test_the_widest_in_fp32(kernel, portable_device, queries):
     check(kernel, *random_qkv(portable_device, queries=queries, keys=40, dim=512, dtype=torch.float32))
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [*DIMS, (128, 64), (40, 96)])
+@pytest.mark.parametrize(("dim", "v_dim"), [*DIMS, (128, 64), (40, 96), (160, 136), (136, 264)])
 def test_gradients(kernel, device, dim, v_dim):
     gradient_checks.check(kernel, *random_qkv(device, 1, 2, 1, queries=40, keys=70, dim=dim, v_dim=v_dim))
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (16, 64), (512, 512)])
+@pytest.mark.parametrize("scale", [None, -0.1])
+def test_latent_attentions_gradients_in_fp16(kernel, gpu_path, scale):
+    qkv = random_qkv("cuda", 1, 2, 2, queries=300, keys=3000, dim=192, v_dim=128, dtype=torch.float16)
+    gradient_checks.check(kernel, *qkv, scale=scale)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (16, 64), (80, 96), (512, 512)])
 @pytest.mark.parametrize("kv_dtype", [None, FP8])
 def test_a_mixed_batch_on_pages(kernel, device, dim, v_dim, kv_dtype):
     batch = make_batch(device, [1, 20, 1], [300, 40, 17], padding=1, dim=dim, v_dim=v_dim, kv_dtype=kv_dtype)

@@ -44,7 +44,9 @@ def few_blocks(kernel, gpu_path, monkeypatch, request):
     assert accepted == (request.node.callspec.params["gpu_path"] == "hopper")
 
 
-@pytest.mark.parametrize(("dim", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(64, torch.bfloat16), (72, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)]
+)
 @pytest.mark.parametrize("pinned", [False, True])
 def test_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, dim, dtype, pinned):
     @settings(max_examples=60)
@@ -63,8 +65,20 @@ def test_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, dim, dtype, pinne
     run()
 
 
-@pytest.mark.parametrize(("members", "pinned"), [(1, False), (2, False), (4, True)])
-def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monkeypatch, members, pinned):
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "members", "pinned"),
+    [
+        (128, 128, 1, False),
+        (128, 128, 2, False),
+        (128, 128, 4, True),
+        (72, 72, 1, False),
+        (64, 64, 2, True),
+        (192, 128, 1, False),
+        (256, 256, 4, False),
+        (512, 512, 2, False),
+    ],
+)
+def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monkeypatch, dim, v_dim, members, pinned):
     planning = internal(kernel, "_gpu.hopper.plan")
     monkeypatch.setattr(planning, "team_size", lambda *_: members)
 
@@ -72,9 +86,9 @@ def test_gradients_of_any_mask_with_nan_in_unseen_slots(kernel, few_blocks, monk
     @given(TOKENS, TOKENS, st.booleans(), TOKENS | st.just(2000), st.integers(1, 300), st.data())
     def run(queries, keys, causal, window, first, data):
         lengths = [keys, data.draw(st.integers(0, keys))]
-        q, k, v = random_qkv("cuda", 2, 8, 2, queries, keys, 128)
+        q, k, v = random_qkv("cuda", 2, 8, 2, queries, keys, dim, v_dim=v_dim)
         options = {"is_causal": causal, "sliding_window": window, "sink_tokens": first * pinned}
-        options["kv_lengths"], weights = torch.tensor(lengths, device="cuda"), [torch.randn_like(q)]
+        options["kv_lengths"], weights = torch.tensor(lengths, device="cuda"), [torch.randn_like(q[..., :v_dim])]
         expected = gradients(lambda *x: reference(*x, **options), [x.double() for x in (q, k, v)], weights)
         for row, length in enumerate(lengths):
             for unseen in (slice(length, None), slice(first * pinned, max(length - queries - window + 1, 0))):
@@ -151,6 +165,36 @@ def test_1000_runs_give_the_same_bits(kernel, gpu_path, dim):
     assert not sum((out != first[0]).sum() + (lse != first[1]).sum() for out, lse in runs)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+def test_every_option_at_once_in_both_passes(kernel, few_blocks, dim):
+    """Equal weights and one-hot values show which weights dropout keeps."""
+    qkv = random_qkv("cuda", 2, 4, 2, queries=300, keys=320, dim=dim, dtype=torch.float16)
+    bias, weights = torch.randn(2, 1, 300, 320, device="cuda"), [torch.randn_like(qkv[0])]
+    bias[0, :, :140, 100:] = -torch.inf
+    given = {"alibi_slopes": torch.rand(2, 4, device="cuda") / 50, "softcap": 4.0, "attention_chunk": 250}
+
+    def ours(q, k, v, attn_mask=None, **options):
+        torch.manual_seed(7)
+        return [kernel.hydra(q, k, v, attn_mask=attn_mask, dropout_p=0.25, is_causal=False, **options)]
+
+    one_hot = torch.eye(320, device="cuda", dtype=torch.float16).repeat(2, 2, 1, 1)
+    factors = (ours(qkv[0][..., :64] * 0, qkv[1][..., :64], one_hot)[0] != 0) / 0.75
+    options = given | {"is_causal": False, "dropout_factors": factors}
+    assert_right(ours(*qkv, bias, **given)[0], *qkv, attn_mask=bias, **options)
+    leaves = [*qkv, bias]
+    expected = gradients(lambda *x: reference(*x[:3], attn_mask=x[3], **options), [x.double() for x in leaves], weights)
+    assert_gradients(gradients(partial(ours, **given), leaves, weights), expected, torch.float16)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (192, 128), (256, 256), (512, 512)])
+def test_deterministic_gradients_repeat_at_any_head_dim(kernel, gpu_path, dim, v_dim):
+    qkv = random_qkv("cuda", 2, 8, 2, 1100, 1300, dim, v_dim=v_dim)
+    step = partial(gradients, lambda *x: [kernel.hydra(*x)], qkv, [torch.randn_like(qkv[0][..., :v_dim])])
+    with deterministic():
+        expected = step()
+        assert not sum((x != y).sum() for _ in range(100) for x, y in zip(step(), expected, strict=True))
+
+
 @on_hopper
 def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
     qkv = [flip(x).requires_grad_() for x in random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)]
@@ -160,7 +204,7 @@ def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
 
     portable = {"query_gradients", "key_gradients"}
     assert kernels_of(step) == FUSED
-    assert kernels_of(lambda: step(deterministic=True)) == {"hopper_forward", *portable}
+    assert kernels_of(lambda: step(deterministic=True)) == {"hopper_forward", "begin_backward", "hopper_sweep"}
     assert kernels_of(lambda: step(batch_invariant=True)) == {"attention", *portable}
     expected = step(deterministic=True)
     with deterministic():
@@ -209,7 +253,7 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
     state = torch.cuda.get_rng_state()
     names = kernels_of(lambda: kernel.hydra(*qkv)) and kernels_of(lambda: kernel.hydra(*qkv))
     assert_same_bits(torch.cuda.get_rng_state(), state)
-    assert (len(calls), names) == (1, {"attention" if fault else "hopper_forward"})
+    assert (len(calls), names) == (1 if fault == "raises" else 2, {"attention" if fault else "hopper_forward"})
     assert sum("cannot use its Hopper kernels" in str(each.message) for each in recwarn) == bool(fault)
     check(kernel, *qkv)
     check_gradients(kernel, *(x[:, : x.shape[1] // 4] for x in qkv))
@@ -222,7 +266,9 @@ def test_a_later_failure_takes_the_portable_kernels(kernel, monkeypatch, recwarn
     checker = internal(kernel, "_common.trust")
     qkv = random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)
     step = partial(gradients, lambda *x: [kernel.hydra(*x)], qkv, qkv[:1])
-    with deterministic():
+    with monkeypatch.context() as portable:
+        portable.setattr(internal(kernel, "_gpu.hopper.plan"), "backward_pays", lambda *_: False)
+        forget_calls(kernel, portable.setattr)
         expected = step()
     for name, value in {"TESTED": False, "_verdict": True}.items():
         monkeypatch.setattr(checker, name, value)

@@ -1,6 +1,7 @@
 """Compiling and launching for real targets, with no GPU."""
 
 from importlib.metadata import version
+from itertools import product
 
 import pytest
 from common.loading import internal, make_gpu
@@ -15,7 +16,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
     names = "attention", "plan", "merge_listed", "merge_splits", "append", "query_gradients", "key_gradients"
-    names += ("mask_gradients",)
+    names += ("mask_gradients", "mark_cells")
     names += tuple(f"resident_{name}" for name in ("store", "score", "rank", "list", "place", "fetch"))
     assert {entry["name"] for entry in kernels} == {
         "merge_states",
@@ -69,6 +70,23 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
     assert max(listed) < 128
 
 
+def test_the_sweeps_fit_and_keep_their_barriers(kernel):
+    (loaded,) = offline(kernel, 90, "compile_hopper_training")
+    sweeps = {name: [x for x in entries if x["name"].endswith("sweep")] for name, entries in loaded.items()}
+    assert {name: len(entries) for name, entries in sweeps.items()} == {"frugal": 2, "widest": 3, "options": 3}
+    assert max(x["spilled"] for x in sweeps["frugal"] + sweeps["widest"]) < 128
+    for entry in (entry for entries in loaded.values() for entry in entries):
+        assert (entry["barrier_faults"], entry["stray_atomics"], entry["spoilt_descriptors"]) == ([], 0, 0)
+
+
+def test_every_pair_of_dims_has_sweeps_with_room_for_their_values(kernel):
+    configs_of = internal(kernel, "_gpu.hopper.sweep_plan").sweep_configs
+    for dim, v_dim in product(range(8, 513, 8), repeat=2):
+        configs = configs_of(make_problem(kernel, head_dim=dim, value_dim=v_dim), make_gpu(kernel, (9, 0), 132), 1)
+        assert min(config.v_stages for config in configs) >= 1
+        assert [sum(x.sums_qk for x in configs), sum(x.sums_v for x in configs)] == [2, 1]
+
+
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "changes", "forward", "members"),
     [
@@ -80,7 +98,9 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
         (8, 256, 256, {}, True, None),
         (1, 256, 256, {}, False, None),
         (64, 4, 8192, {}, False, None),
-        (1, 8192, 8192, {"head_dim": 256}, True, None),
+        (1, 8192, 8192, {"head_dim": 256}, True, 1),
+        (1, 8192, 8192, {"head_dim": 64}, True, 1),
+        (1, 4096, 4096, {"head_dim": 64}, True, None),
         (1, 8192, 8192, {"element_size": 4}, False, None),
         (1, 8192, 8192, {"page_size": 16}, False, None),
     ],
@@ -93,7 +113,7 @@ def test_which_calls_take_the_hopper_kernels(kernel, batch, queries, keys, chang
     assert (
         None if planning.why_not_backward(problem, gpu, keys) else planning.team_size(problem, gpu, keys)
     ) == members
-    assert planning.why_not_backward(problem._replace(options=problem.options._replace(softcap=30.0)), gpu, keys)
+    assert not planning.fuses(problem._replace(options=problem.options._replace(softcap=30.0)))
     assert planning.why_not_forward(problem, gpu._replace(capability=(10, 0)), keys, splits=1)
 
 

@@ -11,8 +11,9 @@ def nearly_same(result, expected):
     return torch.allclose(result, expected, rtol=2**-6, atol=1e-5)
 
 
-def test_training_beside_a_busy_process(kernel, gpu_path):
-    leaves = [x.requires_grad_() for x in random_qkv("cuda", heads=32, kv_heads=8, queries=8192, keys=8192, dim=128)]
+@pytest.mark.parametrize(("heads", "dim"), [(32, 128), (8, 256)])  # On Hopper, one is fused and the other has sweeps.
+def test_training_beside_a_busy_process(kernel, gpu_path, heads, dim):
+    leaves = [x.requires_grad_() for x in random_qkv("cuda", heads=heads, kv_heads=8, queries=8192, keys=8192, dim=dim)]
     d_out = torch.randn_like(leaves[0])
 
     def step():

@@ -29,6 +29,7 @@ class Extras(NamedTuple):
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
     attn_mask: Tensor | None = None  # Bools or a bias. It broadcasts to `[batch, heads, queries, slots of a row]`.
+    mask_cells: Tensor | None = None  # The GPU backend makes them from `attn_mask`: see `_device.cells`.
     alibi_slopes: Tensor | None = None
     dropout_seed: Tensor | None = None  # The route draws it, once the call has passed its checks.
     out: Tensor | None = None  # The caller's buffer for the output.

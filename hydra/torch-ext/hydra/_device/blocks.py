@@ -71,6 +71,7 @@ def attend_tiles(
         rows=rows,
         key_range=key_range,
         mask=call.mask,
+        attn_mask=call.scoring.attn_mask,
         turns=turns,
     )
     acc, row_max, row_sum = sweep_keys(attend_tile, state, operands, sweep, V)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import LOG2E, dot, narrow
+from .cells import Run, edges_in, run_after, strip_of, tiles_in
 from .geometry import SECTION, Mask, seeing_queries, tile_at, whole_tiles
 from .memory import (
     ResultShape,
@@ -153,6 +154,56 @@ def member_head(team: tl.tensor, turn: tl.tensor, tile: tl.tensor, V: tl.constex
 
 
 @triton.jit
+def count_tiles(query_range: QueryRange, V: tl.constexpr) -> tl.tensor:
+    """Return how many edge tiles would cover all the queries."""
+    return tl.cdiv(tl.maximum(query_range.any_stop - query_range.any_start, 0), V.edge_n)
+
+
+@triton.jit
+def add_queries(
+    sums: Sums, given: Operands, query_range: QueryRange, team: tl.tensor, run: Run, V: tl.constexpr
+) -> Sums:
+    """Add the tiles of a run of queries, or all tiles if that is None. A query with a base makes the sums NaN."""
+    sequence = given.sequence
+    low = query_range.any_start
+
+    # Whole tiles are those whose queries all see every key. They take the place of `skipped` edge tiles.
+    before = 0
+    skipped = 0
+    if V.skip_masks:
+        all_start = tl.max(query_range.start)
+        all_stop = tl.min(query_range.stop)
+        before, whole = whole_tiles(all_start - low, all_stop - low, V.edge_n, V.block_n)
+        skipped = whole * (V.block_n // V.edge_n)
+        first_whole = 0
+        if run is not None:
+            first_whole, run_stop = tiles_in(run, low + before * V.edge_n, V.block_n)
+            whole = tl.minimum(whole, run_stop)
+        for index in range(first_whole * V.members, whole * V.members):
+            step = index // V.members
+            first = sequence.first_query + low + before * V.edge_n + step * V.block_n
+            queries = Tile(
+                outer=sequence.outer,
+                head=member_head(team, index, step, V),
+                first=first,
+                offset=tl.arange(0, V.block_n),
+                present=tl.full((V.block_n,), True, tl.int1),
+            )
+            sums = accumulate(sums, given, queries, visible=None, WHOLE=True, BASES=False, V=V)
+
+    # Edge tiles lie on either side of those.
+    first_edge = 0
+    edges = count_tiles(query_range, V) - skipped
+    if run is not None:
+        first_edge, edges = edges_in(run, low, before, skipped, V.edge_n)
+    for turn in tl.range(first_edge * V.members, edges * V.members, num_stages=V.edge_stages):
+        edge = turn // V.members
+        query = low + tl.where(edge < before, edge, edge + skipped) * V.edge_n
+        sums = add_edge_tile(sums, given, query_range, member_head(team, turn, edge, V), query, BASES=False, V=V)
+    return sums
+
+
+@triton.jit
 def hydra_key_gradients(
     q: View,
     k: View,
@@ -216,30 +267,18 @@ def hydra_key_gradients(
     query_range = QueryRange(start=start, stop=stop, any_start=tl.min(start), any_stop=tl.max(stop))
     low = query_range.any_start
 
-    # Whole tiles are those whose queries all see every key. They take the place of `skipped` edge tiles.
-    before = 0
-    skipped = 0
-    if V.skip_masks:
-        before, whole = whole_tiles(tl.max(start) - low, tl.min(stop) - low, V.edge_n, V.block_n)
-        skipped = whole * (V.block_n // V.edge_n)
-        for index in range(whole * V.members):
-            step = index // V.members
-            first = sequence.first_query + low + before * V.edge_n + step * V.block_n
-            queries = Tile(
-                outer=sequence.outer,
-                head=member_head(team, index, step, V),
-                first=first,
-                offset=tl.arange(0, V.block_n),
-                present=tl.full((V.block_n,), True, tl.int1),
-            )
-            sums = accumulate(sums, given, queries, visible=None, WHOLE=True, BASES=False, V=V)
-
-    # Edge tiles lie on either side of those.
-    edges = tl.cdiv(tl.maximum(query_range.any_stop - low, 0), V.edge_n) - skipped
-    for turn in tl.range(edges * V.members, num_stages=V.edge_stages):
-        edge = turn // V.members
-        query = low + tl.where(edge < before, edge, edge + skipped) * V.edge_n
-        sums = add_edge_tile(sums, given, query_range, member_head(team, turn, edge, V), query, BASES=False, V=V)
+    if scoring.attn_mask is None:
+        sums = add_queries(sums, given, query_range, team, None, V)
+    else:  # The tiles that it hides lie between the runs.
+        first_key = tile * V.block_m
+        key_stop = tl.minimum(first_key + V.block_m, sequence.length)
+        strip = strip_of(
+            scoring.attn_mask.cells, row, team * V.members, V.members, first_key, key_stop, ALONG_KEYS=False
+        )
+        run = run_after(strip, low, query_range.any_stop)
+        while run.start < run.stop:
+            sums = add_queries(sums, given, query_range, team, run, V)
+            run = run_after(strip, run.stop, query_range.any_stop)
 
     # A NaN may come from a query with a base, so the block then starts again, with bases and only edge tiles.
     checksum = tl.sum(sums.grad_v)
@@ -248,7 +287,7 @@ def hydra_key_gradients(
     if checksum != checksum:
         sums = Sums(tl.zeros_like(sums.grad_k), tl.zeros_like(sums.grad_v))
         # The second try is rare, and a pipeline for it would cost every block registers.
-        for retry_turn in tl.range((edges + skipped) * V.members, num_stages=1):
+        for retry_turn in tl.range(count_tiles(query_range, V) * V.members, num_stages=1):
             retry_edge = retry_turn // V.members
             retry_head = member_head(team, retry_turn, retry_edge, V)
             retry_query = low + retry_edge * V.edge_n

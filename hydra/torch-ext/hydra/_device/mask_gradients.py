@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import LOG2E, narrow
+from .cells import CELL
 from .geometry import Mask, visible_keys
 from .memory import ResultShape, View, address, aligned, heads_first_index, load_rows
 from .scores import Positions, Scoring, biased, capped, hide, logit_gradients, products_of
@@ -32,7 +33,7 @@ class Operands(NamedTuple):
     v: View
     grad_out: View
     stats: tl.tensor
-    pairs: tl.tensor  # See `query_gradients`.
+    deltas: tl.tensor  # They are the second numbers of the pairs: see `query_gradients`.
     batch: Batch
     mask: Mask
     scoring: Scoring
@@ -74,7 +75,7 @@ def tile_gradients(
     index = heads_first_index(row, head, query, ResultShape(heads=given.heads, tokens=given.batch.tokens))
     base = tl.load(given.stats + 2 * index, live, 0.0)[:, None]
     shift = tl.load(given.stats + 2 * index + 1, live, 0.0)[:, None]
-    delta = tl.load(given.pairs + 2 * index + 1, live, 0.0)[:, None]
+    delta = tl.load(given.deltas + 2 * index, live, 0.0)[:, None]
     weights = tl.exp2((scores - base) * (scoring.score_scale * LOG2E) + shift)
     return hide(logit_gradients(weights, products_of(grad_out, v, V), delta, scoring, positions), positions, 0.0)
 
@@ -86,7 +87,7 @@ def hydra_mask_gradients(
     v: View,
     grad_out: View,
     stats: tl.tensor,
-    pairs: tl.tensor,
+    deltas: tl.tensor,
     grad_mask: tl.tensor,
     batch: Batch,
     mask: Mask,
@@ -103,13 +104,14 @@ def hydra_mask_gradients(
     counts is 1.
     """
     tl.static_assert(V.page_size == 0 and not V.fp8, "the keys are read as they lie, without pages or codes")
+    tl.static_assert(CELL % V.block_m == 0 and CELL % V.block_n == 0, "a tile must lie in one cell")
     given = Operands(
         q=aligned(q, V.q_aligned),
         k=aligned(k, V.kv_aligned),
         v=aligned(v, V.kv_aligned),
         grad_out=aligned(grad_out, V.q_aligned),
         stats=stats,
-        pairs=pairs,
+        deltas=deltas,
         batch=batch,
         mask=mask,
         scoring=scoring,
@@ -119,7 +121,10 @@ def hydra_mask_gradients(
     query = own.queries * V.block_m + tl.arange(0, V.block_m)
     key = own.keys * V.block_n + tl.arange(0, V.block_n)
     sums = tl.zeros((V.block_m, V.block_n), tl.float32)
-    for turn in range(summed.batch * summed.heads * summed.queries * summed.keys):
+    cells = scoring.attn_mask.cells
+    cell_row = address(cells, own.batch, own.heads, own.queries * V.block_m // CELL)
+    seen = tl.load(cell_row + own.keys * V.block_n // CELL * cells.strides.dim).to(tl.int32)
+    for turn in range(seen * summed.batch * summed.heads * summed.queries * summed.keys):
         step = unravel(turn, summed)
         sums += tile_gradients(
             given,

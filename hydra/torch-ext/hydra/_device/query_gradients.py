@@ -146,6 +146,7 @@ def hydra_query_gradients(
         rows=rows,
         key_range=key_range,
         mask=mask,
+        attn_mask=scoring.attn_mask,
         turns=Turns(first=0, stop=tl.cdiv(key_range.slots, V.edge_n), step=1),
     )
     sums = sweep_keys(accumulate, tl.zeros((V.block_m, V.qk.tile), tl.float32), operands, sweep, V)

@@ -18,6 +18,7 @@ class AttnMask(NamedTuple):
     """The caller's mask or bias, broadcast to `[batch, heads, queries, keys]`. Bools are bytes."""
 
     view: View  # Its `dim` runs along the keys.
+    cells: View  # See `cells`.
     queries: tl.tensor
     keys: tl.tensor
 
@@ -85,7 +86,7 @@ def biased(scores: tl.tensor, scoring: Scoring, positions: Positions, V: tl.cons
     bias = None
     seen = None
     if scoring.attn_mask is not None:
-        entries = mask_entries(scoring.attn_mask, positions, V)
+        entries = mask_entries(scoring.attn_mask, positions.batch, positions.head, positions.token, positions.slot, V)
         if entries.dtype.is_floating():
             bias = entries.to(tl.float32)
         else:
@@ -102,13 +103,16 @@ def biased(scores: tl.tensor, scoring: Scoring, positions: Positions, V: tl.cons
 
 
 @triton.jit
-def mask_entries(mask: AttnMask, positions: Positions, V: tl.constexpr) -> tl.tensor:
-    rows = address(mask.view, positions.batch, positions.head, positions.token)
+def mask_entries(
+    mask: AttnMask, batch: tl.tensor, head: tl.tensor, token: tl.tensor, slot: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """Return a tile of the mask, with zeros past its ends."""
+    rows = address(mask.view, batch, head, token)
     if V.mask_aligned:
-        pointers = tl.multiple_of(rows + positions.slot, [16, 16])
+        pointers = tl.multiple_of(rows + slot, [16, 16])
     else:
-        pointers = rows + positions.slot.to(tl.int64) * mask.view.strides.dim
-    return tl.load(pointers, (positions.token < mask.queries) & (positions.slot < mask.keys), 0)
+        pointers = rows + slot.to(tl.int64) * mask.view.strides.dim
+    return tl.load(pointers, (token < mask.queries) & (slot < mask.keys), 0)
 
 
 @triton.jit

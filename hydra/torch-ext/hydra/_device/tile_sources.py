@@ -1,8 +1,8 @@
 """The tile sources: the loops that lead a tile of rows over the keys that it sees.
 
-A tile source is `source(VISIT, state, operands, sweep, V)`. For each tile of keys, it replaces the state by
+A tile source is `source(VISIT, state, operands, sweep, run, V)`. For each tile of keys, it replaces the state by
 `VISIT(state, operands, tile, positions, WHOLE, V)`. It knows nothing of what that computes, so the forward pass and the
-queries' gradients share the sources.
+queries' gradients share the sources. Unless `run` is None, it visits only the tiles of that run of slots.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .cells import Run, edges_in, run_after, strip_of, tiles_in
 from .geometry import KeyRange, Mask, Rows, key_at, visible_keys, whole_tiles
-from .scores import Positions
+from .scores import AttnMask, Positions
 from .sequences import Batch, Sequence, entry_at, page_of, quotient, remainder
 from .tiles import Tile
 
@@ -33,20 +34,64 @@ class Sweep(NamedTuple):
     rows: Rows
     key_range: KeyRange
     mask: Mask
+    attn_mask: AttnMask  # It may be None.
     turns: Turns
 
 
 @triton.jit
 def sweep_keys(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
-    """Run the tile source that the kernel is compiled for."""
-    if V.page_size:
-        return from_pages(VISIT, state, operands, sweep, V)
+    """Visit the keys, but for the tiles that an `attn_mask` hides. Each run between those has a pipeline of its own."""
+    if sweep.attn_mask is None:
+        return from_source(VISIT, state, operands, sweep, None, V)
     else:
-        return from_interval(VISIT, state, operands, sweep, V)
+        first_head = sweep.kv_head * V.group
+        first_token = tl.min(sweep.rows.token)
+        token_stop = tl.minimum(tl.max(sweep.rows.token) + 1, sweep.attn_mask.queries)
+        row = sweep.sequence.row
+        strip = strip_of(sweep.attn_mask.cells, row, first_head, V.group, first_token, token_stop, ALONG_KEYS=True)
+        key_range = sweep.key_range
+        start = sweep.sequence.first_key + key_at(key_range.gap * 0, key_range, sweep.mask, V)
+        stop = tl.where(key_range.slots > 0, sweep.sequence.first_key + key_range.gap + key_range.slots, start)
+        run = run_after(strip, start, stop)
+        while run.start < run.stop:
+            slots = Run(slot_at(run.previous_stop, sweep, V), slot_at(run.start, sweep, V), slot_at(run.stop, sweep, V))
+            state = from_source(VISIT, state, operands, sweep, slots, V)
+            run = run_after(strip, run.stop, stop)
+        return state
 
 
 @triton.jit
-def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
+def slot_at(column: tl.tensor, sweep: Sweep, V: tl.constexpr) -> tl.tensor:
+    """Return the first slot from this column of the mask on."""
+    key = column - sweep.sequence.first_key
+    slot = key - sweep.key_range.gap
+    if V.has_sink_tokens:
+        slot = tl.maximum(slot, tl.minimum(key, sweep.mask.sink_tokens))
+    return slot
+
+
+@triton.jit
+def among(turns: Turns, tiles: tl.tuple) -> Turns:
+    """Return those of the turns that are from the first of these two tiles to before the second."""
+    passed = tl.cdiv(tl.maximum(tiles[0] - turns.first, 0), turns.step)
+    return Turns(first=turns.first + passed * turns.step, stop=tl.minimum(turns.stop, tiles[1]), step=turns.step)
+
+
+@triton.jit
+def from_source(
+    VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, run: Run, V: tl.constexpr
+) -> tl.tuple:
+    """Run the tile source that the kernel is compiled for."""
+    if V.page_size:
+        return from_pages(VISIT, state, operands, sweep, run, V)
+    else:
+        return from_interval(VISIT, state, operands, sweep, run, V)
+
+
+@triton.jit
+def from_interval(
+    VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, run: Run, V: tl.constexpr
+) -> tl.tuple:
     """Visit keys that lie one after the other. Splits take tiles in turn, so memory is read almost in order."""
     tl.static_assert(V.block_n % V.edge_n == 0, "a whole tile must span a number of edge tiles")
     sequence = sweep.sequence
@@ -61,7 +106,10 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
     if V.skip_masks:
         before, whole = whole_tiles(key_range.all_start, key_range.all_stop, V.edge_n, V.block_n)
         skipped = whole * (V.block_n // V.edge_n)
-        for index in range(turns.step - 1 - turns.first, whole, turns.step):
+        wholes = Turns(first=turns.step - 1 - turns.first, stop=whole, step=turns.step)
+        if run is not None:
+            wholes = among(wholes, tiles_in(run, before * V.edge_n, V.block_n))
+        for index in range(wholes.first, wholes.stop, wholes.step):
             first = sequence.first_key + key_range.gap + before * V.edge_n + index * V.block_n
             keys = Tile(
                 outer=sequence.cache_row,
@@ -84,7 +132,10 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
             state = VISIT(state, operands, keys, unmasked, True, V)
 
     # Edge tiles lie on either side of those.
-    for edge in tl.range(turns.first, turns.stop - skipped, turns.step, num_stages=V.edge_stages):
+    edges = Turns(first=turns.first, stop=turns.stop - skipped, step=turns.step)
+    if run is not None:
+        edges = among(edges, edges_in(run, 0, before, skipped, V.edge_n))
+    for edge in tl.range(edges.first, edges.stop, edges.step, num_stages=V.edge_stages):
         slot = tl.where(edge < before, edge, edge + skipped) * V.edge_n
         key = key_at(slot + offset, key_range, sweep.mask, V)
         wanted = offset < key_range.slots - slot
@@ -99,11 +150,15 @@ def from_interval(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, swee
 
 
 @triton.jit
-def from_pages(VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, V: tl.constexpr) -> tl.tuple:
+def from_pages(
+    VISIT: tl.constexpr, state: tl.tuple, operands: tl.tuple, sweep: Sweep, run: Run, V: tl.constexpr
+) -> tl.tuple:
     """Visit keys in pages. Tiles start at multiples of their size, so a thread needs few pages, at fixed offsets."""
     tl.static_assert(not V.has_sink_tokens, "pages cannot skip the gap after the sink tokens")
     key_range = sweep.key_range
     turns = sweep.turns
+    if run is not None:
+        turns = among(turns, tiles_in(run, 0, V.edge_n))
     start, stop = visible_keys(sweep.sequence, sweep.rows.number // V.group, sweep.mask)
     offset = tl.arange(0, V.edge_n)
     first_tile = (sweep.sequence.first_key + key_range.gap) // V.edge_n

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._call.arguments import Extras, Gradients, Options, Outcome, heads_first
 from .._common import runtime
 from . import choose
+from .cells import Cells
 from .layouts import backward_call, place
 from .problem import Layout
 
@@ -26,13 +27,15 @@ def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: O
     call = backward_call(q, k, v, extras, options, outcome)
     if not (q.numel() and call.problem.batch):
         return partial(_zeros, options)
+    cells = None if extras.attn_mask is None else Cells(call)
     run_kernels = choose.backward(call)
 
     def run(q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome) -> Gradients:
         if copies_grad_out:
             outcome = outcome._replace(grad_out=outcome.grad_out.clone(memory_format=torch.contiguous_format))
         with torch.cuda.device_of(q):
-            return run_kernels(q, k, v, extras, outcome, runtime.current_stream(q.get_device()))
+            stream = runtime.current_stream(q.get_device())
+            return run_kernels(q, k, v, cells.mark(extras, stream) if cells else extras, outcome, stream)
 
     return run
 

@@ -50,4 +50,5 @@ def paged_config(problem: Problem, gpu: Gpu) -> Hashable:
 def backward(call: BackwardCall) -> Run:
     """Return `run(q, k, v, extras, outcome, stream)`, which returns `Gradients`."""
     specialised = hopper.prepare_backward(call)
-    return trust.prefer("backward", specialised, portable.prepare_backward(call), _SAMPLE, call.device)
+    run = trust.prefer("backward", specialised, portable.prepare_backward(call), _SAMPLE, call.device)
+    return partial(portable.MaskGradients(call).run_after, run) if call.problem.options.differentiate_mask else run

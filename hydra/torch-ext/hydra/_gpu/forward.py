@@ -16,6 +16,7 @@ from .._common.families import Run
 from .._common.torch_state import tf32_allowed
 from . import choose
 from .append import Append
+from .cells import Cells
 from .layouts import CacheSize, Extent, ForwardCall, cache_size_of, forward_call, place_forward
 from .packing import begin_packed
 from .widening import as_widened
@@ -39,6 +40,7 @@ class Forward:
         self.append = None if extras.new_k is None else Append(call, q.shape)
         if self.append:
             call = call._replace(extras=call.extras._replace(lost=self.append.lost))
+        self.cells = None if extras.attn_mask is None else Cells(call)
         self.call = call
         self.cache = cache_size_of(k, extras, options)
         self.device_index = q.get_device()
@@ -81,6 +83,8 @@ class Forward:
             if self.packed:
                 begin_packed(q, k, extras, (out, stats), lse)
             return out, lse, stats
+        if self.cells:
+            extras = self.cells.mark(extras, stream)
 
         q_at, k_at, v_at = addresses or (q.data_ptr(), k.data_ptr(), v.data_ptr())
         misaligned = (q_at | k_at | v_at) & 15 and (q_at & 15, k_at & 15, v_at & 15)

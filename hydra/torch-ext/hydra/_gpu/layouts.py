@@ -12,8 +12,10 @@ from .._call.arguments import UNBOUNDED, Extras, Options, Outcome, four_dims, he
 from .._call.checks import FP8, HEAD_DIM_STEP, output_dtype
 from .._common import runtime
 from .._common.gpu import Gpu
+from .._common.integers import ceil_div
 from .._common.runtime import TensorLayout
 from .._common.torch_state import tf32_allowed
+from .._device.cells import CELL
 from .._device.memory import Strides
 from .problem import LONG_PROMPT, Layout, MaskForm, Problem
 
@@ -137,13 +139,28 @@ def _mask_form(extras: Extras, options: Options) -> MaskForm | None:
     *row_strides, key_stride = mask_strides(mask.shape, mask.stride())
     in_pieces = key_stride == 1 and not any(x % 16 for x in (mask.data_ptr(), mask.shape[3], *row_strides))
     shifts_tiles = options.window_left < UNBOUNDED or options.attention_chunk or extras.cache_leftpad is not None
-    return MaskForm(element_size=mask.element_size(), aligned=in_pieces and not shifts_tiles)
+    return MaskForm(
+        element_size=mask.element_size(), contiguous=key_stride == 1, aligned=in_pieces and not shifts_tiles
+    )
 
 
 def mask_strides(shape: Sequence[int], strides: Sequence[int]) -> Strides:
     """Return the strides with which a mask broadcasts to `[batch, heads, queries, keys]`."""
     own = [0 if size == 1 else stride for size, stride in zip(shape, strides)]
     return Strides._make([0] * (4 - len(own)) + own)
+
+
+def mask_shape(mask: TensorLayout) -> tuple[int, ...]:
+    """Return a mask's four sizes, with 1 for a dim that it is broadcast along."""
+    sizes = (1, 1, 1, 1, *mask.shape)[-4:]
+    return tuple(
+        size if stride else min(size, 1) for size, stride in zip(sizes, mask_strides(mask.shape, mask.strides))
+    )
+
+
+def cells_layout(mask: TensorLayout) -> TensorLayout:
+    batch, heads, queries, keys = mask_shape(mask)
+    return runtime.contiguous((batch, heads, ceil_div(queries, CELL.value), ceil_div(keys, CELL.value)), torch.uint8)
 
 
 def cache_size_of(k: Tensor, extras: Extras, options: Options) -> CacheSize:

@@ -35,6 +35,7 @@ class MaskForm(NamedTuple):
     """What the plan knows of an `attn_mask`."""
 
     element_size: int  # This is 1 for bools. Any other mask is a bias.
+    contiguous: bool  # A query's entries lie side by side.
     aligned: bool  # Every tile of keys lies in aligned pieces of 16 entries.
 
 
@@ -135,6 +136,15 @@ class Problem(NamedTuple):
     def prescale(self) -> float:
         options = self.options
         return options.softmax_scale * options.k_scale / (options.softcap or 1.0) if self.has_prescale else 1.0
+
+    @property
+    def mask_aligned(self) -> bool:
+        return self.attn_mask is not None and self.attn_mask.aligned
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether an option costs instructions for every score."""
+        return bool(self.attn_mask or self.alibi or self.options.dropout_p or self.options.softcap)
 
     @property
     def has_bias(self) -> bool:

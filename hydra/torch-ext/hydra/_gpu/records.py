@@ -21,7 +21,7 @@ from .._device.memory import ResultShape, Strides, View
 from .._device.scores import AttnMask, Scoring, Slopes
 from .._device.sequences import Batch, Lost
 from .._device.softmax import Results
-from .layouts import CacheSize, ForwardCall, Placed, mask_strides
+from .layouts import CacheSize, ForwardCall, Placed, cells_layout, mask_strides
 from .problem import Layout, Problem
 
 
@@ -94,20 +94,26 @@ def scoring_of(problem: Problem, extras: Any, cache: CacheSize) -> Scoring:
         prescale=problem.prescale,
         score_scale=problem.score_scale,
         product_scale=problem.product_scale if problem.has_bias else None,
-        attn_mask=_attn_mask_of(problem, extras, cache),
+        attn_mask=attn_mask_of(problem, extras, problem.queries, cache.keys),
         slopes=_slopes_of(extras),
         dropout=_dropout_of(problem.options),
     )
 
 
-def _attn_mask_of(problem: Problem, extras: Any, cache: CacheSize) -> Any:
+def attn_mask_of(problem: Problem, extras: Any, queries: int, keys: int) -> Any:
     mask = extras.attn_mask
     if mask is None:
         return None
-    strides = Strides._make(map(int64, mask_strides(mask.shape, mask.strides)))
-    aligned = problem.attn_mask is not None and problem.attn_mask.aligned
-    keys = Fixed(mask.shape[-1], Type("i32", divisor=16)) if aligned else cache.keys
-    return AttnMask(View(_extra(extras, "attn_mask"), strides), queries=problem.queries, keys=keys)
+    return AttnMask(
+        view=_broadcast_view("extras.attn_mask", mask),
+        cells=_broadcast_view("extras.mask_cells", cells_layout(mask)),
+        queries=queries,
+        keys=Fixed(mask.shape[-1], Type("i32", divisor=16)) if problem.mask_aligned else keys,
+    )
+
+
+def _broadcast_view(name: str, layout: TensorLayout) -> View:
+    return View(pointer(name, layout), Strides._make(map(int64, mask_strides(layout.shape, layout.strides))))
 
 
 def _slopes_of(extras: Any) -> Any:

@@ -14,8 +14,9 @@ from .._common import runtime
 from .._common.gpu import Gpu
 from .layouts import backward_call, cache_size_of, forward_call, place_forward
 
-# With these, there are whole, masked and partial tiles.
+# With these, there are whole, masked and partial tiles, and the head dim has two pieces.
 TOKENS = 700
+HEAD_DIM = 96
 OPTIONS = Options(softmax_scale=0.1, window_left=500, window_right=0, return_lse=True, train=True)
 # With so few, each block gets many work items.
 MULTIPROCESSORS = 3
@@ -30,7 +31,7 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     """Return each result of both passes, from the first family and from the second."""
     generator = torch.Generator(device).manual_seed(0)
     q, k, v, grad_out = (
-        torch.randn(1, heads, TOKENS, 128, generator=generator, dtype=torch.bfloat16, device=device)
+        torch.randn(1, heads, TOKENS, HEAD_DIM, generator=generator, dtype=torch.bfloat16, device=device)
         for heads in (4, 2, 2, 4)
     )
     stream = runtime.current_stream(q.get_device())
@@ -51,8 +52,10 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     outcome = Outcome(out=out, stats=stats, grad_out=grad_out, grad_lse=None)
     backward = backward_call(q, k, v, NO_EXTRAS, OPTIONS, outcome)._replace(gpu=small_gpu)
     expected_grads = portable.prepare_backward(backward).run(q, k, v, NO_EXTRAS, outcome, stream)
-    grads = specialised.accept_backward(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
-    pairs = [pair for pair in zip((*results, *grads), (*expected, *expected_grads)) if pair[0] is not None]
+    pairs = list(zip(results, expected))
+    for accept in (specialised.accept_fused, specialised.accept_sweeps):
+        grads = accept(backward, members=1).run(q, k, v, NO_EXTRAS, outcome, stream)
+        pairs += [pair for pair in zip(grads, expected_grads) if pair[0] is not None]
     for dtype in (torch.bfloat16, FP8):
         pairs.append(_paged(specialised, portable, small_gpu, q, k.to(dtype), v.to(dtype)))
     return pairs

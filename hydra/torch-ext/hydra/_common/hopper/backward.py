@@ -19,6 +19,17 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..device.numerics import LOG2E
 from ..device.ptx import follow_previous_kernel
+from .pieces import (
+    as_factor,
+    empty_sums,
+    held_pieces,
+    joined,
+    only_slot,
+    pieces_of,
+    start_adding,
+    start_dots,
+    take_pieces,
+)
 from .rings import (
     CONSUMER_REGISTERS,
     CONSUMER_WARPS,
@@ -30,10 +41,8 @@ from .rings import (
     Queue,
     Ring,
     announce,
-    as_operand,
     async_add,
     await_item,
-    barrier,
     claim,
     close,
     fill,
@@ -46,10 +55,10 @@ from .rings import (
     settle,
     slot_of,
     take,
-    take_tile,
     ticket_ring,
     tiles_for,
 )
+from .summaries import Summaries, allocate_summaries, claim_and_summarise, has_base, of_columns
 
 
 class Geometry(NamedTuple):
@@ -61,8 +70,8 @@ class Geometry(NamedTuple):
     """
 
     work_at: Any  # (job, item, V) -> work
-    first_tile: Any  # (work, V) -> cursor
-    next_tile: Any  # (work, cursor, V) -> cursor
+    first_tile: Any  # (job, work, V) -> cursor
+    next_tile: Any  # (job, work, cursor, V) -> cursor
     k_coords: Any  # (job, work, V) -> the coordinates of a block in that tensor map
     v_coords: Any  # (job, work, V) -> the same
     q_coords: Any  # (job, work, cursor, V) -> the same
@@ -86,7 +95,7 @@ class Maps(NamedTuple):
 
 
 class Rings(NamedTuple):
-    """The block's shared memory. The slots of `grad_out`, and `bases` to `offsets`, are claimed with those of `q`."""
+    """The block's shared memory. The slots of `grad_out` are claimed with those of `q`."""
 
     tickets: Ring
     k: Ring
@@ -94,25 +103,22 @@ class Rings(NamedTuple):
     q: Ring
     grad_out: Ring
     grad_scores: Ring  # Both consumers write their half of a slot, and both read all of it.
-    bases: gl.shared_memory_descriptor  # Each query's `base`.
-    shifts: gl.shared_memory_descriptor  # Each query's `shift`.
-    any_base: gl.shared_memory_descriptor  # Whether one of a tile's bases is not 0.
-    offsets: gl.shared_memory_descriptor  # Each query's `delta`, negated.
+    summaries: Summaries
     staged: gl.shared_memory_descriptor  # Each consumer's part of the queries' gradients, on its way to the sums.
 
 
 class Gradients(NamedTuple):
-    """A consumer's sums for its keys and values."""
+    """A consumer's sums for its keys and values, in pieces."""
 
-    k: gl.tensor
-    v: gl.tensor
+    k: gl.tuple
+    v: gl.tuple
 
 
 class Coming(NamedTuple):
     """A tile's two running products, and their left factors, whose registers must stay untouched until they end."""
 
-    grad_k: gl.tensor
-    grad_v: gl.tensor
+    grad_k: gl.tuple
+    grad_v: gl.tuple
     weights: gl.tensor
     grad_scores: gl.tensor
 
@@ -121,8 +127,6 @@ class Coming(NamedTuple):
 def backward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V: gl.constexpr) -> None:
     """Run a block's work items. `GEOMETRY` is a `Geometry`, and `job` is its own record, with a `score_scale`."""
     gl.static_assert(V.qk.tile == CONSUMERS * ROWS, "each consumer takes 64 dims of the queries' gradients")
-    gl.static_assert(V.v.tile == V.qk.tile, "the gradients of keys and values start from the same zeros")
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     pooled = gl.allocate_shared_memory(maps.q.dtype, [2, TILE, ROWS], gl.NVMMASharedLayout(128, 16))
     rings = Rings(
         tickets=ticket_ring(),
@@ -131,10 +135,7 @@ def backward(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, V:
         q=ring_of(tiles_for(maps.q, V.stages), WRITERS=1, READERS=CONSUMERS),
         grad_out=ring_of(tiles_for(maps.grad_out, V.stages), WRITERS=1, READERS=CONSUMERS),
         grad_scores=ring_of(pooled, WRITERS=CONSUMERS, READERS=CONSUMERS),
-        bases=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        shifts=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
-        any_base=gl.allocate_shared_memory(gl.int32, [V.stages, 1], PLAIN),
-        offsets=gl.allocate_shared_memory(gl.float32, [V.stages, ROWS], PLAIN),
+        summaries=allocate_summaries(V.stages, ROWS),
         staged=tiles_for(maps.sums, CONSUMERS),
     )
     fence_async_shared()
@@ -165,20 +166,12 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
             announce(rings.tickets, taken, item)
             send(rings.v, taken, maps.v, GEOMETRY.v_coords(job, work, V))
             send(rings.k, taken, maps.k, GEOMETRY.k_coords(job, work, V))
-            cursor = GEOMETRY.first_tile(work, V)
+            cursor = GEOMETRY.first_tile(job, work, V)
             for _ in range(work.steps):
-                base, shift, delta = GEOMETRY.summaries(job, work, cursor, WARP, V)
-                any_base = gl.full([1], gl.max((base != 0).to(gl.int32), 0), gl.int32, WARP)
-                claim(rings.q, turn)
-                slot = slot_of(rings.q, turn)
-                rings.bases.index(slot).store(base)
-                rings.shifts.index(slot).store(shift)
-                rings.any_base.index(slot).store(any_base)
-                rings.offsets.index(slot).store(-delta)
-                barrier()  # The copy of q publishes these stores too, so all threads must have made them.
+                claim_and_summarise(rings.q, rings.summaries, turn, GEOMETRY.summaries(job, work, cursor, WARP, V))
                 fill(rings.q, turn, maps.q, GEOMETRY.q_coords(job, work, cursor, V))
                 fill(rings.grad_out, turn, maps.grad_out, GEOMETRY.grad_out_coords(job, work, cursor, V))
-                cursor = GEOMETRY.next_tile(work, cursor, V)
+                cursor = GEOMETRY.next_tile(job, work, cursor, V)
                 turn += 1
             taken += 1
         item = next_item(queue, item)
@@ -200,7 +193,7 @@ def consume(
     item = await_item(rings.tickets, taken)
     while tl.condition(item >= 0, disable_licm=True):  # What it would hoist takes too many registers.
         work = GEOMETRY.work_at(job, item, V)
-        cursor = GEOMETRY.first_tile(work, V)
+        cursor = GEOMETRY.first_tile(job, work, V)
         bounds = GEOMETRY.bounds_of(job, work, PART, product_layout(ROWS), V)
         take(rings.k, taken)
         take(rings.v, taken)
@@ -209,7 +202,7 @@ def consume(
         # Each step starts this tile's products, and then the queries' product of the tile before.
         for _ in range(work.steps - 1):
             previous = cursor
-            cursor = GEOMETRY.next_tile(work, cursor, V)
+            cursor = GEOMETRY.next_tile(job, work, cursor, V)
             turn += 1
             coming = start_tile(grads, GEOMETRY, job, bounds, cursor, rings, turn, PART, V)
             coming_grad_q = start_queries(rings, turn - 1, PART, V)
@@ -220,21 +213,11 @@ def consume(
         release(rings.v, taken)
         end_queries(start_queries(rings, turn, PART, V), GEOMETRY, sums, work, cursor, rings, turn, PART, V)
         release(rings.k, taken)
-        GEOMETRY.store(grads.k, grads.v, job, work, PART, V)
+        GEOMETRY.store(joined(grads.k, V.qk.tile), joined(grads.v, V.v.tile), job, work, PART, V)
         taken += 1
         turn += 1
         item = await_item(rings.tickets, taken)
     tma.store_wait(0)
-
-
-@gluon.jit
-def held(ring: Ring, turn: gl.tensor, DIM: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Return the only slot of a ring.
-
-    Its index, `turn >> 31`, is a 0 that the compiler cannot see. Given a plain 0, it keeps each product's descriptors
-    in registers, and spills.
-    """
-    return ring.slots.index(turn >> 31).reshape([TILE, DIM.tile])
 
 
 @gluon.jit
@@ -256,33 +239,32 @@ def start_tile(
     SCORES: gl.constexpr = product_layout(ROWS)
     DTYPE: gl.constexpr = rings.q.slots.dtype
     blank = gl.zeros([ROWS, ROWS], gl.float32, SCORES)
-    k = held(rings.k, turn, V.qk).slice(PART * ROWS, ROWS)
-    v = held(rings.v, turn, V.v).slice(PART * ROWS, ROWS)
-    q = take_tile(rings.q, turn, ROWS, V.qk)
-    coming_scores = warpgroup_mma(k, q.permute((1, 0)), blank, use_acc=False, is_async=True)
+    k = held_pieces(rings.k, turn, TILE, PART, pieces_of(V.qk))
+    v = held_pieces(rings.v, turn, TILE, PART, pieces_of(V.v))
+    q = take_pieces(rings.q, turn, ROWS, pieces_of(V.qk))
+    coming_scores = start_dots(k, q, None)
     slot = slot_of(rings.q, turn)
-    offset = rings.offsets.index(slot).load(gl.SliceLayout(0, SCORES))
-    grad_out = take_tile(rings.grad_out, turn, ROWS, V.v)
+    offset = of_columns(rings.summaries.offsets, slot, SCORES)
+    grad_out = take_pieces(rings.grad_out, turn, ROWS, pieces_of(V.v))
     # This product starts from `-delta`, so it gives `grad_weights - delta` without a subtraction.
-    coming_excess = warpgroup_mma(v, grad_out.permute((1, 0)), gl.broadcast(offset[None, :], blank)[0], is_async=True)
-    any_base = gl.sum(rings.any_base.index(slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    coming_excess = start_dots(v, grad_out, gl.broadcast(offset, blank)[0])
+    any_base = has_base(rings.summaries, slot)
 
-    scores = GEOMETRY.scores_of(warpgroup_mma_wait(1, deps=[coming_scores]), job, V)
-    if GEOMETRY.is_cut(bounds, cursor, V) | (any_base != 0):  # Most tiles pass a single branch.
+    scores = GEOMETRY.scores_of(warpgroup_mma_wait(len(v), deps=[coming_scores]), job, V)
+    if GEOMETRY.is_cut(bounds, cursor, V) | any_base:  # Most tiles pass a single branch.
         scores = GEOMETRY.masked(scores, bounds, cursor, V)
-        scores -= rings.bases.index(slot).load(gl.SliceLayout(0, SCORES))[None, :]
-    shift = rings.shifts.index(slot).load(gl.SliceLayout(0, SCORES))
-    weights = settle(gl.exp2(scores * (job.score_scale * LOG2E) + shift[None, :]), rings.q, turn)
+        scores -= of_columns(rings.summaries.bases, slot, SCORES)
+    shift = of_columns(rings.summaries.shifts, slot, SCORES)
+    weights = settle(gl.exp2(scores * (job.score_scale * LOG2E) + shift), rings.q, turn)
     grad_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
 
-    weights_factor = as_operand(weights, DTYPE, V.v)
-    grad_scores_factor = as_operand(grad_scores, DTYPE, V.qk)
+    weights_factor = as_factor(weights, DTYPE, grad_out[0].shape[1])
+    grad_scores_factor = as_factor(grad_scores, DTYPE, q[0].shape[1])
     ACCUMULATE: gl.constexpr = grads is not None
     if not ACCUMULATE:
-        zeros = gl.zeros([ROWS, V.qk.tile], gl.float32, product_layout(V.qk.tile))
-        grads = Gradients(k=zeros, v=zeros)
-    coming_grad_v = warpgroup_mma(weights_factor, grad_out, grads.v, use_acc=ACCUMULATE, is_async=True)
-    coming_grad_k = warpgroup_mma(grad_scores_factor, q, grads.k, use_acc=ACCUMULATE, is_async=True)
+        grads = Gradients(k=empty_sums(pieces_of(V.qk)), v=empty_sums(pieces_of(V.v)))
+    coming_grad_v = start_adding(grads.v, weights_factor, grad_out, ACCUMULATE)
+    coming_grad_k = start_adding(grads.k, grad_scores_factor, q, ACCUMULATE)
     claim(rings.grad_scores, turn).slice(PART * ROWS, ROWS).store(grad_scores)
     fence_async_shared()
     publish(rings.grad_scores, turn)
@@ -292,16 +274,17 @@ def start_tile(
 @gluon.jit
 def end_tile(coming: Coming, rings: Rings, turn: gl.tensor, PENDING: gl.constexpr) -> Gradients:
     """Wait for a tile's products, and release its queries. `PENDING` later products may keep running."""
-    grad_k, grad_v, _, _ = warpgroup_mma_wait(PENDING, deps=coming)
+    ended = warpgroup_mma_wait(PENDING, deps=coming.grad_k + coming.grad_v + (coming.weights, coming.grad_scores))
     tma.store_wait(0)  # The barrier in `release` then tells all threads that the staged tile is free.
     release(rings.q, turn)
-    return Gradients(k=grad_k, v=grad_v)
+    V_START: gl.constexpr = len(coming.grad_k)
+    return Gradients(k=ended[:V_START], v=ended[V_START : V_START + len(coming.grad_v)])
 
 
 @gluon.jit
 def start_queries(rings: Rings, turn: gl.tensor, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
     """Start the product of a tile's pooled gradients with this consumer's half of the dims of all the keys."""
-    half = held(rings.k, turn, V.qk).slice(PART * ROWS, ROWS, dim=1)
+    half = rings.k.slots.index(only_slot(turn)).reshape([TILE, V.qk.tile]).slice(PART * ROWS, ROWS, dim=1)
     blank = gl.zeros([ROWS, ROWS], gl.float32, product_layout(ROWS))
     return warpgroup_mma(take(rings.grad_scores, turn).permute((1, 0)), half, blank, use_acc=False, is_async=True)
 

@@ -12,10 +12,21 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from ..device.numerics import LOG2E, NEG_INF
 from ..device.ptx import follow_previous_kernel
+from .pieces import (
+    as_factor,
+    await_sums,
+    empty_sums,
+    joined,
+    pieces_of,
+    scale_rows,
+    start_adding,
+    start_dots,
+    take_pieces,
+)
 from .rings import (
     CONSUMER_REGISTERS,
     CONSUMER_WARPS,
@@ -26,7 +37,6 @@ from .rings import (
     Queue,
     Ring,
     announce,
-    as_operand,
     await_item,
     close,
     next_item,
@@ -34,11 +44,7 @@ from .rings import (
     release,
     ring_of,
     row_layout,
-    rows_like,
     send,
-    send_parts,
-    take_parts,
-    take_tile,
     ticket_ring,
     tiles_for,
 )
@@ -130,12 +136,12 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
         if work.steps > 0:
             announce(rings.tickets, taken, item)
             cursor = GEOMETRY.first_tile(job, work, V)
-            send_parts(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V), V.qk)
+            send(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V))
             for PART in gl.static_range(CONSUMERS):
-                send_parts(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V), V.qk)
+                send(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V))
             for _ in range(work.steps - 1):
                 following = GEOMETRY.next_tile(job, work, cursor, V)
-                send_parts(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V), V.qk)
+                send(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V))
                 send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
                 cursor = following
                 turn += 1
@@ -150,7 +156,6 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
 def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> None:
     """Attend with consumer `PART`'s queries of each work item."""
     SCORES: gl.constexpr = product_layout(V.block_n)
-    SUMS: gl.constexpr = product_layout(V.v.tile)
     DTYPE: gl.constexpr = rings.v.slots.dtype
     taken = 0
     turn = 0
@@ -158,16 +163,16 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, PART: gl.conste
     while item >= 0:
         work = GEOMETRY.work_at(job, item, V)
         bounds = GEOMETRY.bounds_of(job, work, PART, SCORES, V)
-        q = take_parts(rings.q, taken * CONSUMERS + PART, ROWS, V.qk)
+        q = take_pieces(rings.q, taken * CONSUMERS + PART, ROWS, pieces_of(V.qk))
         acc, narrowed, row_max, row_sum, turn = sweep(GEOMETRY, job, work, bounds, q, rings, turn, V)
 
         # The last tile's product with the values overlaps the writing of the lse.
         release(rings.q, taken * CONSUMERS + PART)
-        coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+        coming_acc = start_values(acc, narrowed, rings, turn, V)
         factor = GEOMETRY.finish(row_max, row_sum, job, work, PART, V)
-        acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
+        acc = await_sums(coming_acc, narrowed)
         release(rings.v, turn)
-        result = (acc * rows_like(factor, SUMS)).to(DTYPE)
+        result = joined(scale_rows(acc, factor), V.v.tile).to(DTYPE)
         if V.qk.tile * V.qk.parts < 512:  # The widest queries leave no shared memory to rearrange the result in.
             result = gl.convert_layout(result, row_layout())
         GEOMETRY.store(result, job, work, PART, V)
@@ -190,49 +195,49 @@ def sweep(
     """Attend over a work item's tiles of keys, all but the last one's product with its values.
 
     Return the sums so far, the weights for that product, each row's maximum and sum, and the last tile's turn. `TILES`
-    is a `Tiles` or a `Geometry`. A tile's cursor is made once its keys have arrived. `q` has a tile for each part of
-    its dim.
+    is a `Tiles` or a `Geometry`. A tile's cursor is made once its keys have arrived. `q` and the sums are in pieces.
     """
     SCORES: gl.constexpr = product_layout(V.block_n)
-    SUMS: gl.constexpr = product_layout(V.v.tile)
     DTYPE: gl.constexpr = rings.v.slots.dtype
+    VALUES: gl.constexpr = pieces_of(V.v, 0)
     log2_scale = job.score_scale * LOG2E
 
     # The first tile's scores have no product with values to overlap.
-    scores = multiply(q, take_parts(rings.k, turn, V.block_n, V.qk), False, V)
+    scores = warpgroup_mma_wait(0, deps=[start_scores(q, rings, turn, V)])
     cursor = TILES.first_tile(job, work, V)
     release(rings.k, turn)
     row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
     scores = TILES.visible_scores(scores, job, bounds, cursor, V)
     weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
     row_sum = gl.sum(weights, 1)
-    narrowed = as_operand(TILES.kept_weights(weights, job, bounds, cursor, V), DTYPE, V.v)
-    acc = gl.zeros([ROWS, V.v.tile], gl.float32, SUMS)
+    narrowed = as_factor(TILES.kept_weights(weights, job, bounds, cursor, V), DTYPE, VALUES[0].width)
+    acc = empty_sums(VALUES)
 
     # The softmax of tile `turn + 1` runs while the tensor cores multiply the weights of tile `turn` by its values.
     for _ in range(work.steps - 1):
-        coming_scores = multiply(q, take_parts(rings.k, turn + 1, V.block_n, V.qk), True, V)
-        coming_acc = warpgroup_mma(narrowed, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+        coming_scores = start_scores(q, rings, turn + 1, V)
+        coming_acc = start_values(acc, narrowed, rings, turn, V)
         cursor = TILES.next_tile(job, work, cursor, V)
-        scores = warpgroup_mma_wait(1, deps=[coming_scores])
+        scores = warpgroup_mma_wait(len(VALUES), deps=[coming_scores])
         release(rings.k, turn + 1)
         scores = TILES.visible_scores(scores, job, bounds, cursor, V)
         weights, row_max, rescale = softmax_step(scores, row_max, log2_scale)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         weights = TILES.kept_weights(weights, job, bounds, cursor, V)
-        # The product reads `narrowed` from registers, which must stay untouched until it ends.
-        acc, narrowed = warpgroup_mma_wait(0, deps=[coming_acc, narrowed])
+        acc = await_sums(coming_acc, narrowed)
         release(rings.v, turn)
-        acc *= rows_like(rescale, SUMS)
-        narrowed = as_operand(weights, DTYPE, V.v)
+        acc = scale_rows(acc, rescale)
+        narrowed = as_factor(weights, DTYPE, VALUES[0].width)
         turn += 1
     return acc, narrowed, row_max, row_sum, turn
 
 
 @gluon.jit
-def multiply(q: gl.tuple, k: gl.tuple, ASYNC: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    """Return the products of queries and keys, summed over their dim's parts. If `ASYNC`, they are only started."""
-    products = gl.zeros([ROWS, V.block_n], gl.float32, product_layout(V.block_n))
-    for PART in gl.static_range(V.qk.parts):
-        products = warpgroup_mma(q[PART], k[PART].permute((1, 0)), products, use_acc=PART > 0, is_async=ASYNC)
-    return products
+def start_scores(q: gl.tuple, rings: Rings, turn: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return start_dots(q, take_pieces(rings.k, turn, V.block_n, pieces_of(V.qk)), None)
+
+
+@gluon.jit
+def start_values(acc: gl.tuple, weights: gl.tensor, rings: Rings, turn: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """Start adding the weighted values. A work item has one of their parts, and none is wider than the first."""
+    return start_adding(acc, weights, take_pieces(rings.v, turn, V.block_n, pieces_of(V.v, 0)))

@@ -1,4 +1,4 @@
-"""The entry points: the forward kernel, and the backward one with the two that go before and after it."""
+"""The entry points: the forward kernel, the two kinds of backward kernel, and those that go before and after them."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from ..._common.hopper import backward, forward
 from ..._common.hopper.rings import Queue
 from ..memory import ResultShape, View, address, aligned, inside, load_rows, result_index, row_pointers
 from ..query_gradients import summarise
-from . import keys, queries
+from . import keys, queries, sweeps
 
 
 @gluon.jit
@@ -30,7 +30,7 @@ def hydra_hopper_forward(
         q_coords=queries.query_coords,
         k_coords=queries.key_coords,
         v_coords=queries.value_coords,
-        bounds_of=queries.bounds_of,
+        bounds_of=queries.rows_of,
         visible_scores=queries.visible_scores,
         kept_weights=queries.kept_weights,
         finish=queries.finish,
@@ -52,6 +52,7 @@ def hydra_hopper_backward(
 ) -> None:
     gl.static_assert(V.page_size == 0, "a tensor map cannot follow pages")
     gl.static_assert(not V.has_softcap, "the pipeline does not apply a soft cap's derivative")
+    gl.static_assert(job.attn_mask is None and job.slopes is None and job.dropout is None, "only the sweeps take these")
     gl.static_assert(V.group % V.members == 0, "teams must divide a group evenly")
     GEOMETRY: gl.constexpr = backward.Geometry(
         work_at=keys.work_at,
@@ -64,7 +65,7 @@ def hydra_hopper_backward(
         sums_coords=keys.sums_coords,
         summaries=keys.summaries,
         bounds_of=keys.bounds_of,
-        scores_of=keys.scores_of,
+        scores_of=keys.capped_products,
         is_cut=keys.is_cut,
         masked=keys.masked,
         own_queries=keys.own_queries,
@@ -72,6 +73,46 @@ def hydra_hopper_backward(
     )
     maps = backward.Maps(q=q_desc, k=k_desc, v=v_desc, grad_out=grad_out_desc, sums=sums_desc)
     backward.backward(GEOMETRY, job, maps, queue, V)
+
+
+@gluon.jit
+def hydra_hopper_sweep(
+    held_qk_desc: tl.tensor_descriptor,
+    held_v_desc: tl.tensor_descriptor,
+    qk_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    job: keys.Job,
+    queue: Queue,
+    V: gl.constexpr,
+) -> None:
+    gl.static_assert(V.page_size == 0, "a tensor map cannot follow pages")
+    gl.static_assert(V.group % V.members == 0, "teams must divide a group evenly")
+    OF_KEYS: gl.constexpr = sweeps.Geometry(
+        work_at=keys.work_at,
+        first_tile=keys.first_tile,
+        next_tile=keys.next_tile,
+        held_coords=keys.key_coords,
+        tile_coords=keys.query_coords,
+        summaries=keys.summaries,
+        rows_of=keys.rows_of,
+        scores_of=keys.scores_of,
+        kept=keys.kept,
+        write=keys.write,
+    )
+    OF_QUERIES: gl.constexpr = sweeps.Geometry(
+        work_at=queries.work_at,
+        first_tile=queries.first_tile,
+        next_tile=queries.next_tile,
+        held_coords=queries.held_coords,
+        tile_coords=queries.key_coords,
+        summaries=queries.summaries,
+        rows_of=queries.rows_of,
+        scores_of=queries.scores_of,
+        kept=queries.kept,
+        write=queries.write,
+    )
+    maps = sweeps.Maps(held_qk=held_qk_desc, held_v=held_v_desc, qk=qk_desc, v=v_desc)
+    sweeps.sweep(OF_KEYS if V.holds_keys else OF_QUERIES, job, maps, queue, V)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The backward pass's geometry. A work item is a tile of keys, for a team of `V.members` query heads that read them.
+"""The geometry of the keys' gradients. A work item is a tile of keys, for a team of `V.members` query heads.
 
 For each of those heads, tiles of queries run backwards from the last query that sees a key. Keys that no query sees
 may hold NaN, so they are not loaded: the tile is clipped, which leaves the seen keys at its end and zeros before them.
@@ -11,26 +11,36 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..._common.device.numerics import NEG_INF
-from ..._common.hopper.rings import ROWS, TILE, columns_of, within
+from ..._common.hopper.rings import ROWS, columns_of, within
+from ..cells import Strip, strip_of
+from ..dropout import Dropout, key_seed, key_words, query_words
 from ..geometry import Mask, seeing_queries, tile_at, visible_keys
-from ..memory import ResultShape, heads_first_index, result_index
+from ..memory import ResultShape, address, result_index
+from ..scores import AttnMask, Slopes, gradient_scale, slope_at
 from ..sequences import Batch, Sequence, sequence_at
-from .queries import Bounds, capped, clipped_coords
+from .masks import count_seen, next_seen
+from .queries import Bounds, clipped_coords, summaries_from
+from .scores import biased, capped, kept_pairs, spread_columns
 
 
 class Job(NamedTuple):
-    """The backward kernel's arguments, beside its tensor maps."""
+    """The backward kernels' arguments, beside their tensor maps. A gradient that a kernel does not write is None."""
 
     batch: Batch
     mask: Mask
     stats: gl.tensor  # See `_device.softmax`.
     pairs: gl.tensor  # See `_device.query_gradients`.
+    grad_q: gl.tensor
     grad_k: gl.tensor  # In fp32 it holds sums, which several items add to.
     grad_v: gl.tensor
     heads: gl.tensor
     section: gl.tensor  # The tiles of this many teams run interleaved.
-    prescale: gl.tensor
+    prescale: gl.tensor  # From here on, the fields are those of `_device.scores.Scoring`.
     score_scale: gl.tensor
+    product_scale: gl.tensor
+    attn_mask: AttnMask
+    slopes: Slopes
+    dropout: Dropout
 
 
 class Work(NamedTuple):
@@ -51,6 +61,16 @@ class Cursor(NamedTuple):
 
     first: gl.tensor
     head: gl.tensor
+    upcoming: gl.tensor  # See `masks.SeenTile`. It is 0 without an `attn_mask`.
+
+
+class Keys(NamedTuple):
+    """What a consumer knows of its keys throughout a work item."""
+
+    bounds: Bounds
+    sequence: Sequence
+    key: gl.tensor
+    words: gl.tensor  # See `_device.dropout`. They are 0 without it.
 
 
 @gluon.jit
@@ -65,19 +85,17 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
         heads=teams,
         section=job.section,
         PER_TOKEN=1,
-        BLOCK=TILE,
+        BLOCK=V.block_m,
         LATE_FIRST=False,
     )
     sequence = sequence_at(batch, row, V)
-    first = tile * TILE
+    first = tile * V.block_m
 
     seen_length = gl.where(sequence.queries > 0, sequence.length, 0)
-    seen_stop = gl.minimum(gl.maximum(seen_length, first), first + TILE)
+    seen_stop = gl.minimum(gl.maximum(seen_length, first), first + V.block_m)
     seen_start = first
     if not V.has_sink_tokens:  # The plan rules out a gap between the sink tokens and the first window.
-        earliest = sequence.origin - job.mask.window_left
-        if job.mask.chunk is not None:
-            earliest = visible_keys(sequence, 0, job.mask).start
+        earliest = visible_keys(sequence, 0, job.mask).start
         seen_start = gl.minimum(gl.maximum(earliest, first), seen_stop)
 
     # The first key may be a sink token, whose queries go on beyond those of the last key.
@@ -88,7 +106,14 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
     start = gl.minimum(of_first_key.start, stop)
 
     # Keys that no query sees still take a step, so that their gradients are written.
-    steps = gl.maximum(gl.cdiv(stop - start, ROWS), 1) * V.members
+    steps = gl.maximum(gl.cdiv(stop - start, V.block_n), 1) * V.members
+    if job.attn_mask is not None:
+        strip = cells_of(job, sequence, team * V.members, seen_start, seen_stop, V)
+        tiles = count_seen(strip, start, stop, V.block_n)
+        steps = gl.maximum(tiles * V.members, 1)
+        # If the mask hides all the keys, they count as unseen, and are not loaded.
+        seen_stop = gl.where(tiles > 0, seen_stop, seen_start)
+        stop = gl.where(tiles > 0, stop, start)
     if batch.cu_seqlens_q is not None:
         steps = gl.where((first >= 0) & (first < sequence.length), steps, 0)
     return Work(
@@ -107,24 +132,47 @@ def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
 def key_coords(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
     sequence = work.sequence
     return clipped_coords(
-        sequence.cache_row, work.head // V.group, sequence.first_key, work.seen_stop - TILE, work.seen_start
+        sequence.cache_row, work.head // V.group, sequence.first_key, work.seen_stop - V.block_m, work.seen_start
     )
 
 
 @gluon.jit
-def first_tile(work: Work, V: gl.constexpr) -> Cursor:
-    return Cursor(first=work.stop - ROWS, head=work.head)
+def cells_of(
+    job: Job, sequence: Sequence, head: gl.tensor, start: gl.tensor, stop: gl.tensor, V: gl.constexpr
+) -> Strip:
+    """Return the cells of these keys. A team's heads share them, and so visit the same tiles."""
+    return strip_of(job.attn_mask.cells, sequence.row, head, V.members, start, stop, ALONG_KEYS=False)
 
 
 @gluon.jit
-def next_tile(work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
-    stop = cursor.first
-    head = cursor.head
-    if V.members > 1:  # After a head's last tile, the next head starts over.
+def tile_before(job: Job, work: Work, stop: gl.tensor, head: gl.tensor, upcoming: gl.tensor, V: gl.constexpr) -> Cursor:
+    """Return the tile that ends at `stop`, or the next one before it that an `attn_mask` does not hide."""
+    first = stop - V.block_n
+    if job.attn_mask is not None:
+        strip = cells_of(job, work.sequence, work.head, work.seen_start, work.seen_stop, V)
+        first, upcoming = next_seen(strip, work.start, stop, upcoming, V.block_n)
+    return Cursor(first=first, head=head, upcoming=upcoming)
+
+
+@gluon.jit
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> Cursor:
+    return tile_before(job, work, work.stop, work.head, work.stop * 0, V)
+
+
+@gluon.jit
+def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
+    """After a head's last tile, the next head starts over."""
+    if V.members == 1:
+        cursor = tile_before(job, work, cursor.first, cursor.head, cursor.upcoming, V)
+    elif job.attn_mask is None:
         head_done = cursor.first <= work.start
-        stop = gl.where(head_done, work.stop, stop)
-        head += head_done.to(gl.int32)
-    return Cursor(first=stop - ROWS, head=head)
+        stop = gl.where(head_done, work.stop, cursor.first)
+        cursor = tile_before(job, work, stop, cursor.head + head_done.to(gl.int32), cursor.upcoming, V)
+    else:
+        cursor = tile_before(job, work, cursor.first, cursor.head, cursor.upcoming, V)
+        if cursor.first + V.block_n <= work.start:
+            cursor = tile_before(job, work, work.stop, cursor.head + 1, cursor.upcoming, V)
+    return cursor
 
 
 @gluon.jit
@@ -149,24 +197,15 @@ def own_queries(grad_q: gl.tensor, work: Work, cursor: Cursor) -> gl.tensor:
 
 @gluon.jit
 def summaries(job: Job, work: Work, cursor: Cursor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Return each query's `base`, `shift` and `delta`. A clipped query's shift is -inf, so its weights are 0."""
-    sequence = work.sequence
-    offset = gl.arange(0, ROWS, LAYOUT)
-    shape = ResultShape(heads=job.heads, tokens=job.batch.tokens)
-    index = heads_first_index(sequence.outer, cursor.head, sequence.first_query + cursor.first, shape)
-    present = offset >= work.start - cursor.first
-    stats = job.stats + 2 * index + 2 * offset
-    pairs = job.pairs + 2 * index + 2 * offset
-    base = gl.load(stats, present, 0.0)
-    shift = gl.load(stats + 1, present, NEG_INF)
-    delta = gl.load(pairs + 1, present, 0.0)
-    return base, shift, delta
+    """Return each query's `base`, `shift` and `delta`. The weights of a clipped query are 0."""
+    offset = gl.arange(0, V.block_n, LAYOUT)
+    return summaries_from(job, work.sequence, cursor.head, cursor.first, offset, offset >= work.start - cursor.first)
 
 
 @gluon.jit
-def own_keys(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def own_keys(work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tensor:
     """Return the keys of consumer `PART`. The tile is rotated so that its last row is the last key that is seen."""
-    return work.first + ((work.seen_stop + PART * ROWS + gl.arange(0, ROWS, LAYOUT)) & (TILE - 1))
+    return work.first + ((work.seen_stop + PART * ROWS + gl.arange(0, ROWS, LAYOUT)) & (V.block_m - 1))
 
 
 @gluon.jit
@@ -174,26 +213,26 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
     """Return the queries that see each of a consumer's keys, and those that see them all."""
     sequence = work.sequence
     first = work.first + PART * ROWS
-    start, stop = seeing_queries(sequence, own_keys(work, PART, gl.SliceLayout(1, LAYOUT)), job.mask)
+    start, stop = seeing_queries(sequence, own_keys(work, PART, gl.SliceLayout(1, LAYOUT), V), job.mask)
     earliest = first  # This is the first key that leaves the queries' windows, which a sink token never does.
     if V.has_sink_tokens:
         earliest = gl.minimum(gl.maximum(first, job.mask.sink_tokens), first + ROWS - 1)
     # If the keys are clipped, every tile of queries needs the mask.
-    unclipped = work.seen_stop - work.seen_start == TILE
+    unclipped = work.seen_stop - work.seen_start == V.block_m
     all_stop = gl.where(unclipped, seeing_queries(sequence, earliest, job.mask).stop, -ROWS)
     all_start = seeing_queries(sequence, first + ROWS - 1, job.mask).start
     return Bounds(start=start, stop=stop, all_start=all_start, all_stop=all_stop)
 
 
 @gluon.jit
-def scores_of(products: gl.tensor, job: Job, V: gl.constexpr) -> gl.tensor:
+def capped_products(products: gl.tensor, job: Job, V: gl.constexpr) -> gl.tensor:
     return capped(products, job.prescale, V)
 
 
 @gluon.jit
 def is_cut(bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
     """Return whether some query of the tile does not see some key."""
-    return (cursor.first < bounds.all_start) | (cursor.first + ROWS > bounds.all_stop)
+    return (cursor.first < bounds.all_start) | (cursor.first + V.block_n > bounds.all_stop)
 
 
 @gluon.jit
@@ -202,20 +241,61 @@ def masked(scores: gl.tensor, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -
 
 
 @gluon.jit
+def rows_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> Keys:
+    key = own_keys(work, PART, gl.SliceLayout(1, LAYOUT), V)
+    words = 0
+    if job.dropout is not None:
+        words = key_words(key_seed(job.dropout), key)
+    return Keys(bounds=bounds_of(job, work, PART, LAYOUT, V), sequence=work.sequence, key=key, words=words)
+
+
+@gluon.jit
+def scores_of(products: gl.tensor, job: Job, keys: Keys, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    """Turn capped products into scores, with -inf for hidden pairs."""
+    sequence = keys.sequence
+    entries = None
+    if job.attn_mask is not None:
+        mask = job.attn_mask
+        token = (cursor.first + gl.arange(0, V.block_n, gl.SliceLayout(0, products.type.layout)))[None, :]
+        slot = gl.minimum(keys.key, mask.keys - 1)[:, None]
+        entries = gl.load(address(mask.view, sequence.row, cursor.head, token) + slot, token >= 0)
+    slope = None
+    if job.slopes is not None:
+        slope = slope_at(job.slopes, sequence.row, cursor.head)
+    scores = biased(products, job, entries, keys.key - sequence.origin - cursor.first, slope)
+    if is_cut(keys.bounds, cursor, V):
+        scores = masked(scores, keys.bounds, cursor, V)
+    return scores
+
+
+@gluon.jit
+def kept(job: Job, keys: Keys, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    position = spread_columns(keys.sequence.origin + cursor.first, V)
+    return kept_pairs(job, keys.words, query_words(job.dropout, keys.sequence.row, cursor.head, position))
+
+
+@gluon.jit
 def store(grad_k: gl.tensor, grad_v: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
-    write(job.grad_k, grad_k * (job.prescale * job.score_scale), job, work, PART, V.qk, V)
-    write(job.grad_v, grad_v, job, work, PART, V.v, V)
+    write(job.grad_k, grad_k * gradient_scale(job), job, work, PART, 0, V.qk, V)
+    write(job.grad_v, grad_v, job, work, PART, 0, V.v, V)
 
 
 @gluon.jit
 def write(
-    target: gl.tensor, tile: gl.tensor, job: Job, work: Work, PART: gl.constexpr, DIM: gl.constexpr, V: gl.constexpr
+    target: gl.tensor,
+    tile: gl.tensor,
+    job: Job,
+    work: Work,
+    PART: gl.constexpr,
+    first_dim: gl.tensor,
+    DIM: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
-    """Store a consumer's gradients, or add them to fp32 sums if other teams have the same keys."""
+    """Store some dims of a consumer's gradients, or add them to fp32 sums if other teams have the same keys."""
     LAYOUT: gl.constexpr = tile.type.layout
     sequence = work.sequence
-    key = own_keys(work, PART, gl.SliceLayout(1, LAYOUT))
-    dim = gl.arange(0, DIM.tile, gl.SliceLayout(0, LAYOUT))[None, :]
+    key = own_keys(work, PART, gl.SliceLayout(1, LAYOUT), V)
+    dim = first_dim + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     shape = ResultShape(heads=job.heads // V.group, tokens=job.batch.keys)
     index = result_index(sequence.cache_row, work.head // V.group, sequence.first_key + key, shape, V)
     pointers = target + index[:, None] * DIM.size + dim

@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..._common.device.numerics import NEG_INF
 from ..._common.device.ptx import follow_previous_kernel
 from ..._common.hopper import forward
+from ..._common.hopper.pieces import await_sums, joined, pieces_at, pieces_of, scale_rows
 from ..._common.hopper.rings import (
     CONSUMER_WARPS,
     CONSUMERS,
+    REGISTERS,
     ROWS,
     TILE,
     barrier,
@@ -27,8 +29,8 @@ from ..._common.hopper.rings import (
     ring_of,
     row_layout,
     rows_like,
+    slot_of,
     take,
-    take_tile,
     within,
 )
 from ..e4m3 import fit_fp16, scale_at
@@ -39,11 +41,9 @@ from ..softmax import normalise, write_summaries
 from ..splits import cell_of, save_summaries
 from ..work_list import scratch_of
 from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, first_slot, holes_at, produce
-from .queries import capped, store_rows
+from .queries import store_rows
+from .scores import capped
 from .tickets import Work, await_work, work_ring
-
-# The three warpgroups share a multiprocessor's 504 registers for each thread of one.
-REGISTERS = gl.constexpr(504)
 
 
 class Cursor(NamedTuple):
@@ -202,15 +202,16 @@ def attend(
         prescale=prescale,
     )
     reading = Reading(work=work, holes=holes, score_scale=job.score_scale)
-    acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, (q,), rings, work.turn, V)
+    q_pieces = pieces_at(rings.q, slot_of(rings.q, q_turn), ROWS, pieces_of(V.qk))
+    acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, q_pieces, rings, work.turn, V)
 
     # The last tile's product with the values overlaps the writing of the lse.
     release(rings.q, q_turn)
-    coming_acc = warpgroup_mma(weights, take_tile(rings.v, turn, V.block_n, V.v), acc, is_async=True)
+    coming_acc = forward.start_values(acc, weights, rings, turn, V)
     factor = summarise(job, work, row_max, row_sum, PART, V)
-    acc, weights = warpgroup_mma_wait(0, deps=[coming_acc, weights])
+    acc = await_sums(coming_acc, weights)
     release(rings.v, turn)
-    store(job, work, acc * rows_like(factor, product_layout(V.v.tile)), PART, V)
+    store(job, work, joined(scale_rows(acc, factor), V.v.tile), PART, V)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from ..._common.families import Accepted, Declined, Run, lazily
 from ..._common.gpu import Gpu
 from ..layouts import BackwardCall, Extent, ForwardCall
 from ..problem import Problem
-from . import plan
+from . import plan, sweep_plan
 
 NAME = "Hopper"
 
@@ -36,7 +36,8 @@ def paged_config(problem: Problem, gpu: Gpu) -> plan.ListedConfig | None:
 def prepare_backward(call: BackwardCall) -> Accepted | Declined:
     if reason := plan.why_not_backward(call.problem, call.gpu, call.cache.keys):
         return Declined(NAME, reason)
-    return accept_backward(call, plan.team_size(call.problem, call.gpu, call.cache.keys))
+    accept = accept_fused if plan.fuses(call.problem) else accept_sweeps
+    return accept(call, plan.team_size(call.problem, call.gpu, call.cache.keys))
 
 
 def accept_forward(call: ForwardCall, extent: Extent) -> Accepted:
@@ -61,12 +62,23 @@ def accept_listed(call: ForwardCall, extent: Extent) -> Accepted:
     return Accepted(NAME, (config,), lazily(prepare))
 
 
-def accept_backward(call: BackwardCall, members: int) -> Accepted:
-    config = plan.backward_config(call.problem, members)
+def accept_fused(call: BackwardCall, members: int) -> Accepted:
+    config = plan.fused_config(call.problem, members)
 
     def prepare(*_: Any) -> Run:
-        from .backward import Backward
+        from .backward import Fused
 
-        return Backward(call, config).run
+        return Fused(call, config).run
 
     return Accepted(NAME, (config,), lazily(prepare))
+
+
+def accept_sweeps(call: BackwardCall, members: int) -> Accepted:
+    configs = sweep_plan.sweep_configs(call.problem, call.gpu, members)
+
+    def prepare(*_: Any) -> Run:
+        from .backward import Sweeps
+
+        return Sweeps(call, configs).run
+
+    return Accepted(NAME, configs, lazily(prepare))

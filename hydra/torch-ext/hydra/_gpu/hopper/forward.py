@@ -31,7 +31,7 @@ class Forward:
         self.v_map = clipped_map(call.dtype, k_shape, config.v, extent.v_strides, config.block_n)
         self.cache = extent.cache
         self.section = forward_section(problem, extent.cache.keys)
-        items = count_items(problem, problem.tokens) * config.v.parts
+        items = count_items(problem, problem.tokens) * config.item_parts
         self.blocks = min(items, call.gpu.multiprocessors)
         key = call, config
         self.launcher = prepared.known.get(key) or prepared.remember(key, self._launcher(call, config, items))
@@ -39,7 +39,6 @@ class Forward:
     def _launcher(self, call: ForwardCall, config: HopperConfig, items: int) -> Launcher:
         problem = call.problem
         cache = records.moving_cache("cache")
-        scoring = records.scoring_of(problem, call.extras, cache)
         return Launcher(
             hydra_hopper_forward,
             config,
@@ -52,12 +51,9 @@ class Forward:
                 mask=records.mask_of(problem.options),
                 results=records.results_of(call),
                 lost=records.lost_of(call.extras),
+                heads=problem.heads,
                 section=per_call("section", INT32),
-                prescale=scoring.prescale,
-                score_scale=scoring.score_scale,
-                product_scale=scoring.product_scale,
-                slopes=scoring.slopes,
-                dropout=scoring.dropout,
+                **records.scoring_of(problem, call.extras, cache)._asdict(),
             ),
             queue=Queue(counter=pointer("counter", torch.int32), items=items),
         )

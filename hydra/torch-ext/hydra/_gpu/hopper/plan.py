@@ -5,7 +5,7 @@ A rule that names a sweep is timed against its alternatives by `python hydra/ben
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
@@ -19,6 +19,8 @@ ROWS = 64
 # A tile's rows have at least the 128 bytes that are swizzled together. A consumer has registers for so many sums.
 MIN_WIDTH = 64
 MAX_WIDTH = 256
+# A block's tiles may take this much of its shared memory.
+MAX_TILE_BYTES = 224 * 1024
 # This share of the tiles' rows, over all waves of blocks, must be real to beat the portable kernels' split keys.
 MIN_OCCUPANCY = 0.57
 # Up to this many keys there is little for the portable kernels to split, so a lower share will do.
@@ -26,11 +28,13 @@ FEW_KEYS = 2 * TILE
 MIN_OCCUPANCY_WITH_FEW_KEYS = 0.5
 # Where packed chunks have caches, each must fill this many waves by itself, since its keys are not split.
 MIN_CHUNK_WAVES = 3
-# A key's *span* is the number of queries that see it. The backward pass's fp32 sums need a long one to pay, but less
+# A key's *span* is the number of queries that see it. The backward pass needs a long one to pay, but less
 # so when waves are few, because the portable kernels then lack blocks.
 MIN_SPAN = 1024
 MIN_SPAN_IN_FOUR_WAVES = 512
 MIN_GROUPED_SPAN_IN_TWO_WAVES = 128
+# At a head dim of 64, the sweeps only draw level with the portable kernels at this span.
+MIN_NARROW_SPAN = 4096
 # From this span on, one query head is enough work for an item of the backward pass.
 LONG_SPAN = 1536
 # Teams of a whole group must leave this many waves of items.
@@ -53,7 +57,10 @@ class HopperConfig:
     has_sink_tokens: bool
     has_prescale: bool
     has_softcap: bool
-    pass_rows: int = 32  # A block of the kernels before and after the backward one takes this many rows.
+    mask_aligned: bool  # An `attn_mask` can be read in pieces of 16 bytes.
+    rearranges_mask: bool = False  # Its tiles pass through shared memory, on their way to the scores' layout.
+    block_m: int = TILE  # A work item has this many queries or keys.
+    item_parts: int = 1  # This many items of the forward pass share a tile of queries, each with a part of `v`.
     page_size: int = 0  # The device code that finds a sequence is shared with the portable kernels, and reads this.
     warps: int = 4  # These are the first consumer's. The kernel adds the others.
     stages: int = 2
@@ -92,8 +99,9 @@ def why_not_listed(problem: Problem, gpu: Gpu, mixed: bool) -> str | None:
     odd_codes = problem.fp8 and (problem.head_dim % 16 or problem.value_dim % 16)
     if min(problem.q_layout, problem.kv_layout) < Layout.ROWS_ALIGNED or odd_codes:
         return "a tensor's rows are not made of aligned pieces of 16 bytes"
-    if problem.options.sink_tokens or problem.alibi or problem.options.dropout_p or problem.block_d > MAX_WIDTH:
-        return f"they take sink tokens, ALiBi, dropout and head dims above {MAX_WIDTH} only through tensor maps"
+    options = problem.options
+    if options.sink_tokens or problem.attn_mask or problem.alibi or options.dropout_p or problem.block_d > MAX_WIDTH:
+        return f"they take sink tokens, masks, ALiBi, dropout and head dims above {MAX_WIDTH} only through tensor maps"
     if not listed_pays(problem, mixed):
         return "the portable kernels divide this batch as well as a work list would"
     return None
@@ -142,47 +150,67 @@ def why_not_backward(problem: Problem, gpu: Gpu, keys: int) -> str | None:
     options = problem.options
     if reason := _why_impossible(problem, gpu, keys):
         return reason
-    if options.deterministic:
-        return "they add up gradients in any order, and these must repeat bit for bit"
     first_window_start = keys - problem.queries - options.window_left
     if options.sink_tokens and first_window_start > options.sink_tokens:
         return "some keys between the sink tokens and the first window are seen by no query"
-    if problem.alibi or options.dropout_p:
-        return "their backward pass takes neither ALiBi nor dropout"
-    if problem.block_d > 128 or options.softcap:
-        return "a head dim above 128, or a soft cap's slopes, need more registers than there are"
     if not backward_pays(problem, gpu, keys):
-        return "the head dim is at most 64, or there are too few keys, or too few queries see each"
+        return "the head dim is at most 32, or there are too few keys, or too few queries see each"
     return None
+
+
+def fuses(problem: Problem) -> bool:
+    """Return whether one kernel takes the whole backward pass. It computes each score once, where sweeps do so twice.
+
+    But it adds up the queries' gradients in any order, and has no registers to spare. Sweep: `hopper-fusing`.
+    """
+    return problem.block_d == TILE and not (problem.changes_scores or problem.options.deterministic)
 
 
 def forward_config(problem: Problem) -> HopperConfig:
     """Return the tiles, with as many keys as shared memory and the registers allow."""
-    qk = _in_parts(problem.head_dim)
+    qk = in_parts(problem.head_dim)
     width = min(max(problem.v.tile, MIN_WIDTH), MAX_WIDTH)
     v = Dim(problem.value_dim, width, parts=ceil_div(problem.value_dim, width))  # Each part computes the scores anew.
     qk_width = qk.tile * qk.parts
     if qk_width > MAX_WIDTH:
         keys = ROWS // 2
-    elif MAX_WIDTH in (qk_width, v.tile):
+    elif MAX_WIDTH in (qk_width, v.tile) or (problem.attn_mask and not _reads_mask_in_few_registers(problem)):
         keys = ROWS
     else:
         keys = TILE
-    return _config(problem, qk, v, block_n=keys, members=0)
+    config = base_config(problem, qk, v, block_n=keys, members=0)
+    tile_bytes = (TILE * qk_width + config.stages * keys * (qk_width + v.tile)) * problem.element_size
+    has_room = tile_bytes + rearranging_bytes(problem, keys) <= MAX_TILE_BYTES
+    return replace(config, item_parts=v.parts, rearranges_mask=problem.attn_mask is not None and has_room)
 
 
-def backward_config(problem: Problem, members: int) -> HopperConfig:
-    return _config(problem, Dim(problem.head_dim, TILE), Dim(problem.value_dim, TILE), block_n=ROWS, members=members)
+def _reads_mask_in_few_registers(problem: Problem) -> bool:
+    return _is_mask_aligned(problem) and problem.attn_mask is not None and problem.attn_mask.element_size <= 2
 
 
-def _in_parts(size: int) -> Dim:
-    """Return the dim of queries and keys in one tile, or in three if a quarter of that one would be padding."""
+def _is_mask_aligned(problem: Problem) -> bool:
+    return problem.mask_aligned and not problem.indirect  # Tiles end at a row's length, which may be any number.
+
+
+def rearranging_bytes(problem: Problem, keys: int) -> int:
+    """Return the shared memory in which the consumers would rearrange their tiles of an `attn_mask`."""
+    return TILE * keys * problem.attn_mask.element_size if problem.attn_mask else 0
+
+
+def fused_config(problem: Problem, members: int) -> HopperConfig:
+    return base_config(
+        problem, Dim(problem.head_dim, TILE), Dim(problem.value_dim, TILE), block_n=ROWS, members=members
+    )
+
+
+def in_parts(size: int) -> Dim:
+    """Return a dim in one tile, or in three if a quarter of that one would be padding."""
     whole = Dim.padded(size, MIN_WIDTH)
     quarter = whole.tile // 4
     return Dim(size, quarter, parts=3) if quarter >= MIN_WIDTH and size <= 3 * quarter else whole
 
 
-def _config(problem: Problem, qk: Dim, v: Dim, block_n: int, members: int) -> HopperConfig:
+def base_config(problem: Problem, qk: Dim, v: Dim, block_n: int, members: int) -> HopperConfig:
     options = problem.options
     return HopperConfig(
         qk=qk,
@@ -195,6 +223,7 @@ def _config(problem: Problem, qk: Dim, v: Dim, block_n: int, members: int) -> Ho
         has_sink_tokens=options.sink_tokens > 0,
         has_prescale=problem.has_prescale,
         has_softcap=bool(options.softcap),
+        mask_aligned=_is_mask_aligned(problem),
     )
 
 
@@ -219,15 +248,19 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
 
 
 def backward_pays(problem: Problem, gpu: Gpu, keys: int) -> bool:
-    """Return whether there is enough work to pay for the fp32 sums of the gradients. Sweep: `backward-family`."""
+    """Return whether there is enough work to pay for each item's start and end. Sweep: `backward-family`."""
     waves = count_items(problem, keys) / gpu.multiprocessors
-    if waves <= 2 and problem.group > 1:
+    if problem.options.deterministic:  # An item then has a whole group.
+        waves /= problem.group
+    if problem.block_d == MIN_WIDTH:
+        min_span = MIN_NARROW_SPAN
+    elif waves <= 2 and problem.group > 1:
         min_span = MIN_GROUPED_SPAN_IN_TWO_WAVES
     elif waves <= 4:
         min_span = MIN_SPAN_IN_FOUR_WAVES
     else:
         min_span = MIN_SPAN
-    return problem.block_d == 128 and waves >= MIN_OCCUPANCY and _span(problem, keys) >= min_span
+    return problem.block_d >= MIN_WIDTH and waves >= MIN_OCCUPANCY and _span(problem, keys) >= min_span
 
 
 def team_size(problem: Problem, gpu: Gpu, keys: int) -> int:
@@ -236,13 +269,15 @@ def team_size(problem: Problem, gpu: Gpu, keys: int) -> int:
     A team of a whole group needs no fp32 sums for the keys, but has fewer items, whose queries overflow the L2.
     Sweep: `hopper-teams`.
     """
+    if problem.options.deterministic:  # Smaller teams add up their sums in any order.
+        return problem.group
     enough_items = count_items(problem, keys) >= MIN_TEAM_WAVES * problem.group * gpu.multiprocessors
     return problem.group if enough_items and _span(problem, keys) < LONG_SPAN else 1
 
 
-def count_items(problem: Problem, tokens: int) -> int:
+def count_items(problem: Problem, tokens: int, tile: int = TILE) -> int:
     """Count the tiles of these tokens over all query heads. In a packed batch, some of them are empty."""
-    tiles = tokens // TILE + problem.batch if problem.packed else problem.batch * ceil_div(tokens, TILE)
+    tiles = tokens // tile + problem.batch if problem.packed else problem.batch * ceil_div(tokens, tile)
     return tiles * problem.heads
 
 
@@ -274,8 +309,6 @@ def _why_neither(problem: Problem, gpu: Gpu) -> str | None:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only queries in bf16 and fp16"
-    if problem.attn_mask:
-        return "they take no attn_mask"
     if problem.options.softcap > MAX_SOFTCAP:
         return f"their tanh is too coarse for a soft cap above {MAX_SOFTCAP}"
     return None
@@ -287,6 +320,8 @@ def _why_impossible(problem: Problem, gpu: Gpu, keys: int) -> str | None:
         return reason
     if problem.page_size or problem.fp8:
         return "their tensor maps take neither pages nor FP8"
+    if problem.attn_mask and (problem.options.sink_tokens or not problem.attn_mask.contiguous):
+        return "they take an attn_mask only with contiguous keys, and without sink tokens"
     if problem.options.batch_invariant:
         return "the choice of family would depend on the batch, and the call is batch-invariant"
     if problem.q_layout < Layout.MAPPABLE or problem.kv_layout < Layout.MAPPABLE or not keys:

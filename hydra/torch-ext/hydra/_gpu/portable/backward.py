@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._call.arguments import Extras, Gradients, Outcome
 from ..._common import runtime
 from ..._common.dims import Dim
-from ..._common.families import Accepted
+from ..._common.families import Accepted, Run
 from ..._common.integers import ceil_div
 from ..._common.launcher import Launcher
 from ..._common.parameters import ALIGNED, per_call, pointer
@@ -23,6 +23,22 @@ from ..layouts import BackwardCall, Placed
 from ..packing import begin_packed
 from .maps import tile_map
 from .plan import AttentionConfig, plan_gradients, plan_mask_gradients
+
+
+def _operands_of(call: BackwardCall) -> dict[str, Any]:
+    """Describe what all three kernels take."""
+    problem = call.problem
+    return {
+        "q": records.view_of("q", call.dtype, call.q),
+        "k": records.view_of("k", call.dtype, call.k),
+        "v": records.view_of("v", call.dtype, call.v),
+        "grad_out": records.view_of("outcome.grad_out", call.dtype, call.grad_out),
+        "stats": pointer("outcome.stats", torch.float32),
+        "batch": records.batch_of(problem, call.extras, call.cache),
+        "mask": records.mask_of(problem.options),
+        "scoring": records.scoring_of(problem, call.extras, call.cache),
+        "kv_heads": problem.kv_heads,
+    }
 
 
 class Backward:
@@ -52,18 +68,7 @@ class Backward:
             # Only k and v can be empty. The queries' gradient then stands in, since it is aligned.
             return tile_map(config, call.dtype, dim, shape, placed.strides).argument("grad_q" if 0 in shape else name)
 
-        shared = {
-            "q": records.view_of("q", call.dtype, call.q),
-            "k": records.view_of("k", call.dtype, call.k),
-            "v": records.view_of("v", call.dtype, call.v),
-            "grad_out": records.view_of("outcome.grad_out", call.dtype, call.grad_out),
-            "stats": pointer("outcome.stats", torch.float32),
-            "pairs": pointer("pairs", torch.float32),
-            "batch": records.batch_of(problem, call.extras, call.cache),
-            "mask": records.mask_of(problem.options),
-            "scoring": records.scoring_of(problem, call.extras, call.cache),
-            "kv_heads": problem.kv_heads,
-        }
+        shared = _operands_of(call) | {"pairs": pointer("pairs", torch.float32)}
         self.queries = Launcher(
             hydra_query_gradients,
             for_queries,
@@ -85,7 +90,6 @@ class Backward:
             grad_v=pointer("grad_v", self.v_sums, ALIGNED),
             **shared,
         )
-        self.mask = MaskGradients(call, shared) if problem.options.differentiate_mask else None
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome, stream: int) -> Gradients:
         grad_q = runtime.allocate(*self.grad_q)
@@ -102,17 +106,16 @@ class Backward:
         if self.teams > 1:
             grad_k = self._sum_teams(grad_k).to(q.dtype)
             grad_v = self._sum_teams(grad_v).to(q.dtype)
-        grad_mask = self.mask.run(stream, shared) if self.mask else None
-        return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=pairs[..., 1], attn_mask=grad_mask)
+        return Gradients(q=grad_q, k=grad_k, v=grad_v, delta=pairs[..., 1])
 
     def _sum_teams(self, sums: Tensor) -> Tensor:
         return sums.unflatten(self.head_axis, (self.problem.kv_heads, self.teams)).sum(self.head_axis + 1)
 
 
 class MaskGradients:
-    """The launch for a bias's gradient. It takes the arguments that the other two kernels share, and follows them."""
+    """The launch for a bias's gradient. It follows the other gradients' kernels, of any family."""
 
-    def __init__(self, call: BackwardCall, shared: dict[str, Any]) -> None:
+    def __init__(self, call: BackwardCall) -> None:
         problem = call.problem
         config = plan_mask_gradients(problem, call.gpu)
         bias = call.extras.attn_mask
@@ -136,14 +139,28 @@ class MaskGradients:
             shape=shape,
             owned=owned,
             summed=summed,
-            **shared,
+            deltas=pointer("deltas", torch.float32),
+            **_operands_of(call),
         )
 
-    def run(self, stream: int, shared: dict[str, Any]) -> Tensor:
+    def run_after(
+        self, run_others: Run, q: Tensor, k: Tensor, v: Tensor, extras: Extras, outcome: Outcome, stream: int
+    ) -> Gradients:
+        grads: Gradients = run_others(q, k, v, extras, outcome, stream)
         grad_mask = runtime.allocate(*self.grad_mask)
         if self.blocks:
-            self.launcher.run(self.blocks, stream, grad_mask=grad_mask, **shared)
-        return grad_mask.view(self.shape)
+            self.launcher.run(
+                self.blocks,
+                stream,
+                q=q,
+                k=k,
+                v=v,
+                extras=extras,
+                outcome=outcome,
+                deltas=grads.delta,
+                grad_mask=grad_mask,
+            )
+        return grads._replace(attn_mask=grad_mask.view(self.shape))
 
 
 def prepare_backward(call: BackwardCall) -> Accepted:

@@ -361,5 +361,5 @@ def _config(problem: Problem, gpu: Gpu, tiles: Tiles, prefill: bool) -> Attentio
         has_sink_tokens=problem.options.sink_tokens > 0,
         has_prescale=problem.has_prescale,
         has_softcap=bool(problem.options.softcap),
-        mask_aligned=problem.attn_mask is not None and problem.attn_mask.aligned,
+        mask_aligned=problem.mask_aligned,
     )

@@ -24,7 +24,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 TILE = gl.constexpr(128)
 CONSUMERS = gl.constexpr(2)
 ROWS = gl.constexpr(64)
-# The consumers need nearly all of a multiprocessor's registers, so the producer gives up most of its share.
+# The three warpgroups share these registers for each thread of one. The producer leaves most to the consumers.
+REGISTERS = gl.constexpr(504)
 CONSUMER_WARPS = gl.constexpr(4)
 CONSUMER_REGISTERS = gl.constexpr(232)
 PRODUCER_WARPS = gl.constexpr(1)
@@ -76,8 +77,7 @@ def ring_of(
 ) -> Ring:
     """Make a ring whose slots are full once `WRITERS` have published, and empty once `READERS` have released.
 
-    A slot may be `PARTS` consecutive buffers, for a head dim that is no power of two. Such a ring is used through
-    `send_parts` and `take_parts`.
+    A slot may be `PARTS` consecutive buffers, for a head dim in several parts. Such a ring is read through `pieces`.
     """
     COUNT: gl.constexpr = slots.shape[0] // PARTS
     full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
@@ -140,10 +140,18 @@ def publish(ring: Ring, turn: gl.tensor) -> None:
 
 @gluon.jit
 def fill(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple) -> None:
-    """Start copying a block of a tensor map into a claimed slot. The copy publishes the slot when it lands."""
-    full = ring.full.index(slot_of(ring, turn))
-    mbarrier.expect(full, desc.block_type.nbytes)
-    async_load(desc, coords, full, ring.slots.index(slot_of(ring, turn)))
+    """Start copying a block of a tensor map into each part of a claimed slot. The copies publish it when they land.
+
+    The blocks follow each other along the last dim.
+    """
+    PARTS: gl.constexpr = ring.slots.shape[0] // ring.full.shape[0]
+    LAST: gl.constexpr = len(coords) - 1
+    slot = slot_of(ring, turn)
+    full = ring.full.index(slot)
+    mbarrier.expect(full, desc.block_type.nbytes * PARTS)
+    for PART in gl.static_range(PARTS):
+        shifted = coords[:LAST] + (coords[LAST] + PART * ring.slots.shape[-1],)
+        async_load(desc, shifted, full, ring.slots.index(slot * PARTS + PART))
 
 
 @gluon.jit
@@ -154,38 +162,10 @@ def send(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tu
 
 
 @gluon.jit
-def send_parts(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple, DIM: gl.constexpr) -> None:
-    """Claim a slot, and fill each of its parts with a block of the map. The blocks follow each other along the dims."""
-    claim(ring, turn)
-    slot = slot_of(ring, turn)
-    full = ring.full.index(slot)
-    mbarrier.expect(full, desc.block_type.nbytes * DIM.parts)
-    LAST: gl.constexpr = len(coords) - 1
-    for PART in gl.static_range(DIM.parts):
-        shifted = coords[:LAST] + (coords[LAST] + PART * DIM.tile,)
-        async_load(desc, shifted, full, ring.slots.index(slot * DIM.parts + PART))
-
-
-@gluon.jit
 def take(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait until a slot is full, and return it for reading."""
     mbarrier.wait(ring.full.index(slot_of(ring, turn)), phase_of(ring, turn))
     return ring.slots.index(slot_of(ring, turn))
-
-
-@gluon.jit
-def take_tile(ring: Ring, turn: gl.tensor, TOKENS: gl.constexpr, DIM: gl.constexpr) -> gl.shared_memory_descriptor:
-    return take(ring, turn).reshape([TOKENS, DIM.tile])
-
-
-@gluon.jit
-def take_parts(ring: Ring, turn: gl.tensor, TOKENS: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
-    """Wait until a slot is full, and return its parts for reading."""
-    take(ring, turn)
-    parts: gl.tuple = ()
-    for PART in gl.static_range(DIM.parts):
-        parts += (ring.slots.index(slot_of(ring, turn) * DIM.parts + PART).reshape([TOKENS, DIM.tile]),)
-    return parts
 
 
 @gluon.jit
@@ -238,12 +218,6 @@ def await_item(tickets: Ring, turn: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [item], gl.int32, is_pure=False, pack=1
     )
-
-
-@gluon.jit
-def as_operand(x: gl.tensor, DTYPE: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
-    """Return `x` as the left factor of a product with `DIM.tile` columns. No value changes threads."""
-    return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, product_layout(DIM.tile), 2), assert_trivial=True)
 
 
 @gluon.jit

@@ -43,12 +43,12 @@ def v_coords(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def first_tile(work: Work, V: gl.constexpr) -> Cursor:
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> Cursor:
     return Cursor(work.start, work.head * V.group)
 
 
 @gluon.jit
-def next_tile(work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
+def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
     origin, started_over = next_box(work, cursor.origin, V)
     head = cursor.head + started_over.to(gl.int32) if V.group > 1 else cursor.head
     return Cursor(origin, head)
