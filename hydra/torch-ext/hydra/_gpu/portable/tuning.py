@@ -282,6 +282,8 @@ def _one_block_each(problem: Problem, gpu: Gpu, load: float) -> Schedule:
     all_busy = blocks >= MIN_BUSY_SHARE * gpu.multiprocessors
     if _has_fast_bus(gpu) and all_busy and problem.rows <= MMA_ROWS:
         tiles = _fit(decode_tiles(problem, gpu, NARROW)._replace(stages=FAST_BUS_STAGES), problem, gpu)
+        if problem.block_d == 512:  # A step's products take so long that it needs more keys, and warps to hide them.
+            tiles = _fit(decode_tiles(problem, gpu, WIDE)._replace(warps=8), problem, gpu)
         return Schedule(tiles, max_splits=splits, split_keys=tiles.keys, exclusive=True)
     slowed = problem.rows > MMA_ROWS and splits > 1 and not all_busy
     fills_bus = blocks * NARROW_BYTES_PER_SECOND > gpu.bandwidth and not slowed
