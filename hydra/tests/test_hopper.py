@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from common.loading import deterministic, forget_calls, internal, kernels_of
+from common.loading import deterministic, forget_calls, internal, kernels_of, pass_first_use
 from gradient_checks import assert_gradients, gradients
 from gradient_checks import check as check_gradients
 from hypothesis import given, settings
@@ -197,6 +197,7 @@ def test_deterministic_gradients_repeat_at_any_head_dim(kernel, gpu_path, dim, v
 
 @on_hopper
 def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
+    pass_first_use(kernel)
     qkv = [flip(x).requires_grad_() for x in random_qkv("cuda", 1, 32, 8, 4096, 4096, 128)]
 
     def step(**options):
@@ -213,6 +214,7 @@ def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
 
 @on_hopper
 def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
+    pass_first_use(kernel)
     qkv = random_qkv("cuda", 2, 32, 8, 2100, 2100, 128)
     weights, results = [torch.randn_like(qkv[0])], []
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from common.loading import deterministic, forget_calls, internal, kernels_of
+from common.loading import deterministic, forget_calls, internal, kernels_of, pass_first_use
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_right, assert_same_bits, bind, check, random_inputs, reference, with_gradients
@@ -105,6 +105,7 @@ def test_1000_runs_give_the_same_bits(kernel, gpu_path, dim):
 
 @on_hopper
 def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
+    pass_first_use(kernel)
     inputs, repeatable = large(), {"hopper_forward", "query_gradients", "key_gradients"}
     step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
     assert kernels_of(step) == FUSED
@@ -120,6 +121,7 @@ def test_the_plan_and_the_ways_to_ask_for_repeatable_gradients(kernel):
 
 @on_hopper
 def test_fused_gradients_on_a_fresh_thread_and_in_a_graph(kernel):
+    pass_first_use(kernel)
     inputs = large()
     step = partial(with_gradients, bind(kernel.na2d, 64, 16), inputs, inputs[:1])
     with ThreadPoolExecutor(1) as pool:

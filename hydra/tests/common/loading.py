@@ -95,6 +95,11 @@ def deterministic(mode=True):
         torch.use_deterministic_algorithms(False)
 
 
+def pass_first_use(kernel):
+    """Run the comparison that an untested Triton gets, whose kernels would otherwise appear among a test's own."""
+    assert internal(kernel, "_common.trust")._passes(internal(kernel, "_gpu.choose")._SAMPLE, torch.device("cuda", 0))
+
+
 def kernels_of(function):
     """The names of the package's own kernels that it launches, without their prefix."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
