@@ -110,7 +110,7 @@ def neighborhood_attention_generic(
     Returns:
         A contiguous `[B, *grid, H, Dv]`, or `(output, lse)`. Both are differentiable once.
     """
-    inputs = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None
+    inputs = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None, None, None
     settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
     out, lse, _ = attend(check_neighborhood, inputs, settings, return_lse)
     return (out, lse) if return_lse else out

@@ -20,6 +20,7 @@ class Axis(NamedTuple):
     dilation: int
     causal: bool
     circular: bool = False
+    offset: int = 0  # The first query lies at this token of the keys' axis.
 
     @property
     def lag(self) -> int:
@@ -42,15 +43,15 @@ def full_axis(causal: bool = False) -> Axis:
 
 def flatten_axes(axes: tuple[Axis, ...]) -> list[int]:
     """Return the axes' fields in one list, since an operator's arguments cannot nest."""
-    return [x for axis in axes for x in (axis.window, axis.stride, axis.dilation, int(axis.causal), int(axis.circular))]
+    return [int(x) if isinstance(x, bool) else x for axis in axes for x in axis]
 
 
 def unflatten_axes(numbers: list[int]) -> tuple[Axis, ...]:
     fields = len(Axis._fields)
     axes = []
     for first in range(0, len(numbers), fields):
-        window, stride, dilation, causal, circular = numbers[first : first + fields]
-        axes.append(Axis(window=window, stride=stride, dilation=dilation, causal=bool(causal), circular=bool(circular)))
+        axis = Axis._make(numbers[first : first + fields])
+        axes.append(axis._replace(causal=bool(axis.causal), circular=bool(axis.circular)))
     return tuple(axes)
 
 
@@ -74,6 +75,8 @@ class Inputs(NamedTuple):
     padding: Tensor | None = None  # True for the keys that no query sees.
     cu_seqlens_q: Tensor | None = None  # The offsets of packed sequences: contiguous, and int32 or int64.
     cu_seqlens_k: Tensor | None = None
+    extra_padding: Tensor | None = None  # True for the additional keys that no query sees.
+    grid_sizes: Tensor | None = None  # Each sample's corner of the grid.
 
 
 # What users call the fields of `Inputs`.
@@ -87,6 +90,8 @@ PUBLIC_NAMES = (
     "key_padding_mask",
     "cumulative_seqlen_Q",
     "cumulative_seqlen_KV",
+    "additional_padding_mask",
+    "grid_sizes",
 )
 
 

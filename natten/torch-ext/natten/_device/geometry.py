@@ -19,6 +19,7 @@ class AxisSizes(NamedTuple):
     columns: tl.tensor  # Tokens on the side that they sweep over.
     window: tl.tensor
     dilation: tl.tensor
+    offset: tl.tensor  # The first query lies at this token of the keys' axis.
     tiles: tl.tensor  # Boxes of rows in each dilation group.
 
 

@@ -86,6 +86,7 @@ def axis_sizes(
             columns=other,
             window=axis.window,
             dilation=axis.dilation,
+            offset=axis.offset,
             tiles=ceil_div(ceil_div(own, axis.dilation), side) + sequences,
         )
         for axis, own, other, side in zip(axes, rows, columns, sides)

@@ -50,8 +50,9 @@ def attend(check: Check, inputs: tuple[Any, ...], settings: tuple[Any, ...], wan
         request: tuple[Any, ...] = check, marshal.dumps(settings, 2), not want_lse
     except ValueError:  # One of them is a `torch.Size`, say.
         request = check, repr([list(x) if isinstance(x, Sequence) else x for x in settings]), not want_lse
-    q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, _ = inputs
-    if extra_k is extra_v is rpb is padding is cu_seqlens_q is None and not count_dispatch_modes():
+    q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, _, extra_padding, grid_sizes = inputs
+    only_qkv = extra_k is extra_v is rpb is padding is cu_seqlens_q is extra_padding is grid_sizes is None
+    if only_qkv and not count_dispatch_modes():
         for matches, run, shortcut in prepared.known.get(request, ()):
             if matches(q, k, v):
                 q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()

@@ -34,12 +34,14 @@ def forward(
     padding: Tensor | None,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
+    extra_padding: Tensor | None,
+    grid_sizes: Tensor | None,
     axes: list[int],
     scale: float,
     train: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse and the stats, which are empty unless it trains."""
-    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k)
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k, extra_padding, grid_sizes)
     out, lse, stats = calls.forward(_spec(axes, scale), inputs, train)
     assert lse is not None
     return out, lse, out.new_empty(0, dtype=torch.float32) if stats is None else stats
@@ -56,6 +58,8 @@ def backward(
     padding: Tensor | None,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
+    extra_padding: Tensor | None,
+    grid_sizes: Tensor | None,
     out: Tensor,
     stats: Tensor,
     grad_out: Tensor,
@@ -64,7 +68,7 @@ def backward(
     scale: float,
     rpb_gradient: bool,
 ) -> list[Tensor]:
-    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k)
+    inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k, extra_padding, grid_sizes)
     return calls.backward(_spec(axes, scale, rpb_gradient), inputs, Outcome(out, stats, grad_out, grad_lse))
 
 
