@@ -6,12 +6,14 @@ torch has no public way to ask most of this. The private calls stand here, so a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import PACKAGE
 
@@ -113,6 +115,25 @@ def autocast(x: Any) -> Any:
 
 def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def example_size(size: Any) -> int:
+    """Return a size, or the value that a symbolic one was traced with, and add no guard. It is 0 if there is none."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def register_flops(formulas: Mapping[str, Callable[..., int]]) -> None:
+    """Give torch's counters of FLOPs a formula for each of these operators, which gets its arguments and `out_val`.
+
+    A counter copies the formulas when it is made, which may be before the operators exist. So those that are counting
+    now get them too, unless they have their own.
+    """
+    from torch.utils.flop_counter import flop_registry  # This imports Triton.
+
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    for registry in (flop_registry, *(getattr(counter, "flop_registry", {}) for counter in counters)):
+        for name, formula in formulas.items():
+            registry.setdefault(attrgetter(name.replace("::", "."))(torch.ops), formula)
 
 
 def refuse_freed(named: Iterable[tuple[str, Tensor | None]]) -> None:

@@ -18,9 +18,9 @@ from torch import Tensor
 from .._call.arguments import Extras, Gradients, Options, Outcome, Results, lse_shape, output_shape
 from .._call.checks import lacks_backward, output_dtype
 from .._call.overlap import refuse_self_overlap, refuse_traced_overlap
-from .._common.torch_state import operator_trains, refuse_second_order
+from .._common.torch_state import operator_trains, refuse_second_order, register_flops
 from .._ops import add_op_namespace_prefix
-from . import calls
+from . import calls, flops
 from .gradients import differentiate, refuse_backward, save
 
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
@@ -32,6 +32,7 @@ _OUTCOME = "Tensor result, Tensor stats, Tensor grad_out, Tensor? grad_lse"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Results:
+    _teach_counters()
     if operator_trains((q, k, v, extras.sink_logits, extras.attn_mask)) and not lacks_backward(k, extras):
         options = options.for_training(extras)
     if extras.out is None:
@@ -44,6 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) ->
 
 
 def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Gradients:
+    _teach_counters()
     grads = Gradients(*gradients(*outcome, q, k, v, *extras, *options))
     return grads if options.differentiate_mask else grads._replace(attn_mask=None)
 
@@ -183,3 +185,26 @@ def merge_states(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Ten
 @merge_states.register_fake
 def _merged_shapes(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return outputs[0].new_empty(outputs[0].shape), lses[0].new_empty(lses[0].shape)
+
+
+def _forward_flops(*arguments: Any, out_val: object) -> int:
+    return flops.forward(*_read_call(iter(arguments)))
+
+
+def _backward_flops(*arguments: Any, out_val: object) -> int:
+    return flops.backward(*_read_call(iter(arguments[len(Outcome._fields) :])))
+
+
+_FORMULAS = {
+    add_op_namespace_prefix("attention"): _forward_flops,
+    add_op_namespace_prefix("appending_attention"): _forward_flops,
+    add_op_namespace_prefix("attention_into"): _forward_flops,
+    add_op_namespace_prefix("gradients"): _backward_flops,
+}
+register_flops(_FORMULAS)
+
+
+def _teach_counters() -> None:
+    """Reach a counter of FLOPs that was made before this module was imported, and entered after."""
+    if not torch.compiler.is_compiling():
+        register_flops(_FORMULAS)

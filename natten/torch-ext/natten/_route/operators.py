@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._call.arguments import STATS, Inputs, Outcome, Results, Spec, differentiated, flatten_axes, unflatten_axes
-from .._common.torch_state import operator_trains, refuse_second_order
+from .._call.arguments import STATS, Axis, Inputs, Outcome, Results, Spec, differentiated, flatten_axes, unflatten_axes
+from .._common.torch_state import example_size, operator_trains, refuse_second_order, register_flops
 from .._cpu import working_dtype
 from .._ops import add_op_namespace_prefix
-from . import calls
+from . import calls, flops
 from .gradients import differentiate, save
 
 
 def attend(inputs: Inputs, spec: Spec) -> Results:
+    _teach_counters()
     return forward(*inputs, flatten_axes(spec.axes), spec.scale, operator_trains(inputs))
 
 
 def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    _teach_counters()
     return backward(*inputs, *outcome, flatten_axes(spec.axes), spec.scale, spec.rpb_gradient)
 
 
@@ -107,3 +111,23 @@ backward.register_autograd(refuse_second_order)
 
 def _spec(axes: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
     return Spec(unflatten_axes(axes), scale, rpb_gradient)
+
+
+def _count(formula: Callable[[tuple[Axis, ...], Inputs], int], *arguments: Any, out_val: object) -> int:
+    """Every operator starts with the inputs, and its only list is the axes."""
+    (axes,) = (x for x in arguments if isinstance(x, (list, tuple)))
+    inputs = Inputs._make(arguments[: len(Inputs._fields)])
+    return formula(unflatten_axes([example_size(x) for x in axes]), inputs)
+
+
+_FORMULAS = {
+    add_op_namespace_prefix("forward"): partial(_count, flops.forward),
+    add_op_namespace_prefix("backward"): partial(_count, flops.derivative),
+}
+register_flops(_FORMULAS)
+
+
+def _teach_counters() -> None:
+    """Reach a counter of FLOPs that was made before this module was imported, and entered after."""
+    if not torch.compiler.is_compiling():
+        register_flops(_FORMULAS)

@@ -1,0 +1,54 @@
+"""The FLOPs of a call's matrix products, over the pairs of a query and a key that its options leave visible.
+
+No tensor's values are read. So a cache counts as full, packed sequences as equally long, and `attn_mask` as absent.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from torch import Tensor
+
+from .._call.arguments import Extras, Options
+from .._common.torch_state import example_size
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> int:
+    return 2 * _pairs(q, k, extras, options) * example_size(q.shape[-1] + v.shape[-1])
+
+
+def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> int:
+    """Count the scores again and four more products, as torch does for its own attention."""
+    return 2 * _pairs(q, k, extras, options) * example_size(3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _pairs(q: Tensor, k: Tensor, extras: Extras, options: Options) -> int:
+    token_dim, head_dim = (-3, -2) if options.tokens_first else (-2, -3)
+    heads = example_size(q.shape[head_dim])
+    queries = example_size(q.shape[token_dim])
+    keys = example_size(k.shape[token_dim])
+    if extras.block_table is not None:
+        keys *= example_size(extras.block_table.shape[1])
+    mask = options.window_left, options.window_right, options.sink_tokens, options.sink_tokens_ahead
+    mask_sizes = [example_size(x) for x in (*mask, options.attention_chunk)]
+    if extras.cu_seqlens_q is None:
+        return example_size(q.shape[0]) * heads * _sequence_pairs(queries, keys, *mask_sizes)
+    count = example_size(extras.cu_seqlens_q.shape[0]) - 1
+    packed_keys = extras.cu_seqlens_k is not None and extras.block_table is None
+    return heads * sum(
+        _sequence_pairs((queries + index) // count, (keys + index) // count if packed_keys else keys, *mask_sizes)
+        for index in range(count)
+    )
+
+
+@lru_cache(maxsize=256)
+def _sequence_pairs(queries: int, keys: int, left: int, right: int, sinks: int, sinks_ahead: int, chunk: int) -> int:
+    total = 0
+    for position in range(keys - queries, keys):
+        first = position // chunk * chunk if chunk else 0
+        end = min(first + chunk, keys) if chunk else keys
+        start = position - left
+        stop = position + right + 1
+        for low, high in ((0, min(sinks, start)), (start, stop), (stop, sinks_ahead)):
+            total += max(min(high, end) - max(low, first, 0), 0)
+    return total

@@ -1,0 +1,46 @@
+"""The FLOPs of a call's matrix products, over the pairs of a query and a key that its window leaves visible.
+
+No tensor's values are read. So padding counts, every sample fills its grid, and packed sequences are equally long.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from .._call.arguments import Axis, Inputs
+from .._common.torch_state import example_size
+
+
+def forward(axes: tuple[Axis, ...], inputs: Inputs) -> int:
+    return 2 * _pairs(axes, inputs) * example_size(inputs.q.shape[-1] + inputs.v.shape[-1])
+
+
+def derivative(axes: tuple[Axis, ...], inputs: Inputs) -> int:
+    """Count the scores again and four more products, as torch does for the backward pass of its own attention."""
+    return 2 * _pairs(axes, inputs) * example_size(3 * inputs.q.shape[-1] + 2 * inputs.v.shape[-1])
+
+
+def _pairs(axes: tuple[Axis, ...], inputs: Inputs) -> int:
+    batch, *q_grid, heads, _ = map(example_size, inputs.q.shape)
+    _, *k_grid, _, _ = map(example_size, inputs.k.shape)
+    if inputs.cu_seqlens_q is None:
+        pairs = math.prod(map(_pairs_along, axes, q_grid, k_grid))
+    else:
+        count = example_size(inputs.cu_seqlens_q.shape[0]) - 1
+        lengths = (((q_grid[0] + index) // count, (k_grid[0] + index) // count) for index in range(count))
+        pairs = sum(_pairs_along(axes[0], queries, keys) for queries, keys in lengths)
+    if inputs.extra_k is not None:
+        pairs += math.prod(q_grid) * example_size(inputs.extra_k.shape[1])
+    return batch * heads * pairs
+
+
+@lru_cache(maxsize=256)
+def _pairs_along(axis: Axis, queries: int, keys: int) -> int:
+    if not axis.causal:
+        return queries * min(axis.window, keys)
+    total = 0
+    for token in range(axis.offset, axis.offset + queries):
+        position, group = divmod(token, axis.dilation)
+        total += len(axis.keys(position, len(range(group, keys, axis.dilation))))
+    return total
