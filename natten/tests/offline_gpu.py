@@ -22,6 +22,15 @@ def with_options(kernel, grid, window, exact=False, **shape):
         with_gradients(bind(kernel.neighborhood_attention_generic, window, **options), inputs)
 
 
+def partial_grid(kernel, grid, window, sized, biased=False, **options):
+    """Train the last frame of a batch with padded prompts."""
+    q, *others = random_inputs("cpu", grid, dim=64, extras=3, dtype=torch.bfloat16)
+    others += [torch.zeros(2, *[2 * size - 1 for size in window])] * biased
+    options["additional_padding_mask"] = torch.zeros(1, 3, dtype=torch.bool)
+    options["grid_sizes"] = torch.tensor([grid]) if sized else None
+    with_gradients(bind(kernel.na2d, window, is_causal=(True, False), **options), [q[:, -1:], *others])
+
+
 def unfused(kernel, grid, window, dim, dtype, **options):
     qk, av = (getattr(kernel.functional, f"na{len(grid)}d_{name}") for name in ("qk", "av"))
     inputs = [
@@ -56,6 +65,9 @@ def compile_all(kernel, driver):
     else:
         cases["unfused"] = lambda: unfused(kernel, (9,), 3, 16, torch.float16)
         cases["options"] = lambda: with_options(kernel, (9,), 3, dim=16)
+    if driver.capability == 90:
+        cases["streamed"] = lambda: partial_grid(kernel, (48, 48), (48, 48), sized=False)
+        cases["sized"] = lambda: partial_grid(kernel, (8, 8), (3, 1), True, True, dilation=2, circular=(False, True))
     cases["merge"] = lambda: kernel.merge_attentions([torch.zeros(1, 2, 3, 8)] * 2, [torch.zeros(1, 2, 3)] * 2)
     found = {}
     for name, run in cases.items():

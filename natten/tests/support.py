@@ -82,14 +82,19 @@ def assert_right(function, inputs, mask, scale=None, bias_of=None, key_padding_m
     its RMS, and every element within a few eps of the largest. A gradient is a difference of terms about 1 in size.
     The backward pass reads the rounded output, which is the same as shifting the lse's gradient: so does the reference.
     """
-    dtype = inputs[0].dtype
-    actual = with_gradients(function, inputs)
 
     @bind
     def dense(*qkv, rpb=None, **extras):
         bias = None if rpb is None else bias_of(rpb)
         return reference.masked_attention(*qkv, mask, scale, **extras, bias=bias, key_padding_mask=key_padding_mask)
 
+    assert_like(function, dense, inputs)
+
+
+def assert_like(function, dense, inputs, given=None):
+    """Judge `function` by `dense` in fp64, as `assert_right` describes. It gets `given`, if any, as its inputs."""
+    dtype = inputs[0].dtype
+    actual = with_gradients(function, given or inputs)
     exact = [x.double() for x in inputs]
     grad_out, grad_lse = (x.double() for x in seeded_like(actual[:2]))
     grad_lse -= (grad_out * (actual[0] - dense(*exact)[0])).sum(-1)

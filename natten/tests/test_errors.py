@@ -23,8 +23,9 @@ def good():
 
 
 EXTRAS = {"additional_keys": zeros(2, 3, 2, 16), "additional_values": zeros(2, 3, 2, 24)}
+STREAMED = {"query": zeros(2, 1, 8, 4, 16), "is_causal": (True, False)}
 BAD_NEIGHBORHOODS = [
-    ({"kernel_size": (3, 1)}, ValueError, "kernel_size .* axis 1 has 1"),
+    ({"kernel_size": (3, 0)}, ValueError, "kernel_size .* axis 1 has 0"),
     ({"kernel_size": (3, 9)}, ValueError, "axis 1 has length 8 and kernel_size 9"),
     ({"dilation": (3, 1)}, ValueError, "axis 0 has length 6 and kernel_size 3 x dilation 3 is 9"),
     ({"stride": (1, 4)}, ValueError, "axis 1 has stride 4 and kernel_size 3"),
@@ -81,6 +82,23 @@ BAD_NEIGHBORHOODS = [
     ({"key_padding_mask": zeros(2, 6, 8)}, ValueError, "key_padding_mask must be a bool tensor"),
     ({"key_padding_mask": zeros(2, 48).bool()}, ValueError, r"key_padding_mask .* here \[2, 6, 8\]"),
     ({"key_padding_mask": zeros(2, 6, 8, device="meta").bool()}, ValueError, "key_padding_mask and query .* device"),
+    ({"query": zeros(2, 6, 7, 4, 16)}, ValueError, "axis 1, got 8 and 7. .* only along an axis that is_causal"),
+    ({"query": zeros(2, 6, 7, 4, 16), "is_causal": (True, False)}, ValueError, "axis 1, got 8 and 7"),
+    ({"query": zeros(2, 7, 8, 4, 16), "is_causal": True}, ValueError, "axis 0, got 6 and 7"),
+    ({**STREAMED, "key_padding_mask": zeros(2, 1, 8).bool()}, ValueError, r"key_padding_mask .* here \[2, 6, 8\]"),
+    ({"additional_padding_mask": zeros(2, 3).bool()}, ValueError, "additional_padding_mask needs additional_keys"),
+    ({**EXTRAS, "additional_padding_mask": [True]}, TypeError, "additional_padding_mask must be a tensor"),
+    ({**EXTRAS, "additional_padding_mask": zeros(2, 3)}, ValueError, "additional_padding_mask must be a bool"),
+    ({**EXTRAS, "additional_padding_mask": zeros(3).bool()}, ValueError, r"additional_padding_mask .* here \[2, 3\]"),
+    ({"grid_sizes": [[6, 8]] * 2}, TypeError, "grid_sizes must be a tensor"),
+    ({"grid_sizes": zeros(2, 2)}, ValueError, "grid_sizes must be an integer tensor"),
+    ({"grid_sizes": zeros(2, 2).bool()}, ValueError, "grid_sizes must be an integer tensor"),
+    ({"grid_sizes": zeros(2).int()}, ValueError, r"grid_sizes .* here \[2, 2\]"),
+    ({"grid_sizes": zeros(2, 2, device="meta").int()}, ValueError, "grid_sizes and query .* device"),
+    ({"grid_sizes": zeros(2, 2).int(), "kernel_size": 2**29}, ValueError, "kernel_size x dilation must be below"),
+    ({"grid_sizes": torch.tensor([[6, 8], [6, 9]])}, ValueError, r"grid_sizes\[1, 1\] must be from 0 to 8"),
+    ({"grid_sizes": torch.tensor([[-1, 8], [6, 8]])}, ValueError, r"grid_sizes\[0, 0\] must be from 0 to 6"),
+    ({"grid_sizes": torch.tensor([[6, 7]] * 2), "circular": True, "stride": 2}, ValueError, r"sizes\[0, 1\] is 7"),
     ({"circular": 1}, ValueError, "circular must be a bool"),
     ({"circular": (True,)}, ValueError, "circular .* 2 grid axes, got 1"),
     ({"circular": True, "is_causal": (False, True)}, ValueError, "circular and is_causal .* axis 1"),

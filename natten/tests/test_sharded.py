@@ -190,7 +190,7 @@ def test_every_small_patch_has_the_windows_of_the_whole_axis(kernel):
         total, axis = window * gap + spare, make_axis(window, stride, gap, kind == 1, kind == 2)
         if stride > window or (axis.circular and stride > 1 and total % (stride * gap)):
             continue
-        [(_, whole)] = reference.axis_slots([total], None, *axis)
+        [(_, whole)] = reference.axis_slots([total], None, *axis[:5])
         slots = {}
         for start, stop in combinations(range(total + 1), 2):
             lengths = start, stop - start, total - stop
@@ -200,7 +200,7 @@ def test_every_small_patch_has_the_windows_of_the_whole_axis(kernel):
                 held |= {place: starts[owner] + rows[pick] for place, pick in zip(places, picks, strict=True)}
             assert patch.length >= window * gap
             if patch.length not in slots:
-                [(_, table)] = reference.axis_slots([patch.length], None, *axis._replace(circular=False))
+                [(_, table)] = reference.axis_slots([patch.length], None, *axis[:4], False)
                 slots[patch.length] = table.tolist()
             for place, wanted in zip(patch.slab, whole[start:stop].tolist(), strict=True):
                 seen = {held[key]: slot for key, slot in enumerate(slots[patch.length][place]) if slot >= 0}
@@ -251,7 +251,7 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
         ("key_padding_mask must have shape", {"key_padding_mask": x[:, :3, :, 0, 0] > 0}),
         ("query must have shape", qkv(x[0, 0])),
         ("axis must be", {"axis": 2}),
-        ("kernel_size must be at least 2", {"kernel_size": 1}),
+        ("kernel_size must be at least 1", {"kernel_size": 0}),
     ]):  # fmt: skip
         refused([at % 3], ValueError, pattern, **changes)
     refused([1], ValueError, "rpb must have shape", rpb=torch.zeros(2, 5, 4))  # and not just that the ranks differ

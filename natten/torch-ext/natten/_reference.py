@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def axis_mask(length: int, window: int, stride: int, dilation: int, causal: bool
         before = window // 2
         after = (window - 1) // 2
         centre = torch.minimum(leader.clamp(min=before), members - 1 - after)
-        near = (centre - before <= key_place) & (key_place <= centre + after)
+        near = (members <= window) | ((centre - before <= key_place) & (key_place <= centre + after))
     return near & (key % dilation == group)
 
 
@@ -51,7 +52,7 @@ def axis_slots(
     for axis, length in enumerate(grid):
         size, stride, axis_dilation, causal, circular = (setting[axis] for setting in settings)
         own = queries // math.prod(grid[axis + 1 :]) % length
-        if circular:
+        if circular and size * axis_dilation <= length:  # A shorter axis is attended whole, so nothing wraps.
             yield 2 * size - 1, ring_slots(length, size, stride, axis_dilation, own)
         else:
             slots = (torch.arange(length, device=own.device) - own[:, None]) // axis_dilation + size - 1
@@ -105,17 +106,21 @@ def masked_attention(
     additional_values: Tensor | None = None,
     bias: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
+    additional_padding_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and lse, in the inputs' dtype. Tensors are `[B, *grid, H, D]`; `mask` is queries by keys."""
     shape = q.shape[:-1]
-    mask = mask.to(q.device)[None]
+    mask = mask.to(q.device).expand(len(q), -1, -1)
     q, k, v = (x.flatten(1, -3) for x in (q, k, v))
     if key_padding_mask is not None:
         mask = mask & ~key_padding_mask.flatten(1)[:, None]
     if additional_keys is not None and additional_values is not None:
         k = torch.cat([k, additional_keys], 1)
         v = torch.cat([v, additional_values], 1)
-        mask = torch.cat([mask, mask.new_ones(*mask.shape[:2], additional_keys.shape[1])], 2)
+        seen = mask.new_ones(*mask.shape[:2], additional_keys.shape[1])
+        if additional_padding_mask is not None:
+            seen = seen & ~additional_padding_mask[:, None]
+        mask = torch.cat([mask, seen], 2)
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bqhk", q, k) * (scale or q.shape[-1] ** -0.5)
     if bias is not None:
@@ -125,6 +130,62 @@ def masked_attention(
     out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v).masked_fill(blind[..., None], 0)
     lse = scores.logsumexp(-1).masked_fill(blind, -math.inf)
     return out.reshape(*shape, v.shape[-1]), lse.reshape(shape)
+
+
+def neighborhood_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kernel_size: int | Sequence[int],
+    *,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    rpb: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    additional_padding_mask: Tensor | None = None,
+    grid_sizes: Tensor | None = None,
+    offsets: Sequence[int] | None = None,
+    **window: Any,
+) -> tuple[Tensor, Tensor]:
+    """Return the output and lse of `na1d`, `na2d` or `na3d` with any options, for finite inputs.
+
+    The queries start at the tokens `offsets` of the keys' grid. By default they are its last ones.
+    """
+    grid = k.shape[1:-2]
+    if offsets is None:
+        offsets = [keys - queries for keys, queries in zip(grid, q.shape[1:-2])]
+    stretch = tuple(slice(first, first + queries) for first, queries in zip(offsets, q.shape[1:-2]))
+    outs = []
+    lses = []
+    for sample, sizes in enumerate([list(grid)] * len(q) if grid_sizes is None else grid_sizes.tolist()):
+        row = slice(sample, sample + 1)
+        corner = tuple(map(slice, sizes))
+        # The corner's tokens are numbered in order, and all others are -1.
+        numbers = torch.full(grid, -1)
+        numbers[corner] = torch.arange(math.prod(sizes)).view(sizes)
+        inside = numbers[stretch] >= 0
+        queries = numbers[stretch][inside]
+        if not len(queries):  # A sample without queries still needs keys, which nothing sees.
+            sizes = list(grid)
+            corner = tuple(map(slice, sizes))
+        geometry = {"grid": sizes, "kernel_size": kernel_size, "queries": queries, **window}
+        own_out, own_lse = masked_attention(
+            q[row, inside],
+            k[(row, *corner)],
+            v[(row, *corner)],
+            mask=neighborhood_mask(**geometry),
+            scale=scale,
+            additional_keys=None if additional_keys is None else additional_keys[row],
+            additional_values=None if additional_values is None else additional_values[row],
+            bias=None if rpb is None else position_bias(rpb, **geometry),
+            key_padding_mask=None if key_padding_mask is None else key_padding_mask[(row, *corner)],
+            additional_padding_mask=None if additional_padding_mask is None else additional_padding_mask[row],
+        )
+        inside = inside.to(q.device)
+        outs.append(q.new_zeros(*q.shape[1:-1], v.shape[-1]).index_put((inside,), own_out[0]))
+        lses.append(q.new_full(q.shape[1:-1], -math.inf).index_put((inside,), own_lse[0]))
+    return torch.stack(outs), torch.stack(lses)
 
 
 def window_keys(

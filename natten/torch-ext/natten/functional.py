@@ -80,6 +80,8 @@ def neighborhood_attention_generic(
     *,
     rpb: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
+    additional_padding_mask: Tensor | None = None,
+    grid_sizes: Tensor | None = None,
     circular: Flags = False,
     xformers_kwargs: dict[str, Any] | None = None,
 ) -> Any:
@@ -91,9 +93,10 @@ def neighborhood_attention_generic(
 
     Args:
         query: `[B, *grid, H, D]` with 1 to 3 grid axes and any strides, in bf16, fp16, fp32 or, on the CPU, fp64.
-        key: `[B, *grid, Hkv, D]`. Query head `h` reads KV head `h // (H // Hkv)`.
+        key: `[B, *grid, Hkv, D]`. Query head `h` reads KV head `h // (H // Hkv)`. Along a causal axis, the keys' grid
+            may be longer than the queries', which are then its last positions.
         value: `[B, *grid, Hkv, Dv]`.
-        kernel_size: Keys in the window, at least 2. An even window has one more before its centre than after.
+        kernel_size: Keys in the window. An even window has one more before its centre than after.
         stride: This many neighbouring queries share the window of the middle one, or on a causal axis of the last.
         dilation: Distance between a window's keys.
         is_causal: Along such an axis, the window ends at the query and shrinks at the border.
@@ -105,12 +108,28 @@ def neighborhood_attention_generic(
             scores. Along each axis its index is `(key - query) / dilation + K - 1`.
         key_padding_mask: bool `[B, *grid]`, True for the keys that no query sees, whatever they hold. Windows do not
             move. A query that is left without keys gets zeros, and an lse of `-inf`.
+        additional_padding_mask: bool `[B, N]`, the same for the additional keys.
+        grid_sizes: Integers `[B, axes]` on the query's device. Each sample is that corner of the keys' grid, and equals
+            a call on it alone. Tokens outside are ignored, and get zeros. An axis that is shorter than its window is
+            attended whole. A size outside the grid raises on the CPU, and makes its sample NaN on a GPU.
         circular: Along such an axis, the window wraps around the border instead of shifting.
 
     Returns:
         A contiguous `[B, *grid, H, Dv]`, or `(output, lse)`. Both are differentiable once.
     """
-    inputs = query, key, value, additional_keys, additional_values, rpb, key_padding_mask, None, None, None, None
+    inputs = (
+        query,
+        key,
+        value,
+        additional_keys,
+        additional_values,
+        rpb,
+        key_padding_mask,
+        None,
+        None,
+        additional_padding_mask,
+        grid_sizes,
+    )
     settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
     out, lse, _ = attend(check_neighborhood, inputs, settings, return_lse)
     return (out, lse) if return_lse else out

@@ -20,7 +20,17 @@ class Axis(NamedTuple):
     dilation: int
     causal: bool
     circular: bool = False
-    offset: int = 0  # The first query lies at this token of the keys' axis.
+    offset: int = 0  # The first query lies at this token of the keys' axis. On a circular axis, all keys are queries.
+
+    @property
+    def reach(self) -> int:
+        """Return the length of the shortest axis that the window fits in."""
+        return self.window * self.dilation
+
+    @property
+    def period(self) -> int:
+        """Return what the length of an axis that the window fits in must be a multiple of."""
+        return self.stride * self.dilation if self.circular and self.stride > 1 else 1
 
     @property
     def lag(self) -> int:

@@ -15,6 +15,7 @@ Sizes = Union[int, Sequence[int]]
 Flags = Optional[Union[bool, Sequence[bool]]]
 
 GPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 BACKENDS = ("cutlass", "hopper", "blackwell", "flex")
 SCHEDULES = ("non", "coop", "pp")
 # This is float32's range, with room for a factor of log2(e).
@@ -34,33 +35,70 @@ def check_neighborhood(
     kernel_schedule: Any,
 ) -> Spec:
     """Check a call of `na1d`, `na2d` or `na3d`, and return its spec."""
-    spec = check_slab(
+    spec = _check_grids(
         inputs, scale, kernel_size=kernel_size, stride=stride, dilation=dilation, is_causal=is_causal, circular=circular
     )
-    grid = inputs.q.shape[1:-2]
-    check_fit(spec.axes, grid)
+    grid = inputs.k.shape[1:-2]
+    axes = _place_queries(spec.axes, inputs.q.shape[1:-2], grid)
+    if inputs.grid_sizes is None:
+        check_fit(axes, grid)
+    else:  # The samples' own sizes count, not that of the grid which they were padded to.
+        _check_reach(axes)
     # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
-    if backend is not None and any(axis.window < length for axis, length in zip(spec.axes, grid)):
+    if backend is not None and any(axis.window < length for axis, length in zip(axes, grid)):
         _check_backend(backend, "fna")
     _check_schedule(kernel_schedule)
-    return spec
+    return Spec(axes, spec.scale)
 
 
 def check_slab(
     inputs: Inputs, scale: Any, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any
 ) -> Spec:
-    """Check all but that the window fits in the grid, which need not hold for one slab of a sharded grid."""
-    _check_qkv(inputs, (4, 5, 6), "[batch, *grid, heads, head_dim] with 1 to 3 grid axes")
-    grid = inputs.q.shape[1:-2]
-    for index, length in enumerate(grid):
+    """Check one slab of a sharded grid, which the window need not fit in."""
+    spec = _check_grids(
+        inputs, scale, kernel_size=kernel_size, stride=stride, dilation=dilation, is_causal=is_causal, circular=circular
+    )
+    for index, length in enumerate(inputs.q.shape[1:-2]):
         check_same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
+    return spec
+
+
+def _check_grids(
+    inputs: Inputs, scale: Any, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any
+) -> Spec:
+    """Check all but how the window, the queries' grid and the keys' grid fit together."""
+    _check_qkv(inputs, (4, 5, 6), "[batch, *grid, heads, head_dim] with 1 to 3 grid axes")
     _check_additional(inputs)
-    axes = check_window(len(grid), kernel_size, stride, dilation, is_causal, circular)
+    axes = check_window(inputs.q.ndim - 3, kernel_size, stride, dilation, is_causal, circular)
     if inputs.rpb is not None:
         check_bias("rpb", inputs.rpb, inputs.q, inputs.q.shape[-2], axes)
     if inputs.padding is not None:
-        _check_padding(inputs.padding, inputs.q)
+        _check_padding("key_padding_mask", inputs.padding, inputs.k, "[batch, *grid]")
+    if inputs.extra_padding is not None:
+        if inputs.extra_k is None:
+            raise ValueError("additional_padding_mask needs additional_keys and additional_values")
+        _check_padding("additional_padding_mask", inputs.extra_padding, inputs.extra_k, "[batch, additional tokens]")
+    if inputs.grid_sizes is not None:
+        check_grid_sizes(inputs.grid_sizes, "query", inputs.q, len(axes))
     return Spec(axes, _scale(scale, inputs.q))
+
+
+def _place_queries(axes: tuple[Axis, ...], q_grid: Sequence[int], k_grid: Sequence[int]) -> tuple[Axis, ...]:
+    """Return the axes with the offsets that make the queries the last positions of the keys' grid."""
+    placed = []
+    for index, axis in enumerate(axes):
+        queries = q_grid[index]
+        keys = k_grid[index]
+        if queries == keys:
+            placed.append(axis)
+        elif queries < keys and axis.causal:
+            placed.append(Axis(axis.window, axis.stride, axis.dilation, causal=True, offset=keys - queries))
+        else:
+            raise ValueError(
+                f"key and query must agree in the length of axis {index}, got {keys} and {queries}. "
+                "query may be shorter than key only along an axis that is_causal marks, and never longer"
+            )
+    return tuple(placed)
 
 
 def check_attention(inputs: Inputs, is_causal: Any, scale: Any, backend: Any, kernel_schedule: Any) -> Spec:
@@ -78,7 +116,7 @@ def check_window(
     rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any = False
 ) -> tuple[Axis, ...]:
     """Check the window's arguments, each a single value or one for each axis, and return the axes."""
-    windows = _sizes("kernel_size", kernel_size, rank, least=2)
+    windows = _sizes("kernel_size", kernel_size, rank, least=1)
     strides = _sizes("stride", 1 if stride is None else stride, rank, least=1)
     dilations = _sizes("dilation", 1 if dilation is None else dilation, rank, least=1)
     causal = _flags("is_causal", is_causal, rank)
@@ -110,6 +148,27 @@ def check_fit(axes: tuple[Axis, ...], grid: Sequence[int], hint: str = "") -> No
                 f"a circular axis with a stride must be a multiple of stride x dilation long, but axis {index} has "
                 f"length {grid[index]}, stride {axis.stride} and dilation {axis.dilation}"
             )
+
+
+def _check_reach(axes: tuple[Axis, ...]) -> None:
+    for index, axis in enumerate(axes):
+        if axis.window * axis.dilation >= MAX_LENGTH:
+            raise ValueError(
+                f"kernel_size x dilation must be below {MAX_LENGTH}, but axis {index} has "
+                f"kernel_size {axis.window} and dilation {axis.dilation}"
+            )
+
+
+def check_grid_sizes(sizes: Any, name: str, x: Tensor, rank: int) -> None:
+    """Check all but the entries of the sizes for a batch `x`, which errors call `name`."""
+    check_dense("grid_sizes", sizes)
+    if sizes.dtype not in INTEGER_DTYPES:
+        raise ValueError(f"grid_sizes must be an integer tensor, such as int32 or int64; got {sizes.dtype}")
+    if list(sizes.shape) != [x.shape[0], rank]:
+        raise ValueError(
+            f"grid_sizes must have shape [batch, grid axes], here {[x.shape[0], rank]}, got {list(sizes.shape)}"
+        )
+    check_same("the device", "grid_sizes", sizes.device, name, x.device)
 
 
 def check_bias(name: str, bias: Any, q: Tensor, heads: int, axes: tuple[Axis, ...]) -> None:
@@ -181,15 +240,13 @@ def _check_additional(inputs: Inputs) -> None:
     check_same("the number of tokens", "additional_values", extra_v.shape[1], "additional_keys", extra_k.shape[1])
 
 
-def _check_padding(padding: Any, q: Tensor) -> None:
-    check_dense("key_padding_mask", padding)
+def _check_padding(name: str, padding: Any, keys: Tensor, form: str) -> None:
+    check_dense(name, padding)
     if padding.dtype is not torch.bool:
-        raise ValueError(f"key_padding_mask must be a bool tensor, True for the keys to ignore; got {padding.dtype}")
-    if list(padding.shape) != list(q.shape[:-2]):
-        raise ValueError(
-            f"key_padding_mask must have shape [batch, *grid], here {list(q.shape[:-2])}, got {list(padding.shape)}"
-        )
-    check_same("the device", "key_padding_mask", padding.device, "query", q.device)
+        raise ValueError(f"{name} must be a bool tensor, True for the keys to ignore; got {padding.dtype}")
+    if list(padding.shape) != list(keys.shape[:-2]):
+        raise ValueError(f"{name} must have shape {form}, here {list(keys.shape[:-2])}, got {list(padding.shape)}")
+    check_same("the device", name, padding.device, "query", keys.device)
 
 
 def _check_like_query(name: str, x: Tensor, q: Tensor) -> None:

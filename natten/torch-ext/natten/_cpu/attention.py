@@ -12,9 +12,18 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import STATS, Axis, Inputs, Outcome, Results, Spec, differentiated
+from .corners import corners
 
 # Queries along each axis of a box, by the number of axes.
 SIDES = {1: 128, 2: 12, 3: 5}
+
+
+class Group(NamedTuple):
+    """The queries and the keys of one dilation group or sequence along an axis, as indices into their tensors."""
+
+    queries: range
+    keys: range
+    first: int = 0  # The first query's position among those keys.
 
 
 class Stretch(NamedTuple):
@@ -47,8 +56,14 @@ class Box:
             self.k = self.k.masked_fill(padded, 0)
             self.v = self.v.masked_fill(padded, 0)
         if inputs.extra_k is not None and inputs.extra_v is not None:
-            self.k = torch.cat([self.k, self.read(inputs.extra_k)], 3)
-            self.v = torch.cat([self.v, self.read(inputs.extra_v)], 3)
+            extra_k = self.read(inputs.extra_k)
+            extra_v = self.read(inputs.extra_v)
+            if inputs.extra_padding is not None:
+                extra_padded = inputs.extra_padding[:, None, None, :, None]
+                extra_k = extra_k.masked_fill(extra_padded, 0)
+                extra_v = extra_v.masked_fill(extra_padded, 0)
+            self.k = torch.cat([self.k, extra_k], 3)
+            self.v = torch.cat([self.v, extra_v], 3)
         hidden = stretches[0].hidden
         for stretch in stretches[1:]:
             hidden = (hidden[:, None, :, None] | stretch.hidden[:, None, :]).flatten(2).flatten(0, 1)
@@ -58,6 +73,8 @@ class Box:
             self.slots = _slots(stretches, inputs.rpb.shape[1:])
             grid_scores += inputs.rpb.flatten(1)[:, self.slots].unflatten(0, (self.kv_heads, -1))
         grid_scores.masked_fill_(hidden if inputs.padding is None else hidden | padded.mT, -math.inf)
+        if inputs.extra_padding is not None:
+            self.scores[..., self.grid_keys :].masked_fill_(extra_padded.mT, -math.inf)
         sees_nothing = self.scores.amax(-1, keepdim=True) == -math.inf
         self.weights = self.scores.softmax(-1).masked_fill_(sees_nothing, 0)
 
@@ -86,7 +103,7 @@ def _laps(spec: Spec, grid: torch.Size) -> Iterator[tuple[int, Tensor]]:
 
 def _unroll(spec: Spec, inputs: Inputs) -> Inputs:
     """Return the inputs with keys repeated at both ends of each circular axis, so that no window has to wrap."""
-    for dim, tokens in _laps(spec, inputs.q.shape[1:-2]):
+    for dim, tokens in _laps(spec, inputs.k.shape[1:-2]):
         padding = None if inputs.padding is None else inputs.padding.index_select(dim, tokens)
         k = inputs.k.index_select(dim, tokens)
         v = inputs.v.index_select(dim, tokens)
@@ -120,20 +137,22 @@ def boxes(inputs: Inputs, spec: Spec) -> Iterator[Box]:
     if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None:
         q_sequences = _sequences("cumulative_seqlen_Q", inputs.cu_seqlens_q, q_grid[0])
         k_sequences = _sequences("cumulative_seqlen_KV", inputs.cu_seqlens_k, k_grid[0])
-        groups = [list(zip(q_sequences, k_sequences))]
+        groups = [list(map(Group, q_sequences, k_sequences))]
     else:
-        groups = [
-            [
-                (range(first, queries, axis.dilation), range(first, keys, axis.dilation))
-                for first in range(axis.dilation)
-            ]
-            for axis, queries, keys in zip(spec.axes, q_grid, k_grid)
-        ]
-    outer, *inner = (_stretches(axis, pairs, side) for axis, pairs in zip(spec.axes, groups))
+        groups = list(map(_dilation_groups, spec.axes, q_grid, k_grid))
+    outer, *inner = (_stretches(axis, along, side) for axis, along in zip(spec.axes, groups))
     rest = list(product(*inner))
     for stretch in outer:  # These come one at a time, since all masks of full attention would be quadratic.
         for others in rest:
             yield Box(inputs, spec.scale, (stretch, *others))
+
+
+def _dilation_groups(axis: Axis, queries: int, keys: int) -> list[Group]:
+    groups = []
+    for query in range(min(axis.dilation, queries)):
+        position, key = divmod(axis.offset + query, axis.dilation)
+        groups.append(Group(range(query, queries, axis.dilation), range(key, keys, axis.dilation), position))
+    return groups
 
 
 def _sequences(name: str, offsets: Tensor, tokens: int) -> list[range]:
@@ -145,12 +164,13 @@ def _sequences(name: str, offsets: Tensor, tokens: int) -> list[range]:
     return [range(start, stop) for start, stop in zip(bounds, bounds[1:])]
 
 
-def _stretches(axis: Axis, groups: list[tuple[range, range]], side: int) -> Iterator[Stretch]:
-    """Cut each pair of queries and keys in `groups` into stretches of up to `side` queries."""
+def _stretches(axis: Axis, groups: list[Group], side: int) -> Iterator[Stretch]:
+    """Cut each of the `groups` into stretches of up to `side` queries."""
     unrolled = axis.lag if axis.circular else 0
-    for queries, keys in groups:
-        for first in range(0, len(queries) if keys else 0, side):
-            own = queries[first : first + side]
+    for queries, keys, position in groups:
+        for done in range(0, len(queries) if keys else 0, side):
+            own = queries[done : done + side]
+            first = position + done
             seen = [axis.keys(first + place, len(keys)) for place in range(len(own))]
             start, stop = torch.tensor([(each.start, each.stop) for each in seen], device="cpu").T[:, :, None]
             joint = keys[seen[0].start + unrolled : seen[-1].stop + unrolled]
@@ -166,6 +186,10 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
     q = inputs.q
     out = q.new_zeros(*q.shape[:-1], inputs.v.shape[-1])
     lse = q.new_full(q.shape[:-1], -math.inf, dtype=working_dtype(q))
+    if inputs.grid_sizes is not None:
+        for corner in corners(spec, inputs, inputs.grid_sizes):
+            out[corner.queries], lse[corner.queries] = forward(corner.spec, corner.inputs)
+        return out, lse
     for box in boxes(_unroll(spec, inputs), spec):
         add(out[box.queries], box.weights @ box.v)
         add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))
@@ -173,9 +197,27 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
+    if inputs.grid_sizes is None:
+        grads = _gradients(spec, inputs, outcome)
+    else:
+        grads = _zero_gradients(spec, inputs)
+        for corner in corners(spec, inputs, inputs.grid_sizes):
+            own = Outcome._make(None if x is None else x[corner.queries] for x in outcome)
+            for name, grad in _gradients(corner.spec, corner.inputs, own).items():
+                grads[name][corner.index_of(name)] += grad
+    return [grads[name].to(x.dtype) for name, x in differentiated(spec, inputs).items()]
+
+
+def _zero_gradients(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
+    dtype = working_dtype(inputs.q)
+    return {name: x.new_zeros(x.shape, dtype=dtype) for name, x in differentiated(spec, inputs).items()}
+
+
+def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> dict[str, Tensor]:
+    """Return the gradients of a call without `grid_sizes`, in the working dtype."""
+    grid = inputs.k.shape[1:-2]
     inputs = _unroll(spec, inputs)
-    leaves = differentiated(spec, inputs)
-    grads = {name: x.new_zeros(x.shape, dtype=working_dtype(inputs.q)) for name, x in leaves.items()}
+    grads = _zero_gradients(spec, inputs)
     for box in boxes(inputs, spec):
         weights = box.weights
         grad_out = box.read(outcome.grad_out[box.queries])
@@ -195,8 +237,8 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
             if inputs.extra_k is not None:
                 add(grads[f"extra_{name}"], total[:, :, :, box.grid_keys :])
     for name in ("k", "v"):
-        grads[name] = _roll_up(spec, inputs.q.shape[1:-2], grads[name])
-    return [grads[name].to(x.dtype) for name, x in leaves.items()]
+        grads[name] = _roll_up(spec, grid, grads[name])
+    return grads
 
 
 def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:

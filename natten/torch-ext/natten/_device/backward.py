@@ -11,9 +11,9 @@ import triton.language as tl
 
 from .._common.device.numerics import NAN, NEG_INF, dot
 from .._common.device.ptx import follow_previous_kernel
-from .bias import Bias, add_gradient, own_bins
-from .geometry import Block, Grid, divide, find_block, sweep_box, sweep_length, whole_line
-from .memory import Strided, View, load, load_scalars, store, view, without_padding
+from .bias import Bias, add_gradient, own_bins, spoil_gradient
+from .geometry import Block, Grid, Lattice, divide, find_block, sweep_box, sweep_length, whole_line
+from .memory import Strided, View, fill_blank, load, load_scalars, store, view, without_padding
 from .products import Rows, hold, log2_scale_of, products, visible_scores
 from .summaries import Summary, any_base, first_record, load_summary, report_bases, store_summary
 
@@ -47,6 +47,7 @@ def natten_query_gradients(
     extra_k: Strided,
     extra_v: Strided,
     padding: Strided,
+    extra_padding: Strided,
     out: Strided,
     stats: Strided,
     grad_out: Strided,
@@ -73,6 +74,12 @@ def natten_query_gradients(
     kv_head = block.head // V.group
     box = block.box
     part = block.part
+    if V.partial:
+        fill_blank(view(grad_q, batch, head, block.rows), block, V.qk, V)
+        if block.idle:
+            if bins is not None:
+                spoil_gradient(own_bins(bins, block, grid.heads, V), block.filler, V)
+            return
     queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
     grad_outs = hold(view(grad_out, batch, head, block.rows), block, V.v, V)
 
@@ -115,6 +122,7 @@ def natten_query_gradients(
                 bins=bins,
                 table=table,
                 padding=padding,
+                lattice=block.columns,
                 spans=block.spans,
                 block=block,
                 scale=scale,
@@ -137,7 +145,8 @@ def natten_query_gradients(
                     v_desc=None,
                     bins=None,
                     table=None,
-                    padding=None,
+                    padding=extra_padding,
+                    lattice=line,
                     spans=spans,
                     block=block,
                     scale=scale,
@@ -163,6 +172,7 @@ def add_query_gradients(
     bins: tl.tensor,
     table: tl.tensor,
     padding: Strided,
+    lattice: Lattice,
     spans: tl.tuple,
     block: Block,
     scale: tl.tensor,
@@ -174,7 +184,7 @@ def add_query_gradients(
     part = block.part
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else None):
-        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
+        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, lattice, SHAPE, V)
         bias = Bias(table, block.head, scale)
         scores, k_tile = visible_scores(queries, keys, k_desc, bias, spans, box, part, SHAPE, CAREFUL, V)
         grad_weights, _ = products(grad_outs, values, v_desc, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
@@ -217,6 +227,13 @@ def natten_key_gradients(
     kv_head = block.head
     part = block.part
     spans = block.spans
+    splits = grid.splits if V.split else 1
+    result_batch = batch * splits + block.split
+    if V.partial:
+        fill_blank(view(grad_k, result_batch, kv_head, block.rows), block, V.qk, V)
+        fill_blank(view(grad_v, result_batch, kv_head, block.rows), block, V.v, V)
+        if block.idle:
+            return
     needs_care = any_base(first_record(summary, batch, kv_head, V), grid.axes, V)
     # Most blocks make their first try while `needs_care` loads. The largest tiles have no registers left for what two
     # tries would share, so they wait for it, and make only one.
@@ -227,9 +244,7 @@ def natten_key_gradients(
         keys = hold(key_rows, block, V.qk, V)
         values = hold(value_rows, block, V.v, V)
 
-    splits = grid.splits if V.split else 1
-    result_batch = batch * splits + block.split
-    # A step takes one box of queries of one head. The host makes no more splits than there are steps.
+    # A step takes one box of queries of one head. A step past the sweep's end meets no query.
     steps = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, splits), 1)
 
     k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)

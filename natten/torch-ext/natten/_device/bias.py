@@ -139,6 +139,19 @@ def add_gradient(
 
 
 @triton.jit
+def spoil_gradient(bins: tl.tensor, filler: tl.tensor, V: tl.constexpr) -> None:
+    """Make one head's whole gradient NaN if `filler` is, since it then lacks a sample whose sizes are not valid."""
+    if filler != filler:
+        for first in range(0, V.table.shape.size, COPIED):
+            entry = first + tl.arange(0, COPIED)
+            wanted = entry < V.table.shape.size
+            if bins.dtype.element_ty == tl.int64:
+                tl.atomic_add(bins + (entry + (BINS - 1) * V.table.shape.size), 1, wanted, sem="relaxed")
+            else:
+                tl.atomic_add(bins + entry, filler, wanted, sem="relaxed")
+
+
+@triton.jit
 def as_integers(bits: tl.tensor) -> tl.tensor:
     """Return each fp32, given by its bits, as an exact multiple of its bin's unit, `2 ** (16 * level - 150)`.
 

@@ -14,8 +14,8 @@ import triton.language as tl
 from .._common.device.numerics import LN2, NEG_INF, dot
 from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias
-from .geometry import Block, Grid, find_block, sweep_box, sweep_length, whole_line
-from .memory import Strided, View, load, store, store_scalars, view, without_padding
+from .geometry import Block, Grid, Lattice, find_block, sweep_box, sweep_length, whole_line
+from .memory import Strided, View, fill_blank, load, store, store_scalars, view, without_padding
 from .products import Rows, hold, log2_scale_of, visible_scores
 from .stats import stats_of
 
@@ -48,6 +48,7 @@ def natten_forward(
     extra_k: Strided,
     extra_v: Strided,
     padding: Strided,
+    extra_padding: Strided,
     out: Strided,
     lse: Strided,
     stats: Strided,
@@ -63,7 +64,8 @@ def natten_forward(
     tl.static_assert(not V.transposed and not V.split, "a block owns queries, and sweeps over all their keys")
     tl.static_assert(V.parts == V.v.parts, "each part of the values' head dim needs a block")
     tl.static_assert(V.stats.size == 2, "a query's stats are its base and its shift")
-    if V.packed:  # Finding a packed block reads the offsets, which the previous kernel may write.
+    # Finding a block may read offsets or sizes, which the previous kernel may write.
+    if V.packed or V.partial:
         follow_previous_kernel(V)
     block = find_block(grid, V)
     batch = block.batch
@@ -71,8 +73,12 @@ def natten_forward(
     kv_head = block.head // V.group
     keys = view(k, batch, kv_head, block.columns)
     values = view(v, batch, kv_head, block.columns)
-    if not V.packed:
+    if not (V.packed or V.partial):
         follow_previous_kernel(V)
+    if V.partial:
+        write_blank_queries(out, lse, stats, block, V)
+        if block.idle:
+            return
     queries = hold(view(q, batch, head, block.rows), block, V.qk, V)
 
     PLAIN: tl.constexpr = q.pointer.dtype.element_ty == tl.bfloat16
@@ -90,6 +96,7 @@ def natten_forward(
                 v_desc=v_desc,
                 table=table,
                 padding=padding,
+                lattice=block.columns,
                 spans=block.spans,
                 block=block,
                 scale=scale,
@@ -109,7 +116,8 @@ def natten_forward(
                     k_desc=None,
                     v_desc=None,
                     table=None,
-                    padding=None,
+                    padding=extra_padding,
+                    lattice=line,
                     spans=spans,
                     block=block,
                     scale=scale,
@@ -131,6 +139,18 @@ def natten_forward(
         base, shift = stats_of(state.row_max, state.row_sum, log2_scale_of(scale, V))
         target = view(stats, batch, head, block.rows)
         store(target, block.box, block.part, tl.join(base, shift), V.stats, V)
+
+
+@triton.jit
+def write_blank_queries(out: Strided, lse: Strided, stats: Strided, block: Block, V: tl.constexpr) -> None:
+    """Give the queries outside their sample's corner the results of a query without keys."""
+    fill_blank(view(out, block.batch, block.head, block.rows), block, V.v, V)
+    filler = tl.zeros((V.rows.size,), tl.float32) + block.filler
+    if lse is not None:
+        store_scalars(view(lse, block.batch, block.head, block.rows), block.blank, block.part, filler + NEG_INF, V)
+    if stats is not None:
+        target = view(stats, block.batch, block.head, block.rows)
+        store(target, block.blank, block.part, tl.join(filler, filler + NEG_INF), V.stats, V)
 
 
 @triton.jit
@@ -177,6 +197,7 @@ def attend_tiles(
     v_desc: tl.tensor_descriptor,
     table: tl.tensor,
     padding: Strided,
+    lattice: Lattice,
     spans: tl.tuple,
     block: Block,
     scale: tl.tensor,
@@ -194,7 +215,7 @@ def attend_tiles(
     log2_scale = log2_scale_of(scale, V)
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else V.stages):
-        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, block.columns, SHAPE, V)
+        box = without_padding(sweep_box(spans, step, SHAPE), padding, block, lattice, SHAPE, V)
         bias = Bias(table, block.head, scale)
         scores, _ = visible_scores(queries, keys, k_desc, bias, spans, box, 0, SHAPE, CAREFUL, V)
         if ONLINE:

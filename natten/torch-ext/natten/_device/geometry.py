@@ -4,12 +4,18 @@ A block owns a box of tokens, its *rows*, and sweeps over boxes of the tokens th
 queries and columns are keys, except for the gradients of keys and values, where they swap. Along each axis, positions
 count within one dilation group. There a row meets an interval of columns, and both of its ends grow with the row.
 On a circular axis the intervals run past both ends, and only addresses wrap around.
+
+Positions are those of the keys' axis, for the queries too. If only a part of the grid takes part in a call, a block may
+be *idle*: none of its rows meets a column.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from .._common.device.numerics import NAN
+from .extents import Extent, extent_of, load_corner
 
 
 class AxisSizes(NamedTuple):
@@ -24,7 +30,7 @@ class AxisSizes(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """How a launch's blocks divide the work. The last three fields are for packed sequences."""
+    """How a launch's blocks divide the work. `sequences` and the offsets are for packed sequences."""
 
     axes: tl.tuple
     heads: tl.tensor
@@ -32,6 +38,7 @@ class Grid(NamedTuple):
     sequences: tl.tensor
     row_offsets: tl.tensor
     column_offsets: tl.tensor
+    corners: tl.tuple = None  # A `Corners`, if the call has `grid_sizes`.
 
 
 class Lattice(NamedTuple):
@@ -77,6 +84,10 @@ class Block(NamedTuple):
     spans: tl.tuple  # A `Span` for each axis, to be read through `span_along`.
     rows: Lattice
     columns: Lattice
+    # The fields below are for `V.partial`.
+    idle: tl.tensor
+    blank: Box  # The rows that lie in the tensors and have no result: all if it is idle, or those outside the corner.
+    filler: tl.tensor  # What those rows get: 0, or NaN if the sample's sizes are not valid.
 
 
 @triton.jit
@@ -138,6 +149,10 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
     """
     tl.static_assert(len(grid.axes) == V.rank, "the grid needs sizes for each axis")
     tl.static_assert(not V.packed or (V.rank == 1 and not V.dilated), "packed sequences have one undilated axis")
+    filler = 0.0
+    if V.sized:
+        sizes, valid = load_corner(grid.corners, find_sample(grid, V))
+        filler = tl.where(valid, 0.0, NAN)
     index, part = divide(tl.program_id(0), V.parts)
     split = 0
     head = 0
@@ -152,6 +167,8 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
     column_bases = ()
     dilations = ()
     tokens = ()
+    ends = ()
+    idle = False
     for AXIS in tl.static_range(V.rank - 1, -1, -1):
         axis = grid.axes[AXIS]
         rows = axis.rows
@@ -159,7 +176,7 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
         dilation = axis.dilation
         row_base = 0
         column_base = 0
-        tokens = (rows,) + tokens
+        length = rows
         if V.dilated:
             index, row_base = divide(index, dilation)
             column_base = row_base
@@ -173,9 +190,26 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
             row_base, rows = sequence_extent(grid.row_offsets, sequence, rows)
             column_base, columns = sequence_extent(grid.column_offsets, sequence, columns)
         first = tile * V.rows.sides[AXIS]
+        end = rows
+        if V.partial:
+            length = axis.rows if V.transposed else axis.columns
+            if V.sized:
+                length = sizes[AXIS]
+            own, other = extents_along(grid, length, row_base, AXIS, V)
+            first += own.start
+            row_base = own.base
+            column_base = other.base
+            rows = own.stop
+            end = own.end
+            span = partial_span_of(first, rows, other, axis, length, AXIS, V)
+            idle |= (first >= rows) | (span.joint.start >= span.joint.stop)
+        else:
+            span = span_of(first, rows, columns, axis.window, AXIS, V)
         origin = (first,) + origin
         limit = (rows,) + limit
-        spans = (span_of(first, rows, columns, axis.window, AXIS, V),) + spans
+        ends = (end,) + ends
+        tokens = (length,) + tokens
+        spans = (span,) + spans
         row_bases = (row_base,) + row_bases
         column_bases = (column_base,) + column_bases
         dilations = (dilation,) + dilations
@@ -183,6 +217,11 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
         index, head = divide(index, grid.heads)
     row_lattice = Lattice(offsets=row_bases, dilations=dilations, lengths=limit, tokens=tokens)
     column_lattice = Lattice(offsets=column_bases, dilations=dilations, lengths=limit, tokens=tokens)
+    blank = False
+    if V.partial:
+        blank = tl.zeros((V.rows.size,), tl.int1) | idle
+        for AXIS in tl.static_range(V.rank):
+            blank |= coordinate(V.rows, AXIS) >= limit[AXIS] - origin[AXIS]
     return Block(
         batch=index,
         head=head,
@@ -192,7 +231,77 @@ def find_block(grid: Grid, V: tl.constexpr) -> Block:
         spans=spans,
         rows=row_lattice,
         columns=column_lattice,
+        idle=idle,
+        blank=Box(origin, ends, blank),
+        filler=filler,
     )
+
+
+@triton.jit
+def find_sample(grid: Grid, V: tl.constexpr) -> tl.tensor:
+    """Return this block's batch row, which is the program id's slowest digit."""
+    blocks = grid.heads * V.parts
+    if V.split:
+        blocks *= grid.splits
+    for AXIS in tl.static_range(V.rank):
+        blocks *= grid.axes[AXIS].dilation * grid.axes[AXIS].tiles
+    batch, _ = divide(tl.program_id(0), blocks)
+    return batch
+
+
+@triton.jit
+def extents_along(grid: Grid, size: tl.tensor, group: tl.tensor, AXIS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """Return the extents of the rows and of the columns in a dilation group, for a sample that is `size` long."""
+    axis = grid.axes[AXIS]
+    if V.extra_rows:  # They lie outside the grid, and take the queries for a grid of their own.
+        rows = extent_of(0, axis.rows, axis.rows, group, axis.dilation, V)
+        columns = extent_of(0, axis.columns, size - grid.corners.offsets[AXIS], group, axis.dilation, V)
+    elif V.transposed:
+        rows = extent_of(0, axis.rows, size, group, axis.dilation, V)
+        columns = extent_of(axis.offset, axis.columns, size, group, axis.dilation, V)
+    else:
+        rows = extent_of(axis.offset, axis.rows, size, group, axis.dilation, V)
+        columns = extent_of(0, axis.columns, size, group, axis.dilation, V)
+    return rows, columns
+
+
+@triton.jit
+def partial_span_of(
+    first: tl.tensor,
+    rows: tl.tensor,
+    columns: Extent,
+    axis: AxisSizes,
+    size: tl.tensor,
+    AXIS: tl.constexpr,
+    V: tl.constexpr,
+) -> Span:
+    """Return what `span_of` does, among the columns that take part, in a sample that is `size` long."""
+    span = span_of(first, rows, columns.stop, axis.window, AXIS, V)
+    if V.columns.circular[AXIS]:
+        # A window that does not fit would come round to the same keys twice. It takes the whole axis instead.
+        fits = size >= axis.window * axis.dilation
+        span = Span(
+            own=unless_whole(span.own, fits, columns),
+            joint=unless_whole(span.joint, fits, columns),
+            shared=unless_whole(span.shared, fits, columns),
+        )
+    elif V.transposed:
+        span = Span(
+            own=within(span.own, columns), joint=within(span.joint, columns), shared=within(span.shared, columns)
+        )
+    return span
+
+
+@triton.jit
+def unless_whole(interval: Interval, fits: tl.tensor, extent: Extent) -> Interval:
+    return Interval(tl.where(fits, interval.start, extent.start), tl.where(fits, interval.stop, extent.stop))
+
+
+@triton.jit
+def within(interval: Interval, extent: Extent) -> Interval:
+    start = tl.minimum(tl.maximum(interval.start, extent.start), extent.stop)
+    stop = tl.minimum(tl.maximum(interval.stop, extent.start), extent.stop)
+    return Interval(start, stop)
 
 
 @triton.jit

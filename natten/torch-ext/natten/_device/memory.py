@@ -22,7 +22,8 @@ class View(NamedTuple):
     base: tl.tensor  # The address of position 0.
     steps: tl.tuple  # Elements from one position to the next, along each axis.
     dim_step: tl.tensor
-    batch: tl.tensor  # This and `head_offset` are coordinates in a tensor map.
+    batch: tl.tensor  # This, `origin` and `head_offset` are the coordinates of position 0 in a tensor map.
+    origin: tl.tuple
     head_offset: tl.tensor
     lengths: tl.tuple  # Positions along each axis.
     laps: tl.tuple  # Elements from a token to itself, once around a circular axis.
@@ -45,6 +46,7 @@ def view(tensor: Strided, batch: tl.tensor, head: tl.tensor, lattice: Lattice) -
         steps=steps,
         dim_step=dim_step,
         batch=batch,
+        origin=lattice.offsets,
         head_offset=head_offset.to(tl.int32),
         lengths=lattice.lengths,
         laps=laps,
@@ -102,7 +104,10 @@ def load(
         first = part * DIM.tile
     if desc is not None:
         tl.static_assert(DIM.size % DIM.tile == 0, "in a tensor map, the next head follows a head's last dim")
-        coords = (source.batch,) + box.origin + (source.head_offset + first,)
+        coords = (source.batch,)
+        for AXIS in tl.static_range(len(box.origin)):
+            coords += (source.origin[AXIS] + box.origin[AXIS],)
+        coords += (source.head_offset + first,)
         return desc.load(coords).reshape(SHAPE.size, DIM.tile)
     else:
         pointers, inside = locate_tile(source, box, first, SHAPE, DIM, V)
@@ -113,6 +118,12 @@ def load(
 def store(target: View, box: Box, part: tl.tensor, tile: tl.tensor, DIM: tl.constexpr, V: tl.constexpr) -> None:
     pointers, inside = locate_tile(target, box, part * DIM.tile, V.rows, DIM, V)
     tl.store(pointers, narrow(tile, target.base.dtype.element_ty), inside)
+
+
+@triton.jit
+def fill_blank(target: View, block: Block, DIM: tl.constexpr, V: tl.constexpr) -> None:
+    """Write the block's part of the rows that have no result."""
+    store(target, block.blank, block.part, tl.zeros((V.rows.size, DIM.tile), tl.float32) + block.filler, DIM, V)
 
 
 @triton.jit

@@ -72,8 +72,8 @@ def report_bases(first: tl.tensor, records: View, base: tl.tensor, box: Box, V: 
 def any_base(first: tl.tensor, axes: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """Return whether the record that the witness names has a base.
 
-    It may be true in error for a packed batch, whose padding has no records. That is harmless, since a careful try
-    gives the same bits for queries without a base.
+    It may be true in error for a packed batch or with `grid_sizes`, where padding has no records. That is harmless,
+    since a careful try gives the same bits for queries without a base.
     """
     records = tl.cast(V.group, tl.int64)
     for AXIS in tl.static_range(V.rank):

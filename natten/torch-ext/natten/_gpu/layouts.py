@@ -12,6 +12,7 @@ from .._call.arguments import STATS, Axis, Inputs
 from .._common.integers import ceil_div
 from .._common.parameters import INT32_LIMIT, int64, pointer
 from .._common.runtime import TensorLayout, contiguous
+from .._device.extents import Corners
 from .._device.geometry import AxisSizes
 from .._device.memory import Strided
 
@@ -56,11 +57,12 @@ def map_geometry(x: Tensor) -> tuple[list[int], list[int]]:
     return [*outer, lane], [*strides, 1]
 
 
-def offset_bound(x: Tensor) -> int:
-    """Return a bound on the offsets within one head of one batch row."""
+def offset_bound(x: Tensor, shifts: Sequence[int] = ()) -> int:
+    """Return a bound on the offsets within one head of one batch row, counted from `shifts` tokens before its start."""
     _, *grid_strides, _, dim_stride = strides_of(x)
     _, *grid, _, dim = x.shape
-    return sum(length * stride for length, stride in zip(grid, grid_strides)) + dim * dim_stride
+    before = sum(shift * stride for shift, stride in zip(shifts, grid_strides))
+    return before + sum(length * stride for length, stride in zip(grid, grid_strides)) + dim * dim_stride
 
 
 def strided(path: str, x: Tensor, alignment: int) -> Strided:
@@ -90,6 +92,20 @@ def axis_sizes(
             tiles=ceil_div(ceil_div(own, axis.dilation), side) + sequences,
         )
         for axis, own, other, side in zip(axes, rows, columns, sides)
+    )
+
+
+def corners_of(axes: Sequence[Axis], inputs: Inputs) -> Corners | None:
+    """Describe the `grid_sizes` of the `inputs` that each launch gives, if they have any."""
+    if inputs.grid_sizes is None:
+        return None
+    return Corners(
+        pointer=pointer("inputs.grid_sizes", inputs.grid_sizes),
+        strides=tuple(map(int64, inputs.grid_sizes.stride())),
+        lengths=tuple(inputs.k.shape[1:-2]),
+        reaches=tuple(axis.reach for axis in axes),
+        periods=tuple(axis.period for axis in axes),
+        offsets=tuple(axis.offset for axis in axes),
     )
 
 

@@ -10,12 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.arguments import Axis, Inputs, Outcome, Spec
+from .._call.arguments import MAX_LENGTH, Axis, Inputs, Outcome, Spec
 from .._common.gpu import Gpu
+from .._common.integers import ceil_div, next_power_of_two
 from .layouts import alignment_of, mappable
 
 # From this many keys on, a forward call lasts long enough to pay for encoding tensor maps on the host.
 LARGE_WINDOW = 2048
+# Up to this many queries along a longer axis of keys, as in streaming, get boxes that are no thicker than they are.
+FEW_QUERIES = 4
 
 
 class Role(IntEnum):
@@ -59,6 +62,11 @@ class Problem(NamedTuple):
     padded: bool = False
     biased: bool = False
     bias_gradient: bool = False  # This kernel computes the bias's gradient.
+    extra_padded: bool = False  # Some additional keys may be padding.
+    sized: bool = False  # The call has `grid_sizes`.
+    shifted: bool = False  # The queries cover only a stretch of the keys' grid, from each axis's `offset` on.
+    splits_strides: bool = False  # The first query is not the first of its stride group.
+    thin: tuple[int, ...] = ()  # See `best_tiling`.
 
     @property
     def has_large_window(self) -> bool:
@@ -85,8 +93,12 @@ def problem_of(call: Call, tokens: Mapping[str, Tensor], swept: Mapping[str, Ten
     v = tokens["v"]
     alignment = min(alignment_of(x, q.element_size()) for x in tokens.values())
     padded = call.inputs.padding is not None
+    sized = call.inputs.grid_sizes is not None
     # A tensor map neither wraps around nor leaves tokens out.
-    by_address = any(axis.circular for axis in spec.axes) or (padded and "k" in swept)
+    by_address = any(axis.circular for axis in spec.axes) or (padded and "k" in swept) or sized
+    # In full attention, the queries and the keys have unrelated lengths.
+    windowed = [dim for dim, axis in enumerate(spec.axes, 1) if axis.window < MAX_LENGTH or axis.offset]
+    shifted = any(q.shape[dim] != k.shape[dim] for dim in windowed)
     return Problem(
         axes=spec.axes,
         dims=(k.shape[-1], v.shape[-1]),
@@ -100,4 +112,15 @@ def problem_of(call: Call, tokens: Mapping[str, Tensor], swept: Mapping[str, Ten
         negative_scale=spec.scale < 0,
         padded=padded,
         biased=call.inputs.rpb is not None,
+        extra_padded=call.inputs.extra_padding is not None,
+        sized=sized,
+        shifted=shifted,
+        splits_strides=any(axis.stride > 1 and axis.offset % (axis.stride * axis.dilation) for axis in spec.axes),
+        thin=tuple(map(_thin_side, spec.axes, q.shape[1:-2], k.shape[1:-2])) if shifted else (),
     )
+
+
+def _thin_side(axis: Axis, queries: int, keys: int) -> int:
+    """Return the side of a box that holds all queries of a dilation group, if they are a few new ones, or else 0."""
+    positions = max(ceil_div(queries, axis.dilation), 1)
+    return next_power_of_two(positions) if queries < keys and positions <= FEW_QUERIES else 0

@@ -31,8 +31,13 @@ class Sweep(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool, run: int = 1) -> Tiling:
-    """Return the best sides for boxes of `rows` and `columns` tokens. The last side of both is at least `run`."""
+def best_tiling(
+    axes: tuple[Axis, ...], rows: int, columns: int, transposed: bool, run: int = 1, thin: tuple[int, ...] = ()
+) -> Tiling:
+    """Return the best sides for boxes of `rows` and `columns` tokens. The last side of both is at least `run`.
+
+    `thin` may have, for each axis, a side beyond which a box of queries has only more empty places, or 0 for none.
+    """
 
     def sweeps(row_sides: Sides, column_sides: Sides) -> list[Sweep]:
         return [_sweep(*along, transposed) for along in zip(axes, row_sides, column_sides)]
@@ -41,6 +46,8 @@ def best_tiling(axes: tuple[Axis, ...], rows: int, columns: int, transposed: boo
         """Return the steps in a sweep, and then what breaks a tie."""
         row_sides, column_sides = choice
         steps = math.prod(sweep.boxes for sweep in sweeps(row_sides, column_sides))
+        query_sides = column_sides if transposed else row_sides
+        steps *= math.prod(max(side // longest, 1) for side, longest in zip(query_sides, thin) if longest)
         columns_met = math.prod(sweep.boxes for sweep in sweeps(row_sides, (1,) * len(axes)))
         # A thread holds two columns of every eight, so its masks are cheapest if the last side is 8.
         mask_cost = abs(math.log2(column_sides[-1]) - 3)

@@ -48,6 +48,8 @@ class ProductConfig:
     far: bool
     stages: int = 1
     packed: bool = False
+    sized: bool = False
+    partial: bool = False
     split: bool = False
 
 

@@ -15,7 +15,7 @@ from ..._common.families import Accepted
 from ..._common.integers import ceil_div
 from ..._common.packing import begin_packed
 from ..._common.runtime import TensorLayout
-from ..layouts import stand_in
+from ..layouts import corners_of, stand_in
 from ..problem import Call, Role
 from .bias import GradientFinisher, TableCopier, bins_for
 from .binding import Given, bind, fields_of
@@ -44,7 +44,7 @@ class Backward:
         shared = {**swept, **fields_of("inputs", inputs, "k", "v", "padding")}
         for_queries = {
             **shared,
-            **fields_of("inputs", inputs, "extra_k", "extra_v"),
+            **fields_of("inputs", inputs, "extra_k", "extra_v", "extra_padding"),
             **fields_of("outcome", call.outcome, "out", "stats", "grad_lse"),
             "grad_q": Given("grad_q", stand_in(self.grad_q)),
         }
@@ -106,19 +106,21 @@ class ExtraKeys:
         line = *(1 for _ in grid[1:]), extras
         k = inputs.extra_k.unflatten(1, line)
         v = inputs.extra_v.unflatten(1, line)
+        padding = None if inputs.extra_padding is None else inputs.extra_padding.unflatten(1, line)
         self.k_sums = runtime.contiguous((batch * self.splits, *k.shape[1:]), torch.float32)
         self.v_sums = runtime.contiguous((batch * self.splits, *v.shape[1:]), torch.float32)
         given = {
             **swept,
             "k": Given("inputs.extra_k", k),
             "v": Given("inputs.extra_v", v),
-            "padding": Given("inputs.padding", None),
+            "padding": Given("inputs.extra_padding", padding),
             "grad_k": Given("k_sums", stand_in(self.k_sums)),
             "grad_v": Given("v_sums", stand_in(self.v_sums)),
         }
         unbounded = Spec((full_axis(),) * len(grid), call.spec.scale)
-        call = call._replace(spec=unbounded, inputs=Inputs(inputs.q, k, v))
-        self.binding = bind(Role.EXTRA_KEYS, call, given, self.splits)
+        corners = corners_of(call.spec.axes, inputs)
+        call = call._replace(spec=unbounded, inputs=Inputs(inputs.q, k, v, grid_sizes=inputs.grid_sizes))
+        self.binding = bind(Role.EXTRA_KEYS, call, given, self.splits, corners=corners)
 
     def run(self, stream: int, inputs: Any, outcome: Outcome, summary: Tensor) -> list[Tensor]:
         k_sums = runtime.allocate(*self.k_sums)

@@ -13,9 +13,10 @@ from ..._common.launcher import Launcher
 from ..._common.parameters import INT32_LIMIT, pointer
 from ..._common.tensor_maps import TensorMap
 from ..._device.backward import natten_key_gradients, natten_query_gradients
+from ..._device.extents import Corners
 from ..._device.forward import natten_forward
 from ..._device.geometry import Grid
-from ..layouts import axis_sizes, check_blocks, count_boxes, map_geometry, offset_bound, strided
+from ..layouts import axis_sizes, check_blocks, corners_of, count_boxes, map_geometry, offset_bound, strided
 from ..problem import Call, Role, problem_of
 from ..tiling import spans_axis
 from .plan import AttentionConfig, plan
@@ -27,9 +28,11 @@ KERNELS = {
     Role.EXTRA_KEYS: natten_key_gradients,
 }
 # These tensors lack so many of the last dims of `[batch, *grid, head, dim]`.
-MISSING_DIMS = {"lse": 1, "grad_lse": 1, "padding": 2}
+MISSING_DIMS = {"lse": 1, "grad_lse": 1, "padding": 2, "extra_padding": 2}
 # These have a few floats for each query, in place of a head dim.
 RECORDS = ("stats", "summary")
+# These have an entry for each key. All others have one for each query.
+KEY_SIDE = ("k", "v", "grad_k", "grad_v", "padding", "extra_k", "extra_v", "extra_padding")
 
 
 class Given(NamedTuple):
@@ -44,16 +47,26 @@ class Binding(NamedTuple):
     blocks: int
 
 
-def bind(role: Role, call: Call, given: Mapping[str, Given], splits: int = 1, bins: Tensor | None = None) -> Binding:
+def bind(
+    role: Role,
+    call: Call,
+    given: Mapping[str, Given],
+    splits: int = 1,
+    bins: Tensor | None = None,
+    corners: Corners | None = None,
+) -> Binding:
     """`given` has each of the kernel's strided tensors, by the name of its parameter.
 
-    A launch also gives the `inputs`, for their offsets, and the bias as `table`. For the queries it gives `bins`.
+    A launch also gives the `inputs`, for their offsets and sizes, and the bias as `table`. For the queries it gives
+    `bins`. `corners` replaces those of the call.
     """
     tensors = {name: _with_all_dims(name, like) for name, (_, like) in given.items() if like is not None}
     tokens = {name: x for name, x in tensors.items() if name not in (*MISSING_DIMS, *RECORDS)}
     swept = {name: tensors[name] for name in (("q", "grad_out", "summary") if role.transposed else ("k", "v"))}
     rows, columns = (tensors["k"], tensors["q"]) if role.transposed else (tensors["q"], tensors["k"])
-    problem = problem_of(call, tokens, swept)._replace(bias_gradient=bins is not None)
+    # No plan depends on the offsets, so a cache of keys that grows needs no new one.
+    axes = tuple(axis._replace(offset=0) for axis in call.spec.axes)
+    problem = problem_of(call, tokens, swept)._replace(axes=axes, bias_gradient=bins is not None)
     config = _fit(plan(problem, role, call.gpu), call, rows, tensors, bins)
 
     arguments: dict[str, Any] = {}
@@ -73,7 +86,9 @@ def bind(role: Role, call: Call, given: Mapping[str, Given], splits: int = 1, bi
     if role is Role.QUERIES:
         arguments["bins"] = pointer("bins", bins)
 
-    grid = _grid(call, config, rows, columns, splits)
+    grid = _grid(call, config, rows, columns, splits)._replace(
+        corners=corners or corners_of(call.spec.axes, call.inputs)
+    )
     launcher = Launcher(
         KERNELS[role],
         config,
@@ -101,10 +116,14 @@ def _fit(
     """Add the few choices that depend on the tensors' sizes."""
     if config.table and bins is not None:
         config = replace(config, table=replace(config.table, copies=bins.shape[1]))
-    if any(offset_bound(x) >= INT32_LIMIT for x in tensors.values()):
+    # The offsets of queries count from the start of the keys' grid.
+    shifts = [axis.offset for axis in call.spec.axes]
+    if any(offset_bound(x, () if name in KEY_SIDE else shifts) >= INT32_LIMIT for name, x in tensors.items()):
         config = replace(config, far=True)
     last_axis = call.spec.axes[-1], rows.shape[-3], config.rows.sides[-1], config.columns.sides[-1]
-    if config.rank > 1 and spans_axis(*last_axis, config.transposed):
+    # How many queries see a key depends on the axis's length, which with `grid_sizes` only the device knows.
+    length_known = not (config.sized and config.transposed)
+    if config.rank > 1 and length_known and spans_axis(*last_axis, config.transposed):
         config = replace(config, columns=replace(config.columns, spanning=True))
     return config
 

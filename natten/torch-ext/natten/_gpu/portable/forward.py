@@ -42,7 +42,7 @@ def _bind(call: Call) -> Binding:
     inputs = call.inputs
     out, lse, stats = result_layouts(inputs, call.want_lse, call.train)
     given = {
-        **fields_of("inputs", inputs, "q", "k", "v", "extra_k", "extra_v", "padding"),
+        **fields_of("inputs", inputs, "q", "k", "v", "extra_k", "extra_v", "padding", "extra_padding"),
         "out": Given("out", stand_in(out)),
         "lse": Given("lse", stand_in(lse) if lse else None),
         "stats": Given("stats", stand_in(stats) if stats else None),

@@ -31,7 +31,10 @@ class AttentionConfig:
     causal: tuple[bool, ...]
     dilated: bool
     packed: bool  # Sequences of different lengths lie end to end.
+    sized: bool  # Each sample is a corner of the grid.
+    partial: bool  # Only a part of the grid takes part: such a corner, or a stretch that the queries cover.
     transposed: bool  # The rows are keys.
+    extra_rows: bool  # The rows are the additional keys.
     group: int  # This many query heads read each KV head.
     qk: Dim
     v: Dim
@@ -60,11 +63,11 @@ class AttentionConfig:
 def plan(problem: Problem, role: Role, gpu: Gpu) -> AttentionConfig:
     tiles = schedule(problem, role, gpu)
     min_last_side = RUN.value if problem.bias_gradient else 1
-    tiling = best_tiling(problem.axes, tiles.rows, tiles.columns, role.transposed, min_last_side)
+    tiling = best_tiling(problem.axes, tiles.rows, tiles.columns, role.transposed, min_last_side, problem.thin)
     one_line = (1,) * (len(problem.axes) - 1) + (tiles.rows,)
     rows = one_line if role is Role.EXTRA_KEYS else tiling.rows
     columns = replace(
-        Shape.of(tiling.columns, _masks(tiling)),
+        Shape.of(tiling.columns, _masks(problem, tiling)),
         circular=tuple(axis.circular for axis in problem.axes),
         padded=problem.padded and not role.transposed,
     )
@@ -76,7 +79,10 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> AttentionConfig:
         causal=tuple(axis.causal for axis in problem.axes),
         dilated=problem.dilated,
         packed=problem.packed,
+        sized=problem.sized,
+        partial=problem.sized or problem.shifted,
         transposed=role.transposed,
+        extra_rows=role is Role.EXTRA_KEYS,
         group=problem.group,
         qk=qk,
         v=v,
@@ -85,7 +91,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> AttentionConfig:
         parts=_parts(role, qk, v),
         rows=Shape.of(rows),
         columns=columns,
-        extras=Shape.of((min(tiles.columns, 64),)),
+        extras=replace(Shape.of((min(tiles.columns, 64),)), padded=problem.extra_padded and not role.transposed),
         biased=problem.biased,
         table=Table.of(problem.axes, rows, tiling.columns) if problem.biased else None,
         warps=tiles.warps,
@@ -103,8 +109,9 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> AttentionConfig:
     )
 
 
-def _masks(tiling: Tiling) -> Masks:
-    if tiling.exact:
+def _masks(problem: Problem, tiling: Tiling) -> Masks:
+    # A sample may be shorter than the window, and boxes of queries start at the first one.
+    if tiling.exact and not (problem.sized or problem.splits_strides):
         return "never"
     return "edges" if tiling.uncut >= MOSTLY_UNCUT else "always"
 
