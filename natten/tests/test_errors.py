@@ -1,5 +1,9 @@
 """Bad arguments raise NATTEN's kind of error, which names them."""
 
+import enum
+import importlib
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +49,8 @@ BAD_NEIGHBORHOODS = [
     ({"scale": 1e39}, ValueError, "scale"),
     ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a number"),
     ({"kernel_schedule": "fast"}, ValueError, "kernel_schedule"),
+    ({"kernel_schedule": 1}, ValueError, "kernel_schedule"),
+    ({"kernel_schedule": enum.Enum("KernelSchedule", ["Fast"]).Fast}, ValueError, "kernel_schedule"),
     ({"backend": "hopper-fmha"}, NotImplementedError, "backend"),
     ({"query": None}, TypeError, "query must be a tensor"),
     ({"value": [1.0]}, TypeError, "value must be a tensor"),
@@ -119,6 +125,18 @@ def test_bad_neighborhoods_on_the_cpu(kernel, changes, error, message):
         kernel.na2d(**good() | earlier)
     with pytest.raises(error, match=message):
         kernel.na2d(**good() | changes)
+
+
+def test_kernel_schedule_takes_our_enum_and_nattens(kernel):
+    names = ["NonPersistent", "WarpSpecializedCooperative", "WarpSpecializedPingpong"]
+    assert [(member.value, member.name) for member in kernel.KernelSchedule] == list(enumerate(names))
+    assert importlib.import_module(f"{kernel.__name__}.types").KernelSchedule is kernel.KernelSchedule
+    inputs = random_inputs("cpu", (6,))
+    for schedule in (*kernel.KernelSchedule, *enum.Enum("KernelSchedule", names, start=0)):
+        assert_same_bits(kernel.na1d(*inputs, 3, kernel_schedule=schedule), kernel.na1d(*inputs, 3))
+        assert_same_bits(kernel.attention(*inputs, kernel_schedule=schedule), kernel.attention(*inputs))
+    function = partial(kernel.na1d, kernel_size=3, kernel_schedule=kernel.KernelSchedule.NonPersistent)
+    assert_same_bits(torch.compile(function, fullgraph=True, backend="eager")(*inputs), function(*inputs))
 
 
 def test_numpy_numbers_are_numbers(kernel):

@@ -37,6 +37,63 @@ def test_constructor_options(kernel):
     assert not layer(x).any() and layer.eval()(x).any()
 
 
+def test_a_circular_layer_loads_the_same_checkpoint(kernel, device):
+    plain = kernel.NeighborhoodAttention2D(32, 2, 3, rel_pos_bias=True)
+    layer = kernel.NeighborhoodAttention2D(32, 2, 3, rel_pos_bias=True, circular=(False, True))
+    layer.load_state_dict(plain.state_dict())
+    assert "circular=(False, True)" in repr(layer) and "circular" not in repr(plain)
+    assert_as_plain(layer.to(device), torch.randn(1, 4, 5, 32, device=device), 3, circular=(False, True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_with_masks_and_sizes(kernel, device, compiled):
+    """Each sample equals the layer on its corner alone, with its real text tokens, whatever the rest holds."""
+    layer = kernel.NeighborhoodAttention2D(16, 1, 3).to(device)
+    x, grad = torch.randn(2, 2, 4, 5, 16, device=device)
+    keys, values = torch.randn(2, 2, 3, 1, 16, device=device)
+    hidden = torch.rand(2, 4, 5, device=device) < 0.3
+    sizes, prompts = [(4, 3), (3, 5)], [3, 1]
+    expected = torch.zeros_like(x)
+    for row, ((height, width), tokens) in enumerate(zip(sizes, prompts, strict=True)):
+        corner, text = (slice(row, row + 1), slice(height), slice(width)), (slice(row, row + 1), slice(tokens))
+        qkv = layer.qkv(x[corner].clone()).unflatten(-1, (3, 1, 16)).unbind(-3)
+        mask = reference.neighborhood_mask((height, width), 3)
+        out, _ = reference.masked_attention(*qkv, mask, None, keys[text], values[text], None, hidden[corner])
+        expected[corner] = layer.proj(out.flatten(-2))
+        x[row, height:] = x[row, :, width:] = torch.nan
+    actual = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(
+        x,
+        key_padding_mask=hidden,
+        grid_sizes=torch.tensor(sizes, device=device),
+        additional_keys=keys,
+        additional_values=values,
+        additional_padding_mask=torch.arange(3, device=device) >= torch.tensor(prompts, device=device)[:, None],
+    )
+    results = [(out, torch.autograd.grad(out, list(layer.parameters()), grad)) for out in (actual, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [-1, 6])
+def test_a_layer_does_not_hide_the_nan_of_a_bad_size(kernel, triton_device, size):
+    layer = kernel.NeighborhoodAttention1D(16, 1, 3).to(triton_device)
+    out = layer(torch.randn(1, 5, 16, device=triton_device), grid_sizes=torch.tensor([[size]], device=triton_device))
+    assert out.isnan().all()
+
+
+def test_options_that_an_old_layer_cannot_honour(kernel):
+    x, sizes, mask = torch.zeros(1, 4, 8), torch.tensor([[3]]), torch.zeros(1, 4, dtype=torch.bool)
+    dropping = kernel.NeighborhoodAttention1D(8, 2, 3, rel_pos_bias=False, attn_drop=0.1)
+    with pytest.raises(NotImplementedError, match=r"attn_drop .* key_padding_mask"):
+        dropping(x, key_padding_mask=mask)
+    dropping.eval()(x, key_padding_mask=mask)
+    padding = kernel.NeighborhoodAttention1D(8, 2, 5, bias=False)
+    for name, option in (("grid_sizes", sizes), ("key_padding_mask", mask)):
+        with pytest.raises(NotImplementedError, match=f"bias= pads .* {name}"):
+            padding(x, **{name: option})
+    with pytest.raises(ValueError, match="grid_sizes must have shape"):
+        dropping(x, grid_sizes=sizes[0])
+
+
 def test_bad_layers(kernel):
     with pytest.raises(ValueError, match=r"num_heads .* got 3 and 8"):
         kernel.NeighborhoodAttention1D(8, 3, 3)

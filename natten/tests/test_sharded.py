@@ -3,6 +3,7 @@
 import random
 import re
 from itertools import accumulate, combinations, pairwise, product
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ def dense(call):
         leaves.get("additional_values"),
         reference.position_bias(leaves["rpb"], **window) if "rpb" in call else None,
         call.get("key_padding_mask"),
+        call.get("additional_padding_mask"),
     )
     cotangents = seeded_like(results)
     grads = torch.autograd.grad(results, list(leaves.values()), cotangents)
@@ -110,12 +112,14 @@ def make_call(grid, kernel_size, rpb=False, padding=None, dtype=torch.float64, s
         call["rpb"] = torch.randn(call["query"].shape[-2], *table, dtype=torch.promote_types(dtype, torch.float32))
     if padding is not None:
         call["key_padding_mask"] = torch.rand(call["query"].shape[:-2]) < padding
+        if "additional_keys" in call:
+            call["additional_padding_mask"] = torch.rand(call["additional_keys"].shape[:2]) < padding
     return call | {"kernel_size": kernel_size} | options
 
 
 def random_axis(rng, largest):
     """Its length, then the entries of `WINDOW`."""
-    window, dilation = rng.randint(2, largest), rng.choice([1, 1, 2, 3][:largest])
+    window, dilation = rng.randint(1, largest), rng.choice([1, 1, 2, 3][:largest])
     stride, kind = rng.choice([1, rng.randint(1, window)]), rng.choice(["plain", "causal", "circular"])
     length = window * dilation + rng.randint(0, 2 * largest - 4)
     if kind == "circular" and stride > 1:
@@ -207,6 +211,20 @@ def test_every_small_patch_has_the_windows_of_the_whole_axis(kernel):
                 assert seen == {key: slot for key, slot in enumerate(wanted) if slot >= 0}, (axis, lengths)
 
 
+def queries_and_keys(kernel, group, call):
+    """On a rank: the lengths of the grids that the backend gets."""
+    backend = internal(kernel, "_cpu.attention")
+    with mock.patch.object(backend, "boxes", wraps=backend.boxes) as boxes:
+        kernel.sharded_na(**call, group=group)
+    inputs, _ = boxes.call_args.args
+    return inputs.q.shape[1], inputs.k.shape[1]
+
+
+def test_a_rank_computes_only_its_own_queries(cluster):
+    calls = slabs(make_call((24,), 7), [8, 8, 8])
+    assert cluster.run(queries_and_keys, [(each,) for each in calls]) == [(8, 11), (8, 14), (8, 11)]
+
+
 def attempt(kernel, group, call, device):
     call = moved(call, device)
     with torch.autocast(device, enabled=call.pop("autocast", False)):
@@ -258,6 +276,7 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
     refused([1], TypeError, "query must be a tensor", query=None)
     refused([2], TypeError, "scale must be a number", scale="1")
     refused([0], TypeError, "keyword argument 'window'", window=3)
+    refused([2], NotImplementedError, "takes no grid_sizes", grid_sizes=torch.tensor([[4, 6]]))
     refused([1], NotImplementedError, "value must be a dense tensor", value=x.to_sparse())
 
     everyone = range(3)

@@ -116,6 +116,7 @@ def test_meta_tensors_give_shapes(kernel):
 def test_a_build_on_the_path_imports_as_natten(kernel, tmp_path):
     program = (
         "import sys, torch; sys.path.insert(0, sys.argv[1]); from natten.functional import na2d; import natten;"
+        "from natten.types import KernelSchedule;"
         "x = torch.ones(1, 3, 3, 1, 4);"
         "print(natten.na2d is na2d, 'triton' in sys.modules, na2d(x, x, x, 2).sum().item())"
     )

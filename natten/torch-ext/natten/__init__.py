@@ -1,6 +1,10 @@
 """Neighborhood attention in 1, 2 and 3 dimensions: an independent implementation of NATTEN's API."""
 
+import sys as _sys
+
 from . import context, functional, layers, modules
+from ._call import schedules as types
+from ._call.schedules import KernelSchedule
 from ._compatibility import (
     enable_fused_na,
     has_bfloat,
@@ -40,9 +44,13 @@ from .modules import NeighborhoodAttention1D, NeighborhoodAttention2D, Neighborh
 __version__ = "0.21.7"
 # Programs read this to learn whether fused kernels are there.
 HAS_LIBNATTEN = True
+# NATTEN's enum is in `natten.types`. A file of that name would hide the standard library's from a program that has a
+# build's folder on its path.
+_sys.modules[f"{__name__}.types"] = types
 
 __all__ = [
     "HAS_LIBNATTEN",
+    "KernelSchedule",
     "NeighborhoodAttention1D",
     "NeighborhoodAttention2D",
     "NeighborhoodAttention3D",
@@ -81,6 +89,7 @@ __all__ = [
     "neighborhood_attention_generic",
     "set_memory_usage_preference",
     "sharded_na",
+    "types",
     "use_deterministic_algorithms",
     "use_fused_na",
     "use_gemm_na",

@@ -11,6 +11,7 @@ from . import _merge
 from ._call import packing
 from ._call.arguments import Inputs
 from ._call.checks import Flags, Sizes, check_attention, check_neighborhood
+from ._call.schedules import Schedule
 from ._compatibility import (
     na1d_qk_with_bias,
     na2d_qk_with_bias,
@@ -74,7 +75,7 @@ def neighborhood_attention_generic(
     backward_kv_splits: Sequence[int] | None = None,
     backward_use_pt_reduction: bool = False,
     run_persistent_kernel: bool = True,
-    kernel_schedule: str | None = None,
+    kernel_schedule: Schedule = None,
     torch_compile: bool = False,
     return_lse: bool = False,
     *,
@@ -159,7 +160,7 @@ def attention(
     backward_kv_splits: int | None = None,
     backward_use_pt_reduction: bool = False,
     run_persistent_kernel: bool = True,
-    kernel_schedule: str | None = None,
+    kernel_schedule: Schedule = None,
     torch_compile: bool = False,
     return_lse: bool = False,
 ) -> Any:

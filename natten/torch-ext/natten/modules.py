@@ -16,6 +16,8 @@ class _NeighborhoodAttention(nn.Module):
     na_dim: int
     # This is True for a module that was built with an old keyword. Pickled modules hold it under this name.
     _legacy = False
+    # This has a flag for each axis if any of them wraps around.
+    circular: Flags = False
 
     @_compatibility.warns_of_positional_stride
     def __init__(
@@ -30,6 +32,7 @@ class _NeighborhoodAttention(nn.Module):
         qk_scale: float | None = None,
         proj_drop: float = 0.0,
         *,
+        circular: Flags = False,
         dim: int | None = None,
         bias: bool | None = None,
         rel_pos_bias: bool | None = None,
@@ -39,9 +42,10 @@ class _NeighborhoodAttention(nn.Module):
     ) -> None:
         """Build the layer. `embed_dim`, `num_heads` and `kernel_size` are required.
 
-        The window arguments are those of `na2d`, and the rows of `qkv` are ordered `(3, num_heads, head_dim)`.
+        The window arguments and `circular` are those of `na2d`. The rows of `qkv` are in the order
+        `(3, num_heads, head_dim)`.
 
-        The keyword-only arguments are those of NATTEN 0.17 and before. Those releases disagree on whether there is a
+        The arguments from `dim` on are those of NATTEN 0.17 and before. Those releases disagree on whether there is a
         position bias by default, so a call that uses one of them must pass `rel_pos_bias` or `bias` if `kernel_size`
         is one odd int and the window has no stride and is not causal.
 
@@ -76,6 +80,7 @@ class _NeighborhoodAttention(nn.Module):
             stride=stride,
             dilation=_compatibility.with_depth(dilation, dilation_d),
             is_causal=is_causal,
+            circular=circular,
         )
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ValueError(f"num_heads must be a positive divisor of embed_dim, got {num_heads} and {embed_dim}")
@@ -84,6 +89,8 @@ class _NeighborhoodAttention(nn.Module):
         self.stride = tuple(axis.stride for axis in axes)
         self.dilation = tuple(axis.dilation for axis in axes)
         self.is_causal = tuple(axis.causal for axis in axes)
+        if any(axis.circular for axis in axes):
+            self.circular = tuple(axis.circular for axis in axes)
         self.embed_dim = embed_dim
         self.num_heads = num_heads
         self.head_dim = embed_dim // num_heads
@@ -94,8 +101,31 @@ class _NeighborhoodAttention(nn.Module):
         if legacy.given():
             _compatibility.add_legacy_state(self, legacy, kernel_size=kernel_size, axes=axes)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _module_forward.forward(self, x)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        key_padding_mask: Tensor | None = None,
+        grid_sizes: Tensor | None = None,
+        additional_keys: Tensor | None = None,
+        additional_values: Tensor | None = None,
+        additional_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Attend over `[B, *grid, embed_dim]`. The other arguments are those of `na2d`.
+
+        The additional keys and values are already projected, as `[B, N, num_heads, head_dim]`. With `grid_sizes`, the
+        tokens of `x` outside a sample may hold anything, and their outputs are zeros.
+        """
+        return _module_forward.forward(
+            self,
+            x,
+            circular=self.circular or None,
+            key_padding_mask=key_padding_mask,
+            grid_sizes=grid_sizes,
+            additional_keys=additional_keys,
+            additional_values=additional_values,
+            additional_padding_mask=additional_padding_mask,
+        )
 
     def _load_from_state_dict(
         self,
@@ -118,6 +148,8 @@ class _NeighborhoodAttention(nn.Module):
     def extra_repr(self) -> str:
         names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal")
         settings = [f"{name}={getattr(self, name)}" for name in names]
+        if self.circular:
+            settings.append(f"circular={self.circular}")
         if self._legacy and self.rpb is not None:
             settings.append("rel_pos_bias=True")
         return ", ".join(settings)

@@ -9,7 +9,8 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from .arguments import MAX_LENGTH, Axis, Inputs, Spec, full_axis
+from .arguments import MAX_LENGTH, Axis, Inputs, Spec, full_axis, unflatten_axes
+from .schedules import check_schedule
 
 Sizes = Union[int, Sequence[int]]
 Flags = Optional[Union[bool, Sequence[bool]]]
@@ -17,7 +18,6 @@ Flags = Optional[Union[bool, Sequence[bool]]]
 GPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 BACKENDS = ("cutlass", "hopper", "blackwell", "flex")
-SCHEDULES = ("non", "coop", "pp")
 # This is float32's range, with room for a factor of log2(e).
 MIN_SCALE = 1e-37
 MAX_SCALE = 1e38
@@ -47,7 +47,7 @@ def check_neighborhood(
     # NATTEN hands a window that covers the grid to `attention`, and never looks at the backend's name.
     if backend is not None and any(axis.window < length for axis, length in zip(axes, grid)):
         _check_backend(backend, "fna")
-    _check_schedule(kernel_schedule)
+    check_schedule(kernel_schedule)
     return Spec(axes, spec.scale)
 
 
@@ -61,6 +61,11 @@ def check_slab(
     for index, length in enumerate(inputs.q.shape[1:-2]):
         check_same(f"the length of axis {index}", "key", inputs.k.shape[1 + index], "query", length)
     return spec
+
+
+def check_patch(inputs: Inputs, axes: list[int], scale: Any) -> Spec:
+    """Return the spec of a checked slab's queries against its patch of keys, given the flattened axes."""
+    return Spec(unflatten_axes(axes), _scale(scale, inputs.q))
 
 
 def _check_grids(
@@ -108,7 +113,7 @@ def check_attention(inputs: Inputs, is_causal: Any, scale: Any, backend: Any, ke
         raise ValueError(f"is_causal must be a bool, got {is_causal!r}")
     if backend is not None:
         _check_backend(backend, "fmha")
-    _check_schedule(kernel_schedule)
+    check_schedule(kernel_schedule)
     return Spec((full_axis(is_causal),), _scale(scale, inputs.q))
 
 
@@ -305,8 +310,3 @@ def _check_backend(backend: Any, suffix: str) -> None:
     names = [f"{name}-{suffix}" for name in BACKENDS]
     if backend not in names:
         raise NotImplementedError(f"backend must be None or one of {names}, got {backend!r}")
-
-
-def _check_schedule(kernel_schedule: Any) -> None:
-    if kernel_schedule is not None and kernel_schedule not in SCHEDULES:
-        raise ValueError(f"kernel_schedule must be None or one of {SCHEDULES}, got {kernel_schedule!r}")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call.arguments import PUBLIC_NAMES, Axis, Inputs
-from .._call.checks import check_fit, check_slab, check_window
+from .._call.arguments import PUBLIC_NAMES, Axis, Inputs, flatten_axes
+from .._call.checks import check_fit, check_patch, check_slab, check_window
 from .._common.ranks import Ranks, Terms, tensor_terms
 from .._common.torch_state import refuse_tangents, refuse_transforms
-from .._route.dispatch import autocast_inputs
+from .._route.dispatch import attend, autocast_inputs
 from ..functional import Sizes, neighborhood_attention_generic
-from .halo import Exchange, connect, cropped, padded, routes_of
+from .halo import Exchange, connect, routes_of
 
 DEFAULTS = {name: each.default for name, each in inspect.signature(neighborhood_attention_generic).parameters.items()}
 # The window's arguments are in the order of the fields of `Axis`.
@@ -23,7 +23,7 @@ WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
 # Each rank has a slab of these tensors, and the whole of the replicated ones.
 EXCHANGED = ("key", "value", "key_padding_mask")
 SPLIT = ("query", *EXCHANGED)
-REPLICATED = ("additional_keys", "additional_values", "rpb")
+REPLICATED = ("additional_keys", "additional_values", "rpb", "additional_padding_mask")
 
 
 def sharded_na(
@@ -49,9 +49,9 @@ def sharded_na(
         kernel_size: As for the whole grid. It may be larger than a slab.
         group: A process group, by default that of all processes.
         axis: The grid axis that is cut: 0 is the tensors' dim 1.
-        options: Those of `na2d`. `key_padding_mask` is this rank's slab. `rpb`, `additional_keys` and
-            `additional_values` are the same on all ranks, and get the gradient from this rank's queries, as any other
-            weight would: the sum over the ranks is that of one device.
+        options: Those of `na2d`, but for `grid_sizes`. `key_padding_mask` is this rank's slab. `rpb` and the
+            `additional_` tensors are the same on all ranks, and get the gradient from this rank's queries, as any
+            other weight would: the sum over the ranks is that of one device.
 
     Returns:
         This rank's slab of the output, or of `(output, lse)`.
@@ -71,16 +71,12 @@ def sharded_na(
     connect(ranks, key)
     if not routes.idle:
         tensors = dict(zip(tensors, Exchange.apply(ranks, routes, dim, *tensors.values())))
-        query = padded(routes, dim, query)
     # A patch already holds the rows that windows wrap to, so it is not circular along the sharded axis.
-    circular = tuple(each.circular and index != axis for index, each in enumerate(axes))
-    unchanged = ("kernel_size", "stride", "dilation", "is_causal", *REPLICATED, "scale", "return_lse")
-    results = neighborhood_attention_generic(
-        query, circular=circular, **tensors, **{name: call[name] for name in unchanged}
-    )
-    if call["return_lse"]:
-        return tuple(cropped(routes, dim, x).contiguous() for x in results)
-    return cropped(routes, dim, results).contiguous()
+    placed = list(axes)
+    placed[axis] = axes[axis]._replace(circular=False, offset=routes.slab.start)
+    inputs = Inputs._make(map({**call, **tensors}.get, PUBLIC_NAMES))
+    out, lse, _ = attend(check_patch, inputs, (flatten_axes(tuple(placed)), call["scale"]), call["return_lse"])
+    return (out, lse) if call["return_lse"] else out
 
 
 def _describe(ranks: Ranks, call: dict[str, Any], axis: int) -> tuple[Terms, int]:
@@ -106,12 +102,13 @@ def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
     """Check all that one rank can check alone, before it sends anything, and return the axes."""
     if unknown := [name for name in call if name not in DEFAULTS]:
         raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
-    names = ("query", "key", "value", *REPLICATED, "key_padding_mask")  # This is the order of `Inputs`.
-    for name in names:
+    if call["grid_sizes"] is not None:
+        raise NotImplementedError("sharded_na takes no grid_sizes, since a sample's border would change the halos")
+    for name in (*SPLIT, *REPLICATED):
         kind = type(call[name])
         if issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name} must be a plain tensor, such as a DTensor's to_local(); got a {kind.__name__}")
-    inputs = Inputs(*(call[name] for name in names))
+    inputs = Inputs._make(map(call.get, PUBLIC_NAMES))
     refuse_tangents(zip(PUBLIC_NAMES, inputs))
     refuse_transforms()
     axes = check_slab(autocast_inputs(inputs), call["scale"], **{name: call[name] for name in WINDOW}).axes

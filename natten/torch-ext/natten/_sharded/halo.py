@@ -63,12 +63,12 @@ def connect(ranks: Ranks, slab: Tensor) -> None:
         ranks.gather(slab.new_zeros(1, dtype=torch.uint8))
 
 
-def padded(routes: Routes, dim: int, slab: Tensor) -> Tensor:
+def _padded(routes: Routes, dim: int, slab: Tensor) -> Tensor:
     """Return the slab's patch, with zeros for its halo."""
     return pad(slab, (0, 0) * (slab.ndim - 1 - dim) + (routes.slab.start, routes.length - routes.slab.stop))
 
 
-def cropped(routes: Routes, dim: int, patch: Tensor) -> Tensor:
+def _cropped(routes: Routes, dim: int, patch: Tensor) -> Tensor:
     return patch.narrow(dim, routes.slab.start, len(routes.slab))
 
 
@@ -80,7 +80,7 @@ class Exchange(torch.autograd.Function):
         ctx.setting = ranks, routes, dim
         outgoing = [{peer: slab.index_select(dim, rows) for peer, rows in routes.lent.items()} for slab in slabs]
         incoming = _swap(ranks, dim, slabs, outgoing, {peer: each.rows for peer, each in routes.borrowed.items()})
-        patches = tuple(padded(routes, dim, slab) for slab in slabs)
+        patches = tuple(_padded(routes, dim, slab) for slab in slabs)
         for patch, messages in zip(patches, incoming):
             for peer, (_, places, picks) in routes.borrowed.items():
                 rows = messages[peer] if picks is None else messages[peer].index_select(dim, picks)
@@ -98,7 +98,7 @@ class Exchange(torch.autograd.Function):
             {peer: _borrowed_gradient(patch, dim, each) for peer, each in routes.borrowed.items()} for patch in patches
         ]
         incoming = _swap(ranks, dim, patches, outgoing, {peer: len(rows) for peer, rows in routes.lent.items()})
-        sums = {at: cropped(routes, dim, patch).clone() for at, patch in wanted.items()}
+        sums = {at: _cropped(routes, dim, patch).clone() for at, patch in wanted.items()}
         for total, messages in zip(sums.values(), incoming):
             for peer, rows in routes.lent.items():  # They are in rank order, so the bits repeat.
                 total.index_add_(dim, rows, messages[peer])

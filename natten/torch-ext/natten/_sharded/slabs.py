@@ -1,8 +1,8 @@
 """Which rank needs which rows of a grid that is cut into slabs. A row is the tokens at one position of the cut axis.
 
-A rank runs ordinary neighborhood attention on its *patch*: a stretch of the axis in which its own queries have the same
-windows as in the whole. The patch holds its slab, the *halo* of other rows that they see, and zeros for the rest. On a
-circular axis, positions run on past both ends, so the patch itself does not wrap.
+A rank's queries attend to its *patch* of keys: a stretch of the axis in which they have the same windows as in the
+whole. The patch holds its slab, the *halo* of other rows that they see, and zeros for the rest. On a circular axis,
+positions run on past both ends, so the patch itself does not wrap.
 """
 
 from __future__ import annotations
