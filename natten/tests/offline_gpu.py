@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import torch
 from common.loading import deterministic, internal, poisoned
@@ -29,6 +30,20 @@ def partial_grid(kernel, grid, window, sized, biased=False, **options):
     options["additional_padding_mask"] = torch.zeros(1, 3, dtype=torch.bool)
     options["grid_sizes"] = torch.tensor([grid]) if sized else None
     with_gradients(bind(kernel.na2d, window, is_causal=(True, False), **options), [q[:, -1:], *others])
+
+
+def with_tangents(kernel, grid, window, options=False, **shape):
+    inputs = random_inputs("cpu", grid, **{"dtype": torch.bfloat16, **shape})
+    masks = {}
+    if options:
+        inputs.append(torch.zeros(2, *[2 * window - 1] * len(grid)))
+        masks["key_padding_mask"] = torch.zeros(1, *grid, dtype=torch.bool)
+        masks["additional_padding_mask"] = torch.zeros(1, shape["extras"], dtype=torch.bool)
+        masks["grid_sizes"] = torch.tensor([grid])
+    function = bind(kernel.neighborhood_attention_generic, window, **masks)
+    if options:  # The query has no tangent.
+        function = partial(function, inputs.pop(0))
+    torch.func.jvp(function, tuple(inputs), tuple(inputs))
 
 
 def unfused(kernel, grid, window, dim, dtype, **options):
@@ -68,6 +83,10 @@ def compile_all(kernel, driver):
     if driver.capability == 90:
         cases["streamed"] = lambda: partial_grid(kernel, (48, 48), (48, 48), sized=False)
         cases["sized"] = lambda: partial_grid(kernel, (8, 8), (3, 1), True, True, dilation=2, circular=(False, True))
+    cases["tangent"] = lambda: with_tangents(kernel, (8, 8), 7, dim=128)
+    if driver.capability == 86:
+        cases["tangent options"] = lambda: with_tangents(kernel, (9,), 3, options=True, dim=128, extras=3)
+        cases["fp32 tangent"] = lambda: with_tangents(kernel, (8, 8), 5, dim=128, dtype=full)
     cases["merge"] = lambda: kernel.merge_attentions([torch.zeros(1, 2, 3, 8)] * 2, [torch.zeros(1, 2, 3)] * 2)
     found = {}
     for name, run in cases.items():

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, random_inputs
-from torch.autograd import forward_ad
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -209,16 +208,11 @@ def test_second_derivatives_are_refused(kernel, device):
         (grad.square().sum() + k.sum()).backward()
 
 
-def test_forward_mode_and_transforms_are_refused(kernel):
-    q, k, v = random_inputs("cpu", (8,))
-    expected = kernel.na1d(q, k, v, 3)
-    with forward_ad.dual_level():
-        assert_same_bits(kernel.na1d(q, k, v, 3), expected)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            kernel.na1d(q, forward_ad.make_dual(k, k), v, 3)
-    for transformed in (torch.func.grad, torch.func.jacfwd, torch.func.vmap):
-        with pytest.raises(NotImplementedError, match="natten"):
-            transformed(lambda q: kernel.na1d(q, k, v, 3).sum())(q)
+def test_the_unfused_ops_refuse_transforms(kernel):
+    q, k, _ = (x.transpose(1, 2) for x in random_inputs("cpu", (8,)))
+    for transformed in (torch.func.grad, torch.func.jacfwd):
+        with pytest.raises(NotImplementedError, match="natten's unfused"):
+            transformed(lambda q: kernel.functional.na1d_qk(q, k, 3).sum())(q)
 
 
 @pytest.mark.gpu

@@ -35,6 +35,28 @@ def test_the_pairs_of_the_dense_mask_count(kernel, rank, data):
     assert count(out.sum().backward) == 2 * pairs * (3 * 16 + 2 * 24)
 
 
+def test_new_queries_against_cached_keys(kernel):
+    _, k, v = random_inputs("meta", (20, 4), heads=1)
+    window = {"kernel_size": (5, 1), "stride": (2, 1), "dilation": (3, 1), "is_causal": (True, False)}
+    for first in range(20):
+        pairs = reference.neighborhood_mask((20, 4), **window)[4 * first :].sum()
+        assert count(kernel.na2d, k[:, first:], k, v, **window) == 4 * 16 * pairs
+
+
+def test_masks_and_sizes_are_not_read(kernel):
+    inputs = random_inputs("meta", (4,), heads=1, extras=3)
+    function = bind(
+        kernel.na1d,
+        7,
+        key_padding_mask=torch.empty(1, 4, dtype=torch.bool, device="meta"),
+        additional_padding_mask=torch.empty(1, 3, dtype=torch.bool, device="meta"),
+        grid_sizes=torch.empty(1, 1, dtype=torch.int32, device="meta"),
+    )
+    assert count(function, *inputs) == 4 * 16 * 4 * (4 + 3)
+    dilated = bind(kernel.na1d, 3, dilation=3, grid_sizes=torch.empty(1, 1, dtype=torch.int32, device="meta"))
+    assert count(dilated, *inputs[:3]) == 4 * 16 * (2 + 1 + 1 + 2)
+
+
 def test_both_passes_count_on_every_backend(kernel, device):
     q, k, v = random_inputs(device, (9,), heads=1)
     assert count(kernel.na1d, q, k, v, 3) == 9 * 3 * 4 * 16

@@ -14,7 +14,7 @@ from common.offline import SHARED_MEMORY, offline
 def test_every_kernel_compiles_and_fits(kernel, capability):
     (loaded,) = offline(kernel, capability, "compile_all")
     kernels = [entry for entries in loaded.values() for entry in entries]
-    names = "forward query_gradients key_gradients bias_table bias_gradient scores weighted_sums table_sums"
+    names = "forward tangent query_gradients key_gradients bias_table bias_gradient scores weighted_sums table_sums"
     shared = {"merge_states", "begin_packed_batch"} if "packed" in loaded else {"merge_states"}
     assert {entry["name"] for entry in kernels} == shared | {f"natten_{name}" for name in names.split()}
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]

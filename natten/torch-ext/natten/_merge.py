@@ -27,6 +27,7 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
     # An output whose set has no keys is masked, since a weight of 0 would not hide a NaN in it.
     empty = stacked == -math.inf
     all_empty = empty.all(0)
+    stacked = stacked.masked_fill(empty, -math.inf)  # This clears the tangent of such an lse, which may be NaN.
     stacked = stacked.masked_fill(all_empty, 0)  # Otherwise the softmax and its gradient would be NaN.
     weights = stacked.softmax(0)[..., None]
     out = outputs[0].masked_fill(empty[0, ..., None], 0) * weights[0]
@@ -71,5 +72,6 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
             check_supported(name, x)
             if kind == "outputs" and x.dtype != first.dtype:
                 raise ValueError(f"{name} must be {first.dtype} like outputs[0], got {x.dtype}")
-            if kind == "outputs" and not x.is_contiguous():
+            # Under vmap, the mapped dim may lie between the others.
+            if kind == "outputs" and not is_transforming() and not x.is_contiguous():
                 raise ValueError(f"{name} must be contiguous, got strides {list(x.stride())}")

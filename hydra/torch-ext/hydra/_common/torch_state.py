@@ -32,6 +32,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def records_tangents() -> bool:
+    """Return whether results are due tangents. In the forward pass of an `autograd.Function`, they are not."""
+    return in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
 def is_traced() -> bool:
     """Return whether a graph is being recorded. Other dispatch modes, such as a counter of FLOPs, only watch."""
     return (
@@ -142,18 +147,18 @@ def refuse_freed(named: Iterable[tuple[str, Tensor | None]]) -> None:
             raise ValueError(f"{name} has no values, since its storage was freed")
 
 
-def refuse_tangents(named: Iterable[tuple[str, Any]]) -> None:
+def refuse_tangents(named: Iterable[tuple[str, Any]], subject: str = PACKAGE) -> None:
     if not in_forward_mode():
         return
     for name, x in named:
         if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(f"{name} has a tangent, but {PACKAGE} has no forward-mode derivatives")
+            raise NotImplementedError(f"{name} has a tangent, but {subject} has no forward-mode derivatives")
 
 
-def refuse_transforms() -> None:
+def refuse_transforms(subject: str = PACKAGE) -> None:
     if is_transforming():
         raise NotImplementedError(
-            f"{PACKAGE} does not support torch.func transforms: use torch.autograd, and a batch dim"
+            f"{subject} does not support torch.func transforms: use torch.autograd, and a batch dim"
         )
 
 

@@ -101,7 +101,7 @@ def _laps(spec: Spec, grid: torch.Size) -> Iterator[tuple[int, Tensor]]:
             yield dim, (tokens - axis.lag * axis.dilation) % length
 
 
-def _unroll(spec: Spec, inputs: Inputs) -> Inputs:
+def unroll(spec: Spec, inputs: Inputs) -> Inputs:
     """Return the inputs with keys repeated at both ends of each circular axis, so that no window has to wrap."""
     for dim, tokens in _laps(spec, inputs.k.shape[1:-2]):
         padding = None if inputs.padding is None else inputs.padding.index_select(dim, tokens)
@@ -190,7 +190,7 @@ def forward(spec: Spec, inputs: Inputs) -> tuple[Tensor, Tensor]:
         for corner in corners(spec, inputs, inputs.grid_sizes):
             out[corner.queries], lse[corner.queries] = forward(corner.spec, corner.inputs)
         return out, lse
-    for box in boxes(_unroll(spec, inputs), spec):
+    for box in boxes(unroll(spec, inputs), spec):
         add(out[box.queries], box.weights @ box.v)
         add(lse[box.queries].zero_(), box.scores.logsumexp(-1, keepdim=True))
     return out, lse
@@ -216,7 +216,7 @@ def _zero_gradients(spec: Spec, inputs: Inputs) -> dict[str, Tensor]:
 def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> dict[str, Tensor]:
     """Return the gradients of a call without `grid_sizes`, in the working dtype."""
     grid = inputs.k.shape[1:-2]
-    inputs = _unroll(spec, inputs)
+    inputs = unroll(spec, inputs)
     grads = _zero_gradients(spec, inputs)
     for box in boxes(inputs, spec):
         weights = box.weights
@@ -243,7 +243,7 @@ def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> dict[str, Tensor
 
 def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:
     def run(tensors: tuple[Any, ...]) -> Results:
-        out, lse = _without_autocast(forward, spec, Inputs(*tensors))
+        out, lse = without_autocast(forward, spec, Inputs(*tensors))
         # This backend's backward pass computes each softmax again, so its stats are never read.
         stats = lse.new_zeros(*lse.shape, STATS, dtype=torch.float32) if train else None
         return out, lse, stats
@@ -252,9 +252,9 @@ def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> 
 
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:
-    return partial(_without_autocast, backward, spec)
+    return partial(without_autocast, backward, spec)
 
 
-def _without_autocast(function: Callable[..., Any], *arguments: object) -> Any:
+def without_autocast(function: Callable[..., Any], *arguments: object) -> Any:
     with torch.autocast("cpu", enabled=False):
         return function(*arguments)

@@ -22,17 +22,18 @@ FEW_QUERIES = 4
 
 
 class Role(IntEnum):
-    """What a launch computes: the output, or the gradients of some inputs."""
+    """What a launch computes: the output, its tangent, or the gradients of some inputs."""
 
     FORWARD = 0
     QUERIES = 1
     KEYS = 2
     EXTRA_KEYS = 3
+    TANGENT = 4
 
     @property
     def transposed(self) -> bool:
         """Whether a block owns keys, and sweeps over queries."""
-        return self >= Role.KEYS
+        return self in (Role.KEYS, Role.EXTRA_KEYS)
 
 
 class Call(NamedTuple):

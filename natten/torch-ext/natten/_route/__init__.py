@@ -1,1 +1,1 @@
-"""From a public function to a backend: eager or recorded, with or without gradients."""
+"""From a public function to a backend: eager or recorded, with or without derivatives."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _cpu
 from .._call.arguments import PUBLIC_NAMES, Inputs, Outcome, Results, Spec
+from .._call.tangents import Tangents
 from .._common import prepared
 from .._common.torch_state import refuse_freed
 
@@ -45,6 +46,16 @@ def backward(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
     if run is None:
         run = prepared.remember(signature, backend(inputs.q).prepare_backward(spec, inputs))
     return run(inputs, outcome)
+
+
+def tangent(spec: Spec, inputs: Inputs, out: Tensor, tangents: Tangents) -> tuple[Tensor, Tensor]:
+    """Return the tangents of the output and the lse."""
+    refuse_freed((f"the tangent of {name}", x) for name, x in zip(PUBLIC_NAMES, tangents))
+    signature = "tangent", spec, *placement((*inputs, out, *tangents))
+    run = prepared.known.get(signature)
+    if run is None:
+        run = prepared.remember(signature, backend(inputs.q).prepare_tangent(spec, inputs))
+    return run(inputs, out, tangents)
 
 
 def placement(tensors: Iterable[Tensor | None]) -> list[object]:

@@ -1,4 +1,4 @@
-"""Where every fused function enters: a call goes to an operator, through autograd, or straight to its launch."""
+"""Where every fused function enters: a call goes to an operator, through autograd or a transform, or to its launch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import marshal
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
 from .._call.arguments import PUBLIC_NAMES, Inputs, Results, Spec
@@ -17,14 +19,14 @@ from .._common.torch_state import (
     in_forward_mode,
     is_autocasting,
     is_freed,
+    is_transforming,
     make_guard,
     needs_gradients,
     needs_operator,
+    operator_trains,
     refuse_freed,
-    refuse_tangents,
-    refuse_transforms,
 )
-from . import calls
+from . import calls, transforms
 from .autograd import Attend
 
 # For each request. Every guard costs a call with other tensors about 0.2 microseconds.
@@ -39,10 +41,10 @@ def attend(check: Check, inputs: tuple[Any, ...], settings: tuple[Any, ...], wan
 
     `inputs` may be a plain tuple of the fields of `Inputs`, since making the record slows a small eager call.
     """
-    if in_forward_mode():
-        refuse_tangents(zip(PUBLIC_NAMES, inputs))
     if is_compiling():
-        return _through_operator(check, Inputs(*inputs), settings)
+        return _while_compiling(check, Inputs(*inputs), settings)
+    if in_forward_mode() and (is_transforming() or any(map(_has_tangent, inputs))):
+        return _transformed(check, Inputs(*inputs), settings)
     if is_autocasting():
         inputs = autocast_inputs(Inputs(*inputs))
     # The settings cannot be the key themselves: lists have no hash, and True == 1 == 1.0, but only one is a stride.
@@ -70,7 +72,8 @@ def _attend_in_general(
     want_lse: bool,
 ) -> Results:
     given = [x for x in inputs if x is not None]
-    refuse_transforms()
+    if is_transforming():
+        return _transformed(check, inputs, settings)
     if needs_operator(given):
         return _through_operator(check, inputs, settings)
     refuse_freed(zip(PUBLIC_NAMES, inputs))
@@ -104,9 +107,27 @@ def autocast_inputs(inputs: Inputs) -> Inputs:
     )
 
 
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and unpack_dual(x).tangent is not None
+
+
+def _transformed(check: Check, inputs: Inputs, settings: tuple[Any, ...]) -> Results:
+    inputs = autocast_inputs(inputs)
+    return transforms.attend(check(inputs, *settings), inputs)
+
+
+def _while_compiling(check: Check, inputs: Inputs, settings: tuple[Any, ...]) -> Results:
+    if not (is_transforming() or in_forward_mode()):
+        return _through_operator(check, inputs, settings)
+    from . import compiled  # This needs a build.
+
+    inputs = autocast_inputs(inputs)
+    return compiled.attend(check(inputs, *settings), inputs)
+
+
 def _through_operator(check: Check, inputs: Inputs, settings: tuple[Any, ...]) -> Results:
     inputs = autocast_inputs(inputs)
     spec = check(inputs, *settings)
     from . import operators  # This needs a build.
 
-    return operators.attend(inputs, spec)
+    return operators.attend(inputs, spec, operator_trains(inputs))

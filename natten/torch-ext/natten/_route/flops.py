@@ -17,7 +17,7 @@ def forward(axes: tuple[Axis, ...], inputs: Inputs) -> int:
 
 
 def derivative(axes: tuple[Axis, ...], inputs: Inputs) -> int:
-    """Count the scores again and four more products, as torch does for the backward pass of its own attention."""
+    """Count the scores again and four more products, for gradients or tangents, as torch does for its own gradients."""
     return 2 * _pairs(axes, inputs) * example_size(3 * inputs.q.shape[-1] + 2 * inputs.v.shape[-1])
 
 
@@ -37,10 +37,13 @@ def _pairs(axes: tuple[Axis, ...], inputs: Inputs) -> int:
 
 @lru_cache(maxsize=256)
 def _pairs_along(axis: Axis, queries: int, keys: int) -> int:
-    if not axis.causal:
-        return queries * min(axis.window, keys)
     total = 0
-    for token in range(axis.offset, axis.offset + queries):
-        position, group = divmod(token, axis.dilation)
-        total += len(axis.keys(position, len(range(group, keys, axis.dilation))))
+    for first in range(axis.offset, axis.offset + min(axis.dilation, queries)):
+        position, group = divmod(first, axis.dilation)
+        own_queries = len(range(first, axis.offset + queries, axis.dilation))
+        own_keys = len(range(group, keys, axis.dilation))
+        if axis.causal:
+            total += sum(len(axis.keys(position + index, own_keys)) for index in range(own_queries))
+        else:
+            total += own_queries * min(axis.window, own_keys)
     return total

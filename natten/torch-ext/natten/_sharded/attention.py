@@ -109,8 +109,8 @@ def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
         if issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name} must be a plain tensor, such as a DTensor's to_local(); got a {kind.__name__}")
     inputs = Inputs._make(map(call.get, PUBLIC_NAMES))
-    refuse_tangents(zip(PUBLIC_NAMES, inputs))
-    refuse_transforms()
+    refuse_tangents(zip(PUBLIC_NAMES, inputs), "sharded_na")
+    refuse_transforms("sharded_na")
     axes = check_slab(autocast_inputs(inputs), call["scale"], **{name: call[name] for name in WINDOW}).axes
     if isinstance(axis, bool) or not isinstance(axis, Integral) or not 0 <= axis < len(axes):
         raise ValueError(f"axis must be one of the grid's axes, from 0 to {len(axes) - 1}, got {axis!r}")

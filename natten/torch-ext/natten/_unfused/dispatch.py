@@ -16,9 +16,9 @@ OPERAND_NAMES = ("query or attn", "key or value", "rpb")
 
 def multiply(product: Product, x: Tensor, y: Tensor | None, rpb: Tensor | None = None) -> Tensor:
     operands = x, y, rpb
-    refuse_tangents(zip(OPERAND_NAMES, operands))
+    refuse_tangents(zip(OPERAND_NAMES, operands), "natten's unfused attention")
     if not torch.compiler.is_compiling():
-        refuse_transforms()
+        refuse_transforms("natten's unfused attention")
     if needs_operator(operands):
         from . import operators  # This needs a build.
 

@@ -2,5 +2,6 @@
 
 from .backward import prepare_backward
 from .forward import forward_by_address, prepare_forward
+from .tangent import prepare_tangent
 
-__all__ = ["forward_by_address", "prepare_backward", "prepare_forward"]
+__all__ = ["forward_by_address", "prepare_backward", "prepare_forward", "prepare_tangent"]

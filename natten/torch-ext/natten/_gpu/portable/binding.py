@@ -16,6 +16,7 @@ from ..._device.backward import natten_key_gradients, natten_query_gradients
 from ..._device.extents import Corners
 from ..._device.forward import natten_forward
 from ..._device.geometry import Grid
+from ..._device.tangent import natten_tangent
 from ..layouts import axis_sizes, check_blocks, corners_of, count_boxes, map_geometry, offset_bound, strided
 from ..problem import Call, Role, problem_of
 from ..tiling import spans_axis
@@ -26,9 +27,10 @@ KERNELS = {
     Role.QUERIES: natten_query_gradients,
     Role.KEYS: natten_key_gradients,
     Role.EXTRA_KEYS: natten_key_gradients,
+    Role.TANGENT: natten_tangent,
 }
 # These tensors lack so many of the last dims of `[batch, *grid, head, dim]`.
-MISSING_DIMS = {"lse": 1, "grad_lse": 1, "padding": 2, "extra_padding": 2}
+MISSING_DIMS = {"lse": 1, "grad_lse": 1, "tangent_lse": 1, "padding": 2, "extra_padding": 2}
 # These have a few floats for each query, in place of a head dim.
 RECORDS = ("stats", "summary")
 # These have an entry for each key. All others have one for each query.
@@ -54,11 +56,12 @@ def bind(
     splits: int = 1,
     bins: Tensor | None = None,
     corners: Corners | None = None,
+    **arguments: Any,
 ) -> Binding:
     """`given` has each of the kernel's strided tensors, by the name of its parameter.
 
     A launch also gives the `inputs`, for their offsets and sizes, and the bias as `table`. For the queries it gives
-    `bins`. `corners` replaces those of the call.
+    `bins`. `corners` replaces those of the call. `arguments` describe parameters that only this kernel has.
     """
     tensors = {name: _with_all_dims(name, like) for name, (_, like) in given.items() if like is not None}
     tokens = {name: x for name, x in tensors.items() if name not in (*MISSING_DIMS, *RECORDS)}
@@ -69,7 +72,6 @@ def bind(
     problem = problem_of(call, tokens, swept)._replace(axes=axes, bias_gradient=bins is not None)
     config = _fit(plan(problem, role, call.gpu), call, rows, tensors, bins)
 
-    arguments: dict[str, Any] = {}
     for name, (path, like) in given.items():
         if like is None:
             arguments[name] = pointer(path, None)
@@ -118,7 +120,10 @@ def _fit(
         config = replace(config, table=replace(config.table, copies=bins.shape[1]))
     # The offsets of queries count from the start of the keys' grid.
     shifts = [axis.offset for axis in call.spec.axes]
-    if any(offset_bound(x, () if name in KEY_SIDE else shifts) >= INT32_LIMIT for name, x in tensors.items()):
+    bounds = (
+        offset_bound(x, () if name.removeprefix("tangent_") in KEY_SIDE else shifts) for name, x in tensors.items()
+    )
+    if max(bounds) >= INT32_LIMIT:
         config = replace(config, far=True)
     last_axis = call.spec.axes[-1], rows.shape[-3], config.rows.sides[-1], config.columns.sides[-1]
     # How many queries see a key depends on the axis's length, which with `grid_sizes` only the device knows.

@@ -118,7 +118,7 @@ def _masks(problem: Problem, tiling: Tiling) -> Masks:
 
 def _parts(role: Role, qk: Dim, v: Dim) -> int:
     """Return into how many parts the head dim of the role's widest result is cut."""
-    if role is Role.FORWARD:
+    if role in (Role.FORWARD, Role.TANGENT):
         return v.parts
     if role is Role.QUERIES:
         return qk.parts
@@ -130,4 +130,4 @@ def _can_try_first(problem: Problem, role: Role) -> bool:
     if problem.bf16 and role is Role.FORWARD:
         return True
     # With a bias, a first try could not start from the mask, and a second would add to the bias's gradient twice.
-    return problem.element_size == 2 and not problem.biased
+    return problem.element_size == 2 and not problem.biased and role is not Role.TANGENT

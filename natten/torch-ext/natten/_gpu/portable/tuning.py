@@ -79,6 +79,9 @@ def schedule(problem: Problem, role: Role, gpu: Gpu) -> Tiles:
     Blocks are small, so that several share a multiprocessor and one's softmax hides behind another's products.
     """
     width = max(dim_tiles(problem, role))
+    if role is Role.TANGENT:  # A step holds two tiles of scores, and four of columns. No sweep has timed these.
+        rows, columns = (32, 16) if problem.element_size == 4 else (64, 32)
+        return Tiles(rows=rows, columns=columns, warps=4, stages=2)
     if problem.element_size == 4:
         # From 64 rows on, the three parts would be register operands of Hopper's asynchronous products, whose registers
         # ptxas before 13.3 may reuse too early.
