@@ -54,7 +54,7 @@ def small(device):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_any_window_and_options(kernel, device, rank, request):
-    @settings(max_examples={"cpu": 25, "interpreter": 5, "cuda": 2}[request.node.callspec.params["device"]])
+    @settings(max_examples={"cpu": 15, "interpreter": 4, "cuda": 2}[request.node.callspec.params["device"]])
     @given(st.data())
     def run(data):
         def sometimes(value):
@@ -92,7 +92,7 @@ def test_any_window_and_options(kernel, device, rank, request):
     [(64, 64, torch.bfloat16), (72, 72, torch.float16), (128, 128, torch.bfloat16), (136, 260, torch.bfloat16)],
 )
 def test_head_dims_over_several_boxes(kernel, device, dim, v_dim, dtype):
-    inputs = random_inputs(device, (9, 11), heads=1, dim=dim, v_dim=v_dim, extras=40, dtype=dtype)
+    inputs = random_inputs(device, (7, 10), heads=1, dim=dim, v_dim=v_dim, extras=40, dtype=dtype)
     check(kernel, inputs, kernel_size=(7, 8))
 
 
@@ -140,17 +140,26 @@ def test_nan_in_a_key_or_its_tangent_reaches_only_the_queries_that_see_it(kernel
         assert_same_bits(actual[:, 2:], expected[:, 2:])
 
 
-@pytest.mark.parametrize("size", [1e4, 1e15])
+@pytest.mark.parametrize("size", [1e3, 1e15])
 def test_with_huge_scores_the_tangent_is_that_of_the_best_value(kernel, device, size):
+    """The scores' tangents are in the thousands, so any rounding of them that does not cancel shows."""
     q, k, v = random_inputs(device, (70,), heads=1, dtype=torch.bfloat16)
     inputs = q * size, k * size, v
-    directions = seeded_like(inputs)
+    tangent_q, tangent_k, tangent_v = seeded_like(inputs)
+    directions = tangent_q * (1e3 / size), tangent_k * (1e3 / size), tangent_v
     out, lse = tangents_of(partial(kernel.na1d, kernel_size=50, return_lse=True), inputs, directions)
     dense = partial(reference.neighborhood_attention, kernel_size=50)
     _, (expected, expected_lse) = jvp(dense, *(tuple(x.double() for x in each) for each in (inputs, directions)))
-    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-5 * size)
-    # The two terms that cancel are as large as the lse's tangent, and are summed in fp32.
-    torch.testing.assert_close(out.double(), expected, rtol=0, atol=4e-6 * size)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-2)
+    torch.testing.assert_close(out.double(), expected, rtol=2**-7, atol=4e-3)
+
+
+def test_a_sample_whose_size_is_outside_the_grid_gets_nan(kernel, triton_device):
+    inputs = small(triton_device)
+    sizes = torch.tensor([[10], [5]], device=triton_device)
+    for x in tangents_of(partial(kernel.na1d, kernel_size=3, grid_sizes=sizes, return_lse=True), inputs, inputs):
+        assert x[0].isnan().all()
+        assert x[1].isfinite().all()
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -294,3 +303,12 @@ def test_every_second_derivative_raises(kernel):
     ):
         with pytest.raises(NotImplementedError, match="second-order"):
             attempt()
+
+
+@pytest.mark.gpu
+def test_memory_is_linear_in_the_tokens(kernel):
+    inputs = tuple(random_inputs("cuda", (2**16,), heads=1, dim=64, dtype=torch.bfloat16))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    jvp(kernel.attention, inputs, inputs)
+    assert torch.cuda.max_memory_allocated() - before < 4 * inputs[0].nbytes

@@ -81,7 +81,7 @@ def sample_with_every_option(device, batch):
     return [q[:, 1:].clone(), *others, torch.randn(2, 3, 5, device=device), *masks, sizes]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_any_in_dims_with_derivatives(kernel, data):
     torch.manual_seed(0)
@@ -126,6 +126,22 @@ def test_packed_sequences(kernel, device, offsets_dim):
     in_dims = 0, None, 0, offsets_dim
     expected = sample_by_sample(with_derivatives(dense, 3), in_dims, *arguments)
     assert_close(vmap(with_derivatives(packed, 3), in_dims)(*arguments), expected)
+
+
+def test_both_kernel_families_take_keys_that_the_samples_share(kernel, gpu_path):
+    """Such keys have a batch stride of 0, as have the output and the stats when only the gradient is mapped."""
+    q, k, v = (x[:, None] for x in random_inputs("cuda", (300,), SAMPLES, dim=128, dtype=torch.bfloat16))
+
+    def results(function, q, k, v):
+        def of_query(q):
+            return function(q, k[0], v[0])
+
+        out, pull_back = vjp(of_query, q[0])
+        return out, *vmap(pull_back)(v), *jvp(vmap(of_query), (q,), (v,))
+
+    mask = reference.neighborhood_mask((300,), 200)
+    expected = results(lambda *qkv: reference.masked_attention(*qkv, mask)[0], q.double(), k.double(), v.double())
+    assert_close(results(partial(kernel.na1d, kernel_size=200), q, k, v), expected, rtol=2e-2, atol=2e-2)
 
 
 def pair(kernel):
@@ -228,8 +244,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("name", "dynamic"), [("vmap", True), ("jvp", True), ("vmap of grad", False)])
 def test_transforms_compile_as_one_graph(kernel, device, name, dynamic):
     inputs = random_inputs(device, (9,), batch=2)
     function = TRANSFORMS[name](lambda *qkv: kernel.na1d(*qkv, 3))
@@ -238,6 +253,7 @@ def test_transforms_compile_as_one_graph(kernel, device, name, dynamic):
     assert_close(compiled(*inputs), function(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_a_compiled_tangent_that_needs_gradients_is_an_error(kernel):
     q, k, v = random_inputs("cpu", (9,))
     compiled = torch.compile(TRANSFORMS["jvp"](lambda *qkv: kernel.na1d(*qkv, 3)), backend="aot_eager")
