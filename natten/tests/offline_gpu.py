@@ -81,6 +81,7 @@ def compile_all(kernel, driver):
         cases["unfused"] = lambda: unfused(kernel, (9,), 3, 16, torch.float16)
         cases["options"] = lambda: with_options(kernel, (9,), 3, dim=16)
     if driver.capability == 90:
+        cases["pieces"] = lambda: train(bind(kernel.na2d, 32), (32, 32), dim=72, v_dim=96)
         cases["streamed"] = lambda: partial_grid(kernel, (48, 48), (48, 48), sized=False)
         cases["sized"] = lambda: partial_grid(kernel, (8, 8), (3, 1), True, True, dilation=2, circular=(False, True))
     cases["tangent"] = lambda: with_tangents(kernel, (8, 8), 7, dim=128)

@@ -20,6 +20,7 @@ def test_every_kernel_compiles_and_fits(kernel, capability):
     assert max(entry["shared"] for entry in kernels) <= SHARED_MEMORY[capability]
     if capability == 90:
         assert max(entry["spilled"] for name in ("small", "medium", "large") for entry in loaded[name]) <= 64
+        assert [entry["spilled"] for entry in loaded["pieces"]] == [0] * 3
 
 
 @pytest.fixture(scope="module")

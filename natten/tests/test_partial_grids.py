@@ -8,6 +8,7 @@ import torch._dynamo.testing
 from common.loading import deterministic, internal
 from support import (
     assert_like,
+    assert_right,
     assert_same_bits,
     bind,
     force_tiles,
@@ -283,6 +284,18 @@ def test_no_new_frames(kernel, device):
     out, *grads = with_gradients(bind(kernel.na2d, **VIDEO), [q[:, :0], *others])
     assert out.shape == (1, 0, 9, 1, 16)
     assert not any(x.any() for x in grads)
+
+
+@pytest.mark.parametrize("tile", [(1, 2), (3, 4)], ids=str)
+def test_a_stride_of_the_tile_is_sliding_tile_attention(kernel, tile):
+    """Each tile sees the three by three tiles around it, shifted inwards at a border, and the text."""
+    tiles = (5, 4)
+    grid = [count * side for count, side in zip(tiles, tile, strict=True)]
+    own = torch.ones(grid).nonzero() // torch.tensor(tile)
+    centre = own.clamp(torch.tensor(1), torch.tensor(tiles) - 2)
+    mask = ((own - centre[:, None]).abs() <= 1).all(-1)
+    function = bind(kernel.na2d, [3 * side for side in tile], stride=tile, return_lse=True)
+    assert_right(function, random_inputs("cpu", grid, extras=4, dtype=torch.float64), mask)
 
 
 def streamed(kernel, sizes, mask):

@@ -61,6 +61,8 @@ def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, kernel):
     assert (results["commit"], results["dirty"]) == (run("git", "rev-parse", "HEAD", cwd=checkout).strip(), False)
     assert not (checkout / ".venv").exists()
     assert run(sys.executable, "example.py", cwd=checkout / kernel)
+    if kernel == "natten":
+        assert "dense masked attention" in run(sys.executable, "example_video.py", cwd=checkout / kernel)
     manuals = [page for page in sorted(REPO.glob(f"{kernel}/docs/*.md")) if "\n```python\n" in page.read_text()]
     assert_examples_run([REPO / kernel / "README.md", *manuals], checkout)
 

@@ -9,11 +9,12 @@ Hardly any query has a `base`, so an optimistic block first does without them, a
 import triton
 import triton.language as tl
 
-from .._common.device.numerics import NAN, NEG_INF, dot
+from .._common.device.numerics import NAN, NEG_INF
 from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias, add_gradient, own_bins, spoil_gradient
 from .geometry import Block, Grid, Lattice, divide, find_block, sweep_box, sweep_length, whole_line
-from .memory import Strided, View, fill_blank, load, load_scalars, store, view, without_padding
+from .memory import Strided, View, fill_blank, load, load_scalars, view, without_padding
+from .pieces import add_weighted, cleared, scaled, store_pieces, zero_pieces
 from .products import Rows, hold, log2_scale_of, products, visible_scores
 from .summaries import Summary, any_base, first_record, load_summary, report_bases, store_summary
 
@@ -92,6 +93,9 @@ def natten_query_gradients(
     for each in tl.static_range(V.v.parts):
         grad = grad_outs.tile if each == 0 else load(grad_outs.source, None, box, each, V.rows, V.v, V)
         row_delta += tl.sum(grad.to(tl.float32) * load(outputs, None, box, each, V.rows, V.v, V).to(tl.float32), 1)
+    if V.v.has_rest:
+        rest = load(outputs, None, box, V.v.rest_part, V.rows, V.v.rest, V)
+        row_delta += tl.sum(grad_outs.rest.to(tl.float32) * rest.to(tl.float32), 1)
     if grad_lse is not None:
         row_delta -= load_scalars(view(grad_lse, batch, head, block.rows), box, 0.0, V.rows, V)
     records = view(summary, batch, head, block.rows)
@@ -101,7 +105,7 @@ def natten_query_gradients(
     values = view(v, batch, kv_head, block.columns)
     if bins is not None:
         bins = own_bins(bins, block, grid.heads, V)
-    acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
+    acc = zero_pieces(V.qk, V)
     pending = True
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if pending:
@@ -109,7 +113,7 @@ def natten_query_gradients(
                 report_bases(first_record(summary, batch, kv_head, V), records, base, box, V)
             # A base makes the first try NaN, as does a hidden score that is not finite.
             tried = Summary(shift if CAREFUL else tl.where(base == 0, shift, NAN), row_delta, base)
-            acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
+            acc = zero_pieces(V.qk, V)
             acc = add_query_gradients(
                 acc=acc,
                 queries=queries,
@@ -155,13 +159,13 @@ def natten_query_gradients(
                     V=V,
                 )
             if not CAREFUL:
-                pending = first_column_has_nan(acc)
-    store(view(grad_q, batch, head, block.rows), box, part, acc * scale, V.qk, V)
+                pending = first_column_has_nan(acc[0])
+    store_pieces(view(grad_q, batch, head, block.rows), box, part, scaled(acc, scale), V.qk, V)
 
 
 @triton.jit
 def add_query_gradients(
-    acc: tl.tensor,
+    acc: tl.tuple,
     queries: Rows,
     grad_outs: Rows,
     summary: Summary,
@@ -179,20 +183,20 @@ def add_query_gradients(
     SHAPE: tl.constexpr,
     CAREFUL: tl.constexpr,
     V: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Return `acc` plus the queries' gradients from the keys in `spans`, which are still to be scaled."""
     part = block.part
     # The second try is rare, and a pipeline for it would cost every block registers.
     for step in tl.range(sweep_length(spans, SHAPE), num_stages=1 if CAREFUL and V.optimistic else None):
         box = without_padding(sweep_box(spans, step, SHAPE), padding, block, lattice, SHAPE, V)
         bias = Bias(table, block.head, scale)
-        scores, k_tile = visible_scores(queries, keys, k_desc, bias, spans, box, part, SHAPE, CAREFUL, V)
+        scores, k_pieces = visible_scores(queries, keys, k_desc, bias, spans, box, part, SHAPE, CAREFUL, V)
         grad_weights, _ = products(grad_outs, values, v_desc, box, part, tl.zeros_like(scores), SHAPE, V.v, V)
         weights = weights_of(scores, summary, log2_scale_of(scale, V), CAREFUL, V)
         grad_scores = weights * (grad_weights - summary.delta[:, None])
-        acc = dot(grad_scores, k_tile, acc, V.precision)
+        acc = add_weighted(grad_scores, k_pieces, acc, V)
         if bins is not None:
-            add_gradient(bins, grad_scores, block, box, k_tile.dtype, V)
+            add_gradient(bins, grad_scores, block, box, k_pieces[0].dtype, V)
     return acc
 
 
@@ -237,7 +241,7 @@ def natten_key_gradients(
     needs_care = any_base(first_record(summary, batch, kv_head, V), grid.axes, V)
     # Most blocks make their first try while `needs_care` loads. The largest tiles have no registers left for what two
     # tries would share, so they wait for it, and make only one.
-    ONE_TRY: tl.constexpr = V.optimistic and V.qk.tile + V.v.tile > 128 and V.columns.size == 64
+    ONE_TRY: tl.constexpr = V.optimistic and V.qk.width + V.v.width > 128 and V.columns.size == 64
     key_rows = view(k, batch, kv_head, block.rows)
     value_rows = view(v, batch, kv_head, block.rows)
     if not ONE_TRY:
@@ -247,8 +251,8 @@ def natten_key_gradients(
     # A step takes one box of queries of one head. A step past the sweep's end meets no query.
     steps = tl.maximum(tl.cdiv(sweep_length(spans, V.columns) * V.group - block.split, splits), 1)
 
-    k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
-    v_acc = tl.zeros((V.rows.size, V.v.tile), tl.float32)
+    k_acc = zero_pieces(V.qk, V)
+    v_acc = zero_pieces(V.v, V)
     for CAREFUL in tl.static_range(0 if V.optimistic else 1, 2):
         if CAREFUL and V.optimistic:
             pending = needs_care
@@ -258,8 +262,8 @@ def natten_key_gradients(
             if ONE_TRY:
                 keys = hold(key_rows, block, V.qk, V)
                 values = hold(value_rows, block, V.v, V)
-            k_acc = tl.zeros((V.rows.size, V.qk.tile), tl.float32)
-            v_acc = tl.zeros((V.rows.size, V.v.tile), tl.float32)
+            k_acc = zero_pieces(V.qk, V)
+            v_acc = zero_pieces(V.v, V)
             for step in tl.range(steps, num_stages=1 if CAREFUL and V.optimistic else None):
                 box_step, head_in_group = divide(block.split + step * splits, V.group)
                 box = sweep_box(spans, box_step, V.columns)
@@ -269,19 +273,19 @@ def natten_key_gradients(
                 query_summary = load_summary(view(summary, batch, head, block.columns), summary_desc, box, V)
 
                 bias = Bias(table, head, scale)
-                scores, q_tile = visible_scores(keys, queries, q_desc, bias, spans, box, part, V.columns, CAREFUL, V)
+                scores, q_pieces = visible_scores(keys, queries, q_desc, bias, spans, box, part, V.columns, CAREFUL, V)
                 weights = weights_of(scores, query_summary, log2_scale_of(scale, V), CAREFUL, V)
                 zeros = tl.zeros_like(scores)
-                grad_weights, grad_tile = products(
+                grad_weights, grad_pieces = products(
                     values, grad_outs, grad_out_desc, box, part, zeros, V.columns, V.v, V
                 )
                 grad_scores = weights * (grad_weights - query_summary.delta[None, :])
-                k_acc = dot(grad_scores, q_tile, k_acc, V.precision)
-                v_acc = dot(weights, grad_tile, v_acc, V.precision)
+                k_acc = add_weighted(grad_scores, q_pieces, k_acc, V)
+                v_acc = add_weighted(weights, grad_pieces, v_acc, V)
 
     if padding is not None:  # Whatever a padded key holds has reached only its own row.
         kept = without_padding(block.box, padding, block, block.rows, V.rows, V).kept[:, None]
-        k_acc = tl.where(kept, k_acc, 0.0)
-        v_acc = tl.where(kept, v_acc, 0.0)
-    store(view(grad_k, result_batch, kv_head, block.rows), block.box, part, k_acc * scale, V.qk, V)
-    store(view(grad_v, result_batch, kv_head, block.rows), block.box, part, v_acc, V.v, V)
+        k_acc = cleared(k_acc, kept)
+        v_acc = cleared(v_acc, kept)
+    store_pieces(view(grad_k, result_batch, kv_head, block.rows), block.box, part, scaled(k_acc, scale), V.qk, V)
+    store_pieces(view(grad_v, result_batch, kv_head, block.rows), block.box, part, v_acc, V.v, V)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._common.device.numerics import LN2, NEG_INF, dot
+from .._common.device.numerics import LN2, NEG_INF
 from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias
 from .geometry import Block, Grid, Lattice, find_block, sweep_box, sweep_length, whole_line
-from .memory import Strided, View, fill_blank, load, store, store_scalars, view, without_padding
+from .memory import Strided, View, fill_blank, store, store_scalars, view, without_padding
+from .pieces import add_weighted, load_pieces, scaled, store_pieces, zero_pieces
 from .products import Rows, hold, log2_scale_of, visible_scores
 from .stats import stats_of
 
@@ -33,7 +34,7 @@ BF16_BITS = tl.constexpr(-0x10000)
 class Softmax(NamedTuple):
     """The state of each row's softmax."""
 
-    acc: tl.tensor  # The weighted sum of the values.
+    acc: tl.tuple  # The weighted sum of the values, for each piece of their head dim.
     row_max: tl.tensor  # The score that has a weight of 1. With the plain `exp(score)`, it stays 0.
     row_sum: tl.tensor  # The sum of the exact weights, for the lse.
     applied_sum: tl.tensor  # The sum of the weights as they were applied to the values, for the output.
@@ -129,8 +130,8 @@ def natten_forward(
                 pending = out_of_range(state, block.part, V) if PLAIN else any_row_sum_is_nan(state)
 
     # A query without keys gets zeros.
-    result = state.acc * (1 / tl.where(state.applied_sum == 0, 1.0, state.applied_sum))[:, None]
-    store(view(out, batch, head, block.rows), block.box, block.part, result, V.v, V)
+    result = scaled(state.acc, (1 / tl.where(state.applied_sum == 0, 1.0, state.applied_sum))[:, None])
+    store_pieces(view(out, batch, head, block.rows), block.box, block.part, result, V.v, V)
     if lse is not None:
         scaled_max = state.row_max if V.biased else state.row_max * tl.abs(scale)
         row_lse = scaled_max + tl.log2(state.row_sum) * LN2
@@ -157,7 +158,7 @@ def write_blank_queries(out: Strided, lse: Strided, stats: Strided, block: Block
 def empty_state(ROW_MAX: tl.constexpr, V: tl.constexpr) -> Softmax:
     zeros = tl.zeros((V.rows.size,), tl.float32)
     return Softmax(
-        acc=tl.zeros((V.rows.size, V.v.tile), tl.float32),
+        acc=zero_pieces(V.v, V),
         row_max=zeros + ROW_MAX,
         row_sum=zeros,
         applied_sum=zeros,
@@ -175,16 +176,26 @@ def any_row_sum_is_nan(state: Softmax) -> tl.tensor:
 def out_of_range(state: Softmax, part: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Return whether the plain `exp(score)` left some row's sums too large, too small or NaN."""
     applied_sum = state.applied_sum
-    bounded = tl.sum(tl.abs(state.acc), 1) + applied_sum < LARGEST_SUM
+    total = tl.sum(tl.abs(state.acc[0]), 1) + applied_sum
+    if V.v.has_rest:
+        total += tl.sum(tl.abs(state.acc[1]), 1)
+    bounded = total < LARGEST_SUM
     doubtful = tl.min((bounded & (applied_sum > AMPLE_SUM)).to(tl.int32)) == 0
     if doubtful:  # Most blocks pass the cheap test above, and skip this finer one.
-        real_dims = part * V.v.tile + tl.arange(0, V.v.tile) < V.v.size
-        least = tl.min(tl.where(real_dims[None, :], tl.abs(state.acc), 1.0), 1)
+        least = least_magnitude(state.acc[0], part, V.v)
+        if V.v.has_rest:
+            least = tl.minimum(least, least_magnitude(state.acc[1], V.v.rest_part, V.v.rest))
         safe = (applied_sum > AMPLE_SUM) | ((applied_sum > SMALLEST_SUM) & (least > SMALLEST_WEIGHTED_SUM))
         if V.columns.padded:  # A row whose keys are all padding rightly has sums of 0.
             safe |= state.largest_score == NEG_INF
         doubtful = tl.min((bounded & safe).to(tl.int32)) == 0
     return doubtful
+
+
+@triton.jit
+def least_magnitude(tile: tl.tensor, part: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    real_dims = part * DIM.tile + tl.arange(0, DIM.tile) < DIM.size
+    return tl.min(tl.where(real_dims[None, :], tl.abs(tile), 1.0), 1)
 
 
 @triton.jit
@@ -222,7 +233,7 @@ def attend_tiles(
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             base = tl.where(new_max == NEG_INF, 0.0, new_max)
             rescale = tl.exp2((row_max - base) * log2_scale)
-            acc = acc * rescale[:, None]
+            acc = scaled(acc, rescale[:, None])
             row_max = new_max
             row_sum = row_sum * rescale
             # Subtracting before scaling makes the largest weight exactly 1, however large the scores are.
@@ -239,7 +250,7 @@ def attend_tiles(
             # know the applied weights, and its bias cancels too.
             weights = (weights.to(tl.int32, bitcast=True) & BF16_BITS).to(tl.float32, bitcast=True)
             applied_parts += thread_sums(weights)
-        acc = dot(weights, load(values, v_desc, box, block.part, SHAPE, V.v, V), acc, V.precision)
+        acc = add_weighted(weights, load_pieces(values, v_desc, box, block.part, SHAPE, V.v, V), acc, V)
     if ONLINE:
         return Softmax(acc=acc, row_max=row_max, row_sum=row_sum, applied_sum=row_sum, largest_score=row_max)
     else:

@@ -124,6 +124,9 @@ def store(target: View, box: Box, part: tl.tensor, tile: tl.tensor, DIM: tl.cons
 def fill_blank(target: View, block: Block, DIM: tl.constexpr, V: tl.constexpr) -> None:
     """Write the block's part of the rows that have no result."""
     store(target, block.blank, block.part, tl.zeros((V.rows.size, DIM.tile), tl.float32) + block.filler, DIM, V)
+    if DIM.has_rest:
+        rest = tl.zeros((V.rows.size, DIM.rest.tile), tl.float32) + block.filler
+        store(target, block.blank, DIM.rest_part, rest, DIM.rest, V)
 
 
 @triton.jit

@@ -9,12 +9,14 @@ from .._common.device.numerics import LOG2E, NEG_INF, dot
 from .bias import Bias, logits
 from .geometry import Block, Box, hide, is_cut
 from .memory import View, load
+from .pieces import load_pieces
 
 
 class Rows(NamedTuple):
     """A block's rows of one tensor. If the head dim fits in a tile, that tile stays on the chip."""
 
     tile: tl.tensor
+    rest: tl.tensor  # The second piece, if the head dim has one.
     source: View
     box: Box
 
@@ -22,7 +24,8 @@ class Rows(NamedTuple):
 @triton.jit
 def hold(source: View, block: Block, DIM: tl.constexpr, V: tl.constexpr) -> Rows:
     """Load the block's rows of a tensor, to keep for its whole sweep."""
-    return Rows(load(source, None, block.box, 0, V.rows, DIM, V), source, block.box)
+    pieces = load_pieces(source, None, block.box, 0, V.rows, DIM, V)
+    return Rows(tile=pieces[0], rest=pieces[1] if DIM.has_rest else 0, source=source, box=block.box)
 
 
 @triton.jit
@@ -37,10 +40,12 @@ def products(
     DIM: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """Return `result` plus the products, rows by columns, and the tile of the columns for `part` of the head dim."""
-    columns = load(source, desc, box, part, SHAPE, DIM, V)
+    """Return `result` plus the products, rows by columns, and the columns' pieces for `part` of the head dim."""
+    columns = load_pieces(source, desc, box, part, SHAPE, DIM, V)
     if DIM.parts == 1:
-        result = dot(rows.tile, columns.T, result, V.precision)
+        result = dot(rows.tile, columns[0].T, result, V.precision)
+        if DIM.has_rest:
+            result = dot(rows.rest, columns[1].T, result, V.precision)
     else:
         for each in range(DIM.parts):
             own = load(rows.source, None, rows.box, each, V.rows, DIM, V)
@@ -61,7 +66,7 @@ def visible_scores(
     CAREFUL: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """Return the scores, with -inf where a row does not meet a column, and the tile of the columns for `part`.
+    """Return the scores, with -inf where a row does not meet a column, and the columns' pieces for `part`.
 
     The scores are still to be multiplied by `log2_scale_of`.
 
@@ -116,6 +121,7 @@ def reversed_products(
 
     In fp32, the order of the factors changes the bits, and huge scores need those of the forward pass.
     """
+    tl.static_assert(not V.qk.has_rest, "only a 16-bit head dim has two pieces")
     queries = load(source, desc, box, part, SHAPE, V.qk, V)
     result = tl.zeros((SHAPE.size, V.rows.size), tl.float32)
     if V.qk.parts == 1:
@@ -124,7 +130,7 @@ def reversed_products(
         for each in range(V.qk.parts):
             own = load(keys.source, None, keys.box, each, V.rows, V.qk, V)
             result = dot(load(source, desc, box, each, SHAPE, V.qk, V), own.T, result, V.precision)
-    return result.T, queries
+    return result.T, (queries,)
 
 
 @triton.jit

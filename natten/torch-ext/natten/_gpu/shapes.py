@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .._call.arguments import Axis
+from .._common.dims import Dim
+from .._common.integers import ceil_div
 
 Masks = Literal["always", "edges", "never"]
 
@@ -27,6 +29,25 @@ class Shape:
     def of(sides: tuple[int, ...], masks: Masks = "always") -> Shape:
         pitches = tuple(math.prod(sides[axis + 1 :]) for axis in range(len(sides)))
         return Shape(sides=sides, pitches=pitches, size=math.prod(sides), masks=masks, circular=(False,) * len(sides))
+
+
+@dataclass(frozen=True)
+class HeadDim(Dim):
+    """A head dim whose one part may be in two pieces: the first `tile` dims, and the rest in a narrower tile."""
+
+    has_rest: bool = False
+    rest: Dim | None = None  # This is the same head dim, cut into those narrower tiles.
+    rest_part: int = 0  # This one of them is the second piece.
+    width: int = 0  # The dims in the tiles of one part.
+
+    @staticmethod
+    def of(size: int, tiles: tuple[int, ...], dense: bool) -> HeadDim:
+        """Return the dim in the two pieces `tiles`, or else in as many parts of its one tile as it takes."""
+        if len(tiles) == 1:
+            return HeadDim(size, tiles[0], ceil_div(size, tiles[0]), dense, width=tiles[0])
+        tile, narrow = tiles
+        rest = Dim(size, narrow, ceil_div(size, narrow), dense)
+        return HeadDim(size, tile, 1, dense, has_rest=True, rest=rest, rest_part=tile // narrow, width=tile + narrow)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass
 
 from .._call.arguments import Axis
-from .._common.dims import Dim
 from .._common.gpu import Gpu
 from .._common.integers import ceil_div, next_power_of_two
 from .._gpu.portable.tuning import precision
-from .._gpu.shapes import Shape
+from .._gpu.shapes import HeadDim, Shape
 from .products import GATHER, SCATTER, SCORES, TABLE, Product
 
 # For the bias's gradient, a block adds this many weights to its sums at a time.
@@ -33,7 +32,7 @@ class ProductConfig:
     any_causal: bool
     dilated: bool
     transposed: bool
-    dim: Dim
+    dim: HeadDim
     parts: int
     rows: Shape
     columns: Shape
@@ -85,7 +84,7 @@ def plan(
         any_causal=any(axis.causal for axis in axes),
         dilated=any(axis.dilation > 1 for axis in axes),
         transposed=product.kind == SCATTER,
-        dim=Dim(size=dim, tile=tile, parts=ceil_div(dim, tile), dense=dense),
+        dim=HeadDim.of(dim, (tile,), dense),
         parts=1 if product.kind == SCORES else ceil_div(dim, tile),
         rows=Shape.of(rows),
         columns=Shape.of(columns),

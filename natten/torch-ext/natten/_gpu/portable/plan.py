@@ -8,12 +8,11 @@ from functools import lru_cache
 from ..._call.arguments import STATS
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
-from ..._common.integers import ceil_div
 from ..._device.bias import RUN
 from ..problem import Problem, Role
-from ..shapes import Masks, Shape, Table
+from ..shapes import HeadDim, Masks, Shape, Table
 from ..tiling import Tiling, best_tiling
-from .tuning import dim_tiles, precision, schedule
+from .tuning import dim_pieces, precision, schedule
 
 # The queries' backward kernel leaves this many floats for each query, for the keys' kernel.
 SUMMARY = 4
@@ -36,8 +35,8 @@ class AttentionConfig:
     transposed: bool  # The rows are keys.
     extra_rows: bool  # The rows are the additional keys.
     group: int  # This many query heads read each KV head.
-    qk: Dim
-    v: Dim
+    qk: HeadDim
+    v: HeadDim
     stats: Dim
     summary: Dim
     parts: int  # This many blocks share the head dim of a result.
@@ -72,7 +71,7 @@ def plan(problem: Problem, role: Role, gpu: Gpu) -> AttentionConfig:
         padded=problem.padded and not role.transposed,
     )
     dense = problem.alignment > 1
-    qk, v = (Dim(size, tile, ceil_div(size, tile), dense) for size, tile in zip(problem.dims, dim_tiles(problem, role)))
+    qk, v = (HeadDim.of(size, tiles, dense) for size, tiles in zip(problem.dims, dim_pieces(problem, role)))
     return AttentionConfig(
         rank=len(problem.axes),
         strides=tuple(axis.stride for axis in problem.axes),

@@ -28,6 +28,10 @@ TINY_SWEEP = 128
 # In a sweep of up to this many columns, the fewer registers of narrow boxes often outweigh their extra steps.
 SHORT_SWEEP = 400
 
+# These kernels take a 16-bit head dim in two pieces where that is narrower than one tile. Without a role here, its
+# kernel pads the head dim to a power of two.
+ROLES_WITH_PIECES = frozenset({Role.FORWARD, Role.QUERIES, Role.KEYS, Role.EXTRA_KEYS})
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -64,6 +68,19 @@ def dim_tiles(problem: Problem, role: Role) -> list[int]:
     takes_256 = role is Role.FORWARD and problem.element_size == 2 and max(problem.dims) <= 256
     widest = 256 if takes_256 else 128
     return [min(max(next_power_of_two(size), 16), widest) for size in problem.dims]
+
+
+def dim_pieces(problem: Problem, role: Role) -> list[tuple[int, ...]]:
+    """Return for both head dims their tile, or the two pieces that replace it, such as 64 and 16 for 72 dims."""
+    tiles = dim_tiles(problem, role)
+    one_part = max(problem.dims) <= max(tiles)
+    allowed = role in ROLES_WITH_PIECES and problem.element_size == 2 and problem.alignment > 1 and one_part
+    pieces: list[tuple[int, ...]] = []
+    for size, tile in zip(problem.dims, tiles):
+        half = tile // 2
+        rest = max(next_power_of_two(max(size - half, 1)), 16)
+        pieces.append((half, rest) if allowed and rest < half else (tile,))
+    return pieces
 
 
 def can_map(problem: Problem, role: Role, gpu: Gpu) -> bool:
@@ -165,7 +182,8 @@ def _query_tiles(problem: Problem, traits: Traits) -> Tiles:
     min_wide_width = 64 if traits.tma else 128  # From this width on, wide boxes win in a short sweep too.
     narrow_pays = traits.wasteful or (traits.short and traits.width < min_wide_width)
     if not narrow_pays:
-        return _wide(stages=2, tma=traits.tma, registers=FOUR_BLOCKS if traits.spares_registers_at_64 else None)
+        registers = THREE_BLOCKS if problem.extra_padded else FOUR_BLOCKS  # That mask would spill at the lower limit.
+        return _wide(stages=2, tma=traits.tma, registers=registers if traits.spares_registers_at_64 else None)
     if not traits.spares_registers_at_32:
         return _narrow()
     if not problem.biased:
