@@ -86,7 +86,7 @@ def compile_all(kernel, driver):
         cases["sized"] = lambda: partial_grid(kernel, (8, 8), (3, 1), True, True, dilation=2, circular=(False, True))
     cases["tangent"] = lambda: with_tangents(kernel, (8, 8), 7, dim=128)
     if driver.capability == 86:
-        cases["tangent options"] = lambda: with_tangents(kernel, (9,), 3, options=True, dim=128, extras=3)
+        cases["tangent options"] = lambda: with_tangents(kernel, (9,), 3, options=True, dim=72, extras=3)
         cases["fp32 tangent"] = lambda: with_tangents(kernel, (8, 8), 5, dim=128, dtype=full)
     cases["merge"] = lambda: kernel.merge_attentions([torch.zeros(1, 2, 3, 8)] * 2, [torch.zeros(1, 2, 3)] * 2)
     found = {}

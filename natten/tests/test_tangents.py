@@ -103,7 +103,7 @@ def test_one_tangent_at_a_time_in_fp64(kernel, moving):
 
 
 def test_nan_behind_masks_and_queries_without_keys(kernel, device):
-    inputs = random_inputs(device, (6, 7), batch=3, heads=1, extras=4, dtype=torch.bfloat16)
+    inputs = random_inputs(device, (6, 7), batch=3, heads=1, dim=40, extras=4, dtype=torch.bfloat16)
     padding = torch.rand(3, 6, 7, device=device) < 0.3
     padding[0, :4] = True
     extra_padding = torch.tensor([[True] * 4, [False, True] * 2, [False] * 4], device=device)

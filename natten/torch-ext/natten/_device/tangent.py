@@ -12,18 +12,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._common.device.numerics import NEG_INF, dot, finite_or_zero, narrow
+from .._common.device.numerics import NEG_INF, finite_or_zero, narrow
 from .._common.device.ptx import follow_previous_kernel
 from .bias import Bias, logits
 from .geometry import Block, Grid, Lattice, find_block, sweep_box, sweep_length, whole_line
-from .memory import Strided, fill_blank, load, store, store_scalars, view, without_padding
+from .memory import Strided, fill_blank, store_scalars, view, without_padding
+from .pieces import add_weighted, load_pieces, scaled, store_pieces, zero_pieces
 from .products import Rows, hold, log2_scale_of, products, visible_scores
 
 
 class Sums(NamedTuple):
     """Each row's sums so far, with weights that are not yet normalised."""
 
-    acc: tl.tensor  # The sum of `p * dv + p * ds * v`.
+    acc: tl.tuple  # The sum of `p * dv + p * ds * v`, for each piece of the values' head dim.
     row_max: tl.tensor  # The score that has a weight of 1.
     row_sum: tl.tensor  # The sum of `p`.
     tangent_sum: tl.tensor  # The sum of the exact `p * ds`, for the lse.
@@ -78,7 +79,7 @@ def natten_tangent(
 
     zeros = tl.zeros((V.rows.size,), tl.float32)
     sums = Sums(
-        acc=tl.zeros((V.rows.size, V.v.tile), tl.float32),
+        acc=zero_pieces(V.v, V),
         row_max=zeros + NEG_INF,
         row_sum=zeros,
         tangent_sum=zeros,
@@ -125,9 +126,11 @@ def natten_tangent(
 
     # A query without keys gets zeros.
     inverse = 1 / tl.where(sums.row_sum == 0, 1.0, sums.row_sum)
-    outputs = load(view(out, batch, head, block.rows), None, block.box, block.part, V.rows, V.v, V).to(tl.float32)
-    result = (sums.acc - sums.applied_sum[:, None] * outputs) * inverse[:, None]
-    store(view(tangent_out, batch, head, block.rows), block.box, block.part, result, V.v, V)
+    outputs = load_pieces(view(out, batch, head, block.rows), None, block.box, block.part, V.rows, V.v, V)
+    result = ()
+    for PIECE in tl.static_range(len(outputs)):
+        result += ((sums.acc[PIECE] - sums.applied_sum[:, None] * outputs[PIECE].to(tl.float32)) * inverse[:, None],)
+    store_pieces(view(tangent_out, batch, head, block.rows), block.box, block.part, result, V.v, V)
     store_scalars(view(tangent_lse, batch, head, block.rows), block.box, block.part, sums.tangent_sum * inverse, V)
 
 
@@ -187,7 +190,8 @@ def add_tangents(
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         tangent_sum = tangent_sum * rescale + tl.sum(terms, 1)
         applied_sum = applied_sum * rescale + tl.sum(applied.to(tl.float32), 1)
-        acc = dot(applied, load(values, None, box, block.part, SHAPE, V.v, V), acc * rescale[:, None], V.precision)
+        acc = scaled(acc, rescale[:, None])
+        acc = add_weighted(applied, load_pieces(values, None, box, block.part, SHAPE, V.v, V), acc, V)
         if tangent_v is not None:
-            acc = dot(weights, load(tangent_values, None, box, block.part, SHAPE, V.v, V), acc, V.precision)
+            acc = add_weighted(weights, load_pieces(tangent_values, None, box, block.part, SHAPE, V.v, V), acc, V)
     return Sums(acc=acc, row_max=row_max, row_sum=row_sum, tangent_sum=tangent_sum, applied_sum=applied_sum)

@@ -28,10 +28,6 @@ TINY_SWEEP = 128
 # In a sweep of up to this many columns, the fewer registers of narrow boxes often outweigh their extra steps.
 SHORT_SWEEP = 400
 
-# These kernels take a 16-bit head dim in two pieces where that is narrower than one tile. Without a role here, its
-# kernel pads the head dim to a power of two.
-ROLES_WITH_PIECES = frozenset({Role.FORWARD, Role.QUERIES, Role.KEYS, Role.EXTRA_KEYS})
-
 
 class Tiles(NamedTuple):
     rows: int
@@ -74,7 +70,7 @@ def dim_pieces(problem: Problem, role: Role) -> list[tuple[int, ...]]:
     """Return for both head dims their tile, or the two pieces that replace it, such as 64 and 16 for 72 dims."""
     tiles = dim_tiles(problem, role)
     one_part = max(problem.dims) <= max(tiles)
-    allowed = role in ROLES_WITH_PIECES and problem.element_size == 2 and problem.alignment > 1 and one_part
+    allowed = problem.element_size == 2 and problem.alignment > 1 and one_part
     pieces: list[tuple[int, ...]] = []
     for size, tile in zip(problem.dims, tiles):
         half = tile // 2
