@@ -1,7 +1,7 @@
 """A video diffusion block with text tokens, on a batch of two resolutions, against dense masked attention.
 
 Video tokens see a window of tiles and their prompt. Text tokens see the whole video and the prompt. The program checks
-the block's outputs and gradients, and times one training step. On a GPU it needs about 8 GB, for the dense masks.
+the block's outputs and gradients, and times one training step. On a GPU, the dense masks take several GB.
 """
 
 import statistics

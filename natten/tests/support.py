@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
@@ -14,6 +15,13 @@ INTERPRETED_GPU = {"capability": (8, 0)}
 
 def pretend_gpu(kernel, patch, capability):
     send_to_gpu_backend(kernel, patch, make_gpu(kernel, capability, multiprocessors=16))
+
+
+def on_each_device(name, everywhere, without_gpu):
+    """Parametrize `device` and `name`. A GPU gets only some of the values, since each one compiles kernels."""
+    cases = [(device, value) for device in ("cpu", "interpreter") for value in (*everywhere, *without_gpu)]
+    cases += [pytest.param("cuda", value, marks=pytest.mark.gpu) for value in everywhere]
+    return pytest.mark.parametrize(("device", name), cases, indirect=["device"], ids=str)
 
 
 def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **changes):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernels import Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
 from plain_module import assert_as_plain
-from support import reference
+from support import assert_same_bits, reference
 
 pytestmark = pytest.mark.kernels_ci
 
@@ -54,6 +54,21 @@ def test_outputs_and_gradients_stay(kernel, device, grid):
     kernelized(module, kernel.layers.NeighborhoodAttention, device, Mode.TRAINING | Mode.TORCH_COMPILE)
     assert module.forward.__func__ is kernel.layers.NeighborhoodAttention.forward
     torch.testing.assert_close(results(), wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_our_own_module_keeps_its_circular_axes_and_its_keywords(kernel):
+    @use_kernel_forward_from_hub("NeighborhoodAttention")
+    class Marked(kernel.NeighborhoodAttention1D):
+        pass
+
+    module = Marked(8, 2, 3, circular=True)
+    x = torch.randn(2, 6, 8)
+    sizes = torch.tensor([[6], [4]])
+    wanted = module(x), module(x, grid_sizes=sizes)
+    kernelized(module, kernel.layers.NeighborhoodAttention, "cpu", Mode.TRAINING | Mode.TORCH_COMPILE)
+    assert module.forward.__func__ is kernel.layers.NeighborhoodAttention.forward
+    for function in (module, torch.compile(module, fullgraph=True, backend="eager")):
+        assert_same_bits((function(x), function(x, grid_sizes=sizes)), wanted)
 
 
 @use_kernel_forward_from_hub("NeighborhoodAttention")

@@ -12,6 +12,7 @@ from support import (
     assert_same_bits,
     bind,
     force_tiles,
+    on_each_device,
     random_inputs,
     reference,
     seeded_like,
@@ -105,9 +106,15 @@ def check_random_call(kernel, device, seed, rank, dtype, sized, shifted):
 
 
 @pytest.mark.kernels_ci
-@pytest.mark.parametrize(("sized", "shifted"), [(True, False), (False, True), (True, True)])
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_random_calls(kernel, device, monkeypatch, request, rank, sized, shifted):
+@on_each_device(
+    "kind",
+    everywhere=[(1, "shifted"), (2, "sized"), (2, "both"), (3, "both")],
+    without_gpu=[(1, "sized"), (1, "both"), (2, "shifted"), (3, "sized"), (3, "shifted")],
+)
+def test_random_calls(kernel, device, monkeypatch, request, kind):
+    rank, options = kind
+    sized = options in ("sized", "both")
+    shifted = options in ("shifted", "both")
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
     calls = 1 if device == "cuda" else 2 if on_triton else 20  # On a GPU, each one compiles.
     for call in range(calls):
@@ -143,8 +150,9 @@ def test_samples_that_are_whole_thinner_than_the_window_and_empty(kernel, device
 def test_a_sample_equals_a_call_on_it_alone(kernel, device):
     q, k, v = random_inputs(device, (6, 7), batch=2, heads=1, dtype=torch.float16)
     out = kernel.na2d(q, k, v, 3, grid_sizes=sizes_on(device, (6, 7), (4, 5)))
-    torch.testing.assert_close(out[:1], kernel.na2d(q[:1], k[:1], v[:1], 3))
-    torch.testing.assert_close(out[1:, :4, :5], kernel.na2d(*(x[1:, :4, :5] for x in (q, k, v)), 3))
+    rounding = {"rtol": 2e-3, "atol": 2e-3}  # Another kernel may take other boxes, and round its weights otherwise.
+    torch.testing.assert_close(out[:1], kernel.na2d(q[:1], k[:1], v[:1], 3), **rounding)
+    torch.testing.assert_close(out[1:, :4, :5], kernel.na2d(*(x[1:, :4, :5] for x in (q, k, v)), 3), **rounding)
     assert not out[1, 4:].any() and not out[1, :, 5:].any()
 
 
@@ -230,10 +238,13 @@ def test_a_query_whose_keys_are_all_padding(kernel, device):
     check(kernel, video(device), **VIDEO, key_padding_mask=everything, additional_padding_mask=prompts(device))
 
 
-@pytest.mark.parametrize(
-    ("grid", "window"), [((1, 5, 6), (1, 3, 3)), ((5, 2, 3), (3, 1, 1)), ((1,), (1,)), ((70,), (1,))], ids=str
+@on_each_device(
+    "geometry",
+    everywhere=[((1, 5, 6), (1, 3, 3)), ((5, 2, 3), (3, 1, 1))],
+    without_gpu=[((1,), (1,)), ((70,), (1,))],
 )
-def test_a_window_of_one(kernel, device, grid, window):
+def test_a_window_of_one(kernel, device, geometry):
+    grid, window = geometry
     inputs = random_inputs(device, grid, heads=1, extras=3, dtype=torch.float16)
     check(kernel, inputs, window)
 
@@ -243,7 +254,7 @@ def test_a_window_of_one_token_returns_its_value(kernel, device):
     assert_same_bits(kernel.na2d(q, k, v, 1), v)
 
 
-@pytest.mark.parametrize("window", [(1, 3), (3, 1)], ids=str)
+@on_each_device("window", everywhere=[(3, 1)], without_gpu=[(1, 3)])
 def test_the_unfused_ops_take_a_window_of_one(kernel, device, window):
     def chain(qk, av):
         return lambda q, k, v, rpb: av(qk(q, k, window, rpb=rpb).softmax(-1), v, window)
@@ -255,7 +266,7 @@ def test_the_unfused_ops_take_a_window_of_one(kernel, device, window):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, check_dtype=False, check_device=False)
 
 
-@pytest.mark.parametrize("frames", [1, 3])
+@on_each_device("frames", everywhere=[3], without_gpu=[1])
 def test_new_frames_attend_to_cached_ones(kernel, device, frames):
     q, *others = random_inputs(device, (9, 6), heads=1, extras=3, dtype=torch.float16)
     inputs = [q[:, -frames:], *others, torch.randn(1, 5, 5, device=device)]
@@ -340,10 +351,19 @@ def test_a_graph_reads_new_sizes_and_masks_at_each_replay(kernel):
     assert_same_bits(results, with_gradients(function, inputs, cotangents))
 
 
+@pytest.mark.parametrize("option", ["grid_sizes", "streaming"])
+def test_a_call_that_the_hopper_kernels_would_take_if_it_were_whole(kernel, gpu_path, option):
+    q, k, v = random_inputs("cuda", (700,), batch=2, dim=128, dtype=torch.bfloat16)
+    if option == "grid_sizes":
+        check(kernel, [q, k, v], 300, is_causal=True, grid_sizes=sizes_on("cuda", (700,), (450,)))
+    else:
+        check(kernel, [q[:, -200:], k, v], 300, is_causal=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("option", ["grid_sizes", "streaming"])
 def test_tuned_tiles_for_a_large_window(kernel, option):
-    q, k, v, *extras = random_inputs("cuda", (10, 20, 24), batch=2, dim=128, extras=77, dtype=torch.bfloat16)
+    q, k, v, *extras = random_inputs("cuda", (10, 20, 24), batch=2, heads=1, dim=128, extras=77, dtype=torch.bfloat16)
     options = {"additional_padding_mask": torch.rand(2, 77, device="cuda") < 0.5, "is_causal": (True, False, False)}
     if option == "grid_sizes":
         options["grid_sizes"] = sizes_on("cuda", (10, 17, 24), (5, 20, 13))

@@ -7,7 +7,7 @@ import torch
 from cases import VIEWS, geometries
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, bind, random_inputs, reference, seeded_like
+from support import DTYPES, assert_same_bits, bind, on_each_device, random_inputs, reference, seeded_like
 from torch.autograd import forward_ad
 from torch.func import jvp
 
@@ -162,7 +162,7 @@ def test_a_sample_whose_size_is_outside_the_grid_gets_nan(kernel, triton_device)
         assert x[1].isfinite().all()
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@on_each_device("causal", everywhere=[True], without_gpu=[False])
 def test_packed_sequences(kernel, device, causal):
     lengths = [3, 0, 70, 4], [5, 2, 40, 0]
     q = random_inputs(device, (80,), dtype=torch.bfloat16)[0]
@@ -259,6 +259,20 @@ def test_no_grad_holds_for_a_parameter_that_is_an_input(kernel):
     assert not any(x.requires_grad for x in results)
 
 
+def test_a_tangent_under_inference_mode_is_right_or_an_error(kernel):
+    inputs = tuple(small("cpu"))
+    function = partial(kernel.na1d, kernel_size=3)
+    expected = jvp(function, inputs, inputs)
+    with torch.inference_mode():
+        try:
+            actual = jvp(function, inputs, inputs)
+        except RuntimeError as error:
+            assert "use torch.no_grad()" in str(error)
+            assert not jvp(torch.sin, inputs[:1], inputs[:1])[1].any()  # It raises only where torch itself is wrong.
+        else:
+            assert_same_bits(actual, expected)
+
+
 def test_autocast(kernel, device):
     inputs = tuple(random_inputs(device, (70,), heads=1))
     function = partial(kernel.na1d, kernel_size=50)
@@ -308,6 +322,7 @@ def test_every_second_derivative_raises(kernel):
 @pytest.mark.gpu
 def test_memory_is_linear_in_the_tokens(kernel):
     inputs = tuple(random_inputs("cuda", (2**16,), heads=1, dim=64, dtype=torch.bfloat16))
+    jvp(kernel.attention, inputs, inputs)  # A first call may check the Hopper kernels on a sample of its own.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     jvp(kernel.attention, inputs, inputs)

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from . import _compatibility, functional
 from ._call.checks import check_grid_sizes, check_window
+
+Method = TypeVar("Method", bound=Callable[..., Tensor])
+
+
+def declares_only_x(method: Method) -> Method:
+    """Leave the keywords of a `forward` out of its reported signature. They still work.
+
+    `kernelize` refuses a layer whose `forward` has more or fewer parameters than the module's. One layer must serve
+    both our modules and NATTEN's, which take only `x`.
+    """
+    signature = inspect.signature(method)
+    module, x, *_ = signature.parameters.values()
+    method.__signature__ = signature.replace(parameters=[module, x])  # type: ignore[attr-defined]
+    return method
 
 
 def forward(module: Any, x: Tensor, **options: Any) -> Tensor:
@@ -28,6 +44,7 @@ def forward(module: Any, x: Tensor, **options: Any) -> Tensor:
         "dilation": _compatibility.with_depth(module.dilation, legacy.dilation_d),
         "is_causal": getattr(module, "is_causal", False),
     }
+    options["circular"] = getattr(module, "circular", None) or None
     grid = x.shape[1:-1]
     used = [name for name, option in options.items() if option is not None]
     if used and legacy.dropout_p:

@@ -101,6 +101,7 @@ class _NeighborhoodAttention(nn.Module):
         if legacy.given():
             _compatibility.add_legacy_state(self, legacy, kernel_size=kernel_size, axes=axes)
 
+    @_module_forward.declares_only_x
     def forward(
         self,
         x: Tensor,
@@ -119,7 +120,6 @@ class _NeighborhoodAttention(nn.Module):
         return _module_forward.forward(
             self,
             x,
-            circular=self.circular or None,
             key_padding_mask=key_padding_mask,
             grid_sizes=grid_sizes,
             additional_keys=additional_keys,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._call.arguments import Inputs, Outcome, Results, Spec
 from .._call.tangents import Tangents
-from .._common.torch_state import needs_operator, refuse_second_order
+from .._common.torch_state import needs_operator, records_tangents, refuse_second_order
 from . import calls
 from .batching import map_call
 from .gradients import differentiate, save
@@ -24,6 +24,11 @@ INPUTS = len(Inputs._fields)
 
 
 def attend(spec: Spec, inputs: Inputs) -> Results:
+    # Later releases of torch leave inference mode inside a transform.
+    if records_tangents() and torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "in this release of torch, jvp gives tangents of zero under inference_mode: use torch.no_grad() instead"
+        )
     tensors: Sequence[Any] = inputs
     # `torch.func.jvp` turns gradients back on inside a function, which would tie its results to a parameter.
     if not torch.is_grad_enabled():
