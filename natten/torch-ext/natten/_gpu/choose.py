@@ -6,29 +6,38 @@ A family prepares a call, and answers `Accepted` with a function that runs it, o
 from __future__ import annotations
 
 from functools import partial
+from types import ModuleType
 
 from .._common import trust
 from .._common.families import Declined, Run
-from . import hopper, portable
+from . import hopper, portable, strips
 from .problem import Call
 from .sample import sample
 
-_SAMPLE = partial(sample, hopper, portable)
+_SAMPLE = partial(sample, hopper, strips, portable)
 
 
 def forward(call: Call) -> Run:
     """Return `run(inputs, out, lse, stats, stream)`."""
-    specialised = hopper.prepare_forward(call)
+    specialised = _specialised(call).prepare_forward(call)
     return trust.prefer("forward", specialised, portable.prepare_forward(call), _SAMPLE, call.inputs.q.device)
 
 
 def forward_by_address(call: Call) -> Run | None:
     """Return `run(stream, q, k, v, out, lse)` if `forward` would be one launch that needs only these addresses."""
-    declined = isinstance(hopper.prepare_forward(call), Declined)
-    return portable.forward_by_address(call) if declined else None
+    family = _specialised(call)
+    if isinstance(family.prepare_forward(call), Declined):
+        return portable.forward_by_address(call)
+    # On another Triton, each call must be ready to fall back.
+    return strips.forward_by_address(call) if family is strips and trust.TESTED else None
 
 
 def backward(call: Call) -> Run:
     """Return `run(inputs, outcome, stream)`, which returns the gradients that `differentiated` names."""
-    specialised = hopper.prepare_backward(call)
+    specialised = _specialised(call).prepare_backward(call)
     return trust.prefer("backward", specialised, portable.prepare_backward(call), _SAMPLE, call.inputs.q.device)
+
+
+def _specialised(call: Call) -> ModuleType:
+    """Return the one family that may be faster than the portable kernels for this kind of window."""
+    return strips if strips.plan.is_small(call) else hopper

@@ -1,4 +1,4 @@
-"""The problem on which `_common.trust` compares two kernel families."""
+"""The problems on which `_common.trust` compares the Gluon kernel families with the portable one."""
 
 from __future__ import annotations
 
@@ -12,20 +12,29 @@ from .._common import runtime
 from .problem import Call
 
 # With these, there are whole, masked and partial boxes.
-SHAPE = 1, 37, 42, 2, 128
-AXES = Axis(window=32, stride=16, dilation=1, causal=False), Axis(window=31, stride=1, dilation=1, causal=False)
+GRID = 37, 42
+LARGE = Axis(window=32, stride=16, dilation=1, causal=False), Axis(window=31, stride=1, dilation=1, causal=False)
+SMALL = (Axis(window=7, stride=1, dilation=1, causal=False),) * 2
 # With so few, each block gets many work items.
 MULTIPROCESSORS = 3
 
+Pairs = list[tuple[Tensor, Tensor]]
 
-def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """Return each result of both passes, from the first family and from the second."""
+
+def sample(hopper: ModuleType, strips: ModuleType, portable: ModuleType, device: torch.device) -> Pairs:
+    """Return each result of both passes, from a Gluon family and from the portable one."""
+    return _compare(hopper, portable, LARGE, 128, device) + _compare(strips, portable, SMALL, 32, device)
+
+
+def _compare(
+    specialised: ModuleType, portable: ModuleType, axes: tuple[Axis, ...], dim: int, device: torch.device
+) -> Pairs:
     generator = torch.Generator(device).manual_seed(0)
-    q, k, v, grad_out = torch.randn(4, *SHAPE, generator=generator, dtype=torch.bfloat16, device=device)
+    q, k, v, grad_out = torch.randn(4, 1, *GRID, 2, dim, generator=generator, dtype=torch.bfloat16, device=device)
     inputs = Inputs(q, k, v)
     stream = runtime.current_stream(q.get_device())
     small_gpu = runtime.describe(device)._replace(multiprocessors=MULTIPROCESSORS)
-    call = Call(Spec(AXES, scale=0.1), small_gpu, inputs, tf32=False, want_lse=True, train=True)
+    call = Call(Spec(axes, scale=0.1), small_gpu, inputs, tf32=False, want_lse=True, train=True)
 
     def blank_results() -> tuple[Tensor, Tensor, Tensor]:
         lse = q.new_zeros(q.shape[:-1], dtype=torch.float32)
