@@ -1,6 +1,7 @@
 """What both passes' geometries share. A work item is a box of 128 rows, and each consumer takes half of it.
 
-The terms are those of `_device.geometry`.
+The terms are those of `_device.geometry`. Here an axis's sizes count the positions of one dilation group, and all
+groups are equally long.
 """
 
 from typing import NamedTuple
@@ -12,14 +13,19 @@ from ..._common.device.numerics import NEG_INF
 from ..._common.hopper.rings import ROWS, columns_of, within
 from ..geometry import AxisSizes, Interval, boxes_along, divide, partners
 
+# No box starts before this position, not even on a circular axis.
+NOWHERE = gl.constexpr(-(2**30))
 
-class HeadStrides(NamedTuple):
-    """A tensor map's last dim runs through all the heads of a token, this far apart."""
 
-    q: gl.tensor
-    k: gl.tensor
-    v: gl.tensor
-    grad_out: gl.tensor
+class Outer(NamedTuple):
+    """A tensor map is `[outer, *grid, dim]`. Its first coordinate selects a batch row, a head and a dilation group.
+
+    These are that coordinate's steps. The map ends with the head dim, so the rest of a wider tile is zeros.
+    """
+
+    batch: gl.tensor
+    head: gl.tensor
+    groups: gl.tuple
 
 
 class Work(NamedTuple):
@@ -27,10 +33,12 @@ class Work(NamedTuple):
 
     batch: gl.tensor
     head: gl.tensor
+    groups: gl.tuple  # The dilation group, which is also that group's first token.
     origin: gl.tuple  # Where the box of rows starts.
     start: gl.tuple  # From `start` to `stop` are the columns that any row meets.
     stop: gl.tuple
     steps: gl.tensor  # Boxes of columns to visit.
+    result_batch: gl.tensor  # If several items share a sweep, each has a batch row of its own in the results.
 
 
 class Bounds(NamedTuple):
@@ -40,6 +48,7 @@ class Bounds(NamedTuple):
     stop: gl.tuple
     shared_start: gl.tuple
     shared_stop: gl.tuple
+    axes: gl.tuple
 
 
 @gluon.constexpr_function
@@ -55,15 +64,66 @@ def coordinate_of(index: gl.tensor, SHAPE: gl.constexpr, AXIS: gl.constexpr) -> 
 
 
 @gluon.jit
+def map_coords(outer: Outer, work: Work, head: gl.tensor, origin: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """Return the coordinates of a box in a tensor map."""
+    first = work.batch * outer.batch + head * outer.head
+    if V.dilated:
+        for AXIS in gl.static_range(V.rank):
+            first += work.groups[AXIS] * outer.groups[AXIS]
+    return (first,) + origin + (0,)
+
+
+@gluon.jit
 def columns_met(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) -> Interval:
     """Return the columns that `row` meets along `AXIS`. A row beyond the grid counts as the last one."""
-    rows = axes[AXIS].rows
-    columns = axes[AXIS].columns
-    window = axes[AXIS].window
-    if V.transposed:
-        return partners(gl.minimum(row, rows - 1), columns, rows, window, AXIS, V)
+    axis = axes[AXIS]
+    row = gl.minimum(row, axis.rows - 1)
+    if V.transposed and V.offset[AXIS]:
+        start, stop = partners(row, axis.rows, axis.rows, axis.window, AXIS, V)
+        return Interval(clamp(start - axis.offset, axis.columns), clamp(stop - axis.offset, axis.columns))
+    elif V.transposed:
+        return partners(row, axis.columns, axis.rows, axis.window, AXIS, V)
+    elif V.offset[AXIS]:
+        return partners(row + axis.offset, axis.columns, axis.columns, axis.window, AXIS, V)
     else:
-        return partners(gl.minimum(row, rows - 1), rows, columns, window, AXIS, V)
+        return partners(row, axis.rows, axis.columns, axis.window, AXIS, V)
+
+
+@gluon.jit
+def clamp(position: gl.tensor, length: gl.tensor) -> gl.tensor:
+    return gl.minimum(gl.maximum(position, 0), length)
+
+
+@gluon.jit
+def seam_after(position: gl.tensor, length: gl.tensor) -> gl.tensor:
+    """Return where a circular axis next wraps around. The copy engine cannot, so a box of columns ends there."""
+    return gl.where(position < 0, 0, gl.where(position < length, length, 2 * length))
+
+
+@gluon.jit
+def wrapped(box: gl.tuple, axes: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """Return where in the grid a box of columns starts."""
+    origin = ()
+    for AXIS in gl.static_range(V.rank):
+        first = box[AXIS]
+        if V.columns.circular[AXIS]:
+            first += axes[AXIS].columns - seam_after(first, axes[AXIS].columns)
+        origin += (first,)
+    return origin
+
+
+@gluon.jit
+def count_boxes(joint: Interval, length: gl.tensor, AXIS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Return how many boxes of columns a sweep has along `AXIS`."""
+    SIDE: gl.constexpr = V.columns.sides[AXIS]
+    if V.columns.circular[AXIS]:
+        boxes = 0
+        for LAP in gl.static_range(-1, 2):
+            part = clamp(joint.stop - LAP * length, length) - clamp(joint.start - LAP * length, length)
+            boxes += (part + SIDE - 1) // SIDE
+        return boxes
+    else:
+        return boxes_along(joint, SIDE)
 
 
 @gluon.jit
@@ -79,14 +139,43 @@ def longest_first(index: gl.tensor, axis: AxisSizes, V: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def find_work(axes: gl.tuple, heads: gl.tensor, item: gl.tensor, SWEEPS: gl.constexpr, V: gl.constexpr) -> Work:
-    """Return work item number `item`, which makes `SWEEPS` sweeps. Items go a head at a time, to keep it in the L2."""
+def share_of(joint: Interval, split: gl.tensor, splits: gl.tensor, SIDE: gl.constexpr) -> Interval:
+    """Return a split's share of the columns, in whole boxes. There must be a box for each split."""
+    boxes, rest = divide(boxes_along(joint, SIDE), splits)
+    start = joint.start + (split * boxes + gl.minimum(split, rest)) * SIDE
+    return Interval(start, gl.minimum(start + (boxes + (split < rest).to(gl.int32)) * SIDE, joint.stop))
+
+
+@gluon.jit
+def find_work(
+    axes: gl.tuple,
+    heads: gl.tensor,
+    splits: gl.tensor,
+    item: gl.tensor,
+    SWEEPS: gl.constexpr,
+    extra_steps: gl.tensor,
+    V: gl.constexpr,
+) -> Work:
+    """Return work item number `item`, which makes `SWEEPS` sweeps. Items go a head at a time, to keep it in the L2.
+
+    If `splits` is given, so many items share each sweep along its last axis.
+    """
     gl.static_assert(V.rows.size == 2 * ROWS, "each of the two consumers takes half of a box of rows")
     gl.static_assert(V.columns.size == V.block_n, "a box of columns is one tile of the pipeline")
     tiles = ()
     for PLACE in gl.static_range(V.rank):
         item, tile = divide(item, axes[V.order[PLACE]].tiles)
         tiles += (tile,)
+    groups = ()
+    for AXIS in gl.static_range(V.rank):
+        group = 0
+        if V.dilated:
+            item, group = divide(item, axes[AXIS].dilation)
+        groups += (group,)
+    result_batch, head = divide(item, heads)
+    batch = result_batch
+    if splits is not None:
+        batch, split = divide(result_batch, splits)
     origin = ()
     start = ()
     stop = ()
@@ -101,21 +190,33 @@ def find_work(axes: gl.tuple, heads: gl.tensor, item: gl.tensor, SWEEPS: gl.cons
         of_first = columns_met(first, axes, AXIS, V)
         of_last = columns_met(first + V.rows.sides[AXIS] - 1, axes, AXIS, V)
         joint = Interval(of_first.start, of_last.stop)
+        if splits is not None and AXIS == V.rank - 1:
+            joint = share_of(joint, split, splits, V.columns.sides[AXIS])
         origin = (first,) + origin
         start = (joint.start,) + start
         stop = (joint.stop,) + stop
-        steps *= boxes_along(joint, V.columns.sides[AXIS])
-    batch, head = divide(item, heads)
-    return Work(batch=batch, head=head, origin=origin, start=start, stop=stop, steps=steps)
+        steps *= count_boxes(joint, axes[AXIS].columns, AXIS, V)
+    return Work(
+        batch=batch,
+        head=head,
+        groups=groups,
+        origin=origin,
+        start=start,
+        stop=stop,
+        steps=steps + extra_steps,
+        result_batch=result_batch,
+    )
 
 
 @gluon.jit
-def next_box(work: Work, box: gl.tuple, V: gl.constexpr) -> gl.tuple:
+def next_box(axes: gl.tuple, work: Work, box: gl.tuple, V: gl.constexpr) -> gl.tuple:
     """Return the origin of the next box of columns in row-major order, and whether the sweep has started over."""
     following = ()
     carry = True
     for AXIS in gl.static_range(V.rank - 1, -1, -1):
         first = box[AXIS] + gl.where(carry, V.columns.sides[AXIS], 0)
+        if V.columns.circular[AXIS]:
+            first = gl.minimum(first, seam_after(box[AXIS], axes[AXIS].columns))
         carry = carry & (first >= work.stop[AXIS])
         following = (gl.where(carry, work.start[AXIS], first),) + following
     return following, carry
@@ -136,13 +237,21 @@ def find_bounds(axes: gl.tuple, work: Work, PART: gl.constexpr, LAYOUT: gl.const
         first = origin + coordinate_of(PART * ROWS, V.rows, AXIS)
         first_stop = columns_met(first, axes, AXIS, V).stop
         if V.transposed:  # Keys beyond the grid must add nothing to the queries' gradients.
-            own_stop = gl.where(row < axes[AXIS].rows, own_stop, 0)
-            first_stop = gl.where(last < axes[AXIS].rows, first_stop, 0)
+            own_stop = gl.where(row < axes[AXIS].rows, own_stop, NOWHERE)
+            first_stop = gl.where(last < axes[AXIS].rows, first_stop, NOWHERE)
         start += (own_start,)
         stop += (own_stop,)
         shared_start += (columns_met(last, axes, AXIS, V).start,)
         shared_stop += (first_stop,)
-    return Bounds(start=start, stop=stop, shared_start=shared_start, shared_stop=shared_stop)
+    return Bounds(start=start, stop=stop, shared_start=shared_start, shared_stop=shared_stop, axes=axes)
+
+
+@gluon.jit
+def before_seam(stop: gl.tensor, bounds: Bounds, box: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Return the end of an interval of columns, as far as the box holds them."""
+    if V.columns.circular[AXIS]:
+        stop = gl.minimum(stop, seam_after(box[AXIS], bounds.axes[AXIS].columns))
+    return stop
 
 
 @gluon.jit
@@ -152,7 +261,8 @@ def needs_mask(bounds: Bounds, box: gl.tuple, V: gl.constexpr) -> gl.tensor:
     if V.columns.masks != "never":
         for AXIS in gl.static_range(V.rank):
             starts_early = box[AXIS] < bounds.shared_start[AXIS]
-            cut |= starts_early | (box[AXIS] + V.columns.sides[AXIS] > bounds.shared_stop[AXIS])
+            shared_stop = before_seam(bounds.shared_stop[AXIS], bounds, box, AXIS, V)
+            cut |= starts_early | (box[AXIS] + V.columns.sides[AXIS] > shared_stop)
     return cut
 
 
@@ -164,26 +274,45 @@ def hide(scores: gl.tensor, bounds: Bounds, box: gl.tuple, V: gl.constexpr) -> g
         met = True
         for AXIS in gl.static_range(V.rank):
             columns = coordinate_of(varying, V.columns, AXIS), coordinate_of(constant, V.columns, AXIS)
-            met &= within(box[AXIS], bounds.start[AXIS], bounds.stop[AXIS], columns)
+            met &= within(box[AXIS], bounds.start[AXIS], before_seam(bounds.stop[AXIS], bounds, box, AXIS, V), columns)
         scores = gl.where(met, scores, NEG_INF)
     return scores
 
 
 @gluon.jit
 def tokens_of(
-    index: gl.tensor, origin: gl.tuple, axes: gl.tuple, COLUMNS: gl.constexpr, SHAPE: gl.constexpr
+    index: gl.tensor, origin: gl.tuple, axes: gl.tuple, work: Work, COLUMNS: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
-    """Return the row-major numbers of a box's tokens, whether they exist, and their grid's size."""
+    """Return the row-major numbers of a box's tokens in the whole grid, whether they exist, and that grid's size."""
+    SHAPE: gl.constexpr = V.columns if COLUMNS else V.rows
     token = 0
     inside = True
     size = 1
-    for AXIS in gl.static_range(len(axes)):
+    for AXIS in gl.static_range(V.rank):
         position = origin[AXIS] + coordinate_of(index, SHAPE, AXIS)
         length = axes[AXIS].columns if COLUMNS else axes[AXIS].rows
-        token = token * length + position
         inside = inside & (position < length)
+        if V.dilated:
+            position = position * axes[AXIS].dilation + work.groups[AXIS]
+            length = length * axes[AXIS].dilation
+        token = token * length + position
         size = size * length
     return token, inside, size
+
+
+@gluon.jit
+def is_padding(
+    padding: gl.tensor,
+    index: gl.tensor,
+    origin: gl.tuple,
+    axes: gl.tuple,
+    work: Work,
+    COLUMNS: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tensor:
+    """Load the entries of a contiguous `[batch, *grid]` for a box of keys. Those beyond the grid are 0."""
+    token, inside, size = tokens_of(index, origin, axes, work, COLUMNS, V)
+    return gl.load(padding + work.batch.to(gl.int64) * size + token, inside, 0)
 
 
 @gluon.jit
@@ -191,8 +320,8 @@ def result_rows(
     axes: gl.tuple, heads: gl.tensor, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
     """Return where a consumer's rows lie in a contiguous `[batch, *grid, heads]`, and whether they exist."""
-    token, inside, size = tokens_of(PART * ROWS + gl.arange(0, ROWS, LAYOUT), work.origin, axes, False, V.rows)
-    return (work.batch.to(gl.int64) * size + token) * heads + work.head, inside
+    token, inside, size = tokens_of(PART * ROWS + gl.arange(0, ROWS, LAYOUT), work.origin, axes, work, False, V)
+    return (work.result_batch.to(gl.int64) * size + token) * heads + work.head, inside
 
 
 @gluon.jit
@@ -207,7 +336,7 @@ def store_rows(
     V: gl.constexpr,
 ) -> None:
     """Store a consumer's rows in a contiguous `[batch, *grid, heads, dim]`."""
-    gl.static_assert(DIM.size == DIM.tile, "a tile must be the whole head dim, since its dims are not masked")
     index, inside = result_rows(axes, heads, work, PART, gl.SliceLayout(1, tile.type.layout), V)
-    dim = gl.arange(0, DIM.tile, gl.SliceLayout(0, tile.type.layout))
-    gl.store(target + index[:, None] * DIM.tile + dim[None, :], tile.to(target.dtype.element_ty), inside[:, None])
+    dim = gl.arange(0, DIM.tile, gl.SliceLayout(0, tile.type.layout))[None, :]
+    wanted = inside[:, None] if DIM.size == DIM.tile else inside[:, None] & (dim < DIM.size)
+    gl.store(target + index[:, None] * DIM.size + dim, tile.to(target.dtype.element_ty), wanted)

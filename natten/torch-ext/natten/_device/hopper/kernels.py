@@ -4,11 +4,24 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._common.device.ptx import follow_previous_kernel
 from ..._common.hopper import backward, forward
-from ..._common.hopper.rings import Queue
+from ..._common.hopper.rings import (
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
+    CONSUMERS,
+    PRODUCER_REGISTERS,
+    PRODUCER_WARPS,
+    Queue,
+    close,
+    ring_of,
+    ticket_ring,
+    tiles_for,
+)
 from . import keys, queries
+from .producer import Source, produce
 
 
 @gluon.jit
@@ -16,25 +29,46 @@ def natten_hopper_forward(
     q_desc: tl.tensor_descriptor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
+    extra_k_desc: tl.tensor_descriptor,
+    extra_v_desc: tl.tensor_descriptor,
     job: queries.Job,
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
-    gl.static_assert(not V.transposed, "a work item owns queries")
+    gl.static_assert(not V.transposed and V.qk.parts == 1, "a work item owns queries, with all their dims in one tile")
     GEOMETRY: gl.constexpr = forward.Geometry(
         work_at=queries.work_at,
         first_tile=queries.first_tile,
         next_tile=queries.next_tile,
-        q_coords=queries.q_coords,
-        k_coords=queries.k_coords,
-        v_coords=queries.v_coords,
+        q_coords=None,  # Only the common producer needs these three.
+        k_coords=None,
+        v_coords=None,
         bounds_of=queries.bounds_of,
         visible_scores=queries.visible_scores,
         kept_weights=forward.all_weights,
         finish=queries.finish,
         store=queries.store,
     )
-    forward.forward(GEOMETRY, job, forward.Maps(q=q_desc, k=k_desc, v=v_desc), queue, V)
+    key_source = Source(k_desc, job.k, extra_k_desc, job.extra_k)
+    value_source = Source(v_desc, job.v, extra_v_desc, job.extra_v)
+    rings = forward.Rings(
+        tickets=ticket_ring(),
+        q=ring_of(tiles_for(q_desc, CONSUMERS), WRITERS=1, READERS=1),
+        k=ring_of(tiles_for(k_desc, V.stages), WRITERS=1, READERS=CONSUMERS),
+        v=ring_of(tiles_for(v_desc, V.stages), WRITERS=1, READERS=CONSUMERS),
+    )
+    fence_async_shared()
+    follow_previous_kernel(V)
+    gl.warp_specialize(
+        [
+            (forward.consume, (GEOMETRY, job, rings, 0, V)),
+            (forward.consume, (GEOMETRY, job, rings, 1, V)),
+            (produce, (job, q_desc, key_source, value_source, queue, rings, V)),
+        ],
+        [CONSUMER_WARPS, PRODUCER_WARPS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+    )
+    close(rings)
 
 
 @gluon.jit
@@ -71,6 +105,13 @@ def natten_hopper_backward(
 
 
 @triton.jit
+def tile_of(row: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Return the offsets of these rows' dims in a contiguous `[rows, SIZE]`, and whether they exist."""
+    dim = tl.arange(0, TILE)[None, :]
+    return row[:, None] * SIZE + dim, (row < rows)[:, None] & (dim < SIZE)
+
+
+@triton.jit
 def natten_begin_backward(
     out: tl.tensor,
     stats: tl.tensor,
@@ -85,13 +126,12 @@ def natten_begin_backward(
     V: tl.constexpr,
 ) -> None:
     """Write each query's summary, and clear the sums and the counter. All tensors are contiguous."""
-    tl.static_assert(V.qk.size == V.qk.tile and V.v.size == V.qk.tile, "the output and the sums share their offsets")
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
-    offset = row[:, None] * V.qk.tile + tl.arange(0, V.qk.tile)
     live = row < rows
-    out_tile = tl.load(out + offset, live[:, None]).to(tl.float32)
-    grad_out_tile = tl.load(grad_out + offset, live[:, None]).to(tl.float32)
+    offset, inside = tile_of(row, rows, V.v.size, V.v.tile)
+    out_tile = tl.load(out + offset, inside, 0.0).to(tl.float32)
+    grad_out_tile = tl.load(grad_out + offset, inside, 0.0).to(tl.float32)
     products = out_tile * grad_out_tile
     base = tl.load(stats + 2 * row, live)
     shift = tl.load(stats + 2 * row + 1, live)
@@ -104,16 +144,17 @@ def natten_begin_backward(
     tl.store(summary, base, live)
     tl.store(summary + 1, shift, live)
     tl.store(summary + 2, delta, live)
-    tl.store(sums + offset, 0.0, live[:, None])
+    sums_offset, has_sum = tile_of(row, rows, V.sums_dim, V.qk.tile)
+    tl.store(sums + sums_offset, 0.0, has_sum)
     tl.store(counter, 0, tl.program_id(0) == 0)
 
 
 @triton.jit
 def natten_end_backward(sums: tl.tensor, grad_q: tl.tensor, rows: tl.tensor, scale: tl.tensor, V: tl.constexpr) -> None:
     """Scale and round the fp32 sums to the queries' gradients, and undo the backward kernel's shuffle of their dims."""
-    tl.static_assert(V.qk.size == V.qk.tile, "a tile must be the whole head dim, since its dims are not masked")
     follow_previous_kernel(V)
-    row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)[:, None]
-    offset = row * V.qk.tile + tl.arange(0, V.qk.tile)
-    total = tl.load(sums + offset, row < rows)
-    tl.store(grad_q + offset, (backward.shuffle_dims(total) * scale).to(grad_q.dtype.element_ty), row < rows)
+    row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
+    sums_offset, has_sum = tile_of(row, rows, V.sums_dim, V.qk.tile)
+    total = backward.shuffle_dims(tl.load(sums + sums_offset, has_sum))
+    offset, inside = tile_of(row, rows, V.qk.size, V.qk.tile)
+    tl.store(grad_q + offset, (total * scale).to(grad_q.dtype.element_ty), inside)

@@ -1,6 +1,6 @@
-"""The forward pass's geometry: the functions of `_common.hopper.forward.Geometry`, whose rows are queries.
+"""The forward pass's geometry, whose rows are queries: what `_common.hopper.forward.consume` asks of a `Geometry`.
 
-A cursor is the origin of a box of keys.
+A work item sweeps the boxes of keys in its windows, and then the additional keys, a tile at a time.
 """
 
 from typing import NamedTuple
@@ -8,66 +8,88 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..._common.device.numerics import LOG2E
-from ..._common.hopper.rings import ROWS
+from ..._common.device.numerics import LOG2E, NEG_INF
+from ..._common.hopper.rings import columns_of
 from ..stats import stats_of
 from .boxes import (
     Bounds,
-    HeadStrides,
+    Outer,
     Work,
-    coordinate_of,
     find_bounds,
     find_work,
     hide,
+    is_padding,
     needs_mask,
     next_box,
     result_rows,
     store_rows,
+    wrapped,
 )
+
+# A warp gathers one bit from each of so many keys in a word.
+WORD = gl.constexpr(32)
 
 
 class Job(NamedTuple):
     axes: gl.tuple
     heads: gl.tensor
-    head_strides: HeadStrides
+    q: Outer
+    k: Outer
+    v: Outer
+    padding: gl.tensor  # Contiguous `[batch, *grid]`, or None.
+    extras: gl.tensor  # The number of additional keys. This and the next two are None without any.
+    extra_k: Outer
+    extra_v: Outer
+    extra_padding: gl.tensor  # Contiguous `[batch, extras]`, or None.
     out: gl.tensor
     lse: gl.tensor
     stats: gl.tensor
     score_scale: gl.tensor
 
 
+class Cursor(NamedTuple):
+    """A tile of keys."""
+
+    origin: gl.tuple
+    extra: gl.tensor  # Its first additional key, or -1 while the sweep is in the grid.
+    batch: gl.tensor
+    padding: gl.tuple  # A consumer loads the box's padding while its scores are on their way: a tensor for each word.
+
+
 @gluon.jit
 def work_at(job: Job, item: gl.tensor, V: gl.constexpr) -> Work:
-    return find_work(job.axes, job.heads, item, 1, V)
+    extra_steps = 0 if job.extras is None else gl.cdiv(job.extras, V.block_n)
+    return find_work(job.axes, job.heads, None, item, 1, extra_steps, V)
 
 
 @gluon.jit
-def first_tile(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
-    return work.start
+def lanes() -> gl.tensor:
+    """Return the numbers of a warp's threads. Every warp has them all, so a sum over them takes no barrier."""
+    return gl.arange(0, WORD, gl.BlockedLayout([1], [WORD], [gl.num_warps()], [0]))
 
 
 @gluon.jit
-def next_tile(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    origin, _ = next_box(work, cursor, V)
-    return origin
+def cursor_at(job: Job, work: Work, origin: gl.tuple, extra: gl.tensor, V: gl.constexpr) -> Cursor:
+    padding: gl.tuple = ()
+    if job.padding is not None:
+        for FIRST in gl.static_range(0, V.block_n, WORD):
+            box = wrapped(origin, job.axes, V)
+            padding += (is_padding(job.padding, FIRST + lanes(), box, job.axes, work, True, V),)
+    return Cursor(origin=origin, extra=extra, batch=work.batch, padding=padding)
 
 
 @gluon.jit
-def k_coords(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    return (work.batch,) + cursor + (work.head // V.group * job.head_strides.k,)
+def first_tile(job: Job, work: Work, V: gl.constexpr) -> Cursor:
+    return cursor_at(job, work, work.start, gl.to_tensor(-1), V)
 
 
 @gluon.jit
-def v_coords(job: Job, work: Work, cursor: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    return (work.batch,) + cursor + (work.head // V.group * job.head_strides.v,)
-
-
-@gluon.jit
-def q_coords(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    coords = (work.batch,)
-    for AXIS in gl.static_range(V.rank):
-        coords += (work.origin[AXIS] + coordinate_of(PART * ROWS, V.rows, AXIS),)
-    return coords + (work.head * job.head_strides.q,)
+def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
+    origin, started_over = next_box(job.axes, work, cursor.origin, V)
+    extra = cursor.extra
+    if job.extras is not None:
+        extra = gl.where(extra >= 0, extra + V.block_n, gl.where(started_over, 0, -1))
+    return cursor_at(job, work, origin, extra, V)
 
 
 @gluon.jit
@@ -76,9 +98,52 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
 
 
 @gluon.jit
-def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    if needs_mask(bounds, cursor, V):
-        products = hide(products, bounds, cursor, V)
+def hide_keys(scores: gl.tensor, hidden: gl.tuple) -> gl.tensor:
+    """Return the scores, with -inf for some keys. `hidden` has a flag for each, spread over `lanes`."""
+    words = ()
+    any_hidden = 0
+    for INDEX in gl.static_range(len(hidden)):
+        words += (gl.sum((hidden[INDEX] != 0).to(gl.int32) << lanes(), 0),)
+        any_hidden |= words[INDEX]
+    if any_hidden != 0:
+        varying, constant = columns_of(scores)
+        word = words[0] >> varying
+        for INDEX in gl.static_range(1, len(words)):
+            word = gl.where(constant >= INDEX * WORD, words[INDEX] >> varying, word)
+        scores = gl.where((word & (1 << (constant & (WORD - 1)))) != 0, NEG_INF, scores)
+    return scores
+
+
+@gluon.jit
+def hidden_extras(job: Job, cursor: Cursor, V: gl.constexpr) -> gl.tuple:
+    """Return which of a tile's additional keys are padding or past the last one."""
+    hidden: gl.tuple = ()
+    for FIRST in gl.static_range(0, V.block_n, WORD):
+        key = cursor.extra + FIRST + lanes()
+        if job.extra_padding is None:
+            hidden += (key >= job.extras,)
+        else:
+            hidden += (gl.load(job.extra_padding + cursor.batch.to(gl.int64) * job.extras + key, key < job.extras, 1),)
+    return hidden
+
+
+@gluon.jit
+def visible_in_grid(products: gl.tensor, job: Job, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    if needs_mask(bounds, cursor.origin, V):
+        products = hide(products, bounds, cursor.origin, V)
+    if job.padding is not None:
+        products = hide_keys(products, cursor.padding)
+    return products
+
+
+@gluon.jit
+def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    if job.extras is None:
+        products = visible_in_grid(products, job, bounds, cursor, V)
+    elif cursor.extra < 0:
+        products = visible_in_grid(products, job, bounds, cursor, V)
+    else:
+        products = hide_keys(products, hidden_extras(job, cursor, V))
     return products
 
 

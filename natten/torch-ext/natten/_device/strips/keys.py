@@ -58,8 +58,8 @@ class Bands(NamedTuple):
 class Rows(NamedTuple):
     """A step's keys and values, and along each axis the queries that see each."""
 
-    keys: gl.tensor
-    values: gl.tensor
+    k: gl.tensor
+    v: gl.tensor
     lines: Interval
     places: Interval
 
@@ -152,9 +152,9 @@ def add_band(
     for INDEX in gl.static_range(V.patches):
         seen = lines_meet & contains(rows.places, walk.band_left + (own_warp() + INDEX) * WIDTH + query_place)
         base, shift, delta = summaries_of(bands, slot, INDEX, V)
-        scores = dots(rows.keys, bands.ring, slot, INDEX, QUERIES, V) - base
+        scores = dots(rows.k, bands.ring, slot, INDEX, QUERIES, V) - base
         weights = gl.exp2(gl.where(seen, scores * log2_scale + shift, NEG_INF))
-        grad_scores = weights * (dots(rows.values, bands.ring, slot, INDEX, GRAD_OUTS, V) - delta)
+        grad_scores = weights * (dots(rows.v, bands.ring, slot, INDEX, GRAD_OUTS, V) - delta)
         grad_v = add_weighted(grad_v, weights, bands.ring, slot, INDEX, GRAD_OUTS, V)
         grad_k = add_weighted(grad_k, grad_scores, bands.ring, slot, INDEX, QUERIES, V)
     return grad_k, grad_v
@@ -219,7 +219,7 @@ def natten_strip_key_gradients(
 
     for step in range(walk.first, walk.stop):
         keys, values = take_own(own, step, V)
-        rows = Rows(keys=keys, values=values, lines=seen_by(step * LINES + key_line, walk, 0, V), places=places)
+        rows = Rows(k=keys, v=values, lines=seen_by(step * LINES + key_line, walk, 0, V), places=places)
         sums = add_border_bands((empty_sums(V), empty_sums(V)), rows, bands, walk, step, log2_scale, V)
         fetch_step(own, planes, bands, walk, step + V.ahead, V)
         for BAND in gl.static_range(V.bands):

@@ -30,7 +30,7 @@ def prepare_backward(call: Call) -> Accepted | Declined:
 def accept_forward(call: Call) -> Accepted:
     spec = call.spec
     gpu = call.gpu
-    config = plan.config_of(_problem(call), backward=False)
+    config = plan.config_of(call, _problem(call), backward=False)
 
     def prepare(inputs: Inputs, out: Any, lse: Any, stats: Any, stream: int) -> Run:
         from .forward import Forward
@@ -43,7 +43,7 @@ def accept_forward(call: Call) -> Accepted:
 def accept_backward(call: Call) -> Accepted:
     spec = call.spec
     gpu = call.gpu
-    config = plan.config_of(_problem(call), backward=True)
+    config = plan.config_of(call, _problem(call), backward=True)
 
     def prepare(inputs: Inputs, outcome: Any, stream: int) -> Run:
         from .backward import Backward

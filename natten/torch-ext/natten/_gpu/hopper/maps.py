@@ -1,21 +1,60 @@
-"""The tensor maps of the warp-specialised kernels."""
+"""How the warp-specialised kernels see the tensors: tensor maps over one dilation group, and the sizes of that."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..._call.arguments import Axis, Inputs
 from ..._common.hopper.tensor_maps import SwizzledMap
-from ..._device.hopper.boxes import HeadStrides
-from ..layouts import map_geometry, strides_of
+from ..._common.parameters import ALIGNED
+from ..._device.geometry import AxisSizes
+from ..._device.hopper.boxes import Outer
+from ..layouts import axis_sizes, strides_of
 
 
-def box_map(path: str, like: Tensor, sides: Sequence[int], width: int) -> Any:
-    """Describe the map over a tensor that each launch gives, for boxes of tokens with `width` dims of one head."""
-    return SwizzledMap(like.dtype, *map_geometry(like), block_shape=(1, *sides, width)).argument(path)
+class Mapped(NamedTuple):
+    """The two arguments that describe a tensor which each launch gives."""
+
+    desc: Any
+    outer: Any  # An `Outer`.
 
 
-def head_strides(q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor | None = None) -> HeadStrides:
-    return HeadStrides._make(None if x is None else strides_of(x)[-2] for x in (q, k, v, grad_out))
+def box_map(path: str, like: Tensor, axes: Sequence[Axis], sides: Sequence[int], width: int) -> Mapped:
+    """Describe the map over a tensor `[batch, *grid, head, dim]`, for boxes of tokens with `width` dims of one head.
+
+    A map has five dims at most. So its first one runs through the whole tensor in steps of 16 bytes: see `Outer`.
+    """
+    unit = ALIGNED // like.element_size()
+    batch, *grid, heads, dim = like.shape
+    batch_step, *steps, head_step, _ = (stride // unit for stride in strides_of(like))
+    last = (batch - 1) * batch_step + (heads - 1) * head_step
+    last += sum((axis.dilation - 1) * step for axis, step in zip(axes, steps))
+    shape = [last + 1, *(length // axis.dilation for length, axis in zip(grid, axes)), dim]
+    strides = [unit, *(max(step * axis.dilation, 1) * unit for step, axis in zip(steps, axes)), 1]
+    tensor_map = SwizzledMap(like.dtype, shape, strides, block_shape=(1, *sides, width))
+    return Mapped(tensor_map.argument(path), Outer(batch=batch_step, head=head_step, groups=tuple(steps)))
+
+
+def group_sizes(axes: Sequence[Axis], rows: Tensor, columns: Tensor, sides: Sequence[int]) -> tuple[AxisSizes, ...]:
+    """Return the sizes of a launch, with the lengths of one dilation group."""
+    sizes = axis_sizes(axes, rows=rows.shape[1:-2], columns=columns.shape[1:-2], sides=sides)
+    return tuple(axis._replace(rows=axis.rows // axis.dilation, columns=axis.columns // axis.dilation) for axis in sizes)
+
+
+def without_padding(inputs: Inputs, keys_too: bool) -> Inputs:
+    """Return the inputs with contiguous masks, and with zeros for the values that those hide.
+
+    The copy engine loads padding too, which may hold NaN, and a weight of 0 does not hide that. The keys need the same
+    only where a product sums over them.
+    """
+    for mask, k, v in (("padding", "k", "v"), ("extra_padding", "extra_k", "extra_v")):
+        padding = getattr(inputs, mask)
+        if padding is not None:
+            hidden = padding[..., None, None]
+            cleared = {name: torch.where(hidden, 0, getattr(inputs, name)) for name in ((k, v) if keys_too else (v,))}
+            inputs = inputs._replace(**{name: x.contiguous() for name, x in {**cleared, mask: padding}.items()})
+    return inputs

@@ -7,11 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from torch import Tensor
+
+from ..._call.arguments import MAX_LENGTH, Axis
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
+from ..._common.parameters import INT32_LIMIT
+from ..layouts import alignment_of
 from ..problem import LARGE_WINDOW, Call, Problem
 from ..shapes import Shape
 from ..tiling import best_tiling
@@ -21,6 +26,11 @@ SMALLEST_SCALE = 2.0**-126  # It is still positive in fp32.
 TILE = 128
 # Each of the two consumers takes this many of them.
 ROWS = 64
+# A tile's rows are swizzled in runs of 64 dims, and a product has up to 256 columns.
+MIN_DIM = 64
+MAX_DIM = 256
+# The backward kernel reorders the dims of its sums within runs of so many.
+SHUFFLED_DIMS = 32
 # This share of the boxes' rows, over all waves of blocks, must be real.
 MIN_OCCUPANCY = 0.7
 # A box may sweep this many times the columns of the portable kernels' smaller ones.
@@ -38,6 +48,8 @@ class HopperConfig:
     rank: int
     strides: tuple[int, ...]
     causal: tuple[bool, ...]
+    offset: tuple[bool, ...]  # Along these axes, the queries are only a stretch of the keys' positions.
+    dilated: bool
     transposed: bool  # This is the backward pass, whose rows are keys.
     group: int
     rows: Shape
@@ -45,6 +57,7 @@ class HopperConfig:
     block_n: int  # A box of columns has this many tokens.
     qk: Dim
     v: Dim
+    sums_dim: int  # The width of the fp32 sums for the queries' gradients.
     order: tuple[int, ...]  # The work items run through the axes in this order, fastest first.
     stages: int = 2
     pass_rows: int = 32  # A block of the kernels before and after the backward one takes this many rows.
@@ -54,48 +67,88 @@ class HopperConfig:
 def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
     """Return the reason to leave a pass to the portable kernels, if there is one."""
     inputs = call.inputs
-    widths = (128,) if backward else (128, 256)
+    widest = TILE if backward else MAX_DIM
+    tensors = [x for x in (inputs.q, inputs.k, inputs.v, inputs.extra_k, inputs.extra_v) if x is not None]
     if not call.gpu.is_hopper:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only bf16 and fp16"
-    if problem.dims not in zip(widths, widths):
-        return f"they need the same head dim for keys and values, and one of {list(widths)}"
-    if problem.has_score_options or problem.dilated or problem.packed or inputs.extra_k is not None:
-        return "they take no bias, padding, circular axis, dilation, packed sequences or additional keys"
+    if min(problem.dims) < MIN_DIM or max(problem.dims) > widest:
+        return f"they need head dims from {MIN_DIM} to {widest}"
+    if problem.biased or problem.packed or inputs.grid_sizes is not None:
+        return "they take no bias, packed sequences or grid sizes"
+    if not all(map(_has_equal_groups, call.spec.axes, inputs.q.shape[1:], inputs.k.shape[1:])):
+        return "a dilated axis must be a multiple of its dilation long, and a dilated or circular one hold all queries"
     if call.spec.scale < SMALLEST_SCALE:
         return "they need a positive scale"
-    if not problem.mappable:
-        return "a tensor is empty, broadcast or not aligned to 16 bytes, so no tensor map describes it"
+    if not all(map(_is_mappable, tensors)):
+        return "a tensor is empty, huge, broadcast over its grid or not aligned to 16 bytes, so no tensor map fits it"
     if call.deterministic:
         return "they add up gradients in any order, and these must repeat bit for bit"
     rows = inputs.k if backward else inputs.q
     columns = inputs.q if backward else inputs.k
-    if not pays(problem, config_of(problem, backward), call.gpu, rows.shape[:-1], columns.shape[1:-2]):
+    if not pays(problem, config_of(call, problem, backward), call.gpu, rows.shape[:-1], columns.shape[1:-2]):
         return "the window or the grid is too small for their large boxes, or too many of those would be masked"
     return None
 
 
-def config_of(problem: Problem, backward: bool) -> HopperConfig:
-    axes = problem.axes
+def _has_equal_groups(axis: Axis, queries: int, keys: int) -> bool:
+    if axis.dilation == 1 and not axis.circular:
+        return True
+    return queries == keys >= axis.window * axis.dilation and keys % axis.dilation == 0
+
+
+def _is_mappable(x: Tensor) -> bool:
+    """Return whether `maps.box_map` can describe `x`, and a contiguous fp32 tensor of its shape with the widest dim."""
+    steps = [stride for length, stride in zip(x.shape[1:-2], x.stride()[1:]) if length > 1]
+    span = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))
+    countable = max(span // 8, math.prod(x.shape[:-1]) * MAX_DIM // 4) < INT32_LIMIT
+    return x.numel() > 0 and alignment_of(x, 2) == 8 and all(steps) and countable
+
+
+def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
+    axes = call.spec.axes
     qk_dim, v_dim = problem.dims
-    columns = ROWS if backward or max(qk_dim, v_dim) == 256 else TILE
-    tiling = best_tiling(axes, TILE, columns, backward)
+    columns = ROWS if backward or max(qk_dim, v_dim) > TILE else TILE
+    tiling = best_tiling(problem.axes, TILE, columns, backward)
     order = list(reversed(range(len(axes))))
     if backward:  # Boxes within one stride sweep the same queries. Side by side, they share them through the L2.
         order.sort(key=lambda at: -max(axes[at].stride // tiling.rows[at], 1))
+    circular = tuple(axis.circular for axis in axes)
+    # Full attention has other lengths too, but its queries start with the keys.
+    lengths = zip(axes, call.inputs.q.shape[1:], call.inputs.k.shape[1:])
+    offset = tuple(queries != keys and axis.window < MAX_LENGTH for axis, queries, keys in lengths)
+    exact = tiling.exact and not any(circular) and not any(offset)
     return HopperConfig(
         rank=len(axes),
         strides=tuple(axis.stride for axis in axes),
         causal=tuple(axis.causal for axis in axes),
+        offset=offset,
+        dilated=problem.dilated,
         transposed=backward,
         group=problem.group,
         rows=Shape.of(tiling.rows),
-        columns=Shape.of(tiling.columns, "never" if tiling.exact else "edges"),
+        columns=replace(Shape.of(tiling.columns, "never" if exact else "edges"), circular=circular),
         block_n=columns,
-        qk=Dim.padded(qk_dim),
-        v=Dim.padded(v_dim),
+        # The backward kernel's consumers each take 64 dims of the queries' gradients.
+        qk=Dim.padded(qk_dim, least=TILE if backward else MIN_DIM),
+        v=Dim.padded(v_dim, least=MIN_DIM),
+        sums_dim=ceil_div(qk_dim, SHUFFLED_DIMS) * SHUFFLED_DIMS,
         order=tuple(order),
+    )
+
+
+def for_extra_keys(config: HopperConfig) -> HopperConfig:
+    """Return the backward kernel's config for a line of keys that all queries see."""
+    never = (False,) * config.rank
+    return replace(
+        config,
+        strides=(1,) * config.rank,
+        causal=never,
+        offset=never,
+        dilated=False,
+        rows=Shape.of((1,) * (config.rank - 1) + (TILE,)),
+        columns=replace(config.columns, circular=never),
     )
 
 
