@@ -44,6 +44,7 @@ from .rings import (
     ring_of,
     row_layout,
     send,
+    send_either,
     ticket_ring,
     tiles_for,
 )
@@ -84,6 +85,8 @@ class Maps(NamedTuple):
     q: tma.tensor_descriptor
     k: tma.tensor_descriptor
     v: tma.tensor_descriptor
+    extra_k: tma.tensor_descriptor  # None, or a second source of keys: see `fill_either`.
+    extra_v: tma.tensor_descriptor
 
 
 class Rings(NamedTuple):
@@ -135,16 +138,16 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
         if work.steps > 0:
             announce(rings.tickets, taken, item)
             cursor = GEOMETRY.first_tile(job, work, V)
-            send(rings.k, turn, maps.k, GEOMETRY.k_coords(job, work, cursor, V))
+            send_either(rings.k, turn, maps.k, maps.extra_k, GEOMETRY.k_coords(job, work, cursor, V))
             for PART in gl.static_range(CONSUMERS):
                 send(rings.q, taken * CONSUMERS + PART, maps.q, GEOMETRY.q_coords(job, work, PART, V))
             for _ in range(work.steps - 1):
                 following = GEOMETRY.next_tile(job, work, cursor, V)
-                send(rings.k, turn + 1, maps.k, GEOMETRY.k_coords(job, work, following, V))
-                send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
+                send_either(rings.k, turn + 1, maps.k, maps.extra_k, GEOMETRY.k_coords(job, work, following, V))
+                send_either(rings.v, turn, maps.v, maps.extra_v, GEOMETRY.v_coords(job, work, cursor, V))
                 cursor = following
                 turn += 1
-            send(rings.v, turn, maps.v, GEOMETRY.v_coords(job, work, cursor, V))
+            send_either(rings.v, turn, maps.v, maps.extra_v, GEOMETRY.v_coords(job, work, cursor, V))
             taken += 1
             turn += 1
         item = next_item(queue, item)

@@ -155,6 +155,35 @@ def fill(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tu
 
 
 @gluon.jit
+def fill_either(
+    ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, line_desc: tma.tensor_descriptor, coords: gl.tuple
+) -> None:
+    """Fill a slot from one of two tensors. Without `line_desc`, this is `fill`.
+
+    Otherwise `coords` has the coordinates for each map. `line_desc` is `[outer, token, dim]`, and is the one to copy
+    from unless its token is negative. Its block has as many tokens as a slot, but in a single line.
+    """
+    if line_desc is None:
+        fill(ring, turn, desc, coords)
+    elif coords[1][1] < 0:
+        fill(ring, turn, desc, coords[0])
+    else:
+        gl.static_assert(ring.slots.shape[0] == ring.full.shape[0], "the head dim must be in one part")
+        slot = slot_of(ring, turn)
+        full = ring.full.index(slot)
+        mbarrier.expect(full, line_desc.block_type.nbytes)
+        async_load(line_desc, coords[1], full, ring.slots.index(slot).reshape(line_desc.block_type.shape))
+
+
+@gluon.jit
+def send_either(
+    ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, line_desc: tma.tensor_descriptor, coords: gl.tuple
+) -> None:
+    claim(ring, turn)
+    fill_either(ring, turn, desc, line_desc, coords)
+
+
+@gluon.jit
 def send(ring: Ring, turn: gl.tensor, desc: tma.tensor_descriptor, coords: gl.tuple) -> None:
     """Claim a slot and fill it."""
     claim(ring, turn)

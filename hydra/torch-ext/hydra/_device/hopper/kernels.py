@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..._common.device.ptx import follow_previous_kernel
-from ..._common.hopper import backward, forward
+from ..._common.hopper import backward, forward, sweeps
 from ..._common.hopper.rings import Queue
 from ..memory import ResultShape, View, address, aligned, inside, load_rows, result_index, row_pointers
 from ..query_gradients import summarise
-from . import keys, queries, sweeps
+from ..scores import gradient_scale, product_gradients
+from . import keys, queries
 
 
 @gluon.jit
@@ -36,7 +37,8 @@ def hydra_hopper_forward(
         finish=queries.finish,
         store=queries.store,
     )
-    forward.forward(GEOMETRY, job, forward.Maps(q=q_desc, k=k_desc, v=v_desc), queue, V)
+    maps = forward.Maps(q=q_desc, k=k_desc, v=v_desc, extra_k=None, extra_v=None)
+    forward.forward(GEOMETRY, job, maps, queue, V)
 
 
 @gluon.jit
@@ -91,27 +93,37 @@ def hydra_hopper_sweep(
         work_at=keys.work_at,
         first_tile=keys.first_tile,
         next_tile=keys.next_tile,
-        held_coords=keys.key_coords,
-        tile_coords=keys.query_coords,
+        held_qk_coords=keys.key_coords,
+        held_v_coords=keys.key_coords,
+        qk_coords=keys.query_coords,
+        v_coords=keys.query_coords,
         summaries=keys.summaries,
         rows_of=keys.rows_of,
+        capped=keys.capped_products,
         scores_of=keys.scores_of,
-        kept=keys.kept,
+        kept=None if job.dropout is None else keys.kept,
+        product_gradients=product_gradients,
+        gradient_scale=gradient_scale,
         write=keys.write,
     )
     OF_QUERIES: gl.constexpr = sweeps.Geometry(
         work_at=queries.work_at,
         first_tile=queries.first_tile,
         next_tile=queries.next_tile,
-        held_coords=queries.held_coords,
-        tile_coords=queries.key_coords,
+        held_qk_coords=queries.held_coords,
+        held_v_coords=queries.held_coords,
+        qk_coords=queries.key_coords,
+        v_coords=queries.key_coords,
         summaries=queries.summaries,
         rows_of=queries.rows_of,
+        capped=keys.capped_products,
         scores_of=queries.scores_of,
-        kept=queries.kept,
+        kept=None if job.dropout is None else queries.kept,
+        product_gradients=product_gradients,
+        gradient_scale=gradient_scale,
         write=queries.write,
     )
-    maps = sweeps.Maps(held_qk=held_qk_desc, held_v=held_v_desc, qk=qk_desc, v=v_desc)
+    maps = sweeps.Maps(held_qk=held_qk_desc, held_v=held_v_desc, qk=qk_desc, v=v_desc, extra_qk=None, extra_v=None)
     sweeps.sweep(OF_KEYS if V.holds_keys else OF_QUERIES, job, maps, queue, V)
 
 

@@ -24,7 +24,7 @@ from .scores import biased, capped, kept_pairs, spread_columns
 
 
 class Job(NamedTuple):
-    """The backward kernels' arguments, beside their tensor maps. A gradient that a kernel does not write is None."""
+    """The backward kernels' arguments, beside their tensor maps. `grad_q` is None for a kernel that leaves it out."""
 
     batch: Batch
     mask: Mask

@@ -1,4 +1,4 @@
-"""The sweeps into which a backward pass is divided, and their tiles: see `_device.hopper.sweeps`."""
+"""The sweeps into which a backward pass is divided, and their tiles: see `_common.hopper.sweeps`."""
 
 from __future__ import annotations
 

@@ -325,18 +325,29 @@ def result_rows(
 
 
 @gluon.jit
+def load_summaries(summaries: gl.tensor, batch_head: gl.tensor, tokens: gl.tuple) -> gl.tuple:
+    """Return the base, shift and delta of the queries from `tokens_of`. One beyond the grid gets weights of 0."""
+    token, inside, size = tokens
+    summary = summaries + 3 * (batch_head * size + token)
+    base = gl.load(summary, inside, 0.0)
+    shift = gl.load(summary + 1, inside, NEG_INF)
+    delta = gl.load(summary + 2, inside, 0.0)
+    return base, shift, delta
+
+
+@gluon.jit
 def store_rows(
     target: gl.tensor,
     tile: gl.tensor,
-    axes: gl.tuple,
-    heads: gl.tensor,
+    job: gl.tuple,
     work: Work,
     PART: gl.constexpr,
+    FIRST_DIM: gl.constexpr,
     DIM: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """Store a consumer's rows in a contiguous `[batch, *grid, heads, dim]`."""
-    index, inside = result_rows(axes, heads, work, PART, gl.SliceLayout(1, tile.type.layout), V)
-    dim = gl.arange(0, DIM.tile, gl.SliceLayout(0, tile.type.layout))[None, :]
-    wanted = inside[:, None] if DIM.size == DIM.tile else inside[:, None] & (dim < DIM.size)
+    """Store some dims of a consumer's rows in a contiguous `[batch, *grid, heads, dim]`."""
+    index, inside = result_rows(job.axes, job.heads, work, PART, gl.SliceLayout(1, tile.type.layout), V)
+    dim = FIRST_DIM + gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    wanted = inside[:, None] if FIRST_DIM + tile.shape[1] <= DIM.size else inside[:, None] & (dim < DIM.size)
     gl.store(target + index[:, None] * DIM.size + dim, tile.to(target.dtype.element_ty), wanted)

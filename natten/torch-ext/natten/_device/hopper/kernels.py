@@ -1,27 +1,14 @@
-"""The entry points: the forward kernel, and the backward one with the two that go before and after it."""
+"""The entry points: the forward kernel, the two kinds of backward kernel, and those that go before and after them."""
 
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._common.device.ptx import follow_previous_kernel
-from ..._common.hopper import backward, forward
-from ..._common.hopper.rings import (
-    CONSUMER_REGISTERS,
-    CONSUMER_WARPS,
-    CONSUMERS,
-    PRODUCER_REGISTERS,
-    PRODUCER_WARPS,
-    Queue,
-    close,
-    ring_of,
-    ticket_ring,
-    tiles_for,
-)
-from . import keys, queries
-from .producer import Source, produce
+from ..._common.hopper import backward, forward, sweeps
+from ..._common.hopper.rings import Queue
+from . import boxes, keys, queries
 
 
 @gluon.jit
@@ -35,40 +22,22 @@ def natten_hopper_forward(
     queue: Queue,
     V: gl.constexpr,
 ) -> None:
-    gl.static_assert(not V.transposed and V.qk.parts == 1, "a work item owns queries, with all their dims in one tile")
+    gl.static_assert(not V.transposed, "a work item owns queries")
     GEOMETRY: gl.constexpr = forward.Geometry(
         work_at=queries.work_at,
         first_tile=queries.first_tile,
         next_tile=queries.next_tile,
-        q_coords=None,  # Only the common producer needs these three.
-        k_coords=None,
-        v_coords=None,
+        q_coords=queries.q_coords,
+        k_coords=queries.k_coords,
+        v_coords=queries.v_coords,
         bounds_of=queries.bounds_of,
         visible_scores=queries.visible_scores,
         kept_weights=forward.all_weights,
         finish=queries.finish,
         store=queries.store,
     )
-    key_source = Source(k_desc, job.k, extra_k_desc, job.extra_k)
-    value_source = Source(v_desc, job.v, extra_v_desc, job.extra_v)
-    rings = forward.Rings(
-        tickets=ticket_ring(),
-        q=ring_of(tiles_for(q_desc, CONSUMERS), WRITERS=1, READERS=1),
-        k=ring_of(tiles_for(k_desc, V.stages), WRITERS=1, READERS=CONSUMERS),
-        v=ring_of(tiles_for(v_desc, V.stages), WRITERS=1, READERS=CONSUMERS),
-    )
-    fence_async_shared()
-    follow_previous_kernel(V)
-    gl.warp_specialize(
-        [
-            (forward.consume, (GEOMETRY, job, rings, 0, V)),
-            (forward.consume, (GEOMETRY, job, rings, 1, V)),
-            (produce, (job, q_desc, key_source, value_source, queue, rings, V)),
-        ],
-        [CONSUMER_WARPS, PRODUCER_WARPS],
-        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
-    )
-    close(rings)
+    maps = forward.Maps(q=q_desc, k=k_desc, v=v_desc, extra_k=extra_k_desc, extra_v=extra_v_desc)
+    forward.forward(GEOMETRY, job, maps, queue, V)
 
 
 @gluon.jit
@@ -104,6 +73,84 @@ def natten_hopper_backward(
     backward.backward(GEOMETRY, job, maps, queue, V)
 
 
+@gluon.jit
+def without_cap(grad_scores: gl.tensor, products: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return grad_scores
+
+
+@gluon.jit
+def score_scale(job: gl.tuple) -> gl.tensor:
+    return job.score_scale
+
+
+@gluon.jit
+def natten_hopper_query_sweep(
+    q_desc: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    extra_k_desc: tl.tensor_descriptor,
+    extra_v_desc: tl.tensor_descriptor,
+    job: queries.Job,
+    queue: Queue,
+    V: gl.constexpr,
+) -> None:
+    gl.static_assert(not V.transposed and not V.holds_keys, "a work item owns queries")
+    GEOMETRY: gl.constexpr = sweeps.Geometry(
+        work_at=queries.work_at,
+        first_tile=queries.first_tile,
+        next_tile=queries.next_tile,
+        held_qk_coords=queries.held_q_coords,
+        held_v_coords=queries.held_grad_out_coords,
+        qk_coords=queries.k_coords,
+        v_coords=queries.v_coords,
+        summaries=queries.summaries,
+        rows_of=queries.bounds_of,
+        capped=keys.scores_of,
+        scores_of=queries.visible_scores,
+        kept=None,
+        product_gradients=without_cap,
+        gradient_scale=score_scale,
+        write=boxes.store_rows,
+    )
+    maps = sweeps.Maps(
+        held_qk=q_desc, held_v=grad_out_desc, qk=k_desc, v=v_desc, extra_qk=extra_k_desc, extra_v=extra_v_desc
+    )
+    sweeps.sweep(GEOMETRY, job, maps, queue, V)
+
+
+@gluon.jit
+def natten_hopper_key_sweep(
+    q_desc: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    job: keys.Job,
+    queue: Queue,
+    V: gl.constexpr,
+) -> None:
+    gl.static_assert(V.transposed and V.holds_keys and V.block_n == 64, "a work item owns keys, and streams 64 queries")
+    GEOMETRY: gl.constexpr = sweeps.Geometry(
+        work_at=keys.work_at,
+        first_tile=keys.first_tile,
+        next_tile=keys.next_tile,
+        held_qk_coords=keys.k_coords,
+        held_v_coords=keys.v_coords,
+        qk_coords=keys.q_coords,
+        v_coords=keys.grad_out_coords,
+        summaries=keys.summaries,
+        rows_of=keys.bounds_of,
+        capped=keys.scores_of,
+        scores_of=keys.visible_scores,
+        kept=None,
+        product_gradients=without_cap,
+        gradient_scale=score_scale,
+        write=boxes.store_rows,
+    )
+    maps = sweeps.Maps(held_qk=k_desc, held_v=v_desc, qk=q_desc, v=grad_out_desc, extra_qk=None, extra_v=None)
+    sweeps.sweep(GEOMETRY, job, maps, queue, V)
+
+
 @triton.jit
 def tile_of(row: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """Return the offsets of these rows' dims in a contiguous `[rows, SIZE]`, and whether they exist."""
@@ -125,7 +172,7 @@ def natten_begin_backward(
     heads: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """Write each query's summary, and clear the sums and the counter. All tensors are contiguous."""
+    """Write each query's summary, and clear the counter and any sums. All tensors are contiguous."""
     follow_previous_kernel(V)
     row = tl.program_id(0).to(tl.int64) * V.pass_rows + tl.arange(0, V.pass_rows)
     live = row < rows
@@ -144,8 +191,9 @@ def natten_begin_backward(
     tl.store(summary, base, live)
     tl.store(summary + 1, shift, live)
     tl.store(summary + 2, delta, live)
-    sums_offset, has_sum = tile_of(row, rows, V.sums_dim, V.qk.tile)
-    tl.store(sums + sums_offset, 0.0, has_sum)
+    if sums is not None:
+        sums_offset, has_sum = tile_of(row, rows, V.sums_dim, V.qk.tile)
+        tl.store(sums + sums_offset, 0.0, has_sum)
     tl.store(counter, 0, tl.program_id(0) == 0)
 
 

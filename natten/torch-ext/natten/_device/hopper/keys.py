@@ -1,11 +1,10 @@
-"""The backward pass's geometry: the functions of `_common.hopper.backward.Geometry`, whose rows are keys."""
+"""The geometry whose rows are keys, for the fused backward kernel and for the sweeps that sum their gradients."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..._common.device.numerics import NEG_INF
 from ..._common.hopper.rings import ROWS
 from .boxes import (
     NOWHERE,
@@ -16,6 +15,7 @@ from .boxes import (
     find_work,
     hide,
     is_padding,
+    load_summaries,
     map_coords,
     needs_mask,
     next_box,
@@ -33,12 +33,12 @@ class Job(NamedTuple):
     k: Outer
     v: Outer
     grad_out: Outer
-    sums: Outer
     padding: gl.tensor  # Contiguous `[batch, *grid]`, or None.
     summaries: gl.tensor  # `[batch, heads, tokens, 3]`: a query's `base`, `shift` and `delta`.
     grad_k: gl.tensor
     grad_v: gl.tensor
     score_scale: gl.tensor
+    sums: Outer = None  # Only the fused kernel has these.
 
 
 class Cursor(NamedTuple):
@@ -80,7 +80,8 @@ def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
 @gluon.jit
 def cursor_at(job: Job, work: Work, origin: gl.tuple, head: gl.tensor, V: gl.constexpr) -> Cursor:
     in_grid = wrapped(origin, job.axes, V)
-    return Cursor(origin=origin, in_grid=in_grid, head=head, sums=map_coords(job.sums, work, head, (), V)[0])
+    sums = 0 if job.sums is None else map_coords(job.sums, work, head, (), V)[0]
+    return Cursor(origin=origin, in_grid=in_grid, head=head, sums=sums)
 
 
 @gluon.jit
@@ -106,13 +107,8 @@ def own_queries(grad_q: gl.tensor, work: Work, cursor: Cursor) -> gl.tensor:
 
 @gluon.jit
 def summaries(job: Job, work: Work, cursor: Cursor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Return each query's base, shift and delta. A query beyond the grid gets weights of 0."""
-    token, inside, size = tokens_of(gl.arange(0, ROWS, LAYOUT), cursor.in_grid, job.axes, work, True, V)
-    summary = job.summaries + 3 * ((work.batch.to(gl.int64) * job.heads * V.group + cursor.head) * size + token)
-    base = gl.load(summary, inside, 0.0)
-    shift = gl.load(summary + 1, inside, NEG_INF)
-    delta = gl.load(summary + 2, inside, 0.0)
-    return base, shift, delta
+    tokens = tokens_of(gl.arange(0, ROWS, LAYOUT), cursor.in_grid, job.axes, work, True, V)
+    return load_summaries(job.summaries, work.batch.to(gl.int64) * job.heads * V.group + cursor.head, tokens)
 
 
 @gluon.jit
@@ -153,6 +149,13 @@ def masked(scores: gl.tensor, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -
 
 
 @gluon.jit
+def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    if is_cut(bounds, cursor, V):
+        products = masked(products, bounds, cursor, V)
+    return products
+
+
+@gluon.jit
 def store(grad_k: gl.tensor, grad_v: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
-    store_rows(job.grad_k, grad_k * job.score_scale, job.axes, job.heads, work, PART, V.qk, V)
-    store_rows(job.grad_v, grad_v, job.axes, job.heads, work, PART, V.v, V)
+    store_rows(job.grad_k, grad_k * job.score_scale, job, work, PART, 0, V.qk, V)
+    store_rows(job.grad_v, grad_v, job, work, PART, 0, V.v, V)

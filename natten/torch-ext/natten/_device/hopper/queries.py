@@ -1,4 +1,4 @@
-"""The forward pass's geometry, whose rows are queries: what `_common.hopper.forward.consume` asks of a `Geometry`.
+"""The geometry whose rows are queries, for the forward pass and for the sweep that sums their gradients.
 
 A work item sweeps the boxes of keys in its windows, and then the additional keys, a tile at a time.
 """
@@ -9,20 +9,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..._common.device.numerics import LOG2E, NEG_INF
-from ..._common.hopper.rings import columns_of
+from ..._common.hopper.rings import ROWS, columns_of
 from ..stats import stats_of
 from .boxes import (
     Bounds,
     Outer,
     Work,
+    coordinate_of,
     find_bounds,
     find_work,
     hide,
     is_padding,
+    load_summaries,
+    map_coords,
     needs_mask,
     next_box,
     result_rows,
     store_rows,
+    tokens_of,
     wrapped,
 )
 
@@ -41,10 +45,13 @@ class Job(NamedTuple):
     extra_k: Outer
     extra_v: Outer
     extra_padding: gl.tensor  # Contiguous `[batch, extras]`, or None.
-    out: gl.tensor
-    lse: gl.tensor
-    stats: gl.tensor
     score_scale: gl.tensor
+    out: gl.tensor = None  # These three are for the forward pass.
+    lse: gl.tensor = None
+    stats: gl.tensor = None
+    grad_out: Outer = None  # And these for the queries' gradients.
+    summaries: gl.tensor = None
+    grad_q: gl.tensor = None
 
 
 class Cursor(NamedTuple):
@@ -90,6 +97,35 @@ def next_tile(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> Cursor:
     if job.extras is not None:
         extra = gl.where(extra >= 0, extra + V.block_n, gl.where(started_over, 0, -1))
     return cursor_at(job, work, origin, extra, V)
+
+
+@gluon.jit
+def q_coords(job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    origin = ()
+    for AXIS in gl.static_range(V.rank):
+        origin += (work.origin[AXIS] + coordinate_of(PART * ROWS, V.rows, AXIS),)
+    return map_coords(job.q, work, work.head, origin, V)
+
+
+@gluon.jit
+def tile_coords(job: Job, outer: Outer, extra_outer: Outer, work: Work, cursor: Cursor, V: gl.constexpr) -> gl.tuple:
+    """Return where a tile of keys or values lies, in the form that `fill_either` takes."""
+    kv_head = work.head // V.group
+    in_grid = map_coords(outer, work, kv_head, wrapped(cursor.origin, job.axes, V), V)
+    if job.extras is None:
+        return in_grid
+    else:
+        return in_grid, (work.batch * extra_outer.batch + kv_head * extra_outer.head, cursor.extra, 0)
+
+
+@gluon.jit
+def k_coords(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> gl.tuple:
+    return tile_coords(job, job.k, job.extra_k, work, cursor, V)
+
+
+@gluon.jit
+def v_coords(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> gl.tuple:
+    return tile_coords(job, job.v, job.extra_v, work, cursor, V)
 
 
 @gluon.jit
@@ -165,4 +201,20 @@ def finish(
 
 @gluon.jit
 def store(result: gl.tensor, job: Job, work: Work, PART: gl.constexpr, V: gl.constexpr) -> None:
-    store_rows(job.out, result, job.axes, job.heads, work, PART, V.v, V)
+    store_rows(job.out, result, job, work, PART, 0, V.v, V)
+
+
+@gluon.jit
+def held_q_coords(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
+    return map_coords(job.q, work, work.head, work.origin, V)
+
+
+@gluon.jit
+def held_grad_out_coords(job: Job, work: Work, V: gl.constexpr) -> gl.tuple:
+    return map_coords(job.grad_out, work, work.head, work.origin, V)
+
+
+@gluon.jit
+def summaries(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    tokens = tokens_of(PART * ROWS + gl.arange(0, ROWS, LAYOUT), work.origin, job.axes, work, False, V)
+    return load_summaries(job.summaries, work.batch.to(gl.int64) * job.heads + work.head, tokens)

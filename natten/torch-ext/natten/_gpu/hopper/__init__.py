@@ -33,7 +33,7 @@ def accept_forward(call: Call) -> Accepted:
     config = plan.config_of(call, _problem(call), backward=False)
 
     def prepare(inputs: Inputs, out: Any, lse: Any, stats: Any, stream: int) -> Run:
-        from .forward import Forward
+        from .queries import Forward
 
         return Forward(spec, gpu, config, inputs, lse, stats).run
 
@@ -43,14 +43,14 @@ def accept_forward(call: Call) -> Accepted:
 def accept_backward(call: Call) -> Accepted:
     spec = call.spec
     gpu = call.gpu
-    config = plan.config_of(call, _problem(call), backward=True)
+    configs = plan.backward_configs(call, _problem(call))
 
     def prepare(inputs: Inputs, outcome: Any, stream: int) -> Run:
         from .backward import Backward
 
-        return Backward(spec, gpu, config, inputs, outcome.grad_lse).run
+        return Backward(spec, gpu, configs, inputs, outcome.grad_lse).run
 
-    return Accepted(NAME, (config,), lazily(prepare))
+    return Accepted(NAME, configs, lazily(prepare))
 
 
 def _problem(call: Call) -> Problem:

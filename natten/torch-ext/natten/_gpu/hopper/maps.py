@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 
 from ..._call.arguments import Axis, Inputs
+from ..._common import runtime
 from ..._common.hopper.tensor_maps import SwizzledMap
-from ..._common.parameters import ALIGNED
+from ..._common.parameters import ALIGNED, pointer
 from ..._device.geometry import AxisSizes
 from ..._device.hopper.boxes import Outer
-from ..layouts import axis_sizes, strides_of
+from ..layouts import axis_sizes, stand_in, strides_of
+from .plan import HopperConfig
+
+# Each launch of the backward pass gives these two buffers.
+SUMMARIES = pointer("summaries", torch.float32, ALIGNED)
+COUNTER = pointer("counter", torch.int32, ALIGNED)
 
 
 class Mapped(NamedTuple):
@@ -43,6 +49,16 @@ def group_sizes(axes: Sequence[Axis], rows: Tensor, columns: Tensor, sides: Sequ
     """Return the sizes of a launch, with the lengths of one dilation group."""
     sizes = axis_sizes(axes, rows=rows.shape[1:-2], columns=columns.shape[1:-2], sides=sides)
     return tuple(axis._replace(rows=axis.rows // axis.dilation, columns=axis.columns // axis.dilation) for axis in sizes)
+
+
+def grad_out_like(q: Tensor, config: HopperConfig) -> Tensor:
+    """Return a stand-in for the output's gradient, which the backward pass makes contiguous."""
+    return stand_in(runtime.contiguous((*q.shape[:-1], config.v.size), q.dtype))
+
+
+def sums_layout(q: Tensor, config: HopperConfig) -> runtime.TensorLayout:
+    """Return the layout in which the fused backward kernel adds up the queries' gradients."""
+    return runtime.contiguous((*q.shape[:-1], config.sums_dim), torch.float32)
 
 
 def without_padding(inputs: Inputs, keys_too: bool) -> Inputs:

@@ -31,6 +31,8 @@ MIN_DIM = 64
 MAX_DIM = 256
 # The backward kernel reorders the dims of its sums within runs of so many.
 SHUFFLED_DIMS = 32
+# Beside its tiles, a sweep keeps barriers, tickets and summaries in shared memory.
+SMALL_BUFFER_BYTES = 3072
 # This share of the boxes' rows, over all waves of blocks, must be real.
 MIN_OCCUPANCY = 0.7
 # A box may sweep this many times the columns of the portable kernels' smaller ones.
@@ -64,17 +66,29 @@ class HopperConfig:
     dependent_launch: bool = True
 
 
+@dataclass(frozen=True)
+class SweepConfig(HopperConfig):
+    """The further fields are those of `_common.hopper.sweeps`."""
+
+    holds_keys: bool = False
+    sums_qk: bool = False
+    sums_v: bool = False
+    v_stages: int = 2
+    block_m: int = TILE
+    consumer_registers: int = 232
+    frugal: bool = False
+
+
 def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
     """Return the reason to leave a pass to the portable kernels, if there is one."""
     inputs = call.inputs
-    widest = TILE if backward else MAX_DIM
     tensors = [x for x in (inputs.q, inputs.k, inputs.v, inputs.extra_k, inputs.extra_v) if x is not None]
     if not call.gpu.is_hopper:
         return "the GPU is not a Hopper"
     if problem.element_size != 2:
         return "they take only bf16 and fp16"
-    if min(problem.dims) < MIN_DIM or max(problem.dims) > widest:
-        return f"they need head dims from {MIN_DIM} to {widest}"
+    if min(problem.dims) < MIN_DIM or max(problem.dims) > MAX_DIM:
+        return f"they need head dims from {MIN_DIM} to {MAX_DIM}"
     if problem.biased or problem.packed or inputs.grid_sizes is not None:
         return "they take no bias, packed sequences or grid sizes"
     if not all(map(_has_equal_groups, call.spec.axes, inputs.q.shape[1:], inputs.k.shape[1:])):
@@ -83,7 +97,7 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
         return "they need a positive scale"
     if not all(map(_is_mappable, tensors)):
         return "a tensor is empty, huge, broadcast over its grid or not aligned to 16 bytes, so no tensor map fits it"
-    if call.deterministic:
+    if call.deterministic and fuses(problem):
         return "they add up gradients in any order, and these must repeat bit for bit"
     rows = inputs.k if backward else inputs.q
     columns = inputs.q if backward else inputs.k
@@ -106,11 +120,17 @@ def _is_mappable(x: Tensor) -> bool:
     return x.numel() > 0 and alignment_of(x, 2) == 8 and all(steps) and countable
 
 
+def fuses(problem: Problem) -> bool:
+    """Return whether the backward pass is one kernel. For wider dims, that has too few registers."""
+    return max(problem.dims) <= TILE
+
+
 def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
+    """Return the config of the forward kernel, or of the fused backward one."""
     axes = call.spec.axes
     qk_dim, v_dim = problem.dims
-    columns = ROWS if backward or max(qk_dim, v_dim) > TILE else TILE
-    tiling = best_tiling(problem.axes, TILE, columns, backward)
+    columns = ROWS if backward or not fuses(problem) else TILE
+    tiling = best_tiling(problem.axes, TILE, columns, backward, thin=problem.thin)
     order = list(reversed(range(len(axes))))
     if backward:  # Boxes within one stride sweep the same queries. Side by side, they share them through the L2.
         order.sort(key=lambda at: -max(axes[at].stride // tiling.rows[at], 1))
@@ -135,6 +155,30 @@ def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
         v=Dim.padded(v_dim, least=MIN_DIM),
         sums_dim=ceil_div(qk_dim, SHUFFLED_DIMS) * SHUFFLED_DIMS,
         order=tuple(order),
+    )
+
+
+def backward_configs(call: Call, problem: Problem) -> tuple[HopperConfig, ...]:
+    """Return the config of the fused kernel, or those of the sweeps for the queries, the keys and the values."""
+    of_keys = config_of(call, problem, backward=True)
+    if fuses(problem):
+        return (of_keys,)
+    of_queries = config_of(call, problem, backward=False)
+    return _sweep(of_queries, call.gpu, True), _sweep(of_keys, call.gpu, True), _sweep(of_keys, call.gpu, False)
+
+
+def _sweep(config: HopperConfig, gpu: Gpu, sums_qk: bool) -> SweepConfig:
+    """Return a sweep with one sum. Its streamed tiles of the values' dim get the stages that fit."""
+    qk_bytes = 2 * config.qk.tile
+    v_bytes = 2 * config.v.tile
+    held_bytes = TILE * (qk_bytes + sums_qk * v_bytes)
+    room = gpu.shared_memory - SMALL_BUFFER_BYTES - held_bytes - config.stages * config.block_n * qk_bytes
+    return SweepConfig(
+        **vars(config),
+        holds_keys=config.transposed,
+        sums_qk=sums_qk,
+        sums_v=not sums_qk,
+        v_stages=min(room // (config.block_n * v_bytes), config.stages),
     )
 
 

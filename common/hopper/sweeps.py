@@ -21,9 +21,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..._common.device.numerics import LOG2E, NEG_INF
-from ..._common.device.ptx import follow_previous_kernel
-from ..._common.hopper.pieces import (
+from ..device.numerics import LOG2E, NEG_INF
+from ..device.ptx import follow_previous_kernel
+from .pieces import (
     as_factor,
     empty_sums,
     held_pieces,
@@ -33,7 +33,7 @@ from ..._common.hopper.pieces import (
     start_dots,
     take_pieces,
 )
-from ..._common.hopper.rings import (
+from .rings import (
     CONSUMER_WARPS,
     CONSUMERS,
     PRODUCER_WARPS,
@@ -45,38 +45,43 @@ from ..._common.hopper.rings import (
     await_item,
     claim,
     close,
-    fill,
+    fill_either,
     next_item,
     product_layout,
     release,
     ring_of,
     rows_like,
     send,
+    send_either,
     slot_of,
     take,
     ticket_ring,
     tiles_for,
 )
-from ..._common.hopper.summaries import Summaries, allocate_summaries, claim_and_summarise, has_base, of_columns
-from ..scores import gradient_scale, product_gradients, with_dropout_factor
-from .scores import capped
+from .summaries import Summaries, allocate_summaries, claim_and_summarise, has_base, of_columns
 
 
 class Geometry(NamedTuple):
-    """The jit functions that say what a work item is, as in `_common.hopper.forward`.
+    """The jit functions that say what a work item is, as in `forward`.
 
     `PART` says which `ROWS` of the held rows a consumer has, and `rows` is what it knows of them throughout an item.
+    A `job` has a `score_scale`, and the targets `grad_q`, or `grad_k` and `grad_v`.
     """
 
     work_at: Any  # (job, item, V) -> work
     first_tile: Any  # (job, work, V) -> cursor
     next_tile: Any  # (job, work, cursor, V) -> cursor
-    held_coords: Any  # (job, work, V) -> the coordinates of a block in either tensor map of that side
-    tile_coords: Any  # (job, work, cursor, V) -> the same
+    held_qk_coords: Any  # (job, work, V) -> the coordinates of a block in that tensor map
+    held_v_coords: Any  # (job, work, V) -> the same
+    qk_coords: Any  # (job, work, cursor, V) -> the same
+    v_coords: Any  # (job, work, cursor, V) -> the same
     summaries: Any  # (job, work, the cursor or else PART, LAYOUT, V) -> each query's base, shift and delta
     rows_of: Any  # (job, work, PART, LAYOUT, V) -> rows
+    capped: Any  # (products, job, V) -> the products under a soft cap
     scores_of: Any  # (capped products, job, rows, cursor, V) -> the scores, with -inf for hidden pairs
-    kept: Any  # (job, rows, cursor, V) -> which pairs dropout keeps
+    kept: Any  # None without dropout, or (job, rows, cursor, V) -> which pairs it keeps, times `job.dropout.factor`
+    product_gradients: Any  # (the scores' gradients, capped products, V) -> the products' gradients, but for a factor
+    gradient_scale: Any  # (job) -> that factor
     write: Any  # (target, tile, job, work, PART, FIRST_DIM, DIM, V)
 
 
@@ -85,6 +90,8 @@ class Maps(NamedTuple):
     held_v: tma.tensor_descriptor
     qk: tma.tensor_descriptor
     v: tma.tensor_descriptor
+    extra_qk: tma.tensor_descriptor  # None, or a second source of streamed keys: see `fill_either`.
+    extra_v: tma.tensor_descriptor
 
 
 class Rings(NamedTuple):
@@ -170,17 +177,16 @@ def produce(GEOMETRY: gl.constexpr, job: gl.tuple, maps: Maps, queue: Queue, rin
         if work.steps > 0:
             announce(rings.tickets, taken, item)
             cursor = GEOMETRY.first_tile(job, work, V)
-            send(rings.held_qk, taken, maps.held_qk, GEOMETRY.held_coords(job, work, V))
+            send(rings.held_qk, taken, maps.held_qk, GEOMETRY.held_qk_coords(job, work, V))
             if V.sums_qk:
-                send(rings.held_v, taken, maps.held_v, GEOMETRY.held_coords(job, work, V))
+                send(rings.held_v, taken, maps.held_v, GEOMETRY.held_v_coords(job, work, V))
             for _ in range(work.steps):
                 if V.holds_keys:
                     claim_and_summarise(rings.qk, rings.summaries, turn, GEOMETRY.summaries(job, work, cursor, WARP, V))
                 else:
                     claim(rings.qk, turn)
-                coords = GEOMETRY.tile_coords(job, work, cursor, V)
-                fill(rings.qk, turn, maps.qk, coords)
-                send(rings.v, turn, maps.v, coords)
+                fill_either(rings.qk, turn, maps.qk, maps.extra_qk, GEOMETRY.qk_coords(job, work, cursor, V))
+                send_either(rings.v, turn, maps.v, maps.extra_v, GEOMETRY.v_coords(job, work, cursor, V))
                 cursor = GEOMETRY.next_tile(job, work, cursor, V)
                 turn += 1
             taken += 1
@@ -225,12 +231,14 @@ def consume(GEOMETRY: gl.constexpr, job: gl.tuple, rings: Rings, CONSUMER: gl.co
 
         for INDEX in gl.static_range(len(QK_PIECES)):
             target = job.grad_k if V.holds_keys else job.grad_q
-            tile = sums.qk[INDEX] * gradient_scale(job)
+            tile = sums.qk[INDEX] * GEOMETRY.gradient_scale(job)
             if not V.holds_keys:  # A query that sees no key gets zeros, whatever it holds.
                 tile = gl.where(rows_like(shift, product_layout(tile.shape[1])) == NEG_INF, 0.0, tile)
             GEOMETRY.write(target, tile, job, work, PART, QK_PIECES[INDEX].first_dim, V.qk, V)
         for INDEX in gl.static_range(len(V_PIECES)):
-            tile = with_dropout_factor(sums.v[INDEX], job)
+            tile = sums.v[INDEX]
+            if GEOMETRY.kept is not None:
+                tile *= job.dropout.factor
             GEOMETRY.write(job.grad_v, tile, job, work, PART, V_PIECES[INDEX].first_dim, V.v, V)
         taken += 1
         item = await_item(rings.tickets, taken)
@@ -252,10 +260,10 @@ def start_products(step: Step, rings: Rings, PART: gl.constexpr, V: gl.constexpr
 
 
 @gluon.jit
-def start_excess(job: gl.tuple, step: Step, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+def start_excess(GEOMETRY: gl.constexpr, step: Step, rings: Rings, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
     """Start the weights' gradients, less `delta`. With dropout, which comes between the two, that is left out."""
     initial = None
-    if job.dropout is None:
+    if GEOMETRY.kept is None:
         blank = gl.zeros([ROWS, V.block_n], gl.float32, product_layout(V.block_n))
         initial = gl.broadcast(offsets_of(step, rings, V), blank)[0]
     held = held_pieces(rings.held_v, step.turn, V.block_m, PART, pieces_of(V.v))
@@ -296,16 +304,16 @@ def add_tile(
     turn = step.turn
     coming_dots = start_products(step, rings, PART, V)
     if V.sums_qk:
-        dots, excess = warpgroup_mma_wait(0, deps=[coming_dots, start_excess(job, step, rings, PART, V)])
+        dots, excess = warpgroup_mma_wait(0, deps=[coming_dots, start_excess(GEOMETRY, step, rings, PART, V)])
     else:
         dots = warpgroup_mma_wait(0, deps=[coming_dots])
     if not V.sums_v:
         release(rings.v, turn)
 
-    products = capped(dots, job.prescale, V)
+    products = GEOMETRY.capped(dots, job, V)
     weights = weights_of(products, GEOMETRY, job, step, rings, V)
     kept_weights = weights
-    if job.dropout is not None:
+    if GEOMETRY.kept is not None:
         kept = GEOMETRY.kept(job, step.rows, step.cursor, V)
         kept_weights = gl.where(kept, weights, 0.0)
         if V.sums_qk:
@@ -313,7 +321,8 @@ def add_tile(
 
     factors: gl.tuple = ()
     if V.sums_qk:
-        factors += (as_factor(product_gradients(weights * excess, products, V), DTYPE, QK_PIECES[0].width),)
+        grad_products = GEOMETRY.product_gradients(weights * excess, products, V)
+        factors += (as_factor(grad_products, DTYPE, QK_PIECES[0].width),)
     if V.sums_v:
         factors += (as_factor(kept_weights, DTYPE, V_PIECES[0].width),)
     coming: gl.tuple = ()
@@ -329,13 +338,14 @@ def add_tile_frugally(
     sums: Sums, GEOMETRY: gl.constexpr, job: gl.tuple, step: Step, rings: Rings, PART: gl.constexpr, V: gl.constexpr
 ) -> Sums:
     """Do the same for both sums, with fewer registers: the weights are rounded before their gradients take any."""
-    gl.static_assert(V.sums_qk and V.sums_v and job.dropout is None and not V.has_softcap, "only the weights are kept")
+    gl.static_assert(V.sums_qk and V.sums_v, "a sweep with one sum has registers enough")
+    gl.static_assert(GEOMETRY.kept is None and not V.has_softcap, "only the weights are kept")
     DTYPE: gl.constexpr = rings.qk.slots.dtype
     turn = step.turn
-    products = capped(warpgroup_mma_wait(0, deps=[start_products(step, rings, PART, V)]), job.prescale, V)
+    products = GEOMETRY.capped(warpgroup_mma_wait(0, deps=[start_products(step, rings, PART, V)]), job, V)
     weights = as_factor(weights_of(products, GEOMETRY, job, step, rings, V), DTYPE, sums.v[0].shape[1])
 
-    coming_excess = start_excess(job, step, rings, PART, V)
+    coming_excess = start_excess(GEOMETRY, step, rings, PART, V)
     coming_grad_v = start_adding(sums.v, weights, pieces_at(rings.v, slot_of(rings.v, turn), V.block_n, pieces_of(V.v)))
     excess = warpgroup_mma_wait(len(coming_grad_v), deps=[coming_excess])
 
