@@ -114,6 +114,12 @@ def count_boxes(axes: Sequence[AxisSizes]) -> int:
     return math.prod(axis.dilation * axis.tiles for axis in axes)
 
 
+def add_splits(sums: Tensor, splits: int, like: Tensor) -> Tensor:
+    """Return the gradient of `like`, from fp32 sums that have `splits` batch rows for each of its own."""
+    batch, *rest = like.shape
+    return sums.view(batch, splits, *rest).sum(1).to(like.dtype)
+
+
 def check_blocks(blocks: int, query: Tensor) -> int:
     if blocks >= INT32_LIMIT:
         raise ValueError(f"query of shape {list(query.shape)} needs more blocks than a GPU can launch")

@@ -87,7 +87,8 @@ def cursor_at(job: Job, work: Work, origin: gl.tuple, extra: gl.tensor, V: gl.co
 
 @gluon.jit
 def first_tile(job: Job, work: Work, V: gl.constexpr) -> Cursor:
-    return cursor_at(job, work, work.start, gl.to_tensor(-1), V)
+    # Given a plain -1, Triton 3.6 would crash on the loads in the branch that is then dead.
+    return cursor_at(job, work, work.start, -gl.minimum(work.steps, 1), V)
 
 
 @gluon.jit

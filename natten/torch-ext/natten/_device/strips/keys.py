@@ -33,6 +33,7 @@ from .walk import (
     own_warp,
     patch_tokens,
     plane_of,
+    prefetch_lines,
     product_layout,
     slot_of,
     store_own,
@@ -42,7 +43,7 @@ from .walk import (
 # The tensors of a band.
 QUERIES = gl.constexpr(0)
 GRAD_OUTS = gl.constexpr(1)
-# A query's summary has its base, shift and delta, and a fourth float that fills 16 bytes.
+# A query's summary has its base, its shift, its negated delta as an offset, and a fourth float that fills 16 bytes.
 RECORD = gl.constexpr(4)
 
 
@@ -114,6 +115,7 @@ def fetch_step(
 ) -> None:
     """Start copying a step's rows and its last band."""
     band = step + V.bands - 1
+    prefetch_lines(planes, bands.planes, walk, step, V)
     fetch_own(own, planes, walk, step, V)
     fetch_queries(bands, slot_of(band, V), walk, band, step < walk.stop, V)
     async_copy.commit_group()
@@ -126,12 +128,12 @@ def as_columns(x: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def summaries_of(bands: Bands, slot: gl.tensor, INDEX: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Return the base, the shift and the delta of each warp's patch number `INDEX`, which broadcast over a product."""
+    """Return the base, the shift and the offset of each warp's patch number `INDEX`, which broadcast over a product."""
     records = bands.summaries.index(slot).slice(INDEX * PATCH, PATCH, dim=1).load(record_layout(V.warps))
     even_fields, odd_fields = records.reshape([V.warps, PATCH, 2, 2]).split()
-    base, delta = even_fields.split()
+    base, offset = even_fields.split()
     shift, _ = odd_fields.split()
-    return as_columns(base, V), as_columns(shift, V), as_columns(delta, V)
+    return as_columns(base, V), as_columns(shift, V), as_columns(offset, V)
 
 
 @gluon.jit
@@ -151,10 +153,10 @@ def add_band(
     lines_meet = contains(rows.lines, band * LINES - V.top + query_line)
     for INDEX in gl.static_range(V.patches):
         seen = lines_meet & contains(rows.places, walk.band_left + (own_warp() + INDEX) * WIDTH + query_place)
-        base, shift, delta = summaries_of(bands, slot, INDEX, V)
-        scores = dots(rows.k, bands.ring, slot, INDEX, QUERIES, V) - base
+        base, shift, offset = summaries_of(bands, slot, INDEX, V)
+        scores = dots(rows.k, 0.0, bands.ring, slot, INDEX, QUERIES, V) - base
         weights = gl.exp2(gl.where(seen, scores * log2_scale + shift, NEG_INF))
-        grad_scores = weights * (dots(rows.v, bands.ring, slot, INDEX, GRAD_OUTS, V) - delta)
+        grad_scores = weights * dots(rows.v, offset, bands.ring, slot, INDEX, GRAD_OUTS, V)
         grad_v = add_weighted(grad_v, weights, bands.ring, slot, INDEX, GRAD_OUTS, V)
         grad_k = add_weighted(grad_k, grad_scores, bands.ring, slot, INDEX, QUERIES, V)
     return grad_k, grad_v

@@ -23,9 +23,11 @@ from .walk import (
     own_scalars,
     patch_tokens,
     plane_of,
+    prefetch_lines,
     product_layout,
     slot_of,
     store_own,
+    store_records,
     take_own,
 )
 
@@ -46,6 +48,7 @@ def fetch_step(
 ) -> None:
     """Start copying a step's rows and its last band."""
     band = step + V.bands - 1
+    prefetch_lines(rows, columns, walk, step, V)
     fetch_own(own, rows, walk, step, V)
     fetch_band(ring, slot_of(band, V), columns, walk, band, step < walk.stop, V)
     async_copy.commit_group()
@@ -108,7 +111,7 @@ def natten_strip_forward(
         scores = ()
         for BAND in gl.static_range(V.bands):
             for INDEX in gl.static_range(V.patches):
-                products = dots(queries, ring, slot_of(step + BAND, V), INDEX, KEYS, V)
+                products = dots(queries, 0.0, ring, slot_of(step + BAND, V), INDEX, KEYS, V)
                 scores += (gl.where(in_window(BAND, INDEX, V), products, NEG_INF),)
         largest = scores[0]
         for PLACE in gl.static_range(1, len(scores)):
@@ -132,10 +135,7 @@ def natten_strip_forward(
             addresses, inside = own_scalars(plane_of(lse, walk, walk.head), walk, step, V)
             gl.store(addresses, row_max * scale + gl.log(row_sum), inside)
         if stats is not None:
-            addresses, inside = own_scalars(plane_of(stats, walk, walk.head), walk, step, V)
-            huge_base, shift = stats_of(row_max, row_sum, log2_scale)
-            gl.store(addresses, huge_base, inside)
-            gl.store(addresses + 1, shift, inside)
+            store_records(plane_of(stats, walk, walk.head), stats_of(row_max, row_sum, log2_scale), walk, step, V)
     async_copy.wait_group(0)
 
 
@@ -166,7 +166,7 @@ def natten_strip_query_gradients(
     scale: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    """Write the gradients of a stretch's queries, and for the keys' kernel their summaries: base, shift and delta."""
+    """Write the gradients of a stretch's queries, and for the keys' kernel their summaries: see `keys.RECORD`."""
     gl.static_assert(not V.transposed, "a block owns queries")
     walk = find_walk(layout, V)
     rows = plane_of(q, walk, walk.head), plane_of(grad_out, walk, walk.head), plane_of(out, walk, walk.head)
@@ -183,19 +183,16 @@ def natten_strip_query_gradients(
         coming_stats = load_stats(plane_of(stats, walk, walk.head), grad_lse, walk, step + 1, V)
 
         delta = gl.sum(grad_outs.to(gl.float32) * outputs.to(gl.float32), 2)
-        delta = gl.convert_layout(delta, gl.SliceLayout(2, product_layout(V.warps))) - lse_gradient
-        addresses, inside = own_scalars(plane_of(summary, walk, walk.head), walk, step, V)
-        gl.store(addresses, base, inside)
-        gl.store(addresses + 1, shift, inside)
-        gl.store(addresses + 2, delta, inside)
+        offset = lse_gradient - gl.convert_layout(delta, gl.SliceLayout(2, product_layout(V.warps)))
+        store_records(plane_of(summary, walk, walk.head), (base, shift, offset, offset), walk, step, V)
 
         sums = empty_sums(V)
         for BAND in gl.static_range(V.bands):
             slot = slot_of(step + BAND, V)
             for INDEX in gl.static_range(V.patches):
-                scores = dots(queries, ring, slot, INDEX, KEYS, V) - base[:, :, None]
+                scores = dots(queries, 0.0, ring, slot, INDEX, KEYS, V) - base[:, :, None]
                 weights = gl.exp2(scores * (scale * LOG2E) + shift[:, :, None])
-                excess = dots(grad_outs, ring, slot, INDEX, VALUES, V) - delta[:, :, None]
+                excess = dots(grad_outs, offset[:, :, None], ring, slot, INDEX, VALUES, V)
                 grad_scores = gl.where(in_window(BAND, INDEX, V), weights * excess, 0.0)
                 sums = add_weighted(sums, grad_scores, ring, slot, INDEX, KEYS, V)
         store_own(plane_of(grad_q, walk, walk.head), sums * scale, walk, step, V)

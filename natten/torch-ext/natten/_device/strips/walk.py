@@ -167,6 +167,43 @@ def own_scalars(plane: Plane, walk: Walk, step: gl.tensor, V: gl.constexpr) -> g
 
 
 @gluon.jit
+def store_records(plane: Plane, fields: gl.tuple, walk: Walk, step: gl.tensor, V: gl.constexpr) -> None:
+    """Store up to four floats for each row. The four threads that share a row each write one."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 8, 4], [V.warps, 1, 1], [2, 1, 0])
+    ROWS: gl.constexpr = gl.SliceLayout(2, LAYOUT)
+    field = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    record = 0.0
+    for INDEX in gl.static_range(len(fields)):
+        record = gl.where(field == INDEX, gl.convert_layout(fields[INDEX], ROWS, assert_trivial=True)[:, :, None], record)
+    line, place, inside = own_tokens(walk, step, ROWS, V)
+    addresses = plane.base + (line * plane.line_step + place * plane.token_step)[:, :, None] + field
+    gl.store(addresses, record, inside[:, :, None] & (field < len(fields)))
+
+
+@gluon.jit
+def prefetch_line(plane: Plane, walk: Walk, line: gl.tensor, V: gl.constexpr) -> None:
+    base, line_step, token_step = plane
+    width = gl.minimum(walk.lengths[1] - walk.left, V.warps * WIDTH)
+    address = base + (line * line_step + walk.left * token_step - walk.head * V.dim)
+    size = gl.where(line < walk.lengths[0], width * token_step * 2, 0)
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.ne.and.u32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r", [address, size], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def prefetch_lines(rows: gl.tuple, columns: gl.tuple, walk: Walk, step: gl.tensor, V: gl.constexpr) -> None:
+    if V.prefetch > 0:
+        step += V.prefetch
+        if ((step & 3) == walk.head) & (step < walk.stop):
+            for LINE in gl.static_range(2):
+                for INDEX in gl.static_range(len(rows)):
+                    prefetch_line(rows[INDEX], walk, step * 2 + LINE, V)
+                for INDEX in gl.static_range(len(columns)):
+                    prefetch_line(columns[INDEX], walk, (step + V.bands - 1) * 2 - V.top + LINE, V)
+
+
+@gluon.jit
 def store_own(plane: Plane, tile: gl.tensor, walk: Walk, step: gl.tensor, V: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = store_layout(V.dim, V.warps)
     line, place, inside = own_tokens(walk, step, gl.SliceLayout(2, LAYOUT), V)

@@ -98,4 +98,4 @@ class ExtraKeyGradients:
 
     def run(self, q: Tensor, keys: Keys, stream: int, shared: dict[str, Any]) -> list[Tensor]:
         k_sums, v_sums = self.sums.run(q, keys, stream, shared)
-        return [add_splits(k_sums, keys.k), add_splits(v_sums, keys.v)]
+        return [add_splits(k_sums, self.splits, keys.k), add_splits(v_sums, self.splits, keys.v)]

@@ -15,7 +15,7 @@ from ..._common.families import Accepted
 from ..._common.integers import ceil_div
 from ..._common.packing import begin_packed
 from ..._common.runtime import TensorLayout
-from ..layouts import corners_of, stand_in
+from ..layouts import add_splits, corners_of, stand_in
 from ..problem import Call, Role
 from .bias import GradientFinisher, TableCopier, bins_for
 from .binding import Given, bind, fields_of
@@ -137,11 +137,7 @@ class ExtraKeys:
                 v_sums=v_sums,
                 table=None,
             )
-        return [self._add_splits(k_sums, inputs.extra_k), self._add_splits(v_sums, inputs.extra_v)]
-
-    def _add_splits(self, sums: Tensor, like: Tensor) -> Tensor:
-        batch, *rest = like.shape
-        return sums.view(batch, self.splits, *rest).sum(1).to(like.dtype)
+        return [add_splits(k_sums, self.splits, inputs.extra_k), add_splits(v_sums, self.splits, inputs.extra_v)]
 
 
 def _summary_layout(q: Tensor) -> TensorLayout:

@@ -43,6 +43,7 @@ class StripConfig:
     warps: int
     ahead: int  # The copies for so many steps are in flight.
     registers: int | None = None
+    prefetch: int = 0
     dependent_launch: bool = True
 
 
@@ -59,6 +60,7 @@ class Shape(NamedTuple):
     warps: int
     ahead: int
     registers: int | None = None
+    prefetch: int = 0
 
 
 def is_small(call: Call) -> bool:
@@ -123,6 +125,7 @@ def config_of(call: Call, role: Role) -> StripConfig:
         warps=shape.warps,
         ahead=shape.ahead,
         registers=shape.registers,
+        prefetch=shape.prefetch,
     )
 
 
