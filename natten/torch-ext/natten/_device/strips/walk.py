@@ -174,7 +174,9 @@ def store_records(plane: Plane, fields: gl.tuple, walk: Walk, step: gl.tensor, V
     field = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
     record = 0.0
     for INDEX in gl.static_range(len(fields)):
-        record = gl.where(field == INDEX, gl.convert_layout(fields[INDEX], ROWS, assert_trivial=True)[:, :, None], record)
+        record = gl.where(
+            field == INDEX, gl.convert_layout(fields[INDEX], ROWS, assert_trivial=True)[:, :, None], record
+        )
     line, place, inside = own_tokens(walk, step, ROWS, V)
     addresses = plane.base + (line * plane.line_step + place * plane.token_step)[:, :, None] + field
     gl.store(addresses, record, inside[:, :, None] & (field < len(fields)))
@@ -188,7 +190,12 @@ def prefetch_line(plane: Plane, walk: Walk, line: gl.tensor, V: gl.constexpr) ->
     size = gl.where(line < walk.lengths[0], width * token_step * 2, 0)
     gl.inline_asm_elementwise(
         "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.ne.and.u32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r", [address, size], gl.int32, is_pure=False, pack=1)
+        "=r,l,r",
+        [address, size],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @gluon.jit

@@ -48,7 +48,9 @@ def box_map(path: str, like: Tensor, axes: Sequence[Axis], sides: Sequence[int],
 def group_sizes(axes: Sequence[Axis], rows: Tensor, columns: Tensor, sides: Sequence[int]) -> tuple[AxisSizes, ...]:
     """Return the sizes of a launch, with the lengths of one dilation group."""
     sizes = axis_sizes(axes, rows=rows.shape[1:-2], columns=columns.shape[1:-2], sides=sides)
-    return tuple(axis._replace(rows=axis.rows // axis.dilation, columns=axis.columns // axis.dilation) for axis in sizes)
+    return tuple(
+        axis._replace(rows=axis.rows // axis.dilation, columns=axis.columns // axis.dilation) for axis in sizes
+    )
 
 
 def grad_out_like(q: Tensor, config: HopperConfig) -> Tensor:
