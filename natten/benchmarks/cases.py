@@ -32,6 +32,7 @@ class Case:
     peers: tuple[str, ...] = (FULL_SDPA, FLEX)
     option: Option | None = None
     v_dim: int | None = None
+    extras: int = 0  # The additional keys.
     channels_first: bool = False  # The inputs are views of `[B, C, *grid]`.
 
     @property
@@ -48,11 +49,13 @@ class Case:
         grid, window, stride, dilation = ("x".join(map(str, each)) for each in (self.grid, *self.geometry))
         return (
             f"B={self.batch} grid={grid} H={self.heads} D={self.head_dim}{f' Dv={self.v_dim}' * bool(self.v_dim)} "
-            f"window={window} stride={stride} dilation={dilation} spread={self.spread:g} {DTYPE_NAMES[self.dtype]}"
+            f"window={window} stride={stride} dilation={dilation}{f' additional={self.extras}' * bool(self.extras)} "
+            f"spread={self.spread:g} {DTYPE_NAMES[self.dtype]}"
         )
 
 
 BACKBONE = Case("na-backbone", 64, (56, 56), 4, 32, 7, quick=True)
+VIDEO = Case("na-video-strided", 1, (30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), clocks=("call",))
 # The feature upsampler NAF, from 28x28 to 448x448 with 384 channels.
 NAF = Case("na-naf", 1, (448, 448), 4, 64, 9, dilation=16, tasks=(False,), peers=(UNFUSED,), v_dim=96)
 SMALL = Case("na-small", 1, (32, 32), 2, 32, 7, dtype=torch.float32, quick=True)
@@ -73,12 +76,16 @@ GPU_CASES = [
     Case("na-image", 1, (256, 256), 24, 128, 80, clocks=("call",)),
     Case("na-image-strided", 1, (256, 256), 24, 128, 80, 16, clocks=("call",)),
     Case("na-video", 1, (30, 48, 80), 24, 128, (18, 24, 24), clocks=("call",)),
-    Case("na-video-strided", 1, (30, 48, 80), 24, 128, (18, 24, 24), (16, 8, 8), clocks=("call",)),
+    VIDEO,
+    replace(VIDEO, name="na-video-text", extras=256, peers=()),
+    Case("na-decoder", 1, (16, 64, 96), 8, 64, 11),
+    Case("na-image-dim72", 4, (128, 128), 16, 72, 32, clocks=("call",)),
     replace(NAF, dtype=torch.float32, channels_first=True),
     replace(NAF, name="na-naf-bf16"),
 ]
 CPU_CASES = [
     SMALL,
+    replace(SMALL, name="na-small-text", extras=16, quick=False, peers=()),
     Case("na-small-volume", 1, (6, 12, 12), 2, 32, (3, 5, 5), (1, 2, 2), (2, 1, 1), dtype=torch.float32),
 ]
 

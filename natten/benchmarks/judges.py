@@ -28,20 +28,23 @@ class Sample:
     """
 
     def __init__(self, like: Tensor, head_dim: int, biased: bool) -> None:
-        self.like, self.head_dim = like, head_dim
+        self.like, self.head_dim, self.biased = like, head_dim, biased
         batch, last = len(like), like.shape[head_dim] - 1
         self.picks = [(row, last) for row in range(batch)] if biased else sorted({(0, 0), (batch - 1, last)})
         self.rows = [row for row, _ in self.picks]
 
+    def is_table(self, x: Tensor) -> bool:
+        return self.biased and x.ndim < self.like.ndim
+
     def __call__(self, x: Tensor) -> Tensor:
-        if x.ndim < self.like.ndim:  # the table
+        if self.is_table(x):
             return x[-1:].double()
         return torch.cat([x[row, None].narrow(self.head_dim, head, 1) for row, head in self.picks]).double()
 
     def whole_shape(self, sample: Tensor) -> list[int]:
         """Of the tensor that `sample` is taken from."""
         heads = self.like.shape[self.head_dim]
-        if sample.ndim < self.like.ndim:
+        if self.is_table(sample):
             return [heads, *sample.shape[1:]]
         shape = [len(self.like), *sample.shape[1:]]
         shape[self.head_dim] = heads
@@ -69,8 +72,9 @@ class Sample:
 def dense(
     operands: Sequence[Tensor], grad: Tensor | None, geometry: Sequence[Sizes], padding: Tensor | None, circular: bool
 ) -> list[Tensor]:
-    """The output for q, k, v and perhaps a bias table, and then their gradients if there is a `grad`."""
-    q, k, v, *table = (x.requires_grad_(grad is not None) for x in operands)
+    """The output for q, k, v and any additional ones or bias table, and then their gradients if there is a `grad`."""
+    q, k, v, *more = (x.requires_grad_(grad is not None) for x in operands)
+    additional, table = (more, []) if len(more) == 2 else ([], more)
     grid, tokens, outputs = q.shape[1:-2], q.shape[1:-2].numel(), []
     for queries in torch.arange(tokens, device=q.device).split(max(REFERENCE_PAIRS // (len(q) * tokens), 1)):
         window = *geometry, False, queries, circular
@@ -79,6 +83,8 @@ def dense(
         out, _ = reference.masked_attention(
             *(x.flatten(1, -3)[:, chosen] for x, chosen in ((q, queries), (k, keys), (v, keys))),
             mask[:, keys],
+            None,
+            *additional,
             bias=reference.position_bias(*table, grid, *window)[..., keys] if table else None,
             key_padding_mask=None if padding is None else padding.flatten(1)[:, keys],
         )

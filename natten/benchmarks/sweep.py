@@ -17,6 +17,7 @@ from hub_kernels.bench.sweeps import Sweep, describe_family, internal, the_oppos
 
 SCHEDULE = "_gpu.portable.plan.schedule"
 HOPPER_PAYS = "_gpu.hopper.plan.pays"
+STRIPS_PAY = "_gpu.strips.plan.pays"
 
 # Each entry of these two has the rows, columns, warps and stages of a tile.
 TILES = [(64, 32, 4, 2), (64, 32, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 2)]
@@ -105,6 +106,11 @@ FAMILY_CASES = [
     *(image(128, window, stride=stride) for window, stride in product((16, 24, 32, 48, 64), (1, 16))),
     *(sequence(length, window) for length, window in product((4096, 32768), (256, 512, 2048))),
     *(volume(128, (8, 24, 24), stride=stride) for stride in (1, 8)),
+    *(image(dim, window) for dim, window in product((64, 72, 256), (24, 32, 48, 64))),
+]
+STRIP_CASES = [
+    Case(batch=batch, grid=(56, 56), heads=4, head_dim=dim, window=(window, window))
+    for batch, dim, window in product((64, 8), (32, 64), (7, 3, 5, 9, 11))
 ]
 
 
@@ -141,7 +147,7 @@ def role_sweeps(prefix: str, role_name: str, result: str) -> list[Sweep]:
         candidates=other_tiles,
         describe=describe_tiles,
         applies=lambda problem, role, gpu: role.name == role_name,
-        held={HOPPER_PAYS: False},
+        held={HOPPER_PAYS: False, STRIPS_PAY: False},
     )
     registers = replace(
         tiles,
@@ -166,12 +172,35 @@ def family_sweep(direction: str) -> Sweep:
     )
 
 
+def strip_sweep(direction: str) -> Sweep:
+    backward = direction == "backward"
+    return Sweep(
+        name=f"{direction}-strips",
+        summary=f"portable or strip kernels for the {direction} pass",
+        rule=STRIPS_PAY,
+        cases=[replace(case, train=backward) for case in STRIP_CASES],
+        candidates=the_opposite,
+        describe=lambda strips: "strips" if strips else "portable",
+        applies=lambda call, is_backward: is_backward == backward,
+    )
+
+
 SWEEPS = [
     *role_sweeps("forward", "FORWARD", "the output"),
     *role_sweeps("query", "QUERIES", "the queries' gradients"),
     *role_sweeps("key", "KEYS", "the keys' gradients"),
     family_sweep("forward"),
     family_sweep("backward"),
+    strip_sweep("forward"),
+    strip_sweep("backward"),
+    Sweep(
+        name="strip-warps",
+        summary="the warps of a block of the forward strip kernel",
+        rule="_gpu.strips.plan.warps_for",
+        cases=STRIP_CASES,
+        candidates=lambda *arguments: (1, 2, 4),
+        held={STRIPS_PAY: True},
+    ),
 ]
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
                 peers[UNFUSED] = two_ops(kernel, window, dilation)
             for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
-            if full and (case.head_dim == 128 or case.option == "rpb"):  # the only rows that it changes
+            if full and not case.extras and (case.head_dim == 128 or case.option == "rpb"):
                 twin = workload(case, kernel, device, {}, train=True)
                 yield replace(twin, name=f"{twin.name}-deterministic", run=deterministically(twin.run))
     if legacy:
@@ -44,7 +44,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
 def workload(
     case: Case, kernel: ModuleType, device: torch.device, peers: dict[str, Attention], train: bool = False
 ) -> Workload:
-    """The inputs are q, k and v, then the bias table if there is one, and in training the output's gradient."""
+    """The inputs are q, k and v, then the additional ones or the bias table, and in training the output's gradient."""
     window, stride, dilation = case.geometry
     attend, rows = kernel.neighborhood_attention_generic, (case.batch, *case.grid, case.heads)
     v_dim, biased, circular = case.v_dim or case.head_dim, case.option == "rpb", case.option == "circular"
@@ -56,6 +56,9 @@ def workload(
     def with_option(q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None = None) -> Tensor:
         return attend(q, k, v, window, stride, dilation, rpb=rpb, key_padding_mask=padding, circular=circular)
 
+    def with_text(q: Tensor, k: Tensor, v: Tensor, text_k: Tensor, text_v: Tensor) -> Tensor:
+        return attend(q, k, v, window, stride, dilation, additional_keys=text_k, additional_values=text_v)
+
     def tokens(dim: int) -> Tensor:
         if case.channels_first:
             return random(case.batch, case.heads, dim, *case.grid).movedim((1, 2), (-2, -1))
@@ -63,7 +66,8 @@ def workload(
 
     def make_set() -> Inputs:
         qkv = tokens(case.head_dim) * case.spread, tokens(case.head_dim), tokens(v_dim)
-        return *qkv, *([random(case.table)] if biased else []), *([tokens(v_dim)] if train else [])
+        text = [random(case.batch, case.extras, case.heads, dim) for dim in (case.head_dim, v_dim) if case.extras]
+        return *qkv, *text, *([random(case.table)] if biased else []), *([tokens(v_dim)] if train else [])
 
     def judge(*inputs: Tensor) -> Callable[[Any], float]:
         sample = Sample(inputs[0], -2, biased)
@@ -79,12 +83,12 @@ def workload(
         name=case.name + "-train" * train,
         shape=case.description,
         inputs=lambda count: [make_set() for _ in range(count)],
-        run=task(with_option if case.option else plain),
+        run=task(with_text if case.extras else with_option if case.option else plain),
         judge=judge,
         bytes=(4 if train else 2) * elements * case.dtype.itemsize,
         clocks=case.clocks[:1] if train else case.clocks,
         peers={name: task(peer) for name, peer in peers.items()},
-        flops=(7 if train else 2) * elements * math.prod(window),
+        flops=(7 if train else 2) * elements * (math.prod(window) + case.extras),
         unjudged=[FULL_SDPA],
     )
 

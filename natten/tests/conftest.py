@@ -72,11 +72,25 @@ def device(request):
 
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "hopper")])
 def gpu_path(request, kernel, monkeypatch):
-    """The portable kernels, or the warp-specialised ones wherever they can run, however slowly."""
+    """The portable kernels, or those for Hopper wherever they can run, however slowly."""
     if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(loading.internal(kernel, "_gpu.hopper.plan"), "pays", lambda *_: request.param == "hopper")
+    support.choose_family(kernel, monkeypatch.setattr, gluon=request.param == "hopper")
     loading.forget_calls(kernel, monkeypatch.setattr)
+
+
+@pytest.fixture
+def few_blocks(kernel, gpu_path, monkeypatch, request):
+    """Each block gets much work of a small problem. Every pass must reach the path that the test is named for."""
+    runtime = loading.internal(kernel, "_common.runtime")
+    checker = loading.internal(kernel, "_common.trust")
+    gpu = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3)
+    prefer = checker.prefer
+    answers = []
+    monkeypatch.setattr(runtime, "describe", lambda device: gpu)
+    monkeypatch.setattr(checker, "prefer", lambda *given: answers.append(given[1]) or prefer(*given))
+    yield
+    assert {hasattr(answer, "run") for answer in answers} == {request.node.callspec.params["gpu_path"] == "hopper"}
 
 
 def select(request):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from common.loading import deterministic, internal, poisoned
 from common.offline import both_routes, leaves, start
-from support import bind, pretend_gpu, random_inputs, with_gradients
+from support import bind, choose_family, pretend_gpu, random_inputs, with_gradients
 
 
 def train(function, grid, **shape):
@@ -97,12 +97,26 @@ def compile_all(kernel, driver):
 
 
 def compile_hopper(kernel, driver):
-    """What the warp-specialised kernels' self-check loads, and then every other option of theirs."""
+    """What the Gluon kernels' self-check loads, and then their other plain forms."""
     internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cpu"))
-    internal(kernel, "_gpu.hopper.plan").pays = lambda *_: True
+    choose_family(kernel, setattr, gluon=True)
     train(bind(kernel.na3d, (18, 24, 24), (16, 8, 8)), (18, 24, 24), dim=128)
     train(bind(kernel.na1d, 300, return_lse=True), (300,), dim=128, kv_heads=1, dtype=torch.float16)
     kernel.na2d(*random_inputs("cpu", (40, 40), dim=256, dtype=torch.bfloat16), 33, is_causal=True)
+    train(bind(kernel.na2d, (3, 9), dilation=2, return_lse=True), (20, 20), dim=64, dtype=torch.float16)
+    return [entry for entry in driver.loaded if "barriers" in entry]
+
+
+def compile_hopper_options(kernel, driver):
+    """What the warp-specialised kernels load for all their options, as the fused kernel and as sweeps."""
+    choose_family(kernel, setattr, gluon=True)
+    masks = {
+        "key_padding_mask": torch.zeros(1, 32, 32, dtype=torch.bool),
+        "additional_padding_mask": torch.zeros(1, 3, dtype=torch.bool),
+    }
+    train(bind(kernel.na2d, 16, dilation=(1, 2), circular=(True, False), **masks), (32, 32), dim=72, extras=3)
+    q, *others = random_inputs("cpu", (300,), dim=256, v_dim=192, extras=3, dtype=torch.bfloat16)
+    with_gradients(bind(kernel.na1d, 200, is_causal=True), [q[:, -100:], *others])
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
@@ -144,7 +158,7 @@ def resize(kernel, driver):
 def main(package, capability, shared_memory, *jobs):
     kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10))
-    internal(kernel, "_gpu.hopper.plan").pays = lambda *_: False
+    choose_family(kernel, setattr, gluon=False)
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 
 

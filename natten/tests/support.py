@@ -24,6 +24,12 @@ def on_each_device(name, everywhere, without_gpu):
     return pytest.mark.parametrize(("device", name), cases, indirect=["device"], ids=str)
 
 
+def choose_family(kernel, patch, gluon):
+    """Take the Gluon kernels for every call that they can run, or for none."""
+    for family in ("hopper", "strips"):
+        patch(internal(kernel, f"_gpu.{family}.plan"), "pays", lambda *_: gluon)
+
+
 def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **changes):
     """Replace the tuned tiles, so that small inputs reach every path. `changes` apply to the plan."""
     plan, tuning = internal(kernel, "_gpu.portable.plan"), internal(kernel, "_gpu.portable.tuning")

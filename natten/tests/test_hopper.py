@@ -1,4 +1,4 @@
-"""Wide heads in half precision, on the warp-specialised kernels and on the portable ones."""
+"""Large windows in half precision, on the warp-specialised kernels and on the portable ones."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from common.loading import deterministic, forget_calls, internal, kernels_of, pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_right, assert_same_bits, bind, check, random_inputs, reference, with_gradients
+from test_partial_grids import check as check_with_nan
 from test_runtime import capture
 
 pytestmark = pytest.mark.gpu
@@ -22,18 +23,6 @@ FUSED = {"hopper_forward", "begin_backward", "hopper_backward", "end_backward"}
 
 def large(heads=8, dim=128):
     return random_inputs("cuda", (70, 90), heads=heads, dim=dim, dtype=torch.bfloat16)
-
-
-@pytest.fixture
-def few_blocks(kernel, gpu_path, monkeypatch, request):
-    """Each block gets many work items of a small problem. The test must reach the path that it is named for."""
-    runtime, checker, answers = internal(kernel, "_common.runtime"), internal(kernel, "_common.trust"), []
-    gpu, prefer = runtime.describe(torch.device("cuda"))._replace(multiprocessors=3), checker.prefer
-    monkeypatch.setattr(runtime, "describe", lambda device: gpu)
-    monkeypatch.setattr(checker, "prefer", lambda *given: answers.append(given[1]) or prefer(*given))
-    yield
-    accepted = any(isinstance(answer, internal(kernel, "_common.families").Accepted) for answer in answers)
-    assert accepted == (request.node.callspec.params["gpu_path"] == "hopper")
 
 
 @pytest.mark.parametrize(
@@ -49,6 +38,11 @@ def few_blocks(kernel, gpu_path, monkeypatch, request):
         ((6, 8, 8), (4, 8, 8), False, {}),
         ((5, 6, 7), (2, 3, 4), (False, True, True), {"kv_heads": 1}),
         ((3, 9, 5), 1, False, {"dim": 256}),
+        ((13, 20), 1, False, {"dim": 64}),
+        ((13, 20), 1, False, {"dim": 72}),
+        ((77,), 1, True, {"dim": 96, "v_dim": 64, "dtype": torch.float16}),
+        ((16, 32), 16, False, {"dim": 192, "v_dim": 128, "kv_heads": 1}),
+        ((300,), 1, False, {"dim": 64, "v_dim": 200}),
     ],
     ids=str,
 )
@@ -62,6 +56,78 @@ def test_any_grid(kernel, few_blocks, window, stride, causal, shape):
         check(kernel, inputs, window, stride=stride, is_causal=causal)
 
     run()
+
+
+@pytest.mark.parametrize(
+    ("window", "options", "masks", "shape"),
+    [
+        ((6, 8, 8), {"stride": (4, 8, 8)}, "", {"extras": True}),
+        ((6, 8, 8), {"stride": (4, 8, 8)}, "extras", {"extras": True, "kv_heads": 1}),
+        ((13, 20), {}, "keys", {}),
+        ((13, 20), {"dilation": (3, 2)}, "", {}),
+        ((16, 32), {"stride": 16, "circular": True}, "", {}),
+        ((200,), {"circular": True}, "keys", {"dim": 64, "dtype": torch.float16}),
+        ((3, 7, 9), {"dilation": (1, 2, 2), "circular": (False, True, True)}, "both", {"extras": True, "dim": 72}),
+        ((9, 11), {"dilation": (2, 1), "circular": (False, True)}, "both", {"extras": True, "dim": 256, "kv_heads": 1}),
+    ],
+    ids=str,
+)
+def test_options_with_nan_in_the_padding(kernel, few_blocks, window, options, masks, shape):
+    spare = {1: 500, 2: 20, 3: 5}[len(window)]
+    dilation = options.get("dilation", (1,) * len(window))
+    period = 16 if options.get("circular") and "stride" in options else 1
+
+    @settings(max_examples=8)
+    @given(
+        st.tuples(*(st.integers(side, side + spare) for side in window)),
+        st.sampled_from([1, 77, 128, 300]),
+        st.sampled_from([0.01, 0.5, 1.0]),
+    )
+    def run(lengths, extras, share):
+        grid = [(length + -length % period) * step for length, step in zip(lengths, dilation, strict=True)]
+        sizes = {"dim": 128, "dtype": torch.bfloat16, **shape, "extras": extras if "extras" in shape else None}
+        given_masks = {}
+        if masks in ("keys", "both"):  # This one is not contiguous.
+            given_masks["key_padding_mask"] = (torch.rand(*grid, 2, device="cuda") < share).movedim(-1, 0)
+        if masks in ("extras", "both"):
+            given_masks["additional_padding_mask"] = torch.rand(2, extras, device="cuda") < share
+        check_with_nan(kernel, random_inputs("cuda", grid, 2, **sizes), window, **options, **given_masks)
+
+    run()
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "stride", "dim"), [((40, 48), (16, 32), 16, 128), ((700,), (300,), 1, 256)], ids=str
+)
+def test_queries_from_any_stretch_of_the_keys(kernel, few_blocks, grid, window, stride, dim):
+    rank = len(grid)
+    options = {"stride": [stride] * rank, "dilation": [1] * rank, "circular": [False] * rank}
+    for causal, first, count in ((False, 16, 16), (False, 0, 19), (False, 21, 7), (True, grid[0] - 9, 9)):
+        q, *others = random_inputs("cuda", grid, 2, dim=dim, dtype=torch.bfloat16)
+        offsets = first, *[0] * (rank - 1)
+        is_causal = causal, *[False] * (rank - 1)
+        check_with_nan(kernel, [q[:, first : first + count], *others], window, offsets, is_causal=is_causal, **options)
+
+
+def test_keys_that_all_samples_share(kernel, few_blocks):
+    q, *others = random_inputs("cuda", (19, 21), batch=3, dim=128, extras=5, dtype=torch.bfloat16)
+    check(kernel, [q, *(x[:1].expand_as(x) for x in others)], (13, 20))
+
+
+def test_a_nan_in_one_head_stays_there(kernel, few_blocks):
+    """A tile is wider than a head of 72 dims, and the next head follows it in memory."""
+    inputs = random_inputs("cuda", (19, 21), dim=72, dtype=torch.bfloat16)
+    for x in inputs:
+        x[..., 1, :] = torch.nan
+    assert all(x[..., 0, :].isfinite().all() for x in with_gradients(bind(kernel.na2d, (13, 20)), inputs))
+
+
+def test_the_sweeps_repeat_bit_for_bit(kernel, few_blocks):
+    inputs = random_inputs("cuda", (6, 20, 20), dim=256, dtype=torch.bfloat16)
+    step = partial(with_gradients, bind(kernel.na3d, (3, 9, 5)), inputs)
+    with deterministic():
+        first = step()
+        assert not sum((x != y).sum() for _ in range(100) for x, y in zip(step(), first, strict=True))
 
 
 def test_views_with_nan_around_them_and_unequal_head_strides(kernel, gpu_path):

@@ -29,13 +29,36 @@ def gluon(kernel):
     return loaded
 
 
+def assert_barriers_are_kept(loaded):
+    assert min(entry["barriers"] for entry in loaded if "hopper" in entry["name"]) >= 16
+    assert [(entry["name"], fault) for entry in loaded for fault in entry["barrier_faults"]] == []
+
+
 def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
-    assert min(entry["barriers"] for entry in gluon) >= 16
-    assert [(entry["name"], fault) for entry in gluon for fault in entry["barrier_faults"]] == []
+    assert_barriers_are_kept(gluon)
+
+
+def test_the_hopper_kernels_take_all_their_options(kernel):
+    (loaded,) = offline(kernel, 90, "compile_hopper_options")
+    names = [entry["name"].removeprefix("natten_hopper_") for entry in loaded]
+    assert names == ["forward", "backward", "backward", "forward", *["key_sweep"] * 4, "query_sweep"]
+    assert_barriers_are_kept(loaded)
+
+
+def test_the_strip_kernels_take_the_shared_memory_that_their_plan_counts(gluon):
+    strips = [entry for entry in gluon if "strip" in entry["name"]]
+    assert len(strips) == 6
+    # For a window of 7x7, there are five bands of two patches of two tensors, and each patch has 1,024 bytes.
+    assert [(entry["shared"] - 20 * 1024, entry["spilled"]) for entry in strips[:3]] == [
+        (1024, 0),
+        (3072, 0),
+        (4608, 0),
+    ]
 
 
 def test_the_hopper_kernels_compile_without_spills(gluon):
-    forward, backward = ([x["spilled"] for x in gluon if x["name"].endswith(name)] for name in ("forward", "backward"))
+    forward = [entry["spilled"] for entry in gluon if entry["name"] == "natten_hopper_forward"]
+    backward = [entry["spilled"] for entry in gluon if entry["name"] == "natten_hopper_backward"]
     assert (len(forward), len(backward)) == (4, 3)
     # Triton's switch between the warps' roles spills some scalars, such as the thread's id. A tile is 128 bytes.
     assert max(forward + backward) < 128

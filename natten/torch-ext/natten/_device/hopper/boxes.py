@@ -78,12 +78,12 @@ def columns_met(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.conste
     """Return the columns that `row` meets along `AXIS`. A row beyond the grid counts as the last one."""
     axis = axes[AXIS]
     row = gl.minimum(row, axis.rows - 1)
-    if V.transposed and V.offset[AXIS]:
+    if V.transposed and V.shifted:
         start, stop = partners(row, axis.rows, axis.rows, axis.window, AXIS, V)
         return Interval(clamp(start - axis.offset, axis.columns), clamp(stop - axis.offset, axis.columns))
     elif V.transposed:
         return partners(row, axis.columns, axis.rows, axis.window, AXIS, V)
-    elif V.offset[AXIS]:
+    elif V.shifted:
         return partners(row + axis.offset, axis.columns, axis.columns, axis.window, AXIS, V)
     else:
         return partners(row, axis.rows, axis.columns, axis.window, AXIS, V)
@@ -255,27 +255,42 @@ def before_seam(stop: gl.tensor, bounds: Bounds, box: gl.tuple, AXIS: gl.constex
 
 
 @gluon.jit
+def cut_along(bounds: Bounds, box: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Return whether some row does not meet some column of the box along `AXIS`."""
+    shared_stop = before_seam(bounds.shared_stop[AXIS], bounds, box, AXIS, V)
+    return (box[AXIS] < bounds.shared_start[AXIS]) | (box[AXIS] + V.columns.sides[AXIS] > shared_stop)
+
+
+@gluon.jit
 def needs_mask(bounds: Bounds, box: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    """Return whether some row does not meet some column of the box."""
     cut = False
     if V.columns.masks != "never":
         for AXIS in gl.static_range(V.rank):
-            starts_early = box[AXIS] < bounds.shared_start[AXIS]
-            shared_stop = before_seam(bounds.shared_stop[AXIS], bounds, box, AXIS, V)
-            cut |= starts_early | (box[AXIS] + V.columns.sides[AXIS] > shared_stop)
+            cut |= cut_along(bounds, box, AXIS, V)
     return cut
+
+
+@gluon.jit
+def meet_along(scores: gl.tensor, bounds: Bounds, box: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Return whether each row meets each column along `AXIS`."""
+    varying, constant = columns_of(scores)
+    columns = coordinate_of(varying, V.columns, AXIS), coordinate_of(constant, V.columns, AXIS)
+    return within(box[AXIS], bounds.start[AXIS], before_seam(bounds.stop[AXIS], bounds, box, AXIS, V), columns)
 
 
 @gluon.jit
 def hide(scores: gl.tensor, bounds: Bounds, box: gl.tuple, V: gl.constexpr) -> gl.tensor:
     """Return the scores, with -inf where a row does not meet a column."""
     if V.columns.masks != "never":
-        varying, constant = columns_of(scores)
-        met = True
-        for AXIS in gl.static_range(V.rank):
-            columns = coordinate_of(varying, V.columns, AXIS), coordinate_of(constant, V.columns, AXIS)
-            met &= within(box[AXIS], bounds.start[AXIS], before_seam(bounds.stop[AXIS], bounds, box, AXIS, V), columns)
-        scores = gl.where(met, scores, NEG_INF)
+        if V.by_axis:
+            for AXIS in gl.static_range(V.rank):
+                if cut_along(bounds, box, AXIS, V):
+                    scores = gl.where(meet_along(scores, bounds, box, AXIS, V), scores, NEG_INF)
+        else:
+            met = True
+            for AXIS in gl.static_range(V.rank):
+                met &= meet_along(scores, bounds, box, AXIS, V)
+            scores = gl.where(met, scores, NEG_INF)
     return scores
 
 

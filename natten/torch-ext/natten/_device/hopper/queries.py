@@ -175,9 +175,7 @@ def visible_in_grid(products: gl.tensor, job: Job, bounds: Bounds, cursor: Curso
 
 @gluon.jit
 def visible_scores(products: gl.tensor, job: Job, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
-    if job.extras is None:
-        products = visible_in_grid(products, job, bounds, cursor, V)
-    elif cursor.extra < 0:
+    if job.extras is None or cursor.extra < 0:
         products = visible_in_grid(products, job, bounds, cursor, V)
     else:
         products = hide_keys(products, hidden_extras(job, cursor, V))

@@ -30,10 +30,10 @@ from .walk import (
     fetch_band,
     fetch_own,
     find_walk,
+    is_inner,
     own_warp,
     patch_tokens,
     plane_of,
-    prefetch_lines,
     product_layout,
     slot_of,
     store_own,
@@ -43,7 +43,7 @@ from .walk import (
 # The tensors of a band.
 QUERIES = gl.constexpr(0)
 GRAD_OUTS = gl.constexpr(1)
-# A query's summary has its base, its shift, its negated delta as an offset, and a fourth float that fills 16 bytes.
+# A query's summary has its base, shift and delta, and a fourth float that fills 16 bytes.
 RECORD = gl.constexpr(4)
 
 
@@ -115,7 +115,6 @@ def fetch_step(
 ) -> None:
     """Start copying a step's rows and its last band."""
     band = step + V.bands - 1
-    prefetch_lines(planes, bands.planes, walk, step, V)
     fetch_own(own, planes, walk, step, V)
     fetch_queries(bands, slot_of(band, V), walk, band, step < walk.stop, V)
     async_copy.commit_group()
@@ -128,12 +127,12 @@ def as_columns(x: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def summaries_of(bands: Bands, slot: gl.tensor, INDEX: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Return the base, the shift and the offset of each warp's patch number `INDEX`, which broadcast over a product."""
+    """Return the base, the shift and the delta of each warp's patch number `INDEX`, which broadcast over a product."""
     records = bands.summaries.index(slot).slice(INDEX * PATCH, PATCH, dim=1).load(record_layout(V.warps))
     even_fields, odd_fields = records.reshape([V.warps, PATCH, 2, 2]).split()
-    base, offset = even_fields.split()
+    base, delta = even_fields.split()
     shift, _ = odd_fields.split()
-    return as_columns(base, V), as_columns(shift, V), as_columns(offset, V)
+    return as_columns(base, V), as_columns(shift, V), as_columns(delta, V)
 
 
 @gluon.jit
@@ -145,18 +144,23 @@ def add_band(
     walk: Walk,
     band: gl.tensor,
     log2_scale: gl.tensor,
+    INNER: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
-    """Return the sums for the keys and for the values, with those of a band's queries added."""
+    """Return the sums for the keys and for the values, with those of a band's queries added.
+
+    Both lines of an `INNER` band see both lines of keys, or lie beyond the grid, where their zeros add nothing.
+    """
     grad_k, grad_v = sums
     query_line, query_place = patch_tokens(2, V)
-    lines_meet = contains(rows.lines, band * LINES - V.top + query_line)
     for INDEX in gl.static_range(V.patches):
-        seen = lines_meet & contains(rows.places, walk.band_left + (own_warp() + INDEX) * WIDTH + query_place)
-        base, shift, offset = summaries_of(bands, slot, INDEX, V)
-        scores = dots(rows.k, 0.0, bands.ring, slot, INDEX, QUERIES, V) - base
+        seen = contains(rows.places, walk.band_left + (own_warp() + INDEX) * WIDTH + query_place)
+        if not INNER:
+            seen &= contains(rows.lines, band * LINES - V.top + query_line)
+        base, shift, delta = summaries_of(bands, slot, INDEX, V)
+        scores = dots(rows.k, bands.ring, slot, INDEX, QUERIES, V) - base
         weights = gl.exp2(gl.where(seen, scores * log2_scale + shift, NEG_INF))
-        grad_scores = weights * dots(rows.v, offset, bands.ring, slot, INDEX, GRAD_OUTS, V)
+        grad_scores = weights * (dots(rows.v, bands.ring, slot, INDEX, GRAD_OUTS, V) - delta)
         grad_v = add_weighted(grad_v, weights, bands.ring, slot, INDEX, GRAD_OUTS, V)
         grad_k = add_weighted(grad_k, grad_scores, bands.ring, slot, INDEX, QUERIES, V)
     return grad_k, grad_v
@@ -171,14 +175,14 @@ def add_border_bands(
     last = (seen_by(step * LINES + 1, walk, 0, V).stop - 1 + V.top) >> 1
     before = gl.maximum(step - first, 0)
     after = gl.maximum(last + 1 - step - V.bands, 0)
-    free = slot_of(step + V.bands + V.ahead - 1, V)
+    free = slot_of(step + V.bands, V)
     for index in range(before + after):
         band = step - before + index + gl.where(index < before, 0, V.bands)
         fetch_queries(bands, free, walk, band, True, V)
         async_copy.commit_group()
         async_copy.wait_group(0)
         barrier()
-        sums = add_band(sums, rows, bands, free, walk, band, log2_scale, V)
+        sums = add_band(sums, rows, bands, free, walk, band, log2_scale, False, V)
         barrier()
     return sums
 
@@ -206,7 +210,7 @@ def natten_strip_key_gradients(
     own = allocate_own(k.pointer.dtype.element_ty, len(planes), V)
     bands = Bands(
         ring=allocate_ring(q.pointer.dtype.element_ty, V),
-        summaries=gl.allocate_shared_memory(gl.float32, [V.bands + V.ahead, V.warps, SUMMARIES, RECORD], PLAIN),
+        summaries=gl.allocate_shared_memory(gl.float32, [V.bands + 1, V.warps, SUMMARIES, RECORD], PLAIN),
         planes=(plane_of(q, walk, walk.head), plane_of(grad_out, walk, walk.head)),
         summary_plane=plane_of(summary, walk, walk.head),
     )
@@ -214,18 +218,20 @@ def natten_strip_key_gradients(
     key_line, key_place = patch_tokens(1, V)
     places = seen_by(walk.left + own_warp() * WIDTH + key_place, walk, 1, V)
     follow_previous_kernel(V)
-    for band in range(walk.first, walk.first + V.bands - 1):
-        fetch_queries(bands, slot_of(band, V), walk, band, True, V)
-    for STEP in gl.static_range(V.ahead):
-        fetch_step(own, planes, bands, walk, walk.first + STEP, V)
+    for early in range(walk.first, walk.first + V.bands - 1):
+        fetch_queries(bands, slot_of(early, V), walk, early, True, V)
+    fetch_step(own, planes, bands, walk, walk.first, V)
 
     for step in range(walk.first, walk.stop):
-        keys, values = take_own(own, step, V)
+        keys, values = take_own(own, V)
         rows = Rows(k=keys, v=values, lines=seen_by(step * LINES + key_line, walk, 0, V), places=places)
         sums = add_border_bands((empty_sums(V), empty_sums(V)), rows, bands, walk, step, log2_scale, V)
-        fetch_step(own, planes, bands, walk, step + V.ahead, V)
+        fetch_step(own, planes, bands, walk, step + 1, V)
         for BAND in gl.static_range(V.bands):
-            sums = add_band(sums, rows, bands, slot_of(step + BAND, V), walk, step + BAND, log2_scale, V)
+            band = step + BAND
+            sums = add_band(
+                sums, rows, bands, slot_of(band, V), walk, band, log2_scale, is_inner(BAND, V.windows[0]), V
+            )
         store_own(plane_of(grad_k, walk, walk.head), sums[0] * scale, walk, step, V)
         store_own(plane_of(grad_v, walk, walk.head), sums[1], walk, step, V)
     async_copy.wait_group(0)

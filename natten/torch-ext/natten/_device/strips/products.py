@@ -15,16 +15,15 @@ def empty_sums(V: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def dots(
     rows: gl.tensor,
-    offset: gl.tensor,
     ring: gl.shared_memory_descriptor,
     slot: gl.tensor,
     INDEX: gl.constexpr,
     TENSOR: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tensor:
-    """Return the dot products of the rows with the columns of a patch, plus an offset that broadcasts over them."""
+    """Return the dot products of the rows with the columns of a patch."""
     blank = gl.zeros([V.warps, PATCH, PATCH], gl.float32, product_layout(V.warps))
-    return mma_v2(rows, right_factor(ring, slot, INDEX, TENSOR, True, V), offset - blank)
+    return mma_v2(rows, right_factor(ring, slot, INDEX, TENSOR, True, V), blank)
 
 
 @gluon.jit

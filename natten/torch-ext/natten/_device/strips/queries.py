@@ -20,10 +20,10 @@ from .walk import (
     fetch_band,
     fetch_own,
     find_walk,
+    is_inner,
     own_scalars,
     patch_tokens,
     plane_of,
-    prefetch_lines,
     product_layout,
     slot_of,
     store_own,
@@ -48,7 +48,6 @@ def fetch_step(
 ) -> None:
     """Start copying a step's rows and its last band."""
     band = step + V.bands - 1
-    prefetch_lines(rows, columns, walk, step, V)
     fetch_own(own, rows, walk, step, V)
     fetch_band(ring, slot_of(band, V), columns, walk, band, step < walk.stop, V)
     async_copy.commit_group()
@@ -63,11 +62,10 @@ def start_walk(
     walk: Walk,
     V: gl.constexpr,
 ) -> None:
-    """Start copying all that the first `V.ahead` steps need."""
+    """Start copying all that the first step needs."""
     for band in range(walk.first, walk.first + V.bands - 1):
         fetch_band(ring, slot_of(band, V), columns, walk, band, True, V)
-    for STEP in gl.static_range(V.ahead):
-        fetch_step(own, ring, rows, columns, walk, walk.first + STEP, V)
+    fetch_step(own, ring, rows, columns, walk, walk.first, V)
 
 
 @gluon.jit
@@ -77,7 +75,7 @@ def in_window(BAND: gl.constexpr, INDEX: gl.constexpr, V: gl.constexpr) -> gl.te
     key_line, key_place = patch_tokens(2, V)
     # As an unsigned number, a negative distance is huge, so one comparison checks both ends.
     seen = (INDEX * WIDTH + key_place - query_place).to(gl.uint32) < V.windows[1]
-    if BAND == 0 or (BAND + 1) * LINES > V.windows[0]:
+    if not is_inner(BAND, V.windows[0]):
         seen &= (BAND * LINES + key_line - query_line).to(gl.uint32) < V.windows[0]
     return seen
 
@@ -105,13 +103,13 @@ def natten_strip_forward(
     follow_previous_kernel(V)
     start_walk(own, ring, rows, columns, walk, V)
     for step in range(walk.first, walk.stop):
-        queries = take_own(own, step, V)[0]
-        fetch_step(own, ring, rows, columns, walk, step + V.ahead, V)
+        queries = take_own(own, V)[0]
+        fetch_step(own, ring, rows, columns, walk, step + 1, V)
 
         scores = ()
         for BAND in gl.static_range(V.bands):
             for INDEX in gl.static_range(V.patches):
-                products = dots(queries, 0.0, ring, slot_of(step + BAND, V), INDEX, KEYS, V)
+                products = dots(queries, ring, slot_of(step + BAND, V), INDEX, KEYS, V)
                 scores += (gl.where(in_window(BAND, INDEX, V), products, NEG_INF),)
         largest = scores[0]
         for PLACE in gl.static_range(1, len(scores)):
@@ -177,22 +175,22 @@ def natten_strip_query_gradients(
     start_walk(own, ring, rows, columns, walk, V)
     coming_stats = load_stats(plane_of(stats, walk, walk.head), grad_lse, walk, walk.first, V)
     for step in range(walk.first, walk.stop):
-        queries, grad_outs, outputs = take_own(own, step, V)
-        fetch_step(own, ring, rows, columns, walk, step + V.ahead, V)
+        queries, grad_outs, outputs = take_own(own, V)
+        fetch_step(own, ring, rows, columns, walk, step + 1, V)
         base, shift, lse_gradient = coming_stats
         coming_stats = load_stats(plane_of(stats, walk, walk.head), grad_lse, walk, step + 1, V)
 
         delta = gl.sum(grad_outs.to(gl.float32) * outputs.to(gl.float32), 2)
-        offset = lse_gradient - gl.convert_layout(delta, gl.SliceLayout(2, product_layout(V.warps)))
-        store_records(plane_of(summary, walk, walk.head), (base, shift, offset, offset), walk, step, V)
+        delta = gl.convert_layout(delta, gl.SliceLayout(2, product_layout(V.warps))) - lse_gradient
+        store_records(plane_of(summary, walk, walk.head), (base, shift, delta, delta), walk, step, V)
 
         sums = empty_sums(V)
         for BAND in gl.static_range(V.bands):
             slot = slot_of(step + BAND, V)
             for INDEX in gl.static_range(V.patches):
-                scores = dots(queries, 0.0, ring, slot, INDEX, KEYS, V) - base[:, :, None]
+                scores = dots(queries, ring, slot, INDEX, KEYS, V) - base[:, :, None]
                 weights = gl.exp2(scores * (scale * LOG2E) + shift[:, :, None])
-                excess = dots(grad_outs, offset[:, :, None], ring, slot, INDEX, VALUES, V)
+                excess = dots(grad_outs, ring, slot, INDEX, VALUES, V) - delta[:, :, None]
                 grad_scores = gl.where(in_window(BAND, INDEX, V), weights * excess, 0.0)
                 sums = add_weighted(sums, grad_scores, ring, slot, INDEX, KEYS, V)
         store_own(plane_of(grad_q, walk, walk.head), sums * scale, walk, step, V)

@@ -95,11 +95,19 @@ def store_layout(dim: int, warps: int) -> gl.DistributedLinearLayout:
     )
 
 
+@gluon.constexpr_function
+def is_inner(band: int, window: int) -> bool:
+    """Return whether both lines of a step's band number `band` meet both lines of its rows."""
+    return band > 0 and 2 * (band + 1) <= window
+
+
 @gluon.jit
 def find_walk(layout: Layout, V: gl.constexpr) -> Walk:
     """Return this block's work. Neighbouring blocks take different heads, so they read memory in order."""
     gl.static_assert(V.dim == 32 or V.dim == 64, "the layouts are written for these dims")
-    index, head = divide(gl.program_id(0), layout.heads)
+    # The keys' kernel starts where the queries' has ended, with tokens that are still in the L2.
+    index = gl.num_programs(0) - 1 - gl.program_id(0) if V.transposed else gl.program_id(0)
+    index, head = divide(index, layout.heads)
     groups = 0, 0
     dilations = 1, 1
     lengths = layout.tokens
@@ -174,40 +182,11 @@ def store_records(plane: Plane, fields: gl.tuple, walk: Walk, step: gl.tensor, V
     field = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
     record = 0.0
     for INDEX in gl.static_range(len(fields)):
-        record = gl.where(
-            field == INDEX, gl.convert_layout(fields[INDEX], ROWS, assert_trivial=True)[:, :, None], record
-        )
+        values = gl.convert_layout(fields[INDEX], ROWS, assert_trivial=True)[:, :, None]
+        record = gl.where(field == INDEX, values, record)
     line, place, inside = own_tokens(walk, step, ROWS, V)
     addresses = plane.base + (line * plane.line_step + place * plane.token_step)[:, :, None] + field
     gl.store(addresses, record, inside[:, :, None] & (field < len(fields)))
-
-
-@gluon.jit
-def prefetch_line(plane: Plane, walk: Walk, line: gl.tensor, V: gl.constexpr) -> None:
-    base, line_step, token_step = plane
-    width = gl.minimum(walk.lengths[1] - walk.left, V.warps * WIDTH)
-    address = base + (line * line_step + walk.left * token_step - walk.head * V.dim)
-    size = gl.where(line < walk.lengths[0], width * token_step * 2, 0)
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.ne.and.u32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [address, size],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
-def prefetch_lines(rows: gl.tuple, columns: gl.tuple, walk: Walk, step: gl.tensor, V: gl.constexpr) -> None:
-    if V.prefetch > 0:
-        step += V.prefetch
-        if ((step & 3) == walk.head) & (step < walk.stop):
-            for LINE in gl.static_range(2):
-                for INDEX in gl.static_range(len(rows)):
-                    prefetch_line(rows[INDEX], walk, step * 2 + LINE, V)
-                for INDEX in gl.static_range(len(columns)):
-                    prefetch_line(columns[INDEX], walk, (step + V.bands - 1) * 2 - V.top + LINE, V)
 
 
 @gluon.jit
@@ -221,8 +200,8 @@ def store_own(plane: Plane, tile: gl.tensor, walk: Walk, step: gl.tensor, V: gl.
 
 @gluon.jit
 def allocate_own(DTYPE: gl.constexpr, TENSORS: gl.constexpr, V: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Allocate the slots in which the coming steps' rows wait, for so many tensors."""
-    return gl.allocate_shared_memory(DTYPE, [V.ahead * TENSORS, V.warps * PATCH, V.dim], swizzled(V.dim))
+    """Allocate the slots in which the next step's rows wait, for so many tensors."""
+    return gl.allocate_shared_memory(DTYPE, [TENSORS, V.warps * PATCH, V.dim], swizzled(V.dim))
 
 
 @gluon.jit
@@ -236,41 +215,35 @@ def fetch_own(own: gl.shared_memory_descriptor, planes: gl.tuple, walk: Walk, st
     inside = (line < walk.lengths[0]) & (place < walk.lengths[1]) & (step < walk.stop)
     for INDEX in gl.static_range(len(planes)):
         base, line_step, token_step = planes[INDEX]
-        target = own.index(remainder(step, V.ahead) * len(planes) + INDEX)
-        async_load(target, base + (line * line_step + place * token_step) + dim, inside)
+        async_load(own.index(INDEX), base + (line * line_step + place * token_step) + dim, inside)
 
 
 @gluon.jit
-def take_own(own: gl.shared_memory_descriptor, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def take_own(own: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.tuple:
     """Wait for a step's copies, and return its rows of each tensor as left factors.
 
-    Afterwards their slots, and that of the band which the step before needed last, are free.
+    Afterwards their slots, and that of the band which only the step before needed, are free.
     """
-    TENSORS: gl.constexpr = own.shape[0] // V.ahead
-    async_copy.wait_group(V.ahead - 1)
+    TENSORS: gl.constexpr = own.shape[0]
+    async_copy.wait_group(0)
     barrier()
     tiles: gl.tuple = ()
     for INDEX in gl.static_range(TENSORS):
-        source = own.index(remainder(step, V.ahead) * TENSORS + INDEX).reshape([V.warps, PATCH, V.dim])
+        source = own.index(INDEX).reshape([V.warps, PATCH, V.dim])
         tiles += (source.load(factor_layout(0, V.warps)),)
     barrier()
     return tiles
 
 
 @gluon.jit
-def remainder(number: gl.tensor, DIVISOR: gl.constexpr) -> gl.tensor:
-    return (gl.cast(number, gl.uint32) % DIVISOR).to(gl.int32)
-
-
-@gluon.jit
 def slot_of(band: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    return remainder(band, V.bands + V.ahead)
+    return (gl.cast(band, gl.uint32) % (V.bands + 1)).to(gl.int32)
 
 
 @gluon.jit
 def allocate_ring(DTYPE: gl.constexpr, V: gl.constexpr) -> gl.shared_memory_descriptor:
     """Allocate the bands. Each entry is a patch of the tensor that has the keys' dim, and then one of the other."""
-    PATCHES: gl.constexpr = (V.bands + V.ahead) * V.band_patches
+    PATCHES: gl.constexpr = (V.bands + 1) * V.band_patches
     return gl.allocate_shared_memory(DTYPE, [PATCHES, 2 * PATCH, V.dim], swizzled(V.dim))
 
 

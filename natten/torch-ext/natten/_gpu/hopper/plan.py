@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..._call.arguments import MAX_LENGTH, Axis
+from ..._call.arguments import Axis
 from ..._common.dims import Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
@@ -50,7 +50,7 @@ class HopperConfig:
     rank: int
     strides: tuple[int, ...]
     causal: tuple[bool, ...]
-    offset: tuple[bool, ...]  # Along these axes, the queries are only a stretch of the keys' positions.
+    shifted: bool  # The queries are only a stretch of the keys' grid.
     dilated: bool
     transposed: bool  # This is the backward pass, whose rows are keys.
     group: int
@@ -61,6 +61,7 @@ class HopperConfig:
     v: Dim
     sums_dim: int  # The width of the fp32 sums for the queries' gradients.
     order: tuple[int, ...]  # The work items run through the axes in this order, fastest first.
+    by_axis: bool = False  # A box gets a mask for each axis that cuts it, and not one for all.
     stages: int = 2
     pass_rows: int = 32  # A block of the kernels before and after the backward one takes this many rows.
     dependent_launch: bool = True
@@ -89,7 +90,7 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
         return "they take only bf16 and fp16"
     if min(problem.dims) < MIN_DIM or max(problem.dims) > MAX_DIM:
         return f"they need head dims from {MIN_DIM} to {MAX_DIM}"
-    if problem.biased or problem.packed or inputs.grid_sizes is not None:
+    if problem.biased or problem.packed or problem.sized:
         return "they take no bias, packed sequences or grid sizes"
     if not all(map(_has_equal_groups, call.spec.axes, inputs.q.shape[1:], inputs.k.shape[1:])):
         return "a dilated axis must be a multiple of its dilation long, and a dilated or circular one hold all queries"
@@ -113,10 +114,10 @@ def _has_equal_groups(axis: Axis, queries: int, keys: int) -> bool:
 
 
 def _is_mappable(x: Tensor) -> bool:
-    """Return whether `maps.box_map` can describe `x`, and a contiguous fp32 tensor of its shape with the widest dim."""
+    """Return whether `maps.box_map` can describe `x`, and the backward pass's contiguous buffers for its rows."""
     steps = [stride for length, stride in zip(x.shape[1:-2], x.stride()[1:]) if length > 1]
     span = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))
-    countable = max(span // 8, math.prod(x.shape[:-1]) * MAX_DIM // 4) < INT32_LIMIT
+    countable = max(span, math.prod(x.shape[:-1]) * MAX_DIM) // 8 < INT32_LIMIT  # A row of fp32 sums is no longer.
     return x.numel() > 0 and alignment_of(x, 2) == 8 and all(steps) and countable
 
 
@@ -135,15 +136,12 @@ def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
     if backward:  # Boxes within one stride sweep the same queries. Side by side, they share them through the L2.
         order.sort(key=lambda at: -max(axes[at].stride // tiling.rows[at], 1))
     circular = tuple(axis.circular for axis in axes)
-    # Full attention has other lengths too, but its queries start with the keys.
-    lengths = zip(axes, call.inputs.q.shape[1:], call.inputs.k.shape[1:])
-    offset = tuple(queries != keys and axis.window < MAX_LENGTH for axis, queries, keys in lengths)
-    exact = tiling.exact and not any(circular) and not any(offset)
+    exact = tiling.exact and not any(circular) and not problem.splits_strides
     return HopperConfig(
         rank=len(axes),
         strides=tuple(axis.stride for axis in axes),
         causal=tuple(axis.causal for axis in axes),
-        offset=offset,
+        shifted=problem.shifted,
         dilated=problem.dilated,
         transposed=backward,
         group=problem.group,
@@ -189,7 +187,7 @@ def for_extra_keys(config: HopperConfig) -> HopperConfig:
         config,
         strides=(1,) * config.rank,
         causal=never,
-        offset=never,
+        shifted=False,
         dilated=False,
         rows=Shape.of((1,) * (config.rank - 1) + (TILE,)),
         columns=replace(config.columns, circular=never),
@@ -202,9 +200,11 @@ def pays(problem: Problem, config: HopperConfig, gpu: Gpu, shape: Sequence[int],
     `shape` is the rows' `[batch, *grid, heads]`. Sweeps: `forward-family` and `backward-family`.
     """
     batch, *row_grid, heads = shape
-    ours = best_tiling(problem.axes, TILE, config.block_n, config.transposed)
-    portable = best_tiling(problem.axes, ROWS, ROWS, config.transposed)
-    items = batch * heads * math.prod(map(ceil_div, row_grid, ours.rows))
+    ours = best_tiling(problem.axes, TILE, config.block_n, config.transposed, thin=problem.thin)
+    portable = best_tiling(problem.axes, ROWS, ROWS, config.transposed, thin=problem.thin)
+    sides = [side * axis.dilation for side, axis in zip(ours.rows, problem.axes)]
+    groups = math.prod(axis.dilation for axis in problem.axes)
+    items = batch * heads * groups * math.prod(map(ceil_div, row_grid, sides))
     waves = ceil_div(items, gpu.multiprocessors)
     occupied = math.prod(shape) >= MIN_OCCUPANCY * waves * gpu.multiprocessors * TILE
     wasteful = ours.visited > MAX_WASTE * portable.visited

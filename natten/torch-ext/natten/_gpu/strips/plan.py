@@ -5,6 +5,7 @@ A rule that names a sweep is timed against its alternatives by `python natten/be
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ SUMMARY_BYTES = 16
 RESERVED_BYTES = 1024
 # Filling the ring at the start of a stretch takes about as long as so many steps.
 START_STEPS = 2
+# For each head dim, the widest windows at which these kernels are ahead. Beyond, too few warps fit in shared memory.
+BEST_FORWARD_WINDOWS = {32: 11, 64: 7}
+BEST_BACKWARD_WINDOWS = {32: 7, 64: 3}
+# Each multiprocessor needs so many tokens and heads, or the stretches are too short to pay for filling their rings.
+MIN_FORWARD_ROWS = 700
+MIN_BACKWARD_ROWS = 2000
+# This share of the warps must have a patch in the grid.
+MIN_BUSY_WARPS = 0.85
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,6 @@ class StripConfig:
     patches: int  # A warp reads so many patches of a band.
     band_patches: int
     warps: int
-    ahead: int  # The copies for so many steps are in flight.
-    registers: int | None = None
-    prefetch: int = 0
     dependent_launch: bool = True
 
 
@@ -54,13 +60,6 @@ class Plan(NamedTuple):
     stretches: int
     steps: int
     blocks: int
-
-
-class Shape(NamedTuple):
-    warps: int
-    ahead: int
-    registers: int | None = None
-    prefetch: int = 0
 
 
 def is_small(call: Call) -> bool:
@@ -100,18 +99,34 @@ def _is_plain(axis: Axis, queries: int, keys: int) -> bool:
 
 
 def pays(call: Call, backward: bool) -> bool:
-    return True
+    """Return whether these kernels beat the portable ones. Sweeps: `forward-strips` and `backward-strips`."""
+    q = call.inputs.q
+    across = call.spec.axes[1]
+    config = config_of(call, Role.KEYS if backward else Role.FORWARD)
+    patches = ceil_div(ceil_div(q.shape[2], across.dilation), WIDTH)
+    if patches < MIN_BUSY_WARPS * ceil_div(patches, config.warps) * config.warps:
+        return False
+    rows = math.prod(q.shape[:-1]) / call.gpu.multiprocessors
+    window = max(config.windows)
+    if backward:  # For some lengths of a line, the keys at its end need a third patch of queries.
+        return window <= BEST_BACKWARD_WINDOWS[config.dim] and config.patches <= 2 and rows >= MIN_BACKWARD_ROWS
+    return window <= BEST_FORWARD_WINDOWS[config.dim] and rows >= MIN_FORWARD_ROWS
 
 
-def shape_of(call: Call, role: Role) -> Shape:
-    return Shape(warps=4, ahead=1)
+def warps_for(dim: int, patches: int, role: Role) -> int:
+    """Return the warps of a block. Sweep: `strip-warps`.
+
+    More warps share more of their halos, so more of them fit in shared memory. But they wait for each other at every
+    step, so a single one is best while enough of those fit.
+    """
+    return 1 if dim == 32 and patches <= 2 else 4
 
 
 def config_of(call: Call, role: Role) -> StripConfig:
     q, k, *_ = call.inputs
     down, across = call.spec.axes
-    shape = shape_of(call, role)
     patches = ceil_div(sum(_halo(across, q.shape[2], role)), WIDTH)
+    warps = warps_for(q.shape[-1], patches, role)
     return StripConfig(
         windows=(down.window, across.window),
         dilated=down.dilation * across.dilation > 1,
@@ -121,11 +136,8 @@ def config_of(call: Call, role: Role) -> StripConfig:
         top=(down.window - 1) // 2 if role.transposed else down.lag,
         bands=ceil_div(down.window + LINES - 1, LINES),
         patches=patches,
-        band_patches=shape.warps + patches - 1,
-        warps=shape.warps,
-        ahead=shape.ahead,
-        registers=shape.registers,
-        prefetch=shape.prefetch,
+        band_patches=warps + patches - 1,
+        warps=warps,
     )
 
 
@@ -146,9 +158,9 @@ def _halo(axis: Axis, tokens: int, role: Role) -> tuple[int, int]:
 def _resident_blocks(config: StripConfig, role: Role, call: Call) -> int:
     """Return how many blocks fit in a multiprocessor's shared memory."""
     patch_bytes = LINES * WIDTH * config.dim * 2
-    slots = config.bands + config.ahead
+    slots = config.bands + 1
     own_tensors = {Role.FORWARD: 1, Role.QUERIES: 3, Role.KEYS: 2}[role]
-    size = (2 * slots * config.band_patches + own_tensors * config.ahead * config.warps) * patch_bytes
+    size = (2 * slots * config.band_patches + own_tensors * config.warps) * patch_bytes
     if role.transposed:
         size += slots * config.warps * max(next_power_of_two(config.patches), 2) * LINES * WIDTH * SUMMARY_BYTES
     return (call.gpu.shared_memory + RESERVED_BYTES) // (size + RESERVED_BYTES)
@@ -161,7 +173,8 @@ def plan(call: Call, role: Role) -> Plan:
     strips = ceil_div(ceil_div(width, across.dilation), config.warps * WIDTH)
     whole_strips = batch * heads * down.dilation * across.dilation * strips
     length = ceil_div(ceil_div(lines, down.dilation), LINES)
-    steps = stretch_steps(whole_strips, length, _resident_blocks(config, role, call) * call.gpu.multiprocessors)
+    resident = _resident_blocks(config, role, call) * call.gpu.multiprocessors
+    steps = stretch_steps(whole_strips, length, resident, role)
     stretches = ceil_div(length, steps)
     return Plan(
         config=config,
@@ -173,7 +186,7 @@ def plan(call: Call, role: Role) -> Plan:
     )
 
 
-def stretch_steps(strips: int, length: int, resident: int) -> int:
+def stretch_steps(strips: int, length: int, resident: int, role: Role) -> int:
     """Return the steps in a stretch. Short ones fill the last wave of blocks better, but each must fill its ring."""
 
     def duration(steps: int) -> int:
