@@ -29,20 +29,20 @@ def gluon(kernel):
     return loaded
 
 
-def assert_barriers_are_kept(loaded):
-    assert min(entry["barriers"] for entry in loaded if "hopper" in entry["name"]) >= 16
+def assert_barriers_are_kept(loaded, least):
+    assert min(entry["barriers"] for entry in loaded if "hopper" in entry["name"]) >= least
     assert [(entry["name"], fault) for entry in loaded for fault in entry["barrier_faults"]] == []
 
 
 def test_no_gluon_kernel_reuses_the_memory_of_a_valid_barrier(gluon):
-    assert_barriers_are_kept(gluon)
+    assert_barriers_are_kept(gluon, least=16)
 
 
 def test_the_hopper_kernels_take_all_their_options(kernel):
     (loaded,) = offline(kernel, 90, "compile_hopper_options")
     names = [entry["name"].removeprefix("natten_hopper_") for entry in loaded]
     assert names == ["forward", "backward", "backward", "forward", *["key_sweep"] * 4, "query_sweep"]
-    assert_barriers_are_kept(loaded)
+    assert_barriers_are_kept(loaded, least=14)  # The sweep for the values holds no values.
 
 
 def test_the_strip_kernels_take_the_shared_memory_that_their_plan_counts(gluon):
