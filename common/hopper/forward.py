@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
     first_tile: Any  # (job, work, V) -> cursor
     next_tile: Any  # (job, work, cursor, V) -> cursor
     q_coords: Any  # (job, work, PART, V) -> the coordinates of a block in that tensor map
-    k_coords: Any  # (job, work, cursor, V) -> the same
+    k_coords: Any  # (job, work, cursor, V) -> the same, or a pair of them if there is an extra map
     v_coords: Any  # (job, work, cursor, V) -> the same
     bounds_of: Any  # (job, work, PART, LAYOUT, V) -> bounds
     visible_scores: Any  # (products, job, bounds, cursor, V) -> the scores, with -inf for hidden keys

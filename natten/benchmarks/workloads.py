@@ -34,6 +34,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
                 peers[UNFUSED] = two_ops(kernel, window, dilation)
             for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
+            # Determinism changes the bias's gradient and the Hopper backward pass. These rows stand for both.
             if full and not case.extras and (case.head_dim == 128 or case.option == "rpb"):
                 twin = workload(case, kernel, device, {}, train=True)
                 yield replace(twin, name=f"{twin.name}-deterministic", run=deterministically(twin.run))

@@ -97,13 +97,19 @@ def test_options_with_nan_in_the_padding(kernel, few_blocks, window, options, ma
 
 
 @pytest.mark.parametrize(
-    ("grid", "window", "stride", "dim"), [((40, 48), (16, 32), 16, 128), ((700,), (300,), 1, 256)], ids=str
+    ("grid", "window", "stride", "circular", "shape"),
+    [
+        ((40, 48), (16, 32), 16, [False, False], {"dim": 128}),
+        ((40, 48), (13, 20), 1, [False, True], {"dim": 128, "extras": 5}),
+        ((700,), (300,), 1, [False], {"dim": 256}),
+    ],
+    ids=str,
 )
-def test_queries_from_any_stretch_of_the_keys(kernel, few_blocks, grid, window, stride, dim):
+def test_queries_from_any_stretch_of_the_keys(kernel, few_blocks, grid, window, stride, circular, shape):
     rank = len(grid)
-    options = {"stride": [stride] * rank, "dilation": [1] * rank, "circular": [False] * rank}
+    options = {"stride": [stride] * rank, "dilation": [1] * rank, "circular": circular}
     for causal, first, count in ((False, 16, 16), (False, 0, 19), (False, 21, 7), (True, grid[0] - 9, 9)):
-        q, *others = random_inputs("cuda", grid, 2, dim=dim, dtype=torch.bfloat16)
+        q, *others = random_inputs("cuda", grid, 2, dtype=torch.bfloat16, **shape)
         offsets = first, *[0] * (rank - 1)
         is_causal = causal, *[False] * (rank - 1)
         check_with_nan(kernel, [q[:, first : first + count], *others], window, offsets, is_causal=is_causal, **options)

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from common.loading import internal, kernels_of, make_gpu, pass_first_use
+from common.loading import forget_calls, internal, kernels_of, make_gpu, pass_first_use
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, bind, check, random_inputs, reference, with_gradients
@@ -26,6 +26,7 @@ def small(grid=(23, 37), **shape):
         ((5, 4), (2, 3), {}),
         ((2, 9), (1, 1), {"dtype": torch.float16}),
         ((1, 6), (1, 2), {}),
+        ((7, 1), (1, 1), {}),
         ((11, 11), (1, 1), {}),
         ((6, 13), (1, 1), {}),
     ],
@@ -53,10 +54,26 @@ def test_grouped_heads(kernel, gpu_path):
     check(kernel, small(heads=6, kv_heads=2), 7)
 
 
-@pytest.mark.parametrize("spread", [40.0, 1e4])
-def test_huge_scores(kernel, few_blocks, spread):
-    """Each query's weights sum to 1, so the values' gradients must sum to the output's."""
-    q, k, v = small()
+def test_gradients_that_are_views(kernel, few_blocks):
+    step = partial(with_gradients, bind(kernel.na2d, 7), small(batch=2))
+    grad = torch.randn(2, 37, 23, 32, dtype=torch.bfloat16, device="cuda").permute(2, 1, 0, 3).expand(2, -1, -1, -1, -1)
+    assert_same_bits(step([grad]), step([grad.contiguous()]))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("passes", [("forward", "backward"), ("forward",), ("backward",)], ids=str)
+@pytest.mark.parametrize("dim", [32, 64])
+@pytest.mark.parametrize("spread", [40.0, 3e6])
+def test_huge_scores_whichever_passes_take_the_strips(kernel, monkeypatch, passes, dim, spread):
+    """Each query's weights sum to 1, so the values' gradients must sum to the output's.
+
+    That holds only if both passes get the same bits for a score, though the families use different instructions.
+    """
+    plan = internal(kernel, "_gpu.strips.plan")
+    monkeypatch.setattr(plan, "pays", lambda call, backward: ("backward" if backward else "forward") in passes)
+    forget_calls(kernel, monkeypatch.setattr)
+    q, k, v = small(dim=dim)
     inputs = [q * spread, k, v]
     expected, _ = reference.masked_attention(*(x.double() for x in inputs), reference.neighborhood_mask((23, 37), 7))
     out, *grads = with_gradients(bind(kernel.na2d, 7), inputs, [torch.ones_like(v)])
@@ -87,6 +104,22 @@ def test_a_backbone_takes_the_strips_and_repeats_bit_for_bit(kernel):
         graph.replay()
         assert_same_bits(results, step())
         assert_same_bits(results[0], kernel.na2d(*inputs, 7))
+
+
+def test_each_call_sees_the_results_of_the_one_before(kernel, few_blocks):
+    q, k, v = small()
+
+    def chain(waits):
+        x = v
+        for _ in range(5):
+            x = kernel.na2d(q, k, x, 7)
+            if waits:
+                torch.cuda.synchronize()
+        return x
+
+    graph, captured = capture(partial(chain, waits=False))
+    graph.replay()
+    assert_same_bits(captured, chain(waits=True))
 
 
 def call_for(kernel, shape, window, dilation=1, **inputs):

@@ -1,7 +1,7 @@
 # Generated from common/trust.py by `scripts/run sync`. Edit that file, not this one.
-"""Whether to trust the warp-specialised kernels. Gluon is experimental, and changes between Triton's releases.
+"""Whether to trust the kernels for Hopper. They are in Gluon, which is experimental and changes between releases.
 
-On a release that they have not been tested with, their first use compares them with the portable kernels.
+On a Triton that they have not been tested with, their first use compares them with the portable kernels.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def _distrust(error: Exception) -> None:
     _verdict = False
     warnings.warn(
         f"{PACKAGE} cannot use its Hopper kernels on Triton {triton.__version__} ({error!r}). "
-        "Results are unaffected, but large calls are slower.",
+        "Results are unaffected, but some calls are slower.",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -74,7 +74,7 @@ class Geometry(NamedTuple):
     next_tile: Any  # (job, work, cursor, V) -> cursor
     held_qk_coords: Any  # (job, work, V) -> the coordinates of a block in that tensor map
     held_v_coords: Any  # (job, work, V) -> the same
-    qk_coords: Any  # (job, work, cursor, V) -> the same
+    qk_coords: Any  # (job, work, cursor, V) -> the same, or a pair of them if there is an extra map
     v_coords: Any  # (job, work, cursor, V) -> the same
     summaries: Any  # (job, work, the cursor or else PART, LAYOUT, V) -> each query's base, shift and delta
     rows_of: Any  # (job, work, PART, LAYOUT, V) -> rows

@@ -78,7 +78,7 @@ def columns_met(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.conste
     """Return the columns that `row` meets along `AXIS`. A row beyond the grid counts as the last one."""
     axis = axes[AXIS]
     row = gl.minimum(row, axis.rows - 1)
-    if V.transposed and V.shifted:
+    if V.transposed and V.shifted and not V.columns.circular[AXIS]:  # A circular axis holds all queries.
         start, stop = partners(row, axis.rows, axis.rows, axis.window, AXIS, V)
         return Interval(clamp(start - axis.offset, axis.columns), clamp(stop - axis.offset, axis.columns))
     elif V.transposed:

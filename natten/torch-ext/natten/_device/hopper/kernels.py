@@ -63,7 +63,7 @@ def natten_hopper_backward(
         sums_coords=keys.sums_coords,
         summaries=keys.summaries,
         bounds_of=keys.bounds_of,
-        scores_of=keys.scores_of,
+        scores_of=without_cap,
         is_cut=keys.is_cut,
         masked=keys.masked,
         own_queries=keys.own_queries,
@@ -74,7 +74,12 @@ def natten_hopper_backward(
 
 
 @gluon.jit
-def without_cap(grad_scores: gl.tensor, products: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def without_cap(products: gl.tensor, job: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    return products
+
+
+@gluon.jit
+def same_gradients(grad_scores: gl.tensor, products: gl.tensor, V: gl.constexpr) -> gl.tensor:
     return grad_scores
 
 
@@ -106,10 +111,10 @@ def natten_hopper_query_sweep(
         v_coords=queries.v_coords,
         summaries=queries.summaries,
         rows_of=queries.bounds_of,
-        capped=keys.scores_of,
+        capped=without_cap,
         scores_of=queries.visible_scores,
         kept=None,
-        product_gradients=without_cap,
+        product_gradients=same_gradients,
         gradient_scale=score_scale,
         write=boxes.store_rows,
     )
@@ -140,10 +145,10 @@ def natten_hopper_key_sweep(
         v_coords=keys.grad_out_coords,
         summaries=keys.summaries,
         rows_of=keys.bounds_of,
-        capped=keys.scores_of,
+        capped=without_cap,
         scores_of=keys.visible_scores,
         kept=None,
-        product_gradients=without_cap,
+        product_gradients=same_gradients,
         gradient_scale=score_scale,
         write=boxes.store_rows,
     )

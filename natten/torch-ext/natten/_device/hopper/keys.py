@@ -133,11 +133,6 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
 
 
 @gluon.jit
-def scores_of(products: gl.tensor, job: Job, V: gl.constexpr) -> gl.tensor:
-    return products
-
-
-@gluon.jit
 def is_cut(bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
     """Return whether some query of the tile does not see some key."""
     return needs_mask(bounds, cursor.origin, V)

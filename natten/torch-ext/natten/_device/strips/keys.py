@@ -202,15 +202,13 @@ def natten_strip_key_gradients(
 ) -> None:
     """Write the gradients of a stretch's keys and values."""
     gl.static_assert(V.transposed and V.group == 1, "a block owns keys, and only one query head reads them")
-    gl.static_assert(V.patches <= 4, "a warp keeps the summaries of two or four patches")
-    SUMMARIES: gl.constexpr = (2 if V.patches <= 2 else 4) * PATCH
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
     walk = find_walk(layout, V)
     planes = plane_of(k, walk, walk.head), plane_of(v, walk, walk.head)
     own = allocate_own(k.pointer.dtype.element_ty, len(planes), V)
     bands = Bands(
         ring=allocate_ring(q.pointer.dtype.element_ty, V),
-        summaries=gl.allocate_shared_memory(gl.float32, [V.bands + 1, V.warps, SUMMARIES, RECORD], PLAIN),
+        summaries=gl.allocate_shared_memory(gl.float32, [V.bands + 1, V.warps, V.summaries, RECORD], PLAIN),
         planes=(plane_of(q, walk, walk.head), plane_of(grad_out, walk, walk.head)),
         summary_plane=plane_of(summary, walk, walk.head),
     )

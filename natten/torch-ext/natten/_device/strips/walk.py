@@ -159,9 +159,15 @@ def patch_tokens(AXIS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def own_tokens(walk: Walk, step: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    """Return both positions of a step's rows as `[warp, token]`, and whether they are this walk's."""
+    """Return the `positions_of` a step's rows, as `[warp, token]`."""
     warp = gl.arange(0, V.warps, gl.SliceLayout(1, LAYOUT))[:, None]
     token = gl.arange(0, PATCH, gl.SliceLayout(0, LAYOUT))[None, :]
+    return positions_of(walk, step, warp, token)
+
+
+@gluon.jit
+def positions_of(walk: Walk, step: gl.tensor, warp: gl.tensor, token: gl.tensor) -> gl.tuple:
+    """Return both positions of a token of a warp's patch of rows, and whether it is this walk's."""
     line = step * LINES + (token >> 3)
     place = walk.left + warp * WIDTH + (token & 7)
     return line, place, (line < walk.lengths[0]) & (place < walk.lengths[1]) & (step < walk.stop)
@@ -210,9 +216,7 @@ def fetch_own(own: gl.shared_memory_descriptor, planes: gl.tuple, walk: Walk, st
     LAYOUT: gl.constexpr = copy_layout(V.dim, V.warps)
     token = gl.arange(0, V.warps * PATCH, gl.SliceLayout(1, LAYOUT))[:, None]
     dim = gl.arange(0, V.dim, gl.SliceLayout(0, LAYOUT))[None, :]
-    line = step * LINES + (token >> 3 & 1)
-    place = walk.left + (token >> 4) * WIDTH + (token & 7)
-    inside = (line < walk.lengths[0]) & (place < walk.lengths[1]) & (step < walk.stop)
+    line, place, inside = positions_of(walk, step, token >> 4, token & 15)
     for INDEX in gl.static_range(len(planes)):
         base, line_step, token_step = planes[INDEX]
         async_load(own.index(INDEX), base + (line * line_step + place * token_step) + dim, inside)

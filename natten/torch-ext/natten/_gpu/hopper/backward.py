@@ -18,7 +18,7 @@ from ..._common.parameters import ALIGNED, int64, pointer
 from ..._device.hopper.kernels import natten_begin_backward, natten_end_backward
 from .keys import ExtraKeyGradients, KeyGradients, Keys
 from .maps import COUNTER, SUMMARIES, sums_layout, without_padding
-from .plan import HopperConfig
+from .plan import HopperConfig, SweepConfig
 from .queries import QuerySweep
 
 # A query's summary has its base, shift and delta.
@@ -36,12 +36,9 @@ class Backward:
         batch, *grid, heads, _ = q.shape
         rows = batch * math.prod(grid) * heads
         config = configs[0]
-        fused = config.transposed
+        fused = not isinstance(config, SweepConfig)
         self.passes = ceil_div(rows, config.pass_rows)
-        self.grad_q = runtime.contiguous(q.shape, q.dtype)
-        self.sums = sums_layout(q, config)
         self.summaries = runtime.contiguous((SUMMARY_FLOATS * rows,), torch.float32)
-        sums = pointer("sums", torch.float32 if fused else None, ALIGNED)
         self.begin = Launcher(
             natten_begin_backward,
             config,
@@ -51,7 +48,7 @@ class Backward:
             grad_out=pointer("outcome.grad_out", q.dtype, ALIGNED),
             grad_lse=pointer("outcome.grad_lse", grad_lse, ALIGNED),
             summaries=SUMMARIES,
-            sums=sums,
+            sums=pointer("sums", torch.float32 if fused else None, ALIGNED),
             counter=COUNTER,
             rows=int64(rows),
             tokens=math.prod(grid),
@@ -61,16 +58,8 @@ class Backward:
         keys, extra_keys = _keys_of(inputs)
         self.keys = KeyGradients(spec, gpu, for_keys, q, keys)
         self.extra_keys = None if inputs.extra_k is None else ExtraKeyGradients(spec, gpu, for_keys, q, extra_keys)
-        self.queries = None if fused else QuerySweep(spec, gpu, config, inputs)
-        self.end = Launcher(
-            natten_end_backward,
-            config,
-            q.device,
-            sums=sums,
-            grad_q=pointer("grad_q", q.dtype, ALIGNED),
-            rows=int64(rows),
-            scale=float(spec.scale),
-        )
+        self.sums = sums_layout(q, config) if fused else None
+        self.queries = QuerySums(spec, config, q) if fused else QuerySweep(spec, gpu, config, inputs)
 
     def run(self, inputs: Inputs, outcome: Outcome, stream: int) -> list[Tensor]:
         inputs = without_padding(inputs, keys_too=True)
@@ -80,18 +69,36 @@ class Backward:
             "summaries": runtime.allocate(*self.summaries),
             "counter": runtime.allocate((1,), (1,), torch.int32),
         }
-        sums = None if self.queries else runtime.allocate(*self.sums)
-        self.begin.run(self.passes, stream, sums=sums, **shared)
-        if sums is not None:
-            shared["sums"] = sums
+        if self.sums:
+            shared["sums"] = runtime.allocate(*self.sums)
+        self.begin.run(self.passes, stream, **{"sums": None, **shared})
         grads = self.keys.run(inputs.q, keys, stream, shared)
         if self.extra_keys:
             grads += self.extra_keys.run(inputs.q, extra_keys, stream, shared)
-        if self.queries:
-            return [self.queries.run(inputs, stream, shared), *grads]
+        return [self.queries.run(inputs, stream, shared), *grads]
+
+
+class QuerySums:
+    """The queries' gradients, from the sums that the fused kernel has left."""
+
+    def __init__(self, spec: Spec, config: HopperConfig, q: Tensor) -> None:
+        rows = math.prod(q.shape[:-1])
+        self.blocks = ceil_div(rows, config.pass_rows)
+        self.grad_q = runtime.contiguous(q.shape, q.dtype)
+        self.launcher = Launcher(
+            natten_end_backward,
+            config,
+            q.device,
+            sums=pointer("sums", torch.float32, ALIGNED),
+            grad_q=pointer("grad_q", q.dtype, ALIGNED),
+            rows=int64(rows),
+            scale=float(spec.scale),
+        )
+
+    def run(self, inputs: Inputs, stream: int, shared: dict[str, Any]) -> Tensor:
         grad_q = runtime.allocate(*self.grad_q)
-        self.end.run(self.passes, stream, sums=sums, grad_q=grad_q)
-        return [grad_q, *grads]
+        self.launcher.run(self.blocks, stream, sums=shared["sums"], grad_q=grad_q)
+        return grad_q
 
 
 def _keys_of(inputs: Any) -> tuple[Keys, Keys]:

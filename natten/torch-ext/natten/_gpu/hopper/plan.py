@@ -21,7 +21,6 @@ from ..problem import LARGE_WINDOW, Call, Problem
 from ..shapes import Shape
 from ..tiling import best_tiling
 
-SMALLEST_SCALE = 2.0**-126  # It is still positive in fp32.
 # A work item has this many rows.
 TILE = 128
 # Each of the two consumers takes this many of them.
@@ -29,6 +28,8 @@ ROWS = 64
 # A tile's rows are swizzled in runs of 64 dims, and a product has up to 256 columns.
 MIN_DIM = 64
 MAX_DIM = 256
+# With wider tiles, a consumer has registers neither for the fused backward pass nor for `TILE` columns of scores.
+NARROW_DIM = 128
 # The backward kernel reorders the dims of its sums within runs of so many.
 SHUFFLED_DIMS = 32
 # Beside its tiles, a sweep keeps barriers, tickets and summaries in shared memory.
@@ -94,7 +95,7 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
         return "they take no bias, packed sequences or grid sizes"
     if not all(map(_has_equal_groups, call.spec.axes, inputs.q.shape[1:], inputs.k.shape[1:])):
         return "a dilated axis must be a multiple of its dilation long, and a dilated or circular one hold all queries"
-    if call.spec.scale < SMALLEST_SCALE:
+    if call.spec.scale < 0:
         return "they need a positive scale"
     if not all(map(_is_mappable, tensors)):
         return "a tensor is empty, huge, broadcast over its grid or not aligned to 16 bytes, so no tensor map fits it"
@@ -122,15 +123,15 @@ def _is_mappable(x: Tensor) -> bool:
 
 
 def fuses(problem: Problem) -> bool:
-    """Return whether the backward pass is one kernel. For wider dims, that has too few registers."""
-    return max(problem.dims) <= TILE
+    """Return whether the backward pass is one kernel, and not three sweeps."""
+    return max(problem.dims) <= NARROW_DIM
 
 
 def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
     """Return the config of the forward kernel, or of the fused backward one."""
     axes = call.spec.axes
     qk_dim, v_dim = problem.dims
-    columns = ROWS if backward or not fuses(problem) else TILE
+    columns = ROWS if backward or max(problem.dims) > NARROW_DIM else TILE
     tiling = best_tiling(problem.axes, TILE, columns, backward, thin=problem.thin)
     order = list(reversed(range(len(axes))))
     if backward:  # Boxes within one stride sweep the same queries. Side by side, they share them through the L2.
@@ -149,7 +150,7 @@ def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
         columns=replace(Shape.of(tiling.columns, "never" if exact else "edges"), circular=circular),
         block_n=columns,
         # The backward kernel's consumers each take 64 dims of the queries' gradients.
-        qk=Dim.padded(qk_dim, least=TILE if backward else MIN_DIM),
+        qk=Dim.padded(qk_dim, least=NARROW_DIM if backward else MIN_DIM),
         v=Dim.padded(v_dim, least=MIN_DIM),
         sums_dim=ceil_div(qk_dim, SHUFFLED_DIMS) * SHUFFLED_DIMS,
         order=tuple(order),
@@ -162,7 +163,11 @@ def backward_configs(call: Call, problem: Problem) -> tuple[HopperConfig, ...]:
     if fuses(problem):
         return (of_keys,)
     of_queries = config_of(call, problem, backward=False)
-    return _sweep(of_queries, call.gpu, True), _sweep(of_keys, call.gpu, True), _sweep(of_keys, call.gpu, False)
+    return (
+        _sweep(of_queries, call.gpu, sums_qk=True),
+        _sweep(of_keys, call.gpu, sums_qk=True),
+        _sweep(of_keys, call.gpu, sums_qk=False),
+    )
 
 
 def _sweep(config: HopperConfig, gpu: Gpu, sums_qk: bool) -> SweepConfig:

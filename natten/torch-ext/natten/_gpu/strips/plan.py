@@ -20,7 +20,6 @@ LINES = 2
 WIDTH = 8
 DIMS = 32, 64
 MAX_WINDOW = 13
-SMALLEST_SCALE = 2.0**-126  # It is still positive in fp32.
 SUMMARY_BYTES = 16
 # A multiprocessor keeps so many bytes of shared memory for each of its blocks.
 RESERVED_BYTES = 1024
@@ -49,6 +48,7 @@ class StripConfig:
     bands: int
     patches: int  # A warp reads so many patches of a band.
     band_patches: int
+    summaries: int  # For a band of queries, a warp keeps so many summaries. Each of its threads copies at least one.
     warps: int
     dependent_launch: bool = True
 
@@ -79,15 +79,17 @@ def why_not(call: Call, backward: bool) -> str | None:
         return f"they need bf16 or fp16, and one head dim for keys and values, of {list(DIMS)}"
     if any(x is not None for x in options) or not all(map(_is_plain, axes, q.shape[1:3], k.shape[1:3])):
         return "they take no option but dilation"
-    if call.spec.scale < SMALLEST_SCALE:
+    if call.spec.scale < 0:
         return "they need a positive scale"
     if any(alignment_of(x, 2) < 8 or max(offset_bound(x), x[:1].numel()) >= INT32_LIMIT for x in tensors):
         return "a tensor is not aligned to 16 bytes, or a sample is too large"
     if backward and q.shape[-2] != k.shape[-2]:
         return "their backward pass takes no grouped heads"
     roles = (Role.QUERIES, Role.KEYS) if backward else (Role.FORWARD,)
-    if not q.numel() or any(_resident_blocks(config_of(call, role), role, call) == 0 for role in roles):
-        return "there are no tokens, or the window's lines do not fit in shared memory"
+    if not q.numel():
+        return "there are no tokens"
+    if any(_resident_blocks(config_of(call, role), role, call) == 0 for role in roles):
+        return "the window's lines do not fit in shared memory"
     if not pays(call, backward):
         return "the portable kernels are faster for this window and grid"
     return None
@@ -137,6 +139,7 @@ def config_of(call: Call, role: Role) -> StripConfig:
         bands=ceil_div(down.window + LINES - 1, LINES),
         patches=patches,
         band_patches=warps + patches - 1,
+        summaries=max(next_power_of_two(patches), 2) * LINES * WIDTH,
         warps=warps,
     )
 
@@ -162,7 +165,7 @@ def _resident_blocks(config: StripConfig, role: Role, call: Call) -> int:
     own_tensors = {Role.FORWARD: 1, Role.QUERIES: 3, Role.KEYS: 2}[role]
     size = (2 * slots * config.band_patches + own_tensors * config.warps) * patch_bytes
     if role.transposed:
-        size += slots * config.warps * max(next_power_of_two(config.patches), 2) * LINES * WIDTH * SUMMARY_BYTES
+        size += slots * config.warps * config.summaries * SUMMARY_BYTES
     return (call.gpu.shared_memory + RESERVED_BYTES) // (size + RESERVED_BYTES)
 
 
