@@ -71,7 +71,8 @@ class Problem(NamedTuple):
 
     @property
     def has_large_window(self) -> bool:
-        return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW
+        # On three axes, a box visits about twice as many keys for a window of the same size.
+        return math.prod(axis.window for axis in self.axes) >= LARGE_WINDOW // (2 if len(self.axes) == 3 else 1)
 
     @property
     def has_score_options(self) -> bool:

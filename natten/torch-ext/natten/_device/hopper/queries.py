@@ -137,7 +137,7 @@ def bounds_of(job: Job, work: Work, PART: gl.constexpr, LAYOUT: gl.constexpr, V:
 @gluon.jit
 def hide_keys(scores: gl.tensor, hidden: gl.tuple) -> gl.tensor:
     """Return the scores, with -inf for some keys. `hidden` has a flag for each, spread over `lanes`."""
-    words = ()
+    words: gl.tuple = ()
     any_hidden = 0
     for INDEX in gl.static_range(len(hidden)):
         words += (gl.sum((hidden[INDEX] != 0).to(gl.int32) << lanes(), 0),)

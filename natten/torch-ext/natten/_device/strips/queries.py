@@ -106,7 +106,7 @@ def natten_strip_forward(
         queries = take_own(own, V)[0]
         fetch_step(own, ring, rows, columns, walk, step + 1, V)
 
-        scores = ()
+        scores: gl.tuple = ()
         for BAND in gl.static_range(V.bands):
             for INDEX in gl.static_range(V.patches):
                 products = dots(queries, ring, slot_of(step + BAND, V), INDEX, KEYS, V)

@@ -1,4 +1,4 @@
-"""When the warp-specialised kernels are the faster ones, and what they are compiled for. The rules are from H100s.
+"""When the warp-specialised kernels are the faster ones, and what they are compiled for.
 
 A rule that names a sweep is timed against its alternative by `python natten/benchmarks/sweep.py NAME`.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
 from ..._common.parameters import INT32_LIMIT
 from ..layouts import alignment_of
-from ..problem import LARGE_WINDOW, Call, Problem
+from ..problem import Call, Problem
 from ..shapes import Shape
 from ..tiling import best_tiling
 
@@ -36,14 +37,19 @@ SHUFFLED_DIMS = 32
 SMALL_BUFFER_BYTES = 3072
 # This share of the boxes' rows, over all waves of blocks, must be real.
 MIN_OCCUPANCY = 0.7
-# A box may sweep this many times the columns of the portable kernels' smaller ones.
-MAX_WASTE = 1.25
 # With a smaller share of unmasked boxes, the portable forward kernel's cheaper masks win.
 MIN_UNCUT = 0.15
+# With less than this share, the cost of the masks counts for more than that of branching around them.
+MOSTLY_CUT = 0.5
 # Each block must sweep this many columns in all, to pay for encoding tensor maps on the host.
 MIN_COLUMNS = 4000
-# A forward pass with fewer keys in its window stays with the portable kernel's smaller boxes.
-MIN_WINDOW = 512
+
+
+class Limits(NamedTuple):
+    """How far the kernels' lead over the portable ones reaches, for some head dims."""
+
+    window: int  # A window with fewer keys stays with the portable kernels' smaller boxes.
+    waste: float = 1.25  # A box may sweep this many times the columns of those.
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,8 @@ def config_of(call: Call, problem: Problem, backward: bool) -> HopperConfig:
         v=Dim.padded(v_dim, least=MIN_DIM),
         sums_dim=ceil_div(qk_dim, SHUFFLED_DIMS) * SHUFFLED_DIMS,
         order=tuple(order),
+        # On three axes, one mask for all costs about as much as a tile's softmax, and few axes cut each box.
+        by_axis=len(axes) == 3 and tiling.uncut < MOSTLY_CUT,
     )
 
 
@@ -212,10 +220,17 @@ def pays(problem: Problem, config: HopperConfig, gpu: Gpu, shape: Sequence[int],
     items = batch * heads * groups * math.prod(map(ceil_div, row_grid, sides))
     waves = ceil_div(items, gpu.multiprocessors)
     occupied = math.prod(shape) >= MIN_OCCUPANCY * waves * gpu.multiprocessors * TILE
-    wasteful = ours.visited > MAX_WASTE * portable.visited
-    if wasteful or not occupied:
-        return False
+    limits = _limits(problem, config.transposed)
     window = math.prod(min(axis.window, length) for axis, length in zip(problem.axes, column_grid))
-    if config.transposed:
-        return window >= LARGE_WINDOW
-    return window >= MIN_WINDOW and ours.uncut >= MIN_UNCUT and waves * window >= MIN_COLUMNS
+    if not occupied or window < limits.window or ours.visited > limits.waste * portable.visited:
+        return False
+    return config.transposed or (ours.uncut >= MIN_UNCUT and waves * window >= MIN_COLUMNS)
+
+
+def _limits(problem: Problem, backward: bool) -> Limits:
+    if max(problem.dims) == MIN_DIM:  # The softmax takes most of the time, so the larger boxes gain little.
+        return Limits(window=4096)
+    if not backward:
+        return Limits(window=512)
+    # The portable kernels cut a wide dim into parts, and compute the scores again for each.
+    return Limits(window=1024) if fuses(problem) else Limits(window=256, waste=2.0)

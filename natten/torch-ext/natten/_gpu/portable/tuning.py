@@ -47,6 +47,7 @@ class Traits(NamedTuple):
     short: bool  # Wide boxes are wasteful, or the sweep is within `SHORT_SWEEP`.
     spares_registers_at_32: bool  # The width is at most 32, and a limit on registers spills little.
     spares_registers_at_64: bool  # The width is 64, and a limit on registers spills little.
+    spares_registers_at_80: bool  # The wider head dim is in pieces of 64 and 16, and the same holds.
 
 
 def precision(element_size: int, tf32: bool) -> str:
@@ -136,6 +137,7 @@ def _traits(problem: Problem, role: Role, gpu: Gpu, width: int) -> Traits:
         short=short,
         spares_registers_at_32=simple and width <= 32 and few_axes,
         spares_registers_at_64=simple and width == 64 and not problem.has_score_options and (short or few_axes),
+        spares_registers_at_80=simple and 64 < max(problem.dims) <= 80 and not problem.has_score_options and few_axes,
     )
 
 
@@ -146,6 +148,8 @@ def _forward_tiles(problem: Problem, traits: Traits) -> Tiles:
     if traits.width == 256:
         return Tiles(rows=64, columns=32, warps=4, stages=2)
     narrow_pays = traits.wasteful or (traits.short and (traits.width != 64 or _narrow_spans_last_axis(problem)))
+    if not narrow_pays and traits.spares_registers_at_80:
+        return _wide(stages=2, registers=FOUR_BLOCKS)
     if not narrow_pays:
         return _wide(stages=3, registers=FOUR_BLOCKS if traits.spares_registers_at_64 else None)
     if traits.spares_registers_at_64:
@@ -162,6 +166,8 @@ def _mapped_forward_tiles(problem: Problem, width: int) -> Tiles:
     if width == 128 and not problem.has_score_options and best_tiling(problem.axes, 128, 64, False).exact:
         # Taller boxes waste nothing here, and halve the reads. Two blocks of eight warps count as four of four.
         return tall._replace(registers=FOUR_BLOCKS)
+    if width == 64 and len(problem.axes) == 3 and not problem.has_score_options:
+        return _wide(stages=2, tma=True, registers=FOUR_BLOCKS)
     return _wide(stages=3 if width == 128 else 2, tma=True)
 
 

@@ -25,11 +25,13 @@ SUMMARY_BYTES = 16
 RESERVED_BYTES = 1024
 # Filling the ring at the start of a stretch takes about as long as so many steps.
 START_STEPS = 2
+# In the backward pass, blocks of one warp are faster on stretches of up to so many steps than on longer ones.
+MAX_LONE_STEPS = 8
 # For each head dim, the widest windows at which these kernels are ahead. Beyond, too few warps fit in shared memory.
 BEST_FORWARD_WINDOWS = {32: 11, 64: 7}
 BEST_BACKWARD_WINDOWS = {32: 7, 64: 3}
 # Each multiprocessor needs so many tokens and heads, or the stretches are too short to pay for filling their rings.
-MIN_FORWARD_ROWS = 700
+MIN_FORWARD_ROWS = 1500
 MIN_BACKWARD_ROWS = 2000
 # This share of the warps must have a patch in the grid.
 MIN_BUSY_WARPS = 0.85
@@ -115,7 +117,7 @@ def pays(call: Call, backward: bool) -> bool:
     return window <= BEST_FORWARD_WINDOWS[config.dim] and rows >= MIN_FORWARD_ROWS
 
 
-def warps_for(dim: int, patches: int, role: Role) -> int:
+def warps_for(dim: int, patches: int) -> int:
     """Return the warps of a block. Sweep: `strip-warps`.
 
     More warps share more of their halos, so more of them fit in shared memory. But they wait for each other at every
@@ -128,7 +130,7 @@ def config_of(call: Call, role: Role) -> StripConfig:
     q, k, *_ = call.inputs
     down, across = call.spec.axes
     patches = ceil_div(sum(_halo(across, q.shape[2], role)), WIDTH)
-    warps = warps_for(q.shape[-1], patches, role)
+    warps = warps_for(q.shape[-1], patches)
     return StripConfig(
         windows=(down.window, across.window),
         dilated=down.dilation * across.dilation > 1,
@@ -177,7 +179,9 @@ def plan(call: Call, role: Role) -> Plan:
     whole_strips = batch * heads * down.dilation * across.dilation * strips
     length = ceil_div(ceil_div(lines, down.dilation), LINES)
     resident = _resident_blocks(config, role, call) * call.gpu.multiprocessors
-    steps = stretch_steps(whole_strips, length, resident, role)
+    steps = stretch_steps(whole_strips, length, resident)
+    if role is not Role.FORWARD and config.warps == 1:
+        steps = ceil_div(length, ceil_div(length, min(steps, MAX_LONE_STEPS)))
     stretches = ceil_div(length, steps)
     return Plan(
         config=config,
@@ -189,7 +193,7 @@ def plan(call: Call, role: Role) -> Plan:
     )
 
 
-def stretch_steps(strips: int, length: int, resident: int, role: Role) -> int:
+def stretch_steps(strips: int, length: int, resident: int) -> int:
     """Return the steps in a stretch. Short ones fill the last wave of blocks better, but each must fill its ring."""
 
     def duration(steps: int) -> int:
