@@ -63,6 +63,7 @@ class Problem(NamedTuple):
     padded: bool = False
     biased: bool = False
     bias_gradient: bool = False  # This kernel computes the bias's gradient.
+    has_extras: bool = False
     extra_padded: bool = False  # Some additional keys may be padding.
     sized: bool = False  # The call has `grid_sizes`.
     shifted: bool = False  # The queries cover only a stretch of the keys' grid, from each axis's `offset` on.
@@ -78,6 +79,11 @@ class Problem(NamedTuple):
     def has_score_options(self) -> bool:
         """Whether scores depend on more than a plain window: on padding, a bias or a circular axis."""
         return self.padded or self.biased or any(axis.circular for axis in self.axes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a block has one sweep of a plain window, which takes the fewest registers."""
+        return not (self.has_score_options or self.has_extras or self.sized)
 
     @property
     def dilated(self) -> bool:
@@ -114,6 +120,7 @@ def problem_of(call: Call, tokens: Mapping[str, Tensor], swept: Mapping[str, Ten
         negative_scale=spec.scale < 0,
         padded=padded,
         biased=call.inputs.rpb is not None,
+        has_extras=call.inputs.extra_k is not None,
         extra_padded=call.inputs.extra_padding is not None,
         sized=sized,
         shifted=shifted,

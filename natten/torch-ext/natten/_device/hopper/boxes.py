@@ -70,7 +70,7 @@ def map_coords(outer: Outer, work: Work, head: gl.tensor, origin: gl.tuple, V: g
     if V.dilated:
         for AXIS in gl.static_range(V.rank):
             first += work.groups[AXIS] * outer.groups[AXIS]
-    return (first,) + origin + (0,)
+    return (first,) + origin + (gl.to_tensor(0),)
 
 
 @gluon.jit

@@ -96,7 +96,7 @@ def grad_out_coords(job: Job, work: Work, cursor: Cursor, V: gl.constexpr) -> gl
 
 @gluon.jit
 def sums_coords(work: Work, cursor: Cursor, FIRST_DIM: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    return (cursor.sums,) + cursor.in_grid + (FIRST_DIM,)
+    return (cursor.sums,) + cursor.in_grid + (gl.to_tensor(FIRST_DIM),)
 
 
 @gluon.jit

@@ -300,6 +300,8 @@ def fetch_band(
         if not V.transposed and INDEX == V.band_patches - 1:  # No window reaches the rest of the last patch.
             inside &= INDEX * WIDTH + (token & 7) < V.warps * WIDTH + V.windows[1] - 1
         addresses = base + (line * line_step + place * token_step) + dim
+        # Triton 3.9 loses track of the alignment where the two tensors' addresses are merged.
+        addresses = gl.max_contiguous(gl.multiple_of(addresses, [1, 16]), [1, 8])
         async_load(ring.index(slot * V.band_patches + INDEX), addresses, inside)
 
 

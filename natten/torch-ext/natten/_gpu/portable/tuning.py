@@ -137,7 +137,7 @@ def _traits(problem: Problem, role: Role, gpu: Gpu, width: int) -> Traits:
         short=short,
         spares_registers_at_32=simple and width <= 32 and few_axes,
         spares_registers_at_64=simple and width == 64 and not problem.has_score_options and (short or few_axes),
-        spares_registers_at_80=simple and 64 < max(problem.dims) <= 80 and not problem.has_score_options and few_axes,
+        spares_registers_at_80=simple and 64 < max(problem.dims) <= 80 and problem.is_plain and few_axes,
     )
 
 
@@ -166,7 +166,7 @@ def _mapped_forward_tiles(problem: Problem, width: int) -> Tiles:
     if width == 128 and not problem.has_score_options and best_tiling(problem.axes, 128, 64, False).exact:
         # Taller boxes waste nothing here, and halve the reads. Two blocks of eight warps count as four of four.
         return tall._replace(registers=FOUR_BLOCKS)
-    if width == 64 and len(problem.axes) == 3 and not problem.has_score_options:
+    if width == 64 and len(problem.axes) == 3 and problem.is_plain:
         return _wide(stages=2, tma=True, registers=FOUR_BLOCKS)
     return _wide(stages=3 if width == 128 else 2, tma=True)
 
