@@ -29,6 +29,8 @@ def hydra_case(sweep):
 
 
 def natten_case(sweep):
+    if "strips" in sweep.rule:
+        return replace(sweep.cases[0], batch=1, grid=(8, 8), heads=1, window=(3, 3))
     head_dim = 128 if "family" in sweep.name else 16
     return replace(sweep.cases[0], batch=1, grid=(12,), heads=1, head_dim=head_dim, window=(3,))
 
@@ -48,7 +50,7 @@ def load(name, folder):
 
 def run_sweep(sweep, case, kernel, loading):
     # Neither Gluon nor Hopper's instructions can be interpreted, so those launches are only recorded.
-    hopper = "hopper" in sweep.rule
+    hopper = "hopper" in sweep.rule or "strips" in sweep.rule
     loading.send_to_gpu_backend(kernel, setattr, loading.make_gpu(kernel, (9, 0) if hopper else (8, 0), 2))
     if hopper:
         sweeps.internal(kernel, "_common.runtime").allocate = lambda shape, _, dtype: torch.zeros(shape, dtype=dtype)
