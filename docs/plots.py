@@ -28,7 +28,7 @@ PLOTS = {
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
 }
 
-CARDS = {"hydra": "H200", "blockwise-fp8-producers": "H200"}
+CARDS = {"hydra": "H200", "natten": "H200", "blockwise-fp8-producers": "H200"}
 DEFAULT_CARD = "H100"
 
 CONTEXT = "resident-cache"

@@ -48,7 +48,7 @@ MIN_COLUMNS = 4000
 class Limits(NamedTuple):
     """How far the kernels' lead over the portable ones reaches, for some head dims."""
 
-    window: int  # A window with fewer keys stays with the portable kernels' smaller boxes.
+    window: float  # A window with fewer keys stays with the portable kernels' smaller boxes.
     waste: float = 1.25  # A box may sweep this many times the columns of those.
 
 
@@ -229,7 +229,7 @@ def pays(problem: Problem, config: HopperConfig, gpu: Gpu, shape: Sequence[int],
 
 def _limits(problem: Problem, backward: bool) -> Limits:
     if max(problem.dims) == MIN_DIM:  # The softmax takes most of the time, so the larger boxes gain little.
-        return Limits(window=4096)
+        return Limits(window=4096 if backward else math.inf)
     if not backward:
         return Limits(window=512)
     # The portable kernels cut a wide dim into parts, and compute the scores again for each.
