@@ -6,6 +6,7 @@ groups are equally long.
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -15,6 +16,8 @@ from ..geometry import AxisSizes, Interval, boxes_along, divide, partners
 
 # No box starts before this position, not even on a circular axis.
 NOWHERE = gl.constexpr(-(2**30))
+# Later releases would subtract an interval's start from each column before a sweep, and spill the differences.
+HOISTS_DIFFERENCES = gl.constexpr(not triton.__version__.startswith("3.6."))
 
 
 class Outer(NamedTuple):
@@ -275,7 +278,13 @@ def meet_along(scores: gl.tensor, bounds: Bounds, box: gl.tuple, AXIS: gl.conste
     """Return whether each row meets each column along `AXIS`."""
     varying, constant = columns_of(scores)
     columns = coordinate_of(varying, V.columns, AXIS), coordinate_of(constant, V.columns, AXIS)
-    return within(box[AXIS], bounds.start[AXIS], before_seam(bounds.stop[AXIS], bounds, box, AXIS, V), columns)
+    start = bounds.start[AXIS]
+    stop = before_seam(bounds.stop[AXIS], bounds, box, AXIS, V)
+    if V.transposed and HOISTS_DIFFERENCES:  # The empty instruction hides where `first` comes from.
+        first = gl.inline_asm_elementwise("", "=r,0", [box[AXIS] - start], gl.int32, is_pure=True, pack=1)
+        return within(first, 0, stop - start, columns)
+    else:
+        return within(box[AXIS], start, stop, columns)
 
 
 @gluon.jit
