@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ..._common.device.numerics import LOG2E, NEG_INF
+from ..._common.device.numerics import LOG2E, NEG_INF, finite_or_zero
 from ..._common.device.ptx import follow_previous_kernel
 from ..memory import Strided
 from ..stats import stats_of
@@ -115,7 +115,7 @@ def natten_strip_forward(
         for PLACE in gl.static_range(1, len(scores)):
             largest = gl.maximum(largest, scores[PLACE])
         row_max = gl.max(largest, 2)
-        base = gl.where(row_max == NEG_INF, 0.0, row_max)[:, :, None]
+        base = finite_or_zero(row_max)[:, :, None]
 
         sums = empty_sums(V)
         totals = None

@@ -117,14 +117,15 @@ def why_not(call: Call, problem: Problem, backward: bool) -> str | None:
 def _has_equal_groups(axis: Axis, queries: int, keys: int) -> bool:
     if axis.dilation == 1 and not axis.circular:
         return True
-    return queries == keys >= axis.window * axis.dilation and keys % axis.dilation == 0
+    return queries == keys >= axis.reach and keys % axis.dilation == 0
 
 
 def _is_mappable(x: Tensor) -> bool:
     """Return whether `maps.box_map` can describe `x`, and the backward pass's contiguous buffers for its rows."""
     steps = [stride for length, stride in zip(x.shape[1:-2], x.stride()[1:]) if length > 1]
     span = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))
-    countable = max(span, math.prod(x.shape[:-1]) * MAX_DIM) // 8 < INT32_LIMIT  # A row of fp32 sums is no longer.
+    # A row of the fp32 sums has no more bytes than a 16-bit row of `MAX_DIM`.
+    countable = max(span, math.prod(x.shape[:-1]) * MAX_DIM) // 8 < INT32_LIMIT
     return x.numel() > 0 and alignment_of(x, 2) == 8 and all(steps) and countable
 
 

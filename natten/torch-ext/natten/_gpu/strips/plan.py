@@ -99,7 +99,7 @@ def why_not(call: Call, backward: bool) -> str | None:
 
 def _is_plain(axis: Axis, queries: int, keys: int) -> bool:
     sliding = axis == Axis(window=axis.window, stride=1, dilation=axis.dilation, causal=False)
-    return sliding and queries == keys >= axis.window * axis.dilation
+    return sliding and queries == keys >= axis.reach
 
 
 def pays(call: Call, backward: bool) -> bool:
