@@ -14,6 +14,7 @@ from ._api.flash_packed import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._api.top_keys import top_keys
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
 from ._transformers import transformers_cache, use_in_transformers
@@ -36,6 +37,7 @@ __all__ = [
     "layers",
     "merge_states",
     "sharded_decode",
+    "top_keys",
     "transformers_cache",
     "use_in_transformers",
     "vllm",

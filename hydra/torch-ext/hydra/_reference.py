@@ -92,3 +92,9 @@ def _scaled(cache: Tensor, scale: Tensor | float | None, dtype: torch.dtype) -> 
     if isinstance(scale, Tensor):
         scale = scale.to(dtype)[..., None, None]
     return cache.to(dtype) if scale is None else cache.to(dtype) * scale
+
+
+def key_scores(q: Tensor, k: Tensor, weights: Tensor, k_scales: Tensor | None = None) -> Tensor:
+    """Return the fp64 scores `[T, S]` by which `top_keys` chooses, for q `[T, J, D]` and k `[S, D]`."""
+    scores = (torch.einsum("tjd,sd->tjs", q.double(), k.double()).relu() * weights.double()[..., None]).sum(1)
+    return scores if k_scales is None else scores * k_scales.double()
