@@ -1,0 +1,34 @@
+"""What a row of a latent cache holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MAX_VALUE_DIM = 512
+MAX_ROPE_DIM = 128
+
+
+@dataclass(frozen=True)
+class Format:
+    """A row is a latent part and then a rotary part. All of it is a key, and its first `value` numbers are a value.
+
+    In an FP8 format the latent part is e4m3 codes, each `group` of which has a scale, and the rotary part is bf16.
+    """
+
+    latent: int
+    rope: int
+    value: int
+    group: int = 0  # This is 0 if the row is not quantised.
+    width: int = 0  # The bytes of a token, with its scales.
+    rope_at: int = 0  # The byte of the row at which its rotary part starts.
+    # Unless this is 0, a page holds its rows of so many bytes, and then their e8m0 scales. Otherwise a row holds its
+    # own fp32 scales, after its codes.
+    bare_width: int = 0
+
+
+DEEPSEEK_V32 = Format(latent=512, rope=64, value=512, group=128, width=656, rope_at=528)
+DEEPSEEK_V4 = Format(latent=448, rope=64, value=512, group=64, width=584, rope_at=448, bare_width=576)
+FP8_FORMATS = {DEEPSEEK_V32.width: DEEPSEEK_V32, DEEPSEEK_V4.width: DEEPSEEK_V4}
+
+# The widths of the rows that FlashMLA's functions take, and of the values in them.
+FLASH_MLA_VALUE_DIMS = {576: 512, 512: 512, 320: 256}
