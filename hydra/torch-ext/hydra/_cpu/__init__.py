@@ -2,6 +2,7 @@
 
 from .attention import prepare_backward, prepare_forward, sizes_to_compile
 from .merge import merge
+from .sparse_gradients import sparse_backward
 from .top_keys import prepare_top_keys
 
-__all__ = ["merge", "prepare_backward", "prepare_forward", "prepare_top_keys", "sizes_to_compile"]
+__all__ = ["merge", "prepare_backward", "prepare_forward", "prepare_top_keys", "sizes_to_compile", "sparse_backward"]
