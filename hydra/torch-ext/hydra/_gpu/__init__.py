@@ -2,7 +2,19 @@
 
 from .._common.merge import merge
 from .backward import prepare_backward
+from .choose_sparse_gradients import sparse_backward
+from .choose_top_keys import prepare_top_keys
 from .forward import prepare_forward
+from .latent import prepare_latent, write_latent
 from .variants import sizes_to_compile
 
-__all__ = ["merge", "prepare_backward", "prepare_forward", "sizes_to_compile"]
+__all__ = [
+    "merge",
+    "prepare_backward",
+    "prepare_forward",
+    "prepare_latent",
+    "prepare_top_keys",
+    "sizes_to_compile",
+    "sparse_backward",
+    "write_latent",
+]

@@ -1,0 +1,41 @@
+"""The choice between the kernel families for the backward pass of `sparse_attention`."""
+
+from __future__ import annotations
+
+import torch
+
+from .._call.sparse_gradients import SparseGradients, SparseOperands
+from .._common import prepared, runtime, trust
+from .._common.families import Run
+from .._common.parameters import INT32_LIMIT
+from .choose import _SAMPLE
+from .sparse_gradients import hopper, portable
+from .sparse_gradients.problem import Problem, problem_of
+
+
+def sparse_backward(operands: SparseOperands, scale: float) -> SparseGradients:
+    q, kv, indices, *_ = operands
+    if not (q.numel() and kv.numel() and indices.numel()):
+        return _without_keys(operands)
+    if len(kv) >= INT32_LIMIT:
+        raise ValueError(f"kv must have fewer than 2**31 rows for a backward pass, got {len(kv)}")
+    problem = problem_of(operands, torch.are_deterministic_algorithms_enabled())
+    key = sparse_backward, problem
+    run = prepared.known.get(key) or prepared.remember(key, _prepare(problem))
+    with torch.cuda.device_of(q):
+        return run(operands, scale, runtime.current_stream(q.get_device()))
+
+
+def _prepare(problem: Problem) -> Run:
+    gpu = runtime.describe(problem.device)
+    specialised = hopper.prepare(problem, gpu)
+    return trust.prefer("sparse backward", specialised, portable.prepare(problem, gpu), _SAMPLE, problem.device)
+
+
+def _without_keys(operands: SparseOperands) -> SparseGradients:
+    """The output is zero, so only the lse's gradient reaches `delta`."""
+    q, kv, lse = operands.q, operands.kv, operands.lse
+    delta = lse.new_zeros(lse.shape)
+    if operands.grad_lse is not None:
+        delta -= operands.grad_lse
+    return SparseGradients(q=q.new_zeros(q.shape), kv=kv.new_zeros(kv.shape), delta=delta)
