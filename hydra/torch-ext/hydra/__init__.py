@@ -8,12 +8,14 @@ from ._api import flash as _flash
 from ._api import flash3, vllm
 from ._api.attention import hydra, merge_states
 from ._api.flash import flash_attn_func, flash_attn_with_kvcache
+from ._api.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from ._api.flash_packed import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._api.sparse import sparse_attention, write_latent_cache
 from ._api.top_keys import top_keys
 from ._resident.cache import ResidentCache
 from ._sharded.decode import sharded_decode
@@ -33,15 +35,20 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
     "hydra",
     "layers",
     "merge_states",
     "sharded_decode",
+    "sparse_attention",
     "top_keys",
     "transformers_cache",
     "use_in_transformers",
     "vllm",
     "warm_up",
+    "write_latent_cache",
 ]
 
 

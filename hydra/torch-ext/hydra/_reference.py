@@ -98,3 +98,20 @@ def key_scores(q: Tensor, k: Tensor, weights: Tensor, k_scales: Tensor | None = 
     """Return the fp64 scores `[T, S]` by which `top_keys` chooses, for q `[T, J, D]` and k `[S, D]`."""
     scores = (torch.einsum("tjd,sd->tjs", q.double(), k.double()).relu() * weights.double()[..., None]).sum(1)
     return scores if k_scales is None else scores * k_scales.double()
+
+
+def latent_attention(
+    q: Tensor, rows: Tensor, counts: Tensor, *, value_dim: int, scale: float, sink_logits: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return fp64 `(output, lse, max_logits)` for q `[T, H, D]`, where query t sees row s `counts[t, s]` times.
+
+    `rows` is a finite `[S, D]`. The lse and the largest logits leave out the sink, and are `-inf` without keys.
+    """
+    logits = torch.einsum("thd,sd->ths", q.double(), rows.double()) * scale
+    logits = logits.masked_fill(counts[:, None] == 0, -torch.inf)
+    sink = logits.new_full(q.shape[1:2], -torch.inf) if sink_logits is None else sink_logits.double()
+    weighted = logits + counts[:, None].double().log()
+    lse = weighted.logsumexp(-1)
+    weights = (weighted - torch.logaddexp(lse, sink)[..., None]).exp().masked_fill(counts[:, None] == 0, 0)
+    max_logits = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).amax(-1)
+    return weights @ rows[:, :value_dim].double(), lse, max_logits

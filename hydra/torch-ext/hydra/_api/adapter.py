@@ -10,11 +10,12 @@ from .._call.arguments import Extras, Options
 from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors
 from .._call.dropout import probability
 from .._call.scalars import bound, count, flag
-from .._route import dispatch
+from .._route import dispatch, latent_calls
 from .._route.calls import Parser
 from .._route.copies import check_apart
 from .flash_arguments import Window, window_sides
 from .flash_options import shared_options
+from .latent_qv import attend_with_qv, qv_parser
 
 DESCALE_NAMES = {"k_scales": "k_descale", "v_scales": "v_descale"}
 
@@ -40,10 +41,11 @@ class Scalars(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """What one function calls its tensors, and the parser that uses those names."""
+    """What one function calls its tensors, and the parsers that use those names."""
 
     names: Names
     parse: Parser
+    parse_with_qv: latent_calls.Parser
 
 
 def dialect(names: Names, lse_name: str) -> Dialect:
@@ -64,7 +66,7 @@ def dialect(names: Names, lse_name: str) -> Dialect:
             options = options._replace(batch_invariant=True, num_splits=1)
         return options, names
 
-    return Dialect(names, parse)
+    return Dialect(names, parse, qv_parser(names, lse_name, Scalars))
 
 
 def attend(
@@ -87,14 +89,17 @@ def attend(
     batch_invariant: bool = False,
     attention_chunk: int | None = None,
     dropout_p: float = 0.0,
+    qv: Tensor | None = None,
+    only_qv: bool = False,
 ) -> Any:
     """Return the output, or the output and the lse. A descale counts only if its tensor is in FP8."""
-    if getattr(k, "dtype", None) == FP8:
+    with_qv = qv is not None or only_qv
+    if getattr(k, "dtype", None) == FP8 and not with_qv:
         q_descale, k_descale, v_descale = descales
         if q_descale is not None and getattr(q, "dtype", None) == FP8:
             k_descale = _fold_scales(q, k, v, extras, q_descale, k_descale, spoken.names)
         extras = extras._replace(k_scales=k_descale, v_scales=v_descale)
-    if max_seqlen_q is None or isinstance(max_seqlen_q, Tensor):
+    if max_seqlen_q is None or isinstance(max_seqlen_q, Tensor) or with_qv:
         max_seqlen_q = 0
     # These are the fields of `Scalars`, which a plain tuple holds at less cost.
     scalars = (
@@ -111,7 +116,10 @@ def attend(
         0 if attention_chunk is None else attention_chunk,
         dropout_p,
     )
-    out, lse, _ = dispatch.attend(spoken.parse, q, k, v, extras, scalars)
+    if with_qv:
+        out, lse = attend_with_qv(spoken.parse_with_qv, q, k, v, qv, only_qv, extras, scalars)
+    else:
+        out, lse, _ = dispatch.attend(spoken.parse, q, k, v, extras, scalars)
     return (out, lse) if return_lse else out
 
 

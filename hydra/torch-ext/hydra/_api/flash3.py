@@ -1,7 +1,7 @@
 """FlashAttention 3's functions, on hydra's kernels. What follows their `*` is SGLang's, or hydra's own.
 
-`qv`, `only_qv`, `seqused_q` and `rotary_seqlens` raise `NotImplementedError`. `pack_gqa`,
-`sm_margin`, `scheduler_metadata` and `max_seqlen_k` tune FlashAttention's kernels, and have no effect.
+`seqused_q` and `rotary_seqlens` raise `NotImplementedError`. `pack_gqa`, `sm_margin`, `scheduler_metadata` and
+`max_seqlen_k` tune FlashAttention's kernels, and have no effect.
 """
 
 from __future__ import annotations
@@ -60,6 +60,7 @@ def flash_attn_func(
 
     Args:
         q: It may be e4m3 if `k` and `v` are. The output is then bf16.
+        qv: Queries for `v`, whose products join the scores. This is latent attention, with one KV head.
         q_descale: What an e4m3 `q` is multiplied by: one value, `[Hkv]` or `[B, Hkv]`. Other dtypes ignore it.
         k_descale: The same for `k`.
         v_descale: The same for `v`.
@@ -68,7 +69,6 @@ def flash_attn_func(
         return_attn_probs: Return `(output, lse)`, with lse `[B, H, Tq]`.
         sinks: `[H]`, one extra logit per head in the softmax's denominator, neither scaled nor capped.
     """
-    refuse(qv=qv)
     count("num_splits", num_splits, 0)
     return attend(
         _PLAIN,
@@ -85,6 +85,7 @@ def flash_attn_func(
         deterministic=deterministic,
         batch_invariant=batch_invariant,
         attention_chunk=attention_chunk,
+        qv=qv,
     )
 
 
@@ -127,12 +128,13 @@ def flash_attn_varlen_func(
         cu_seqlens_k: `[B + 1]` integers, or None if the keys lie in pages or in rows `[B, capacity, Hkv, D]`.
         seqused_k: `[B]` integers: how many of each sequence's first keys count.
         page_table: `[B, pages]` integers. With it, k and v are `[pages, page_size, Hkv, D]`.
+        only_qv: The scores are those of `qv` alone, and `q` and `k` may be None.
         return_softmax_lse: Another name for `return_attn_probs`. The lse of a packed q is `[H, tokens]`.
     """
-    refuse(qv=qv, only_qv=only_qv or None, seqused_q=seqused_q)
+    refuse(seqused_q=seqused_q)
     count("num_splits", num_splits, 0)
     if cu_seqlens_q is not None:
-        require_key_lengths(cu_seqlens_k, seqused_k, k)
+        require_key_lengths(cu_seqlens_k, seqused_k, v if only_qv else k)
     extras = Extras(
         kv_lengths=seqused_k,
         sink_logits=sinks,
@@ -157,6 +159,8 @@ def flash_attn_varlen_func(
         deterministic=deterministic,
         batch_invariant=batch_invariant,
         attention_chunk=attention_chunk,
+        qv=qv,
+        only_qv=only_qv,
     )
 
 
@@ -207,11 +211,14 @@ def flash_attn_with_kvcache(
         max_seqlen_q: The most queries in a row, as a hint: a wrong one only costs time.
         num_splits: 1 asks for `batch_invariant` results without splits. Other values have no effect.
         return_softmax_lse: Return `(output, lse)`, with lse `[B, H, Tq]` or `[H, tokens]`.
+        only_qv: The scores are those of `qv` alone, and `q` and `k_cache` may be None.
     """
-    refuse(qv=qv, only_qv=only_qv or None, rotary_seqlens=rotary_seqlens)
+    refuse(rotary_seqlens=rotary_seqlens)
     if k is not None and (cu_seqlens_q is not None or cu_seqlens_k_new is not None):
         name = "cu_seqlens_q" if cu_seqlens_k_new is None else "cu_seqlens_k_new"
         raise NotImplementedError(f"{name} must be None when k and v are appended: write them to the cache first")
+    if only_qv and qv is not None:  # Only the sizes that these share with them are read.
+        q, k_cache = qv, v_cache
     indexed = cache_batch_idx is not None
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         cache_seqlens = same_lengths(cache_seqlens, _rows(q, cu_seqlens_q), k, k_cache, page_table, indexed)
@@ -247,6 +254,8 @@ def flash_attn_with_kvcache(
         rotary_interleaved=rotary_interleaved,
         batch_invariant=batch_invariant,
         attention_chunk=attention_chunk,
+        qv=qv,
+        only_qv=only_qv,
     )
 
 

@@ -15,7 +15,7 @@ from .flash_options import VARLEN_NAMES
 
 __all__ = ["flash_attn_varlen_func", "get_scheduler_metadata"]
 
-_VLLM = dialect(VARLEN_NAMES, "return_softmax_lse")
+_VLLM = dialect(VARLEN_NAMES | {"qv": "q_v"}, "return_softmax_lse")
 
 
 def flash_attn_varlen_func(
@@ -60,13 +60,14 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attend for a batch that mixes decoding with chunks of prompts, as hydra's `flash_attn_varlen_func` does.
 
-    `max_seqlen_k`, `scheduler_metadata`, `fa_version` and `return_attn_probs` have no effect. `q_v`, `output_scale`
-    and all that follows `s_aux` raise `NotImplementedError` unless left at the default.
+    `max_seqlen_k`, `scheduler_metadata`, `fa_version` and `return_attn_probs` have no effect. `output_scale` and all
+    that follows `s_aux` raise `NotImplementedError` unless left at the default.
 
     Args:
         q: `[tokens, H, D]`. It may be e4m3 if `k` and `v` are. The output is then bf16.
         k: `[pages, page_size, Hkv, D]` with `block_table` and `seqused_k`, or `[tokens, Hkv, D]` with `cu_seqlens_k`.
         v: Shaped like `k`, but for the head dim.
+        q_v: Queries for `v`, whose products join the scores. This is latent attention, with one KV head.
         return_softmax_lse: Return `(output, lse)`, with lse `[H, tokens]`.
         q_descale: What an e4m3 `q` is multiplied by: one value, `[Hkv]` or `[B, Hkv]`. Other dtypes ignore it.
         k_descale: The same for `k`.
@@ -75,7 +76,6 @@ def flash_attn_varlen_func(
             splits. Other values have no effect.
     """
     refuse(
-        q_v=q_v,
         output_scale=output_scale,
         cp_world_size=None if cp_world_size == 1 else cp_world_size,
         cp_rank=cp_rank or None,
@@ -116,4 +116,5 @@ def flash_attn_varlen_func(
         num_splits=num_splits,
         deterministic=deterministic,
         dropout_p=dropout_p,
+        qv=q_v,
     )

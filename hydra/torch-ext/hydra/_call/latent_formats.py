@@ -32,3 +32,7 @@ FP8_FORMATS = {DEEPSEEK_V32.width: DEEPSEEK_V32, DEEPSEEK_V4.width: DEEPSEEK_V4}
 
 # The widths of the rows that FlashMLA's functions take, and of the values in them.
 FLASH_MLA_VALUE_DIMS = {576: 512, 512: 512, 320: 256}
+
+# A scale is a power of two, with an exponent whose bias is 127. FlashMLA floors it at 1e-4, which rounds up to 2^-13.
+MIN_SCALE_EXPONENT = 127 - 13
+NAN_EXPONENT = 255

@@ -1,6 +1,7 @@
 """The FLOPs of a call's matrix products, over the pairs of a query and a key that its options leave visible.
 
 No tensor's values are read. So a cache counts as full, packed sequences as equally long, and `attn_mask` as absent.
+Every entry of a list of keys counts.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from .._call.arguments import Extras, Options
+from .._call.arguments import UNBOUNDED, Extras, Options
+from .._call.latent import LatentOptions, LatentTensors
 from .._common.torch_state import example_size
 
 
@@ -20,6 +22,21 @@ def forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -
 def backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> int:
     """Count the scores again and four more products, as torch does for its own attention."""
     return 2 * _pairs(q, k, extras, options) * example_size(3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def latent(tensors: LatentTensors, options: LatentOptions) -> int:
+    q = tensors.q
+    if tensors.indices is None:
+        extras = Extras(
+            block_table=tensors.block_table, cu_seqlens_q=tensors.cu_seqlens_q, cu_seqlens_k=tensors.cu_seqlens_k
+        )
+        mask = Options(softmax_scale=1.0, window_right=0 if options.causal else UNBOUNDED, tokens_first=True)
+        pairs = _pairs(q, tensors.cache, extras, mask)
+    else:
+        entries = sum(example_size(x.numel()) for x in (tensors.indices, tensors.extra_indices) if x is not None)
+        pairs = entries * example_size(q.shape[-2])
+    rope = 0 if tensors.q_rope is None else tensors.q_rope.shape[-1]
+    return 2 * pairs * example_size(q.shape[-1] + rope + options.value_dim)
 
 
 def _pairs(q: Tensor, k: Tensor, extras: Extras, options: Options) -> int:

@@ -64,7 +64,6 @@ class Results(NamedTuple):
     out: tl.tensor  # Dense `[tokens, heads, value dim]`.
     lse: tl.tensor  # `[tokens / lse_span, heads, lse_span]`
     max_logits: tl.tensor  # Like the lse.
-    stats: tl.tensor  # Two numbers for each entry of the lse: see `_device.softmax`.
     lse_span: tl.tensor
     keys_only: tl.tensor  # Unless this is 0, the lse is FlashMLA's: it leaves out the sink, and is +inf without keys.
     sink_logits: tl.tensor

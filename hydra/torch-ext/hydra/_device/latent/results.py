@@ -9,7 +9,6 @@ The memory for partial results holds each slot's rows of weighted sums, and then
 import triton
 import triton.language as tl
 
-from ..._common.device.numerics import HUGE, LOG2E, NEG_INF
 from ..softmax import normalise
 from .records import Call
 from .schedule import Piece, Rows
@@ -55,32 +54,27 @@ def conclude(
     call: Call,
     token: tl.tensor,
     head: tl.tensor,
-    live: tl.tensor,
+    written: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     peak: tl.tensor,
     WRITE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the factor that turns the sums of whole rows into outputs, and if `WRITE`, store their statistics."""
+    """Return the factor that turns the sums of whole rows into outputs, and store the lse of the `written` ones."""
     results = call.results
     logit = row_max * call.scale
     factor, keys_lse = normalise(logit, row_sum, None)
     lse = keys_lse
     if results.sink_logits is not None:
-        factor, lse = normalise(logit, row_sum, tl.load(results.sink_logits + head, live, 0.0).to(tl.float32))
+        factor, lse = normalise(logit, row_sum, tl.load(results.sink_logits + head).to(tl.float32))
     if WRITE:
         outer = token // results.lse_span
         index = (outer * (call.q.heads - 1) + head) * results.lse_span + token
         if results.lse is not None:
             keys_lse = tl.where(row_sum == 0, INF, keys_lse)
-            tl.store(results.lse + index, tl.where(results.keys_only != 0, keys_lse, lse), live)
+            tl.store(results.lse + index, tl.where(results.keys_only != 0, keys_lse, lse), written)
         if results.max_logits is not None:
-            tl.store(results.max_logits + index, peak * call.scale, live)
-        if results.stats is not None:
-            huge = (tl.abs(logit * LOG2E) >= HUGE) & (row_max != NEG_INF)
-            shift = tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2E)
-            tl.store(results.stats + 2 * index, tl.where(huge, row_max, 0.0), live)
-            tl.store(results.stats + 2 * index + 1, tl.where(huge, tl.log2(factor), shift), live)
+            tl.store(results.max_logits + index, peak * call.scale, written)
     return factor
 
 
