@@ -57,7 +57,7 @@ def format_of(tensors: LatentTensors, options: LatentOptions) -> Format:
     if is_quantised(tensors.cache):
         return FP8_FORMATS[width]
     rope = width - options.value_dim if tensors.cache_rope is None else tensors.cache_rope.shape[-1]
-    return Format(latent=options.value_dim, rope=rope, value=options.value_dim)
+    return Format(latent=options.value_dim, rope=rope, value_dim=options.value_dim)
 
 
 def as_pages(cache: Tensor) -> Tensor:

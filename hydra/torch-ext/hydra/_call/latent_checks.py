@@ -111,8 +111,8 @@ def check_rows(tensors: LatentTensors, value_dim: int, names: Names) -> None:
     if is_quantised(cache):
         row = check_format(cache_name, cache)
         width = row.latent + row.rope
-        if value_dim != row.value:
-            raise ValueError(f"{value_name} must be {row.value} for a cache of {row.width} bytes, got {value_dim}")
+        if value_dim != row.value_dim:
+            raise ValueError(f"{value_name} must be {row.value_dim} for a cache of {row.width} bytes, got {value_dim}")
     else:
         width = cache.shape[-1]
         if cache.dtype != q.dtype:

@@ -10,14 +10,14 @@ MAX_ROPE_DIM = 128
 
 @dataclass(frozen=True)
 class Format:
-    """A row is a latent part and then a rotary part. All of it is a key, and its first `value` numbers are a value.
+    """A row is a latent part and then a rotary part. All of it is a key, and its first `value_dim` numbers are a value.
 
     In an FP8 format the latent part is e4m3 codes, each `group` of which has a scale, and the rotary part is bf16.
     """
 
     latent: int
     rope: int
-    value: int
+    value_dim: int  # Triton would take a field called `value` for its own.
     group: int = 0  # This is 0 if the row is not quantised.
     width: int = 0  # The bytes of a token, with its scales.
     rope_at: int = 0  # The byte of the row at which its rotary part starts.
@@ -26,8 +26,8 @@ class Format:
     bare_width: int = 0
 
 
-DEEPSEEK_V32 = Format(latent=512, rope=64, value=512, group=128, width=656, rope_at=528)
-DEEPSEEK_V4 = Format(latent=448, rope=64, value=512, group=64, width=584, rope_at=448, bare_width=576)
+DEEPSEEK_V32 = Format(latent=512, rope=64, value_dim=512, group=128, width=656, rope_at=528)
+DEEPSEEK_V4 = Format(latent=448, rope=64, value_dim=512, group=64, width=584, rope_at=448, bare_width=576)
 FP8_FORMATS = {DEEPSEEK_V32.width: DEEPSEEK_V32, DEEPSEEK_V4.width: DEEPSEEK_V4}
 
 # The widths of the rows that FlashMLA's functions take, and of the values in them.

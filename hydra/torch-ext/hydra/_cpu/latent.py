@@ -35,7 +35,7 @@ def prepare_latent(tensors: LatentTensors, options: LatentOptions) -> Callable[.
 def _forward(options: LatentOptions, row: Format, tensors: LatentTensors, out: Tensor | None) -> LatentResults:
     parts = [x.flatten(0, -3) for x in (tensors.q, tensors.q_rope) if x is not None]
     rows = parts[0].shape[:2]
-    result = parts[0].new_zeros((*rows, row.value))
+    result = parts[0].new_zeros((*rows, row.value_dim))
     no_keys = torch.inf if options.keys_only_lse else -torch.inf
     lse = result.new_full(rows, no_keys, dtype=torch.float32)
     peaks = torch.full_like(lse, -torch.inf)

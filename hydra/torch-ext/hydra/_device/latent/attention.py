@@ -60,7 +60,7 @@ def store_parts(starts: tl.tensor, sums: tl.tuple, factor: tl.tensor, live: tl.t
 @triton.jit
 def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
     DTYPE: tl.constexpr = call.q.latent.dtype.element_ty
-    VALUE_PARTS: tl.constexpr = V.row.value // V.latent.size
+    VALUE_PARTS: tl.constexpr = V.row.value_dim // V.latent.size
     rows = rows_of(call, piece, tl.arange(0, V.block_m), V)
     offset = tl.arange(0, V.block_n)
     entries = look_up(call, piece, piece.first_tile, offset, V)

@@ -35,7 +35,7 @@ def merge_job(call: Call, split: Split, PIECES: tl.constexpr, V: tl.constexpr) -
     """Merge this block's tiles of a job, `PIECES` pieces at a time."""
     DIMS: tl.constexpr = V.value_tile if V.value_tile * PIECES < MERGE_TILE else MERGE_TILE // PIECES
     ROWS: tl.constexpr = MERGE_TILE // (PIECES * DIMS)
-    TILES_PER_ROW: tl.constexpr = (V.row.value + DIMS - 1) // DIMS
+    TILES_PER_ROW: tl.constexpr = (V.row.value_dim + DIMS - 1) // DIMS
     log2_scale = call.scale * LOG2E
     for tile in range(split.worker, tl.cdiv(split.rows, ROWS) * TILES_PER_ROW, split.workers):
         offset = tile // TILES_PER_ROW * ROWS + tl.arange(0, ROWS)
@@ -50,7 +50,9 @@ def merge_job(call: Call, split: Split, PIECES: tl.constexpr, V: tl.constexpr) -
             slot_row = slot_of(call.plan, split.first_team + piece, piece == 0)[:, None] * V.block_m + offset
             wanted = (piece < split.teams)[:, None] & live
             summary = summaries_at(call, slot_row, V)
-            sums = tl.load(sums_at(call, slot_row, V)[:, :, None] + dim, wanted[:, :, None] & (dim < V.row.value), 0.0)
+            sums = tl.load(
+                sums_at(call, slot_row, V)[:, :, None] + dim, wanted[:, :, None] & (dim < V.row.value_dim), 0.0
+            )
             maxes = tl.load(summary, wanted, NEG_INF)
             totals = tl.load(summary + 1, wanted, 0.0)
             if call.results.max_logits is not None:
@@ -66,8 +68,8 @@ def merge_job(call: Call, split: Split, PIECES: tl.constexpr, V: tl.constexpr) -
         token = row // call.q.heads
         written = live & (tile % TILES_PER_ROW == 0)
         factor = conclude(call, token, row - token * call.q.heads, written, row_max, row_sum, peak, True)
-        out = call.results.out + row.to(tl.int64)[:, None] * V.row.value + dim
-        tl.store(out, narrow(acc * factor[:, None], out.dtype.element_ty), live[:, None] & (dim < V.row.value))
+        out = call.results.out + row.to(tl.int64)[:, None] * V.row.value_dim + dim
+        tl.store(out, narrow(acc * factor[:, None], out.dtype.element_ty), live[:, None] & (dim < V.row.value_dim))
 
 
 @triton.jit

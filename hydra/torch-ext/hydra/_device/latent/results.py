@@ -81,7 +81,7 @@ def conclude(
 @triton.jit
 def out_rows(call: Call, piece: Piece, rows: Rows, V: tl.constexpr) -> tl.tensor:
     """Return where each live row's output starts."""
-    return call.results.out + (piece.first_row + rows.offset).to(tl.int64) * V.row.value
+    return call.results.out + (piece.first_row + rows.offset).to(tl.int64) * V.row.value_dim
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def partial_rows(call: Call, piece: Piece, rows: Rows, V: tl.constexpr) -> tl.te
 
 @triton.jit
 def sums_at(call: Call, slot_row: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return call.results.partials + slot_row * V.row.value
+    return call.results.partials + slot_row * V.row.value_dim
 
 
 @triton.jit

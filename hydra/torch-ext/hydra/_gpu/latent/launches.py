@@ -57,7 +57,7 @@ class Launches:
         self.planned = division.planned
         if not division.planned:
             return
-        value = problem.row.value
+        value = problem.row.value_dim
         table_size = division.teams * ENTRY.value + 2 * division.jobs + 1
         self.table = runtime.contiguous((table_size,), torch.int32)
         slot_rows = 2 * division.blocks * division.block_m
@@ -90,7 +90,7 @@ class Launches:
         self.merge = Launcher(
             hydra_latent_merge,
             MergeConfig(
-                row=Format(latent=value, rope=0, value=value),
+                row=Format(latent=value, rope=0, value_dim=value),
                 value_tile=next_power_of_two(value),
                 block_m=division.block_m,
                 dependent_launch=dependent_launch,

@@ -52,7 +52,7 @@ def write_latent(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
 
 def _launcher(cache: Tensor, rows: Tensor, slots: Tensor, dense: bool) -> Launcher:
     width = cache.shape[-1]
-    row = FP8_FORMATS[width] if is_quantised(cache) else Format(latent=width, rope=0, value=width)
+    row = FP8_FORMATS[width] if is_quantised(cache) else Format(latent=width, rope=0, value_dim=width)
     config = WriteConfig(
         row=row,
         tile=next_power_of_two(row.latent),
