@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from ..._common.families import Run, report
-from . import portable
+from functools import partial
+
+from ..._common import trust
+from ..._common.families import Run
+from . import hopper, portable
 from .problem import LatentProblem
+from .sample import sample
+
+_SAMPLE = partial(sample, hopper, portable)
 
 
 def forward(problem: LatentProblem) -> Run:
     """Return `run(tensors, out, lse, max_logits, stream)`."""
-    chosen = portable.prepare(problem)
-    report("latent attention", chosen)
-    return chosen.run
+    return trust.prefer("latent attention", hopper.prepare(problem), portable.prepare(problem), _SAMPLE, problem.device)

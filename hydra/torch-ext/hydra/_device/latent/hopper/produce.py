@@ -1,0 +1,202 @@
+"""The producer, whose threads gather rows 16 bytes at a time. That serves pages of any size and lists alike.
+
+An absent key becomes a row of zeros. Rows in an FP8 format pass through the registers, where they are widened.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from ...._common.device.ptx import prefetch
+from ...._common.hopper.rings import Ring, claim, publish
+from ...hopper.gather import async_load, publish_on_arrival
+from ..keys import Places, locate, look_up
+from ..records import Call
+from ..schedule import Piece, jobs_of, piece_at, query_rows, rows_of
+from .tiles import CHUNK, HALVES, Tiles, slot_at
+
+
+@gluon.constexpr_function
+def gathering(elements: int, across: int, warps: int) -> gl.BlockedLayout:
+    """Return a layout in which `across` neighbouring threads each have so many elements of a row."""
+    return gl.BlockedLayout([1, elements], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def spread(rows: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr, ELEMENTS: gl.constexpr) -> gl.tensor:
+    """Return pointers to `COUNT` columns of these aligned rows, of which a thread takes `ELEMENTS` at a time."""
+    LAYOUT: gl.constexpr = gathering(ELEMENTS, rows.type.layout.parent.threads_per_warp[1], gl.num_warps())
+    columns = gl.arange(FIRST, FIRST + COUNT, gl.SliceLayout(0, LAYOUT))
+    rows = gl.convert_layout(rows, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+    return gl.multiple_of(rows[:, None] + columns[None, :], [16, 16])
+
+
+@gluon.jit
+def beside(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """Return one value for each row as a column, which broadcasts over `tile`."""
+    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def copy_columns(tile: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.tensor, FIRST: gl.constexpr) -> None:
+    pointers = spread(rows, FIRST, tile.shape[1], ELEMENTS=8)
+    async_load(tile, pointers, beside(wanted, pointers), cache_modifier=".cg")
+
+
+@gluon.jit
+def send_columns(ring: Ring, turn: gl.tensor, rows: gl.tensor, wanted: gl.tensor, FIRST: gl.constexpr) -> None:
+    copy_columns(claim(ring, turn), rows, wanted, FIRST)
+    publish_on_arrival(ring, turn)
+
+
+@gluon.jit
+def send_queries(call: Call, piece: Piece, tiles: Tiles, taken: gl.tensor, V: gl.constexpr) -> None:
+    offset = gl.arange(0, V.block_m, gl.SliceLayout(1, gathering(8, 8, gl.num_warps())))
+    rows = rows_of(call, piece, offset, V)
+    latent, rope = query_rows(call, rows, V)
+    if V.rope_slots:
+        send_columns(tiles.q_rope, taken, rope, rows.live, 0)
+    claim(tiles.q_halves, taken)
+    for HALF in gl.static_range(HALVES):
+        copy_columns(tiles.q_halves.slots.index(HALF), latent, rows.live, HALF * V.row.value_dim // HALVES)
+    publish_on_arrival(tiles.q_halves, taken)
+
+
+@gluon.jit
+def send_positions(tiles: Tiles, turn: gl.tensor, places: Places) -> None:
+    slot_at(tiles.positions, turn).store(places.position)
+    publish(tiles.positions, turn)
+
+
+@gluon.jit
+def send_copied(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr) -> None:
+    if V.rope_slots:
+        send_columns(tiles.rope, turn, places.rope, places.present, 0)
+    send_columns(tiles.halves, turn * HALVES, places.latent, places.present, 0)
+    send_positions(tiles, turn, places)
+    send_columns(tiles.halves, turn * HALVES + 1, places.latent, places.present, V.row.value_dim // HALVES)
+
+
+@gluon.jit
+def load_chunks(places: Places, V: gl.constexpr) -> gl.tuple:
+    """Start loading each chunk of the values. It is codes, unless it is the rotary part."""
+    chunks: gl.tuple = ()
+    for FIRST in gl.static_range(0, V.row.value_dim, CHUNK):
+        if FIRST < V.row.latent:
+            pointers = spread(places.latent.to(gl.pointer_type(gl.uint32)), FIRST // 4, CHUNK // 4, ELEMENTS=4)
+            chunks += (gl.load(pointers, beside(places.present, pointers), 0),)
+        else:
+            halfwords = spread(places.rope, 0, CHUNK, ELEMENTS=8)
+            chunks += (gl.load(halfwords, beside(places.present, halfwords), 0.0),)
+    return chunks
+
+
+@gluon.jit
+def load_scales(places: Places, V: gl.constexpr) -> gl.tuple:
+    """Start loading the rows' scales, as words."""
+    COUNT: gl.constexpr = 2 if V.row.bare_width else V.row.latent // V.row.group
+    words: gl.tuple = ()
+    for INDEX in gl.static_range(COUNT):
+        words += (gl.load(places.scales.to(gl.pointer_type(gl.uint32)) + INDEX, places.present, 0),)
+    return words
+
+
+@gluon.jit
+def scale_of(words: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    if V.row.bare_width:
+        return ((words[GROUP // 4] >> GROUP % 4 * 8 & 0xFF) << 23).to(gl.float32, bitcast=True)
+    else:
+        return words[GROUP].to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def widened(words: gl.tensor, scale: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Return the values of words that hold four codes each. Only their products with the scale are rounded."""
+    pairs = gl.inline_asm_elementwise(
+        """{
+            .reg .b16 low, high, a, b;
+            .reg .b32 both;
+            mov.b32 {low, high}, $4;
+            cvt.rn.f16x2.e4m3x2 both, low; mov.b32 {a, b}, both; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;
+            cvt.rn.f16x2.e4m3x2 both, high; mov.b32 {a, b}, both; cvt.f32.f16 $2, a; cvt.f32.f16 $3, b;
+        }""",
+        "=f,=f,=f,=f,r",
+        [words],
+        (gl.float32, gl.float32, gl.float32, gl.float32),
+        is_pure=True,
+        pack=1,
+    )
+    numbers = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])).reshape([words.shape[0], CHUNK])
+    numbers = gl.convert_layout(numbers, gathering(16, 4, gl.num_warps()), assert_trivial=True)
+    return (numbers * beside(scale, numbers)).to(DTYPE)
+
+
+@gluon.jit
+def send_widened(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr) -> None:
+    """All loads start before the first wait for a slot."""
+    DTYPE: gl.constexpr = tiles.halves.slots.dtype
+    WIDTH: gl.constexpr = V.row.value_dim // HALVES
+    scales = load_scales(places, V)
+    chunks = load_chunks(places, V)
+    if V.rope_slots:
+        send_columns(tiles.rope, turn, places.rope, places.present, 0)
+    for HALF in gl.static_range(HALVES):
+        tile = claim(tiles.halves, turn * HALVES + HALF)
+        if HALF == 0:
+            send_positions(tiles, turn, places)
+        for FIRST in gl.static_range(HALF * WIDTH, (HALF + 1) * WIDTH, CHUNK):
+            chunk = chunks[FIRST // CHUNK]
+            if FIRST < V.row.latent:
+                chunk = widened(chunk, scale_of(scales, FIRST // V.row.group, V), DTYPE)
+            tile.slice(FIRST % WIDTH, CHUNK, dim=1).store(chunk)
+        fence_async_shared()
+        publish(tiles.halves, turn * HALVES + HALF)
+
+
+@gluon.jit
+def prefetch_rows(places: Places, V: gl.constexpr) -> None:
+    """Start moving a tile to the L2, since its copies start too late to wait for the GPU's memory."""
+    ACROSS: gl.constexpr = places.latent.type.layout.parent.threads_per_warp[1]
+    BYTES: gl.constexpr = V.row.latent if V.row.group else 2 * V.row.latent
+    line = gl.arange(0, ACROSS, gl.SliceLayout(0, gathering(1, ACROSS, gl.num_warps())))[None, :] * V.prefetch
+    present = beside(places.present, line)
+    for FIRST in gl.static_range(0, BYTES, ACROSS * V.prefetch):
+        prefetch(beside(places.latent.to(gl.int64), line) + (line + FIRST), present & (line + FIRST < BYTES))
+    if V.row.rope:
+        # A rotary part may straddle two lines, and the scales may lie apart.
+        addresses = beside(places.rope.to(gl.int64), line) + gl.minimum(line, 2 * CHUNK - 1)
+        if V.row.group:
+            addresses = gl.where(line == (ACROSS - 1) * V.prefetch, beside(places.scales.to(gl.int64), line), addresses)
+        prefetch(addresses, present & ((line < 2 * CHUNK + V.prefetch) | (V.row.group > 0)))
+
+
+@gluon.jit
+def produce(call: Call, tiles: Tiles, V: gl.constexpr) -> None:
+    """Send each piece's tiles. Its queries follow its first tile, since the piece before frees their slot later."""
+    LAYOUT: gl.constexpr = gathering(8, 4 if V.row.group else 8, gl.num_warps())
+    offset = gl.arange(0, V.block_n, gl.SliceLayout(1, LAYOUT))
+    taken = 0
+    turn = 0
+    first, stop, stride = jobs_of(call, V)
+    for number in range(first, stop, stride):
+        piece = piece_at(call, number, V)
+        if piece.steps > 0:
+            entries = look_up(call, piece, piece.first_tile, offset, V)
+            next_entries = look_up(call, piece, piece.first_tile + 1, offset, V)
+            for tile in range(piece.first_tile, piece.first_tile + piece.steps):
+                later_entries = look_up(call, piece, tile + 2, offset, V)
+                places = locate(call, piece, tile, offset, entries, V)
+                if V.row.group:
+                    if V.prefetch:
+                        prefetch_rows(locate(call, piece, tile + 1, offset, next_entries, V), V)
+                    send_widened(tiles, turn, places, V)
+                else:
+                    send_copied(tiles, turn, places, V)
+                if tile == piece.first_tile:
+                    send_queries(call, piece, tiles, taken, V)
+                if V.prefetch and not V.row.group:
+                    prefetch_rows(locate(call, piece, tile + 1, offset, next_entries, V), V)
+                entries = next_entries
+                next_entries = later_entries
+                turn += 1
+            taken += 1

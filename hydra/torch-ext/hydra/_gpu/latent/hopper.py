@@ -1,0 +1,102 @@
+"""The warp-specialised family of latent attention for Hopper, in Gluon.
+
+Its kernels are imported when a prepared call first runs, where `_common.trust` catches what a changed Gluon raises.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._common.families import Accepted, Declined, Run, lazily
+from ..._common.launcher import Launcher
+from .division import divide, shared_fields
+from .launches import Launches
+from .problem import LatentConfig, LatentProblem
+from .records import call_of
+
+NAME = "Hopper"
+KEYS = 64
+WIDE_ROWS = 64
+NARROW_ROWS = (16, 32)
+VALUE_DIMS = (256, 512)
+ROPE_DIM = 64
+
+
+@dataclass(frozen=True)
+class HopperConfig(LatentConfig):
+    half_slots: int
+    rope_slots: int  # It is 0 if the values are the whole row.
+    prefetch: int
+    handover: int
+    producer_warps: int
+    producer_registers: int
+    follower_registers: int
+    warps: int = 4
+
+
+class Tuning(NamedTuple):
+    block_m: int
+    half_slots: int
+    rope_slots: int
+    prefetch: int
+    handover: int
+    producer_warps: int
+    producer_registers: int
+    follower_registers: int
+
+
+def tuning_for(problem: LatentProblem) -> Tuning:
+    """Give the keys all the shared memory that the queries leave."""
+    row = problem.row
+    block_m = next((rows for rows in NARROW_ROWS if problem.rows <= rows), WIDE_ROWS)
+    wide = block_m == WIDE_ROWS
+    half_slots = 6 if row.value_dim < max(VALUE_DIMS) else 4 if wide else 5
+    two_producers = bool(row.group) and not wide
+    return Tuning(
+        block_m=block_m,
+        half_slots=half_slots,
+        rope_slots=(half_slots + 1) // 2 if row.latent + row.rope > row.value_dim else 0,
+        prefetch=128,
+        handover=1 if wide else 0,
+        producer_warps=8 if two_producers else 4,
+        producer_registers=120 if row.group else 104,
+        follower_registers=168 if wide else 0,
+    )
+
+
+def why_not(problem: LatentProblem) -> str | None:
+    row = problem.row
+    if not problem.gpu.is_hopper:
+        return "the GPU is not a Hopper"
+    if problem.dtype is not torch.bfloat16 and (row.group or problem.dtype is not torch.float16):
+        return "they take only queries in bf16, or in fp16 on a 16-bit cache"
+    if (
+        row.value_dim not in VALUE_DIMS
+        or row.rope not in (0, ROPE_DIM)
+        or not (row.group or row.latent == row.value_dim)
+    ):
+        return f"they take only values of 256 or 512 dims, followed by {ROPE_DIM} more or by none"
+    if not problem.aligned:
+        return "a tensor's rows do not start at multiples of 16 bytes"
+    return None
+
+
+def prepare(problem: LatentProblem) -> Accepted | Declined:
+    if reason := why_not(problem):
+        return Declined(NAME, reason)
+    tuning = tuning_for(problem)
+    division = divide(problem, tuning.block_m, KEYS, problem.gpu.multiprocessors)
+    config = HopperConfig(**shared_fields(problem, division) | tuning._asdict())
+
+    def prepare_run(*_: Any) -> Run:
+        from ..._device.latent.hopper.narrow import hydra_hopper_latent_narrow
+        from ..._device.latent.hopper.wide import hydra_hopper_latent_wide
+
+        kernel = hydra_hopper_latent_wide if config.block_m == WIDE_ROWS else hydra_hopper_latent_narrow
+        attention = Launcher(kernel, config, problem.device, call=call_of(problem, division))
+        return Launches(problem, division, attention).run
+
+    return Accepted(NAME, (config,), lazily(prepare_run))
