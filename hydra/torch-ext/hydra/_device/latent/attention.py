@@ -1,7 +1,7 @@
 """The portable kernel of latent attention. It loads each row once, and uses it as a key and as a value.
 
-A row lies in a tuple of tiles, its *parts*: the latent part, or each of its groups in an FP8 format, and then any
-rotary part. The values are the first parts.
+A row lies in a tuple of tiles, its *parts*: some columns each of its latent dims, and then any rotary dims. The values
+are the first parts. In an FP8 format, a part of the latent dims is a group.
 """
 
 import triton
@@ -17,16 +17,19 @@ from .schedule import Piece, jobs_of, piece_at, query_rows, rows_of
 
 
 @triton.jit
-def inside(live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def part_at(starts: tl.tensor, live: tl.tensor, PART: tl.constexpr, TILE: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """Return the pointers and the mask of one part of some rows, which have `SIZE` elements."""
+    dim = tl.arange(PART * TILE, (PART + 1) * TILE)
     mask = live[:, None]
-    if DIM.size < DIM.tile:
-        mask &= tl.arange(0, DIM.tile) < DIM.size
-    return mask
+    if (PART + 1) * TILE > SIZE:
+        mask &= dim < SIZE
+    return starts[:, None] + dim, mask
 
 
 @triton.jit
-def load_part(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return tl.load(starts[:, None] + tl.arange(0, DIM.tile), inside(live, DIM), 0.0)
+def load_part(starts: tl.tensor, live: tl.tensor, PART: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    pointers, mask = part_at(starts, live, PART, DIM.tile, DIM.size)
+    return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
@@ -34,7 +37,7 @@ def load_keys(places: Places, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """Return the parts of a tile of rows. Absent ones are zeros."""
     parts: tl.tuple = ()
     for PART in tl.static_range(V.latent.parts):
-        part = load_part(places.latent + PART * V.latent.size, places.present, V.latent)
+        part = load_part(places.latent, places.present, PART, V.latent)
         if V.row.group:
             scale = tl.load(places.scales + PART, places.present, 0.0)
             if V.row.bare_width:  # An e8m0 scale is the exponent of an fp32.
@@ -42,7 +45,7 @@ def load_keys(places: Places, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
             part = narrow(decode(part, V).to(tl.float32) * scale[:, None], DTYPE)
         parts += (part,)
     if V.row.rope:
-        rope = load_part(places.rope, places.present, V.rope)
+        rope = load_part(places.rope, places.present, 0, V.rope)
         if rope.dtype != DTYPE:
             rope = narrow(rope.to(tl.float32), DTYPE)
         parts += (rope,)
@@ -53,23 +56,23 @@ def load_keys(places: Places, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
 def store_parts(starts: tl.tensor, sums: tl.tuple, factor: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
     """All parts of a value are alike, since a rotary part that belongs to it is as wide as a group."""
     for PART in tl.static_range(len(sums)):
-        pointers = starts[:, None] + (tl.arange(0, V.latent.tile) + PART * V.latent.size)
-        tl.store(pointers, narrow(sums[PART] * factor[:, None], starts.dtype.element_ty), inside(live, V.latent))
+        pointers, mask = part_at(starts, live, PART, V.latent.tile, V.row.value_dim)
+        tl.store(pointers, narrow(sums[PART] * factor[:, None], starts.dtype.element_ty), mask)
 
 
 @triton.jit
 def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
     DTYPE: tl.constexpr = call.q.latent.dtype.element_ty
-    VALUE_PARTS: tl.constexpr = V.row.value_dim // V.latent.size
+    VALUE_PARTS: tl.constexpr = (V.row.value_dim + V.latent.tile - 1) // V.latent.tile
     rows = rows_of(call, piece, tl.arange(0, V.block_m), V)
     offset = tl.arange(0, V.block_n)
     entries = look_up(call, piece, piece.first_tile, offset, V)
     q_latent, q_rope = query_rows(call, rows, V)
     q: tl.tuple = ()
     for PART in tl.static_range(V.latent.parts):
-        q += (load_part(q_latent + PART * V.latent.size, rows.live, V.latent),)
+        q += (load_part(q_latent, rows.live, PART, V.latent),)
     if V.row.rope:
-        q += (load_part(q_rope, rows.live, V.rope),)
+        q += (load_part(q_rope, rows.live, 0, V.rope),)
 
     sums = (tl.zeros((V.block_m, V.latent.tile), tl.float32),) * VALUE_PARTS
     row_max = tl.full((V.block_m,), NEG_INF, tl.float32)

@@ -39,7 +39,7 @@ def look_up(call: Call, piece: Piece, tile: tl.tensor, offset: tl.tensor, V: tl.
     if V.listed:
         entries = call.lists.indices + token * call.lists.stride
         length = piece.length
-        if call.extra_lists is not None:
+        if V.has_extra:
             main_tiles = tiles_for(piece.length, V)
             extra = tile >= main_tiles
             entries = tl.where(extra, call.extra_lists.indices + token * call.extra_lists.stride, entries)
@@ -61,7 +61,7 @@ def locate(call: Call, piece: Piece, tile: tl.tensor, offset: tl.tensor, entries
     """Return the places of the keys whose `entries` came from `look_up`."""
     if V.listed:
         places = listed_places(call.cache, entries, V.page_size, V)
-        if call.extra_lists is not None:
+        if V.has_extra:
             extra = tile >= tiles_for(piece.length, V)
             others = listed_places(call.extra_cache, entries, V.extra_page_size, V)
             places = Places(
@@ -115,8 +115,8 @@ def places_in(
         scales = (latent + V.row.latent).to(tl.pointer_type(tl.float32)) if V.row.group else latent
     if V.row.group:
         rope = (latent + V.row.rope_at).to(tl.pointer_type(tl.bfloat16))
-    elif cache.rope is None:
-        rope = latent + V.row.latent
+    elif cache.rope is None:  # Triton 3.6 fails to assign layouts if this is derived from `latent`.
+        rope = (cache.latent + V.row.latent) + page * cache.page_stride + row * cache.row_stride
     else:
         rope = cache.rope + page * cache.rope_page_stride + row * cache.rope_row_stride
     return Places(

@@ -127,7 +127,7 @@ def job_at(call: Call, number: tl.tensor, owner: tl.tensor, V: tl.constexpr) -> 
         source = owner
         first_key = zero
         length = list_length(call.lists, owner)
-        if call.extra_lists is not None:
+        if V.has_extra:
             extra_length = list_length(call.extra_lists, owner)
         tiles = tiles_for(length, V) + tiles_for(extra_length, V)
         origin = zero

@@ -85,6 +85,7 @@ def shared_fields(problem: LatentProblem, division: Division) -> dict[str, Any]:
         "block_m": division.block_m,
         "block_n": division.block_n,
         "listed": problem.listed,
+        "has_extra": problem.has_extra,
         "packed": problem.packed,
         "page_size": problem.page_size,
         "extra_page_size": problem.extra_page_size,

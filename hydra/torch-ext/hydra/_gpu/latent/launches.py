@@ -29,6 +29,7 @@ class PlannerConfig:
     block_m: int
     block_n: int
     listed: bool
+    has_extra: bool
     packed: bool
     page_size: bool  # Only whether there are pages matters here.
     dependent_launch: bool
@@ -72,6 +73,7 @@ class Launches:
                 block_m=division.block_m,
                 block_n=division.block_n,
                 listed=problem.listed,
+                has_extra=problem.has_extra,
                 packed=problem.packed,
                 page_size=problem.layouts.block_table is not None,
                 dependent_launch=dependent_launch,

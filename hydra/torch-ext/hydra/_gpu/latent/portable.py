@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
+from ..._call.latent_formats import Format
 from ..._common.dims import MIN_TILE, Dim
 from ..._common.families import Accepted, Run, lazily
-from ..._common.integers import next_power_of_two
+from ..._common.integers import ceil_div
 from ..._common.launcher import Launcher
 from ..._device.latent.attention import hydra_latent_attention
 from .division import divide, shared_fields
@@ -16,11 +19,15 @@ from .problem import LatentConfig, LatentProblem
 from .records import call_of
 
 NAME = "portable"
+# A warp copies parts of so many dims from four rows at once. With wider ones, each thread would locate more rows.
+PART_DIMS = 64
+# The driver takes so much shared memory for each block.
+RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class PortableConfig(LatentConfig):
-    latent: Dim  # In an FP8 format, each group is a part.
+    latent: Dim
     rope: Dim
     precision: str
     native_fp8: bool
@@ -33,22 +40,51 @@ class Tiles(NamedTuple):
     block_n: int
     warps: int
     stages: int
-    blocks_per_multiprocessor: int
+
+
+# A call takes the first of these that fits in shared memory. With 64 rows, a warp would lack registers for its sums.
+MANY_ROWS = (Tiles(32, 64, warps=8, stages=3), Tiles(32, 32, warps=8, stages=3), Tiles(32, 16, warps=4, stages=3))
+FEW_ROWS = (Tiles(16, 32, warps=4, stages=3), Tiles(16, 16, warps=4, stages=3))
+# These are for fp32, and for rows that cannot be copied 16 bytes at a time.
+SMALLEST = Tiles(16, 16, warps=8, stages=2)
 
 
 def tiles_for(problem: LatentProblem) -> Tiles:
-    block_m = min(max(next_power_of_two(problem.rows), MIN_TILE), 32)
-    return Tiles(block_m, 32, warps=4, stages=3, blocks_per_multiprocessor=1)
+    if problem.dtype is torch.float32 or not problem.aligned:
+        return SMALLEST
+    candidates = FEW_ROWS if problem.rows <= MIN_TILE else MANY_ROWS + FEW_ROWS
+    return next((x for x in candidates if shared_memory(problem, x) <= problem.gpu.shared_memory), SMALLEST)
+
+
+def shared_memory(problem: LatentProblem, tiles: Tiles) -> int:
+    """Estimate a block's bytes: its queries, a tile of rows for each stage but one, and the weights."""
+    latent = _latent_dim(problem.row)
+    size = problem.dtype.itemsize
+    rope = Dim.padded(problem.row.rope).tile if problem.row.rope else 0
+    query = (latent.parts * latent.tile + rope) * size
+    stored = problem.row.width or query
+    widened = problem.row.group * size
+    return tiles.block_m * query + tiles.block_n * ((tiles.stages - 1) * stored + widened + tiles.block_m * size)
+
+
+def blocks_for(problem: LatentProblem, tiles: Tiles) -> int:
+    """Return how many blocks the GPU runs at once. The registers allow 8 warps on a multiprocessor."""
+    fitting = problem.gpu.shared_memory // (shared_memory(problem, tiles) + RESERVED_BYTES)
+    return max(min(fitting, 8 // tiles.warps), 1) * problem.gpu.multiprocessors
+
+
+def _latent_dim(row: Format) -> Dim:
+    part = row.group or min(Dim.padded(row.latent).tile, PART_DIMS)
+    return Dim(row.latent, part, parts=ceil_div(row.latent, part))
 
 
 def prepare(problem: LatentProblem) -> Accepted:
     tiles = tiles_for(problem)
-    blocks = tiles.blocks_per_multiprocessor * problem.gpu.multiprocessors
-    division = divide(problem, tiles.block_m, tiles.block_n, blocks)
+    division = divide(problem, tiles.block_m, tiles.block_n, blocks_for(problem, tiles))
     row = problem.row
     config = PortableConfig(
         **shared_fields(problem, division),
-        latent=Dim(row.group, row.group, parts=row.latent // row.group) if row.group else Dim.padded(row.latent),
+        latent=_latent_dim(row),
         rope=Dim.padded(row.rope),
         precision="tf32" if problem.tf32 else "ieee",
         native_fp8=problem.gpu.has_fp8 and bool(row.group),

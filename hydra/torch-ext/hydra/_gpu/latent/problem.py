@@ -27,6 +27,7 @@ class LatentConfig:
     block_m: int
     block_n: int
     listed: bool
+    has_extra: bool  # There is an extra cache, with lists of its own.
     packed: bool
     page_size: int  # It is 0 without a block table, and for lists into evenly spaced rows.
     extra_page_size: int
@@ -58,6 +59,10 @@ class LatentProblem(NamedTuple):
     @property
     def listed(self) -> bool:
         return self.layouts.indices is not None
+
+    @property
+    def has_extra(self) -> bool:
+        return self.layouts.extra_cache is not None
 
     @property
     def packed(self) -> bool:

@@ -20,7 +20,7 @@ from .problem import LatentProblem
 
 def call_of(problem: LatentProblem, division: Division) -> Call:
     listed = problem.listed
-    extra = problem.layouts.extra_cache is not None
+    extra = problem.has_extra
     return Call(
         q=_queries_of(problem),
         cache=_cache_of(problem, "cache", "cache_rope"),
