@@ -50,3 +50,10 @@ def read_pages(k: Tensor, v: Tensor, table: Tensor) -> None:
     words = k.shape[1]
     for pages in table.flatten().split(MAX_GRID_ROWS):
         _read[triton.cdiv(words, PAGED_BLOCK), len(pages)](k, v, pages, k.new_empty(1), words, words, PAGED_BLOCK)
+
+
+def read_bytes(x: Tensor, count: int) -> None:
+    """Read the first `count` bytes of a dense tensor, to within a few."""
+    # Each half is a multiple of 16 words, so that the compiler makes the loads wide.
+    halves = x.view(torch.uint8).view(-1)[: count // 128 * 128].view(2, 1, 1, 1, -1)
+    read(*halves)

@@ -25,7 +25,7 @@ def output_judge(expected: Tensor, dtype: torch.dtype) -> Callable[[Tensor], flo
     def error(output: Tensor) -> float:
         if output.shape != expected.shape or output.dtype != dtype:
             raise WrongResult(f"got {output.dtype} {list(output.shape)} for {dtype} {list(expected.shape)}")
-        return _within((output - expected).norm(dim=-1) / expected.norm(dim=-1), MAX_ROW_ERROR)
+        return within((output - expected).norm(dim=-1) / expected.norm(dim=-1), MAX_ROW_ERROR)
 
     return error
 
@@ -48,13 +48,13 @@ def gradient_judge(inputs: Sequence[Tensor], window: int | None) -> Callable[[Se
             size = right.norm(dim=-1)
             around = avg_pool1d(size.square(), 2 * NEIGHBOURS + 1, 1, NEIGHBOURS, count_include_pad=False).sqrt()
             off = (gradient[:, -right.shape[1] :] - right).norm(dim=-1)
-            errors.append(_within(off / size.maximum(around), MAX_GRADIENT_ERROR))
+            errors.append(within(off / size.maximum(around), MAX_GRADIENT_ERROR))
         return max(errors)
 
     return error
 
 
-def _within(errors: Tensor, limit: float) -> float:
+def within(errors: Tensor, limit: float) -> float:
     worst = errors.max().item()
     if not worst <= limit:
         raise WrongResult(f"a row is off by {worst:.2g} of its norm; the limit is {limit}")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+import indexer
+import latent
 import score_options
 import serving
 import torch
@@ -122,6 +124,10 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
         yield from caches.workloads(kernel, suite)
     if serves and suite == "full":
         yield from serving.workloads(kernel, device)
+    if hasattr(kernel, "sparse_attention") and suite == "full":
+        yield from latent.workloads(kernel, device)
+    if hasattr(kernel, "top_keys") and suite == "full":
+        yield from indexer.workloads(kernel, device)
     if on_gpu and hasattr(kernel, "ResidentCache"):
         import resident
 
