@@ -17,7 +17,7 @@ DECODERS = {
     "bloom": {},
     "cohere2": MIXED,
     "deepseek_v3": {},  # Its values are narrower than its keys.
-    "deepseek_v32": {},  # Each layer makes a mask of the keys that its indexer chose.
+    "deepseek_v32": {},  # Each layer lists the keys that its indexer chose.
     "deepseek_v4": {"num_hidden_layers": 4},
     "diffllama": {},
     "doge": {},  # It has an attention interface of its own, and adds a learned bias to its mask.

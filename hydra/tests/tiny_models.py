@@ -41,6 +41,34 @@ BLOCKS = GROUPED | {
     "index_block_size": 3,
     "index_topk_blocks": 2,
 }
+# These widths all differ, so that none can stand for another.
+LATENT_WIDTHS = {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "v_head_dim": 8, "index_head_dim": 64}
+SHARED_INDICES = {"indexer_types": ["full", "shared"]}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 8, "linear_num_heads": 2}
+# The families with latent attention, by the name of their module in transformers, and what a tiny one changes.
+LATENT = {
+    "axk1": {},
+    "axk2": {},
+    "bailing_hybrid": LINEAR | {"num_expert_group": 1, "num_experts_per_token": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v3": {},
+    "deepseek_v32": {},
+    "dots3_note": {"layer_types": ["indexed_attention", "sliding_attention"], "per_layer_config": {}, "head_dim": 40},
+    "glm4_moe_lite": {},
+    "glm5_next": LINEAR
+    | {"layer_types": ["linear_attention", "indexed_attention"], "qk_rope_head_dim": 0, "index_kpool": 2},
+    "glm_moe_dsa": SHARED_INDICES,
+    "hy_v4": SHARED_INDICES,
+    "hy_v4_vl": SHARED_INDICES
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "kimi_linear": LINEAR | {"num_experts_per_token": 2},
+    "longcat_flash": {"ffn_hidden_size": 32, "expert_ffn_hidden_size": 32, "moe_topk": 2, "zero_expert_num": 2},
+    "minicpm3": {},
+    "mistral4": {"head_dim": 40},
+    "mistral_large4": {},
+    "youtu": {},
+}
+WITH_VISION = ("dots3_note", "glm5_next", "hy_v4_vl", "mistral_large4")
 
 
 def shrink(config, changes):
@@ -68,6 +96,15 @@ def twins(kind, repo, device, **changes):
     models = [tiny_model(kind, name, device, **changes) for name in ("eager", repo)]
     assert models[1].config._attn_implementation == repo
     return models
+
+
+def latent_twins(kernel, family, device, **changes):
+    """A tiny model with latent attention on eager attention, and the same after `use_in_transformers`."""
+    kind = f"{family}_text" if family in WITH_VISION else family
+    auto = "AutoModel" if family in (*WITH_VISION, "mistral4") else "AutoModelForCausalLM"
+    changes = LATENT_WIDTHS | LATENT[family] | changes
+    eager, ours = (tiny_model(kind, "eager", device, auto, **changes) for _ in range(2))
+    return eager, kernel.use_in_transformers(ours)
 
 
 def tiny_prompts(device, padding=(0, 13, 37), tokens=40):
@@ -108,3 +145,17 @@ def repo(monkeypatch):
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Its rounding would magnify last bits.
     return request.param
+
+
+@pytest.fixture
+def expansions(monkeypatch):
+    """A list that grows whenever a layer expands its latent cache. A hook on the projection would force that."""
+    calls = []
+
+    def noting_call(projection, x):
+        if sys._getframe(1).f_code.co_name == "expand_kv":
+            calls.append(x.shape)
+        return torch.nn.Module.__call__(projection, x)
+
+    monkeypatch.setattr(torch.nn.Linear, "__call__", noting_call)
+    return calls

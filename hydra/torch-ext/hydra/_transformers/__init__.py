@@ -9,6 +9,7 @@ def use_in_transformers(model: Any) -> Any:
     """Switch the attention of a loaded transformers model to hydra, and return the model.
 
     The model then behaves as one that was loaded with hydra as its `attn_implementation`, in `generate_batch` too.
+    Layers with latent attention decode from their latent cache, and sparse ones read only the keys that they chose.
     `model.set_attn_implementation` switches it back.
     """
     from .switching import switch  # This imports transformers.

@@ -15,18 +15,23 @@ from .carriers import attached_plan
 from .dropout import check_learned_mask, drops_densely, for_dropout
 from .foreign import checked, foreign_plan
 from .keywords import KNOWN, Softmax, read_keywords, refuse
-from .packing import with_packing
-from .plans import Band, Blocks, MaskShape, Plan, Selection, dense
+from .latent import Latents, listed
+from .packing import check_listed_packing, with_packing
+from .plans import Band, MaskShape, Plan, Selection, dense
 
 KNOWN_WITH_BIAS = KNOWN | {"position_bias"}
 # A sparse layer passes the keys that its indexer chose, beside a mask that it has made of them.
 KNOWN_WITH_INDICES = KNOWN_WITH_BIAS | {"indices"}
+KNOWN_WITH_LISTS = KNOWN | {"indices"}
 KNOWN_WITH_BLOCKS = (KNOWN - {"s_aux"}) | {"block_indices"}
 
 
 def attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
+    module: torch.nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
+    """Keys and values are tensors, or both are the `Latents` of a layer with latent attention."""
+    if isinstance(key, Latents) and given.get("indices") is not None and is_empty(attention_mask):
+        return attend_lists(module, query, key, given), None
     layer_made_mask = attention_mask is not None and not hasattr(attention_mask, "hydra_note")
     known = KNOWN_WITH_INDICES if layer_made_mask else KNOWN_WITH_BIAS
     by_blocks = given.get("block_indices") is not None
@@ -34,7 +39,7 @@ def attention(
     if query.ndim != 4:
         refuse(module, f"its queries have {query.ndim} dims")
     batch, heads, queries, _ = query.shape
-    shape = MaskShape(batch=batch, queries=queries, keys=key.shape[2])
+    shape = MaskShape(batch=batch, queries=queries, keys=(key.latent if isinstance(key, Latents) else key).shape[2])
     if by_blocks:
         blocks = plan_of_blocks(module, attention_mask, shape, kv_heads=key.shape[1], given=given)
         return run(blocks, module, query, key, value, softmax), None
@@ -55,6 +60,21 @@ def attention(
         bias = checked(module, given["position_bias"], shape, heads)
         plan = with_bias(plan, attention_mask, bias, drops=bool(softmax.dropout_p))
     return run(plan, module, query, key, value, softmax), None
+
+
+def is_empty(mask: Any) -> bool:
+    """Return whether this is the mask that a sparse layer makes for `Latents`."""
+    return isinstance(mask, Tensor) and mask.shape[-1] == 0
+
+
+def attend_lists(module: torch.nn.Module, query: Tensor, latents: Latents, given: Mapping[str, Any]) -> Tensor:
+    softmax = read_keywords(module, query, given, KNOWN_WITH_LISTS, drops=True)
+    if softmax.softcap:
+        refuse(module, "it passes `softcap` beside the keys that its indexer chose")
+    shape = MaskShape(batch=query.shape[0], queries=query.shape[2], keys=latents.latent.shape[2])
+    plan = listed(given["indices"].to(query.device), shape.keys)
+    check_listed_packing(module, plan.indices, shape, given)
+    return run(plan, module, query, latents, latents, softmax)
 
 
 def plan_without_mask(module: torch.nn.Module, shape: MaskShape, given: Mapping[str, Any]) -> Plan:
@@ -81,18 +101,25 @@ def with_bias(plan: Plan, mask: Tensor, bias: Tensor, drops: bool) -> Plan:
     return dense(torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask)
 
 
-def run(plan: Plan | Blocks, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Tensor:
+def run(plan: Any, module: torch.nn.Module, q: Tensor, k: Any, v: Any, softmax: Softmax) -> Tensor:
     """Run a plan, after giving the tensors one dtype, and head dims that `hydra` takes."""
+    if isinstance(k, Latents):
+        if k.can_attend(plan, q, softmax):
+            return k.attend(plan, q, softmax, dtype_of(q)).contiguous()
+        k, v = k.expanded()
     widest = max(q.shape[3], v.shape[3])
     if widest > MAX_HEAD_DIM:
         refuse(module, f"its head dim is {widest}, and hydra's is at most {MAX_HEAD_DIM}")
-    device_type = q.device.type
-    dtype = (
-        torch.get_autocast_dtype(device_type)
-        if device_type != "meta" and torch.is_autocast_enabled(device_type)
-        else v.dtype
-    )
+    dtype = dtype_of(v)
     value_dim = v.shape[3]
     q, k, v = (pad_head_dim(x if x.dtype == dtype else x.to(dtype)) for x in (q, k, v))
     out = plan.attend(q, k, v, softmax)
     return (out if out.shape[3] == value_dim else out[..., :value_dim]).contiguous()
+
+
+def dtype_of(x: Tensor) -> torch.dtype:
+    """Return the dtype of a product with this tensor."""
+    device_type = x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype

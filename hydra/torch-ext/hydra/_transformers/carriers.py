@@ -59,7 +59,8 @@ def counting_writes(build: Callable[[], Tensor]) -> Tensor:
 def attached_plan(mask: Tensor, shape: MaskShape) -> Plan | None:
     """Return a mask's plan, or None unless the mask is still as the mask function made it, and made for this shape."""
     note = getattr(mask, "hydra_note", None)
-    if note is None or note.shape != shape:
+    # If the shapes were compared whole, torch.compile would trace each length of a growing cache anew.
+    if note is None or any(made != wanted for made, wanted in zip(note.shape, shape)):
         return None
     if isinstance(mask, Deferred):
         return note.plan if mask.built is None else None

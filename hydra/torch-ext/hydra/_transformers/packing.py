@@ -6,7 +6,7 @@ from `cu_seq_lens_q`. Its FlashAttention keeps the sequences apart in those case
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,37 @@ def with_packing(module: torch.nn.Module, plan: Plan, mask: Tensor, shape: MaskS
 
 def check_dense_packing(module: torch.nn.Module, mask: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> None:
     """Refuse packed sequences unless a mask that goes to the kernels whole hides them from each other."""
+
+    def hides_others(sequence: Tensor) -> Tensor:
+        hidden = ~mask if mask.dtype == torch.bool else mask <= HIDDEN
+        return (hidden | (sequence[:, None, :, None] == sequence[:, None, None]).to(mask.device)).all()
+
+    check_sequences(module, hides_others, shape, given, mask.device)
+
+
+def check_listed_packing(module: torch.nn.Module, indices: Tensor, shape: MaskShape, given: Mapping[str, Any]) -> None:
+    """Refuse packed sequences unless each query lists keys of its own only. The lists are filled up with -1."""
+
+    def hides_others(sequence: Tensor) -> Tensor:
+        # A sequence is a run of tokens, so a list's least and greatest key tell.
+        sequence = sequence.to(indices.device)
+        last = indices.amax(2)
+        first = indices.masked_fill(indices < 0, shape.keys - 1).amin(2)
+        first_own, last_own = (sequence.gather(1, key.clamp(min=0).long()) == sequence for key in (first, last))
+        return ((first_own & last_own) | (last < 0)).all()
+
+    if shape.queries > 1:
+        check_sequences(module, hides_others, shape, given, indices.device)
+
+
+def check_sequences(
+    module: torch.nn.Module,
+    hides_others: Callable[[Tensor], Tensor],
+    shape: MaskShape,
+    given: Mapping[str, Any],
+    device: torch.device,
+) -> None:
+    """Refuse packed sequences unless `hides_others` holds for `[B, tokens]`, the number of each token's sequence."""
     batch, queries, keys = shape
     starts = given.get("cu_seq_lens_q")
     positions = given.get("position_ids")
@@ -76,10 +107,9 @@ def check_dense_packing(module: torch.nn.Module, mask: Tensor, shape: MaskShape,
     else:
         return
     apart = (sequence == sequence[:, :1]).all()
-    in_graph = recording(mask.device)
+    in_graph = recording(device)
     if queries == keys and (in_graph or not apart):
-        hidden = ~mask if mask.dtype == torch.bool else mask <= HIDDEN
-        apart = (hidden | (sequence[:, None, :, None] == sequence[:, None, None]).to(mask.device)).all()
+        apart = hides_others(sequence)
     if in_graph:
         assert_async(apart, MIXED_DENSELY)
     elif not apart:

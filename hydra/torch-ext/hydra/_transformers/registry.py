@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from . import batching
 from .attention import attention
 from .blocks import extend_indexer
+from .latent_layers import extend_latent_layers
 from .masks import make_mask
 
 _names: set[str] = set()
@@ -48,6 +49,7 @@ def register(name: str) -> None:
         ALL_MASK_ATTENTION_FUNCTIONS.register(key, make_mask)
     batching.register(name)
     extend_indexer()
+    extend_latent_layers()
     _names.add(name)
 
 

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from . import batching
 from .attention import attention
 from .blocks import extend_indexer
+from .latent_layers import extend_latent_layers, rebind_indexers
 from .masks import make_mask
 
 # Each loaded copy of hydra needs a name of its own. The module's name will not do, because transformers finds a meaning
@@ -27,6 +28,8 @@ def switch(model: Any) -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     batching.register(NAME)
     extend_indexer()
+    extend_latent_layers()
+    rebind_indexers(model)
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:  # transformers has only logged a warning.
         raise NotImplementedError(

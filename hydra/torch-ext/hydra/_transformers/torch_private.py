@@ -35,3 +35,18 @@ def is_compiling_full_graph() -> bool:
         return bool(InstructionTranslator.current_tx().one_graph)
     except (AttributeError, ImportError):
         return False
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Return whether any hook sees a call of this module, or its gradients."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
