@@ -1,4 +1,4 @@
-"""The benchmark of a long context, at a tiny size."""
+"""The benchmarks of long contexts, at a tiny size."""
 
 import importlib.util
 import re
@@ -12,20 +12,30 @@ from tiny_models import transformers
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 FLAGS = ["--shrink", "64", "--tokens", "14", "--new-tokens", "3", "--vocabulary", "99"]
+SPARSE_FLAGS = ["--shrink", "64", "--tokens", "200", "--batches", "1", "2", "--layers", "2", "--steps", "1"]
 
 
 @pytest.fixture
 def script(kernel, monkeypatch):
+    return load("bench_long_context", FLAGS, kernel, monkeypatch)
+
+
+@pytest.fixture
+def sparse_script(kernel, monkeypatch):
+    return load("bench_sparse_model", SPARSE_FLAGS, kernel, monkeypatch)
+
+
+def load(name, flags, kernel, monkeypatch):
     """It runs on the CPU. A kernel's folder may be tested alone, so the parts of the monorepo's tool are replaced."""
     if not BENCHMARKS.is_dir():
         pytest.skip("kernel-builder does not copy the benchmarks")
     tool = type(sys)("tool")
     vars(tool).update(KERNEL=BENCHMARKS.parent, load=lambda repo: kernel, card=str)
-    for name in ("_tool", "hub_kernels.bench.machine"):
-        monkeypatch.setitem(sys.modules, name, tool)
+    for part in ("_tool", "hub_kernels.bench.machine"):
+        monkeypatch.setitem(sys.modules, part, tool)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", ["bench_long_context.py", *FLAGS])
-    spec = importlib.util.spec_from_file_location("bench_long_context", BENCHMARKS / "bench_long_context.py")
+    monkeypatch.setattr(sys, "argv", [f"{name}.py", *flags])
+    spec = importlib.util.spec_from_file_location(name, BENCHMARKS / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -74,3 +84,29 @@ def test_an_error_in_one_run_does_not_cost_the_others(script, kernel, capsys, mo
     assert len(re.findall(r"(?m)^\| \w+, .*B \|", printed.out)) == 3
     assert printed.out.count("differ from SDPA's by") == 2
     assert "ZeroDivisionError" in printed.err
+
+
+def test_the_sparse_model_is_compared_at_the_longest_context_that_fits(sparse_script, capsys, monkeypatch):
+    sdpa = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def with_little_room(module, query, key, *arguments, **keywords):
+        if len(key) * key.shape[2] > 200:
+            raise torch.OutOfMemoryError
+        return sdpa(module, query, key, *arguments, **keywords)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", with_little_room)
+    sparse_script.main()
+    printed = capsys.readouterr().out
+    rows = [" ".join(row) for row in re.findall(r"(?m)^\| (\w+) \| (\d) \| (\d+) \| [\d.,]+ \|", printed)]
+    assert rows == ["hydra 1 200", "hydra 2 200", "SDPA 1 200", "SDPA 2 100", "hydra 2 100"]
+    assert "| SDPA | 2 | 200 | out of memory |" in printed
+    assert printed.count("differs from SDPA's by") == 2
+
+
+def test_the_sparse_model_fails_on_a_wrong_choice_of_keys(sparse_script, kernel, monkeypatch):
+    def bottom_keys(q, k, weights, *arguments, **keywords):
+        return kernel.top_keys(q, k, -weights, *arguments, **keywords)
+
+    monkeypatch.setattr(internal(kernel, "_transformers.indexer"), "top_keys", bottom_keys)
+    with pytest.raises(SystemExit, match="differ from SDPA's by more than 10%"):
+        sparse_script.main()
