@@ -53,6 +53,14 @@ def force_schedule(kernel, monkeypatch, *, tiles=None, splits=1, shares=False):
 def force_path(kernel, patch, hopper):
     for rule in ("forward_pays", "listed_pays", "backward_pays"):
         patch(internal(kernel, "_gpu.hopper.plan"), rule, lambda *_: hopper)
+    latent = internal(kernel, "_gpu.latent.hopper")
+    why_not = getattr(latent.why_not, "original", latent.why_not)
+
+    def forced(problem):
+        return why_not(problem) if hopper else "a test wants the portable kernels"
+
+    forced.original = why_not
+    patch(latent, "why_not", forced)
     forget_calls(kernel, patch)
 
 

@@ -138,10 +138,10 @@ SERVING = VLLM, CACHED, VARLEN = [
     "flash3.flash_attn_varlen_func",
 ]
 LACKING = {
-    VLLM: "q_v output_scale cp_world_size cp_rank cp_tot_seqused_k mask_mod aux_tensors "
+    VLLM: "output_scale cp_world_size cp_rank cp_tot_seqused_k mask_mod aux_tensors "
     "block_sparse_tensors aux_tensor_leading_dims dynamic_causal gather_kv_indices gather_kv_valid_length",
-    CACHED: "qv only_qv rotary_seqlens",
-    VARLEN: "qv only_qv seqused_q",
+    CACHED: "rotary_seqlens",
+    VARLEN: "seqused_q",
 }
 BAD = [
     *[(f"{x}_descale", ValueError, lambda x: x[:1]) for x in "qkv"],

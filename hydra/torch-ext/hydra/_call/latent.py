@@ -17,7 +17,8 @@ class LatentTensors(NamedTuple):
 
     q: Tensor  # `[batch, queries, heads, dim]` or `[tokens, heads, dim]`
     cache: Tensor  # `[pages or batch, rows, 1, width]`, `[rows, 1, width]`, or with `indices` also `[rows, width]`
-    q_rope: Tensor | None = None  # With these two, `q` and `cache` hold only the latent parts.
+    # With these two, `q` and `cache` hold only the latent parts, and there is no extra cache.
+    q_rope: Tensor | None = None
     cache_rope: Tensor | None = None
     kv_lengths: Tensor | None = None
     block_table: Tensor | None = None

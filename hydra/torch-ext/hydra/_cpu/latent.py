@@ -99,9 +99,7 @@ def _sequence_blocks(tensors: LatentTensors, row: Format, options: LatentOptions
         positions = torch.arange(span.length, device=q.device)
         places = locate(cache, tensors.block_table, span.cache_rows.start, span.first_key + positions)
         positions = positions[places.present]
-        keys = read_rows(as_pages(tensors.cache), places.outer, places.tokens, row)
-        if tensors.cache_rope is not None:
-            keys = torch.cat([keys, as_pages(tensors.cache_rope)[places.outer, places.tokens]], -1)
+        keys = _read(tensors.cache, tensors.cache_rope, places.outer, places.tokens, row)
         first_token = span.q_rows.start * tokens + span.queries.start
         step = max(SCORES_PER_BLOCK // max(heads * len(keys), 1), 1)
         for start in range(0, len(span.queries), step):
@@ -118,33 +116,40 @@ def _listed_blocks(tensors: LatentTensors, row: Format) -> Iterator[Block]:
     if not tokens:
         return
     sources = []
-    for cache, indices, lengths in (
-        (tensors.cache, tensors.indices, tensors.list_lengths),
-        (tensors.extra_cache, tensors.extra_indices, tensors.extra_list_lengths),
+    for cache, rope, indices, lengths in (
+        (tensors.cache, tensors.cache_rope, tensors.indices, tensors.list_lengths),
+        (tensors.extra_cache, None, tensors.extra_indices, tensors.extra_list_lengths),
     ):
         if cache is not None and indices is not None:
             lengths = None if lengths is None else lengths.long().repeat_interleave(tokens // len(lengths))
-            sources.append((as_pages(cache), indices.flatten(0, -2), lengths))
-    listed = sum(indices.shape[1] for _, indices, _ in sources)
-    step = max(SCORES_PER_BLOCK // max(listed * max(tensors.q.shape[-2:]), 1), 1)
+            sources.append((cache, rope, indices.flatten(0, -2), lengths))
+    listed = sum(indices.shape[1] for *_, indices, _ in sources)
+    step = max(SCORES_PER_BLOCK // max(listed * max(tensors.q.shape[-2], row.latent + row.rope), 1), 1)
     for start in range(0, tokens, step):
         at = slice(start, start + step)
         gathered = [
-            _gather(cache, indices[at].long(), None if lengths is None else lengths[at], row)
-            for cache, indices, lengths in sources
+            _gather(cache, rope, indices[at].long(), None if lengths is None else lengths[at], row)
+            for cache, rope, indices, lengths in sources
         ]
         keys, hidden = (torch.cat(x, 1) for x in zip(*gathered))
         yield Block(at, keys, hidden)
 
 
-def _gather(cache: Tensor, indices: Tensor, lengths: Tensor | None, row: Format) -> tuple[Tensor, Tensor]:
+def _gather(
+    cache: Tensor, rope: Tensor | None, indices: Tensor, lengths: Tensor | None, row: Format
+) -> tuple[Tensor, Tensor]:
     """Return the listed rows, with zeros for the entries that are skipped, and which those are."""
-    pages, page_size, _ = cache.shape
+    pages, page_size, _ = as_pages(cache).shape
     present = (indices >= 0) & (indices < pages * page_size)
     if lengths is not None:
         present &= torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
     keys = cache.new_zeros((*indices.shape, row.latent + row.rope), dtype=torch.float32)
     slots = indices[present]
     if len(slots):
-        keys[present] = read_rows(cache, slots // page_size, slots % page_size, row)
+        keys[present] = _read(cache, rope, slots // page_size, slots % page_size, row)
     return keys, ~present
+
+
+def _read(cache: Tensor, rope: Tensor | None, page: Tensor, token: Tensor, row: Format) -> Tensor:
+    keys = read_rows(as_pages(cache), page, token, row)
+    return keys if rope is None else torch.cat([keys, as_pages(rope)[page, token]], -1)

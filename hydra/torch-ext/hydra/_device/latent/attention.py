@@ -1,7 +1,7 @@
 """The portable kernel of latent attention. It loads each row once, and uses it as a key and as a value.
 
 A row lies in a tuple of tiles, its *parts*: some columns each of its latent dims, and then any rotary dims. The values
-are the first parts. In an FP8 format, a part of the latent dims is a group.
+are the first parts.
 """
 
 import triton
@@ -17,19 +17,36 @@ from .schedule import Piece, jobs_of, piece_at, query_rows, rows_of
 
 
 @triton.jit
-def part_at(starts: tl.tensor, live: tl.tensor, PART: tl.constexpr, TILE: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    """Return the pointers and the mask of one part of some rows, which have `SIZE` elements."""
-    dim = tl.arange(PART * TILE, (PART + 1) * TILE)
+def part_at(starts: tl.tensor, live: tl.tensor, PART: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    """Return the pointers and the mask of one part of some rows."""
+    dim = tl.arange(PART * DIM.tile, (PART + 1) * DIM.tile)
     mask = live[:, None]
-    if (PART + 1) * TILE > SIZE:
-        mask &= dim < SIZE
+    if (PART + 1) * DIM.tile > DIM.size:
+        mask &= dim < DIM.size
     return starts[:, None] + dim, mask
 
 
 @triton.jit
 def load_part(starts: tl.tensor, live: tl.tensor, PART: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    pointers, mask = part_at(starts, live, PART, DIM.tile, DIM.size)
+    pointers, mask = part_at(starts, live, PART, DIM)
     return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def load_scales(places: Places, PART: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """Return the scales of one part of the codes, which is one group with an fp32 scale, or two with e8m0 scales."""
+    if V.row.bare_width:
+        tl.static_assert(V.latent.tile == 2 * V.row.group)
+        # An e8m0 scale is the exponent of an fp32. Four are loaded at a time, since Triton does not pipeline bytes.
+        word = tl.load(places.scales.to(tl.pointer_type(tl.int32)) + PART // 2, places.present, 0) >> (PART % 2 * 16)
+        scales = ((word & 0xFF) << 23).to(tl.float32, bitcast=True)[:, None]
+        if (2 * PART + 1) * V.row.group < V.row.latent:  # The byte after the last scale may hold anything.
+            second = ((word & 0xFF00) << 15).to(tl.float32, bitcast=True)[:, None]
+            scales = tl.where(tl.arange(0, V.latent.tile) < V.row.group, scales, second)
+    else:
+        tl.static_assert(V.latent.tile == V.row.group)
+        scales = tl.load(places.scales + PART, places.present, 0.0)[:, None]
+    return scales
 
 
 @triton.jit
@@ -39,10 +56,7 @@ def load_keys(places: Places, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     for PART in tl.static_range(V.latent.parts):
         part = load_part(places.latent, places.present, PART, V.latent)
         if V.row.group:
-            scale = tl.load(places.scales + PART, places.present, 0.0)
-            if V.row.bare_width:  # An e8m0 scale is the exponent of an fp32.
-                scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-            part = narrow(decode(part, V).to(tl.float32) * scale[:, None], DTYPE)
+            part = narrow(decode(part, V).to(tl.float32) * load_scales(places, PART, V), DTYPE)
         parts += (part,)
     if V.row.rope:
         rope = load_part(places.rope, places.present, 0, V.rope)
@@ -54,16 +68,17 @@ def load_keys(places: Places, DTYPE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def store_parts(starts: tl.tensor, sums: tl.tuple, factor: tl.tensor, live: tl.tensor, V: tl.constexpr) -> None:
-    """All parts of a value are alike, since a rotary part that belongs to it is as wide as a group."""
     for PART in tl.static_range(len(sums)):
-        pointers, mask = part_at(starts, live, PART, V.latent.tile, V.row.value_dim)
+        if PART < V.latent.parts:
+            pointers, mask = part_at(starts, live, PART, V.latent)
+        else:
+            pointers, mask = part_at(starts + V.row.latent, live, 0, V.rope)
         tl.store(pointers, narrow(sums[PART] * factor[:, None], starts.dtype.element_ty), mask)
 
 
 @triton.jit
 def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
     DTYPE: tl.constexpr = call.q.latent.dtype.element_ty
-    VALUE_PARTS: tl.constexpr = (V.row.value_dim + V.latent.tile - 1) // V.latent.tile
     rows = rows_of(call, piece, tl.arange(0, V.block_m), V)
     offset = tl.arange(0, V.block_n)
     entries = look_up(call, piece, piece.first_tile, offset, V)
@@ -74,7 +89,9 @@ def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
     if V.row.rope:
         q += (load_part(q_rope, rows.live, 0, V.rope),)
 
-    sums = (tl.zeros((V.block_m, V.latent.tile), tl.float32),) * VALUE_PARTS
+    sums = (tl.zeros((V.block_m, V.latent.tile), tl.float32),) * V.latent.parts
+    if V.row.value_dim > V.row.latent:
+        sums += (tl.zeros((V.block_m, V.rope.tile), tl.float32),)
     row_max = tl.full((V.block_m,), NEG_INF, tl.float32)
     row_sum = tl.zeros((V.block_m,), tl.float32)
     log2_scale = call.scale * LOG2E
@@ -95,7 +112,7 @@ def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
         row_max = new_max
         narrowed = narrow(weights, DTYPE)
         new_sums: tl.tuple = ()
-        for PART in tl.static_range(VALUE_PARTS):
+        for PART in tl.static_range(len(sums)):
             new_sums += (dot(narrowed, k[PART], sums[PART] * rescale[:, None], V.precision),)
         sums = new_sums
 

@@ -21,7 +21,7 @@ from .problem import LatentProblem
 from .records import call_of, only
 
 # The merge's blocks all fit on the GPU at once, so that it ends quickly if nothing was split.
-MERGE_BLOCKS_PER_MULTIPROCESSOR = 4
+MERGE_BLOCKS_PER_MULTIPROCESSOR = 2
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._call.latent_formats import Format
+from ..._call.latent_formats import DEEPSEEK_V32, Format
 from ..._common.dims import MIN_TILE, Dim
 from ..._common.families import Accepted, Run, lazily
 from ..._common.integers import ceil_div
@@ -21,6 +21,8 @@ from .records import call_of
 NAME = "portable"
 # A warp copies parts of so many dims from four rows at once. With wider ones, each thread would locate more rows.
 PART_DIMS = 64
+# Triton does not pipeline narrower tiles of bytes.
+PART_CODES = 128
 # The driver takes so much shared memory for each block.
 RESERVED_BYTES = 1024
 
@@ -62,8 +64,12 @@ def shared_memory(problem: LatentProblem, tiles: Tiles) -> int:
     size = problem.dtype.itemsize
     rope = Dim.padded(problem.row.rope).tile if problem.row.rope else 0
     query = (latent.parts * latent.tile + rope) * size
-    stored = problem.row.width or query
-    widened = problem.row.group * size
+    stored = query
+    widened = 0
+    if problem.row.group:
+        stored = DEEPSEEK_V32.width  # V4's codes fill as many parts.
+        # Triton widens V4's parts before they pass through shared memory, and keeps up to half of them twice.
+        widened = PART_CODES * size * (latent.parts * 3 // 2 if problem.row.bare_width else 1)
     return tiles.block_m * query + tiles.block_n * ((tiles.stages - 1) * stored + widened + tiles.block_m * size)
 
 
@@ -74,7 +80,7 @@ def blocks_for(problem: LatentProblem, tiles: Tiles) -> int:
 
 
 def _latent_dim(row: Format) -> Dim:
-    part = row.group or min(Dim.padded(row.latent).tile, PART_DIMS)
+    part = PART_CODES if row.group else min(Dim.padded(row.latent).tile, PART_DIMS)
     return Dim(row.latent, part, parts=ceil_div(row.latent, part))
 
 

@@ -91,7 +91,7 @@ def problem_of(tensors: LatentTensors, options: LatentOptions) -> LatentProblem:
         sequences = tokens
         queries = tokens // len(q)
         keys = sum(x.shape[-1] for x in (tensors.indices, tensors.extra_indices) if x is not None)
-        page_size = _listed_page_size(views["cache"], row)
+        page_size = max(_listed_page_size(x, row) for x in (views["cache"], views["cache_rope"]) if x is not None)
     else:
         sequences = len(q) if tensors.cu_seqlens_q is None else len(tensors.cu_seqlens_q) - 1
         keys = views["cache"].shape[1]

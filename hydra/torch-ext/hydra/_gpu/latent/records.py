@@ -19,16 +19,14 @@ from .problem import LatentProblem
 
 
 def call_of(problem: LatentProblem, division: Division) -> Call:
-    listed = problem.listed
-    extra = problem.has_extra
     return Call(
         q=_queries_of(problem),
         cache=_cache_of(problem, "cache", "cache_rope"),
-        batch=None if listed else _batch_of(problem),
+        batch=_batch_of(problem),
         reach=0 if problem.options.causal else MAX_TOKENS,
-        lists=_lists_of(problem, "indices", "list_lengths") if listed else None,
-        extra_cache=_cache_of(problem, "extra_cache", "cache_rope") if extra else None,
-        extra_lists=_lists_of(problem, "extra_indices", "extra_list_lengths") if extra else None,
+        lists=_lists_of(problem, "indices", "list_lengths"),
+        extra_cache=_cache_of(problem, "extra_cache", "cache_rope"),
+        extra_lists=_lists_of(problem, "extra_indices", "extra_list_lengths"),
         scale=problem.options.softmax_scale,
         plan=_plan_of(problem, division),
         results=_results_of(problem, division),
@@ -55,7 +53,10 @@ def _queries_of(problem: LatentProblem) -> Queries:
 
 
 def _cache_of(problem: LatentProblem, field: str, rope_field: str) -> Any:
-    pages, page_size, _ = getattr(problem.layouts, field).shape
+    layout = getattr(problem.layouts, field)
+    if layout is None:
+        return None
+    pages, page_size, _ = layout.shape
     latent, page_stride, row_stride = _rows_of(problem, field)
     rope, rope_page_stride, rope_row_stride = _rows_of(problem, rope_field)
     return Cache(
@@ -81,6 +82,8 @@ def _rows_of(problem: LatentProblem, field: str) -> tuple[Any, Any, Any]:
 
 
 def _batch_of(problem: LatentProblem) -> Any:
+    if problem.listed:
+        return None
     layouts = problem.layouts
     table = layouts.block_table
 
@@ -107,6 +110,8 @@ def _batch_of(problem: LatentProblem) -> Any:
 
 def _lists_of(problem: LatentProblem, field: str, lengths_field: str) -> Any:
     layout = getattr(problem.layouts, field)
+    if layout is None:
+        return None
     return Lists(
         indices=_given(problem, field),
         stride=int64(layout.strides[0]),

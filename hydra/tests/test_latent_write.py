@@ -1,0 +1,128 @@
+"""`write_latent_cache`, byte for byte against the formats' definitions."""
+
+import math
+
+import pytest
+import torch
+from latent_cases import FP8, FP8_DIMS, integers, judge, listed_counts, make_cache
+from support import assert_same_bits
+
+
+def expected_bytes(before, rows, slots):
+    """Return the bytes of each page after writing the rows one by one."""
+    pages, page_size, _, width = before.shape
+    data = before.view(torch.uint8).flatten(1).cpu().clone()
+    group = 128 if width == 656 else 64
+    for row, slot in zip(rows.cpu(), slots.tolist(), strict=True):
+        if not 0 <= slot < pages * page_size:
+            continue
+        groups = row[:-64].double().view(-1, group)
+        exponents = [math.ceil(math.log2(max(largest / 448, 1e-4))) for largest in groups.abs().amax(1).tolist()]
+        scales = torch.tensor([2.0**exponent for exponent in exponents])
+        codes = (groups / scales[:, None]).float().to(FP8).flatten().view(torch.uint8)
+        rope = row[-64:].bfloat16().contiguous().view(torch.uint8)
+        page, at = data[slot // page_size], slot % page_size
+        if width == 656:
+            page[at * 656 :][:656] = torch.cat([codes, scales.view(torch.uint8), rope])
+        else:
+            page[at * 576 :][:576] = torch.cat([codes, rope])
+            page[page_size * 576 + at * 8 :][:8] = torch.tensor([exponent + 127 for exponent in exponents] + [0])
+    return data
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "bytes_as"),
+    [
+        (656, torch.bfloat16, FP8),
+        (584, torch.bfloat16, torch.uint8),
+        (656, torch.float32, torch.int8),
+        (584, torch.float16, FP8),
+    ],
+)
+def test_the_bytes_of_each_format(kernel, portable_device, width, dtype, bytes_as):
+    cache = make_cache(portable_device, 4, 3, width)[0].view(bytes_as)
+    rows = torch.randn(12, FP8_DIMS[width]) * torch.logspace(-6, 3, 12)[:, None]
+    rows[0] = 0
+    for row, largest in enumerate([448, 450, -300, 448 * 2**-13], start=1):
+        rows[row] = rows[row] * largest / 1000
+        rows[row, ::64] = largest
+    rows[1, 1:5] = torch.tensor([17, 19, 2**-9, -(2**-10)])
+    rows = rows.to(portable_device, dtype)
+    slots = torch.tensor([5, 0, 11, 3, 7, -1, 12, 2**40, 1, -(2**33), 9, 10], device=portable_device)
+    expected = expected_bytes(cache, rows, slots)
+    assert kernel.write_latent_cache(cache, rows, slots) is None
+    assert_same_bits(cache.view(torch.uint8).flatten(1).cpu(), expected)
+
+
+@pytest.mark.parametrize("width", FP8_DIMS)
+def test_what_is_not_finite_spoils_only_the_queries_that_see_it(kernel, portable_device, width):
+    cache = torch.zeros(2, 64, 1, width, dtype=torch.uint8, device=portable_device)
+    rows = torch.randn(4, FP8_DIMS[width], device=portable_device).to(FP8).bfloat16()  # These are stored exactly.
+    spoilt = rows.clone()
+    spoilt[0, 3], spoilt[1, 400] = torch.nan, -torch.inf
+    kernel.write_latent_cache(cache, spoilt, torch.arange(4, device=portable_device))
+    q = torch.randn(1, 3, 16, FP8_DIMS[width], device=portable_device, dtype=torch.bfloat16)
+    indices = integers([[[0, 2], [3, 1], [2, 3]]], portable_device)
+    out, _ = kernel.flash_mla_with_kvcache(q, cache, None, None, 512, None, is_fp8_kvcache=True, indices=indices)
+    assert out[0, :2].isnan().all()
+    judge(out[0, 2:], q[0, 2:], rows, listed_counts(indices, 4)[2:])
+
+
+def test_strided_tensors_and_a_cache_without_a_format(kernel, portable_device):
+    device = portable_device
+    rows, slots = torch.randn(576, 3, device=device).bfloat16().T, integers([7, 0, -1, 0, 2, 0], device)[::2]
+    cache = torch.zeros(2, 4, 576, device=device, dtype=torch.bfloat16)
+    kernel.write_latent_cache(cache, rows[:, None], slots)
+    expected = torch.zeros_like(cache).view(8, 576)
+    expected[7], expected[2] = rows[0], rows[2]
+    assert_same_bits(cache.view(8, 576), expected)
+
+    buffer = torch.zeros(2, 4, 1, 657, 2, dtype=torch.uint8, device=device)
+    codes = buffer[..., 1:, 1]
+    expected = expected_bytes(codes, rows, slots)
+    kernel.write_latent_cache(codes, rows, slots)
+    assert_same_bits(codes.flatten(1).cpu(), expected)
+    assert buffer.sum() == codes.sum()
+
+
+def test_versions_inference_mode_and_compilation(kernel, portable_device):
+    rows, slots = torch.ones(1, 24, device=portable_device), integers([3], portable_device)
+    cache = torch.zeros(1, 4, 1, 24, device=portable_device)
+    loss = (cache * torch.ones_like(cache, requires_grad=True)).sum()
+    kernel.write_latent_cache(cache, rows, slots)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    torch.compile(kernel.write_latent_cache, fullgraph=True, backend="aot_eager")(cache, rows * 2, slots - 2)
+    assert cache[0, :, 0, 0].tolist() == [0, 2, 0, 1]
+    with torch.inference_mode():
+        served = torch.zeros_like(cache)
+    kernel.write_latent_cache(served, rows, slots)
+    kernel.write_latent_cache(served, rows[:0], slots[:0])
+    assert served.sum() == 24
+
+
+BAD = [
+    ("cache", ValueError, lambda x: x[..., :655]),
+    ("cache", ValueError, lambda x: x.new_zeros(2, 4, 1, 600)[..., :584]),
+    ("cache", ValueError, lambda x: x.expand(2, 4, 2, 656)),
+    ("cache", ValueError, lambda x: x[:1].expand(2, 4, 1, 656)),
+    ("cache", ValueError, lambda x: x[0, :, 0]),
+    ("cache", TypeError, lambda x: x.view(torch.float8_e5m2)),
+    ("cache", TypeError, lambda x: x.half()),
+    ("rows", ValueError, lambda x: x[:, :512]),
+    ("rows", ValueError, lambda x: x[0]),
+    ("rows", TypeError, lambda x: x.double()),
+    ("rows", NotImplementedError, lambda x: x.clone().requires_grad_()),
+    ("slots", ValueError, lambda x: x[:1]),
+    ("slots", ValueError, lambda x: x.to("meta")),
+    ("slots", TypeError, lambda x: x.float()),
+    ("slots", TypeError, lambda x: x.tolist()),
+]
+
+
+def test_a_bad_argument_is_named(kernel):
+    good = {"cache": torch.zeros(2, 4, 1, 656).byte(), "rows": torch.ones(2, 576), "slots": torch.arange(2)}
+    for name, error, spoil in BAD:
+        with pytest.raises(error, match=f"^{name} "):
+            kernel.write_latent_cache(**good | {name: spoil(good[name])})
+    assert not good["cache"].any()
