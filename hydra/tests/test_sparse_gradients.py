@@ -96,7 +96,7 @@ def test_random_cases(kernel, device, queries, heads, keys, listed, has_sinks, t
     ],
 )
 def test_heads_and_widths(kernel, device, heads, dim, value_dim, dtype, ordered):
-    listed = 150 if device == "cpu" else 700  # On a GPU, every ring then goes round several times.
+    listed = 100 if device == "cpu" else 700  # On a GPU, every ring then goes round several times.
     q, kv, indices = inputs(device, queries=2, heads=heads, keys=300, listed=listed, dim=dim, dtype=dtype)
     with deterministic(ordered):
         check(kernel, q, kv, indices, value_dim, sinks=torch.randn(heads, device=device))

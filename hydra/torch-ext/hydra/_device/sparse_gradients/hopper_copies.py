@@ -1,4 +1,6 @@
-"""What the two Hopper kernels' producers share. They are warpgroups that copy 16 bytes for each thread at a time."""
+"""What the two Hopper kernels share. Their producers are warpgroups that copy 16 bytes for each thread at a time."""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,6 +10,15 @@ from .lists import NO_KEY, Chunk, first_slot
 
 # A piece of a row has this many columns: the 128 bytes that are swizzled together.
 PIECE = gl.constexpr(64)
+
+
+class Item(NamedTuple):
+    """A block's item, with where its list and its factors start."""
+
+    number: gl.tensor
+    keys: gl.tensor
+    factors: gl.tensor
+    end: gl.tensor
 
 
 @gluon.constexpr_function
@@ -28,14 +39,26 @@ def allocate_tiles(
 def copy_piece(tile: gl.shared_memory_descriptor, rows: gl.tensor, widths: gl.tensor, first: gl.tensor) -> None:
     """Start copying the piece of these rows from column `first`. What lies past a row's width becomes zeros."""
     column = first + gl.arange(0, PIECE, gl.SliceLayout(0, rows.type.layout.parent))[None, :]
-    async_load(tile, rows[:, None] + column, column < widths[:, None], cache_modifier=".cg")
+    inside = gl.max_constancy(column < widths[:, None], [1, 8])  # Widths are multiples of 8.
+    async_load(tile, gl.multiple_of(rows[:, None] + column, [16, 16]), inside, cache_modifier=".cg")
 
 
 @gluon.jit
-def keys_at(chunk: Chunk, item: gl.tensor, start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def item_numbered(chunk: Chunk, number: gl.tensor, V: gl.constexpr) -> Item:
+    slot = first_slot(chunk, number)
+    factors = chunk.factors + slot * (2 * V.members)
+    return Item(number=number, keys=chunk.keys + slot, factors=factors, end=gl.load(chunk.ends + number))
+
+
+@gluon.jit
+def keys_at(item: Item, start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """Start loading an item's keys from slot `start`, which may be the end of its list."""
-    slot = start + gl.arange(0, COUNT, LAYOUT)
-    return gl.load(chunk.keys + first_slot(chunk, item) + slot, start < chunk.slots, NO_KEY)
+    return gl.load(item.keys + start + gl.arange(0, COUNT, LAYOUT), start < item.end, NO_KEY)
+
+
+@gluon.jit
+def factors_at(item: Item, start: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return item.factors + gl.cast(start, gl.int64) * (2 * V.members)
 
 
 @gluon.jit

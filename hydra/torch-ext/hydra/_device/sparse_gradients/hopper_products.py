@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from ..._common.hopper.pieces import only_slot
 from ..._common.hopper.rings import (
     CONSUMER_WARPS,
     ROWS,
@@ -28,7 +27,17 @@ from ..._common.hopper.rings import (
     take,
 )
 from ..hopper.gather import THREADS, WARPS, async_load, publish_on_arrival
-from .hopper_copies import PIECE, allocate_tiles, copied_rows, copy_piece, keys_at, rows_of_keys
+from .hopper_copies import (
+    PIECE,
+    Item,
+    allocate_tiles,
+    copied_rows,
+    copy_piece,
+    factors_at,
+    item_numbered,
+    keys_at,
+    rows_of_keys,
+)
 from .lists import Chunk, Targets, first_slot, heads_of, slice_of
 from .products import add_terms
 
@@ -77,15 +86,13 @@ def regroup(terms: gl.tensor, ADJACENT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def produce(chunk: Chunk, targets: Targets, tiles: Tiles, V: gl.constexpr) -> None:
-    """The held tiles need no barrier of their own. A thread publishes its first keys when all its copies have landed."""
+def produce(chunk: Chunk, item: Item, first_column: gl.tensor, tiles: Tiles, V: gl.constexpr) -> None:
+    """The held tiles need no barrier, since a thread publishes its first keys only when all its copies have landed."""
     LAYOUT: gl.constexpr = copied_rows(PIECE)
     FACTORS: gl.constexpr = copied_rows(V.members)
-    item, first_column = slice_of(chunk, targets, gl.program_id(0), V)
-    end = gl.load(chunk.ends + item)
-    if end > 0:
-        key = keys_at(chunk, item, end * 0, ROWS, LAYOUT)
-        row, live = heads_of(chunk, item, gl.arange(0, V.members, LAYOUT), V)
+    if item.end > 0:
+        key = keys_at(item, 0, ROWS, LAYOUT)
+        row, live = heads_of(chunk, item.number, gl.arange(0, V.members, LAYOUT), V)
         for piece in range(PIECES):
             first = first_column + piece * PIECE
             copy_piece(tiles.q.index(piece), chunk.q + row * V.dim, gl.where(live, V.dim, 0), first)
@@ -93,10 +100,10 @@ def produce(chunk: Chunk, targets: Targets, tiles: Tiles, V: gl.constexpr) -> No
             copy_piece(tiles.grad_out.index(piece), grad_out_rows, gl.where(live, V.value_dim, 0), first)
         member = gl.arange(0, V.members, gl.SliceLayout(0, FACTORS.parent))
         offset = gl.arange(0, ROWS, FACTORS)[:, None] * (2 * V.members) + member[None, :]
-        for turn in range(end // ROWS):
+        for turn in range(item.end // ROWS):
             rows, widths = rows_of_keys(chunk, key, V)
-            key = keys_at(chunk, item, (turn + 1) * ROWS, ROWS, LAYOUT)
-            factors = chunk.factors + (first_slot(chunk, item) + turn * ROWS) * (2 * V.members) + offset
+            key = keys_at(item, (turn + 1) * ROWS, ROWS, LAYOUT)
+            factors = factors_at(item, turn * ROWS, V) + offset
             claim(tiles.kv, turn)
             slot = slot_of(tiles.kv, turn)
             async_load(tiles.grad_scores.index(slot), factors, cache_modifier=".cg")
@@ -110,38 +117,47 @@ def produce(chunk: Chunk, targets: Targets, tiles: Tiles, V: gl.constexpr) -> No
 def multiply_tile(grad_q: gl.tensor, tiles: Tiles, turn: gl.tensor, scale: gl.tensor, PART: gl.constexpr) -> gl.tuple:
     """Return `grad_q` with a tile of keys added, and their terms."""
     blank = gl.zeros([ROWS, PIECE], gl.float32, product_layout(PIECE))
-    held = only_slot(turn) + PART
     take(tiles.kv, turn)
     slot = slot_of(tiles.kv, turn)
     grad_scores = tiles.grad_scores.index(slot)
     kv = tiles.kv.slots.index(slot * PIECES + PART)
-    coming_terms = warpgroup_mma(grad_scores, tiles.q.index(held), blank, use_acc=False, is_async=True)
+    coming_terms = warpgroup_mma(grad_scores, tiles.q.index(PART), blank, use_acc=False, is_async=True)
     coming_grad_q = warpgroup_mma(kv.permute((1, 0)), grad_scores, grad_q, is_async=True)
     terms = warpgroup_mma_wait(1, deps=[coming_terms]) * scale
-    coming_terms = warpgroup_mma(tiles.weights.index(slot), tiles.grad_out.index(held), terms, is_async=True)
+    coming_terms = warpgroup_mma(tiles.weights.index(slot), tiles.grad_out.index(PART), terms, is_async=True)
     grad_q, terms = warpgroup_mma_wait(0, deps=[coming_grad_q, coming_terms])
     release(tiles.kv, turn)
     return grad_q, terms
 
 
 @gluon.jit
-def consume(chunk: Chunk, targets: Targets, tiles: Tiles, PART: gl.constexpr, V: gl.constexpr) -> None:
+def consume(
+    chunk: Chunk,
+    targets: Targets,
+    item: Item,
+    first_column: gl.tensor,
+    tiles: Tiles,
+    PART: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
     KEYS: gl.constexpr = gl.SliceLayout(1, term_layout(V.adjacent))
-    item, first_column = slice_of(chunk, targets, gl.program_id(0), V)
-    first_column += PART * PIECE
+    first_column = first_column + PART * PIECE
     column = first_column + gl.arange(0, PIECE, gl.SliceLayout(0, term_layout(V.adjacent)))[None, :]
     grad_q = gl.zeros([PIECE, V.members], gl.float32, product_layout(V.members))
-    for turn in range(gl.load(chunk.ends + item) // ROWS):
-        slot = first_slot(chunk, item) + turn * ROWS + gl.arange(0, ROWS, KEYS)
-        key = gl.load(chunk.keys + slot)
+    key = keys_at(item, 0, ROWS, KEYS)
+    for turn in range(item.end // ROWS):
         grad_q, terms = multiply_tile(grad_q, tiles, turn, chunk.scale, PART)
+        # This load goes first, or it would queue behind the additions.
+        next_key = keys_at(item, (turn + 1) * ROWS, ROWS, KEYS)
+        slot = first_slot(chunk, item.number) + turn * ROWS + gl.arange(0, ROWS, KEYS)
         add_terms(targets, regroup(terms, V.adjacent), key, slot, column, V)
+        key = next_key
 
     # The gradient is transposed in this consumer's tile of queries, which nothing reads any more.
     staged = tiles.q.index(PART)
     staged.permute((1, 0)).store((grad_q * chunk.scale).to(staged.dtype))
     barrier()
-    row, live = heads_of(chunk, item, gl.arange(0, V.members, gl.SliceLayout(1, row_layout())), V)
+    row, live = heads_of(chunk, item.number, gl.arange(0, V.members, gl.SliceLayout(1, row_layout())), V)
     dim = first_column + gl.arange(0, PIECE, gl.SliceLayout(0, row_layout()))[None, :]
     gl.store(targets.grad_q + row[:, None] * V.dim + dim, staged.load(row_layout()), live[:, None] & (dim < V.dim))
 
@@ -158,13 +174,15 @@ def hydra_hopper_sparse_products(chunk: Chunk, targets: Targets, V: gl.constexpr
         weights=allocate_tiles(DTYPE, V.stages, ROWS, V.members),
         kv=ring_of(kv, WRITERS=THREADS, READERS=PIECES, PARTS=PIECES),
     )
+    number, first_column = slice_of(chunk, targets, gl.program_id(0), V)
+    item = item_numbered(chunk, number, V)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (chunk, targets, tiles, 0, V)),
-            (consume, (chunk, targets, tiles, 1, V)),
-            (consume, (chunk, targets, tiles, 2, V)),
-            (produce, (chunk, targets, tiles, V)),
+            (consume, (chunk, targets, item, first_column, tiles, 0, V)),
+            (consume, (chunk, targets, item, first_column, tiles, 1, V)),
+            (consume, (chunk, targets, item, first_column, tiles, 2, V)),
+            (produce, (chunk, item, first_column, tiles, V)),
         ],
         # The first consumer runs on the kernel's own warps, so these lists leave it out.
         [CONSUMER_WARPS, CONSUMER_WARPS, WARPS],

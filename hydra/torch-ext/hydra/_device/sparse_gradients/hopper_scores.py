@@ -24,8 +24,18 @@ from ..._common.hopper.rings import (
     take,
 )
 from ..hopper.gather import THREADS, WARPS, publish_on_arrival
-from .hopper_copies import PIECE, allocate_tiles, copied_rows, copy_piece, keys_at, rows_of_keys
-from .lists import NO_KEY, Chunk, first_slot, heads_of
+from .hopper_copies import (
+    PIECE,
+    Item,
+    allocate_tiles,
+    copied_rows,
+    copy_piece,
+    factors_at,
+    item_numbered,
+    keys_at,
+    rows_of_keys,
+)
+from .lists import NO_KEY, Chunk, heads_of
 from .scores import weights_of
 
 # The three warpgroups have equal shares of the registers.
@@ -70,31 +80,24 @@ def in_head_order(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def heads_of_block(V: gl.constexpr) -> gl.tuple:
-    """Return this block's item, and the first of its members."""
-    PARTS: gl.constexpr = V.members // V.block_h
-    return gl.program_id(0) // PARTS, gl.program_id(0) % PARTS * V.block_h
-
-
-@gluon.jit
-def produce(chunk: Chunk, held: gl.shared_memory_descriptor, ring: Ring, V: gl.constexpr) -> None:
-    """The held tiles need no barrier of their own. A thread publishes its first keys when all its copies have landed."""
+def produce(
+    chunk: Chunk, item: Item, first_member: gl.tensor, held: gl.shared_memory_descriptor, ring: Ring, V: gl.constexpr
+) -> None:
+    """The held tiles need no barrier, since a thread publishes its first keys only when all its copies have landed."""
     PIECES: gl.constexpr = held.shape[0]
     LAYOUT: gl.constexpr = copied_rows(PIECE)
-    item, first_member = heads_of_block(V)
-    end = gl.load(chunk.ends + item)
-    if end > 0:
-        key = keys_at(chunk, item, end * 0, TILE, LAYOUT)
+    if item.end > 0:
+        key = keys_at(item, 0, TILE, LAYOUT)
         line = gl.arange(0, 2 * V.block_h, LAYOUT)
-        row, live = heads_of(chunk, item, first_member + head_in_column(line % V.block_h, V.block_h), V)
+        row, live = heads_of(chunk, item.number, first_member + head_in_column(line % V.block_h, V.block_h), V)
         is_query = line < V.block_h
         held_rows = gl.where(is_query, chunk.q + row * V.dim, chunk.grad_out + row * V.value_dim)
         held_widths = gl.where(live, gl.where(is_query, V.dim, V.value_dim), 0)
         for piece in range(PIECES):
             copy_piece(held.index(piece), held_rows, held_widths, piece * PIECE)
-        for step in range(end // TILE):
+        for step in range(item.end // TILE):
             rows, widths = rows_of_keys(chunk, key, V)
-            key = keys_at(chunk, item, (step + 1) * TILE, TILE, LAYOUT)
+            key = keys_at(item, (step + 1) * TILE, TILE, LAYOUT)
             for NUMBER in gl.static_range(PIECES):
                 turn = step * PIECES + NUMBER
                 copy_piece(claim(ring, turn), rows, widths, NUMBER * PIECE)
@@ -123,22 +126,29 @@ def multiply_tile(
 
 
 @gluon.jit
-def consume(chunk: Chunk, held: gl.shared_memory_descriptor, ring: Ring, PART: gl.constexpr, V: gl.constexpr) -> None:
+def consume(
+    chunk: Chunk,
+    item: Item,
+    first_member: gl.tensor,
+    held: gl.shared_memory_descriptor,
+    ring: Ring,
+    PART: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
     DTYPE: gl.constexpr = held.dtype
     KEYS: gl.constexpr = gl.SliceLayout(1, factor_layout(V.block_h))
-    item, first_member = heads_of_block(V)
     member = first_member + gl.arange(0, V.block_h, gl.SliceLayout(0, factor_layout(V.block_h)))
-    row, live = heads_of(chunk, item, member, V)
+    row, live = heads_of(chunk, item.number, member, V)
     lse = gl.load(chunk.lse + row, live, 0)[None, :]
     delta = gl.load(chunk.delta + row, live, 0)[None, :]
     offset = gl.arange(0, ROWS, KEYS)[:, None] * (2 * V.members) + member[None, :]
-    for step in range(gl.load(chunk.ends + item) // TILE):
+    for step in range(item.end // TILE):
         start = step * TILE + PART * ROWS
-        key = keys_at(chunk, item, start, ROWS, KEYS)
+        key = keys_at(item, start, ROWS, KEYS)
         scores, grad_weights = multiply_tile(held, ring, step, PART, V)
         present = (key != NO_KEY)[:, None]
         weights = weights_of(scores, chunk.scale, lse)
-        pointers = chunk.factors + (first_slot(chunk, item) + start) * (2 * V.members) + offset
+        pointers = factors_at(item, start, V) + offset
         gl.store(pointers, gl.where(present, (weights * (grad_weights - delta)).to(DTYPE), 0.0))
         gl.store(pointers + V.members, gl.where(present, weights.to(DTYPE), 0.0))
 
@@ -150,12 +160,15 @@ def hydra_hopper_sparse_scores(chunk: Chunk, V: gl.constexpr) -> None:
     DTYPE: gl.constexpr = chunk.q.dtype.element_ty
     held = allocate_tiles(DTYPE, (V.dim + PIECE - 1) // PIECE, 2 * V.block_h, PIECE)
     ring = ring_of(allocate_tiles(DTYPE, V.stages, TILE, PIECE), WRITERS=THREADS, READERS=CONSUMERS)
+    PARTS: gl.constexpr = V.members // V.block_h
+    item = item_numbered(chunk, gl.program_id(0) // PARTS, V)
+    first_member = gl.program_id(0) % PARTS * V.block_h
     fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (chunk, held, ring, 0, V)),
-            (consume, (chunk, held, ring, 1, V)),
-            (produce, (chunk, held, ring, V)),
+            (consume, (chunk, item, first_member, held, ring, 0, V)),
+            (consume, (chunk, item, first_member, held, ring, 1, V)),
+            (produce, (chunk, item, first_member, held, ring, V)),
         ],
         # The first consumer runs on the kernel's own warps, so these lists leave it out.
         [CONSUMER_WARPS, WARPS],

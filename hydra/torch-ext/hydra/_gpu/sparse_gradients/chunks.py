@@ -55,11 +55,6 @@ class HugeConfig:
     stages: int = 2
 
 
-def precision_of(problem: Problem) -> str:
-    """Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores."""
-    return "bf16x6" if problem.dtype is torch.float32 else "ieee"
-
-
 class Backward:
     def __init__(self, problem: Problem, gpu: Gpu, scores: Kernel, products: Kernel) -> None:
         self.problem = problem
@@ -108,7 +103,7 @@ class Backward:
             members=members,
             block_h=min(members, 32),
             huge=HUGE_LSE[dtype.itemsize],
-            precision=precision_of(problem),
+            precision=problem.precision,
         )
         sink_logits = pointer("sink_logits", torch.float32 if problem.has_sinks else None)
         self.huge_scores = Launcher(hydra_huge_sparse_scores, huge_config, device, chunk=chunk, sink_logits=sink_logits)

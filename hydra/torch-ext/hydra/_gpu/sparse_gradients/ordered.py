@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._common import runtime
-from ..._common.integers import ceil_div
+from ..._common.dims import Dim
 from ..._common.launcher import Launcher
-from ..._common.parameters import ALIGNED, INT32, per_call, pointer
+from ..._common.parameters import ALIGNED, pointer
 from ..._device.sparse_gradients.ordered import Sorted, hydra_add_sparse_carries, hydra_add_sparse_terms
 from .problem import Problem
 
@@ -21,21 +21,20 @@ SORTING_BYTES = 36
 @dataclass(frozen=True)
 class OrderedConfig:
     dim: int
+    block_d: int
     stretch: int = 32  # It divides the slots of a list.
-    block_m: int = 32
-    block_d: int = 64
+    warps: int = 1
     stages: int = 1
 
 
 class OrderedSums:
     def __init__(self, problem: Problem) -> None:
-        config = self.config = OrderedConfig(problem.dim)
+        config = self.config = OrderedConfig(problem.dim, block_d=Dim.padded(problem.dim).tile)
         self.bytes_per_slot = problem.dim * problem.dtype.itemsize + 4 * problem.dim // config.stretch + SORTING_BYTES
         job = Sorted(
             keys=pointer("keys", torch.int32),
             carries=pointer("carries", torch.float32, ALIGNED),
             sums=pointer("sums", torch.float32, ALIGNED),
-            stretches=per_call("stretches", INT32),
         )
         self.add_terms = Launcher(
             hydra_add_sparse_terms,
@@ -53,7 +52,6 @@ class OrderedSums:
         keys, slots = keys.flatten().sort(stable=True)
         stretches = len(keys) // config.stretch
         carries = runtime.allocate(*runtime.contiguous((stretches, config.dim), torch.float32))
-        blocks = ceil_div(stretches, config.block_m) * ceil_div(config.dim, config.block_d)
-        shared = {"keys": keys, "carries": carries, "sums": sums, "stretches": stretches}
-        self.add_terms.run(blocks, stream, terms=terms, slots=slots, **shared)
-        self.add_carries.run(blocks, stream, **shared)
+        shared = {"keys": keys, "carries": carries, "sums": sums}
+        self.add_terms.run(stretches, stream, terms=terms, slots=slots, **shared)
+        self.add_carries.run(stretches, stream, **shared)

@@ -9,7 +9,7 @@ from ..._common.families import Accepted
 from ..._common.gpu import Gpu
 from ..._device.sparse_gradients.products import hydra_sparse_products
 from ..._device.sparse_gradients.scores import hydra_sparse_scores
-from .chunks import Backward, Kernel, precision_of
+from .chunks import Backward, Kernel
 from .problem import Config, Problem
 
 # A team's terms are added as one, so larger teams need fewer atomic additions. fp32 has room only for small ones.
@@ -38,7 +38,7 @@ def scores_config(problem: Problem, gpu: Gpu, members: int) -> Config:
         warps=8 if block_h >= 64 else 4,
         stages=4 if gpu.is_hopper else 3,
         sweeps=False,
-        precision=precision_of(problem),
+        precision=problem.precision,
     )
 
 
@@ -55,5 +55,5 @@ def products_config(problem: Problem, gpu: Gpu, members: int) -> Config:
         block_d=min(Dim.padded(problem.dim).tile, 128 if wide else 64),
         warps=8 if members >= 64 else 4,
         stages=2 if members == 128 and not gpu.is_hopper else 3,
-        precision=precision_of(problem),
+        precision=problem.precision,
     )

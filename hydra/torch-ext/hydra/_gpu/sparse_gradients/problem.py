@@ -10,6 +10,7 @@ import torch
 from ..._call.sparse_gradients import SparseOperands
 from ..._common.dims import MIN_TILE
 from ..._common.integers import next_power_of_two
+from ..._common.torch_state import tf32_allowed
 
 
 class Problem(NamedTuple):
@@ -17,11 +18,22 @@ class Problem(NamedTuple):
     dim: int
     value_dim: int
     dtype: torch.dtype
+    tf32: bool
     index_dtype: torch.dtype
     has_sinks: bool
     has_grad_lse: bool
     deterministic: bool
     device: torch.device
+
+    @property
+    def precision(self) -> str:
+        """That of the portable products. The scores must round as the forward pass's, or the lse would not fit them.
+
+        Three bf16 parts hold all 24 bits of an fp32, so "bf16x6" is as accurate as "ieee" and runs on tensor cores.
+        """
+        if self.tf32:
+            return "tf32"
+        return "bf16x6" if self.dtype is torch.float32 else "ieee"
 
     def members(self, most: int) -> int:
         """Return how many heads a team has, with its padding."""
@@ -35,6 +47,7 @@ def problem_of(operands: SparseOperands, deterministic: bool) -> Problem:
         dim=q.shape[2],
         value_dim=operands.out.shape[2],
         dtype=q.dtype,
+        tf32=q.dtype is torch.float32 and tf32_allowed(),
         index_dtype=operands.indices.dtype,
         has_sinks=operands.sink_logits is not None,
         has_grad_lse=operands.grad_lse is not None,

@@ -1,0 +1,36 @@
+"""The backward kernels of `sparse_attention`, compiled for GPUs that are not there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from common.offline import SHARED_MEMORY
+
+# Hopper's kernel of products keeps a few addresses in local memory, outside its loops.
+MAX_SPILLED_BYTES = 64
+
+
+@pytest.mark.parametrize("capability", [86, 90])  # The one with the least shared memory, and the tuned one.
+def test_the_kernels_compile_and_fit(kernel, capability):
+    pytest.importorskip("triton")
+    program = Path(__file__).with_name("offline_sparse_gradients.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, program, Path(kernel.__file__).parent, str(capability)]
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert process.returncode == 0, process.stderr
+    result = json.loads(process.stdout.splitlines()[-1])
+    assert result["same_routes"]
+    assert result["loaded"].pop("other sizes") == []
+    for case, kernels in result["loaded"].items():
+        specialised = [x for x in kernels if "hopper" in x["name"]]
+        assert len(specialised) == (2 if capability == 90 and case not in ("fp32", "portable") else 0), case
+        assert all(x["barriers"] and not x["barrier_faults"] for x in specialised), (case, specialised)
+        assert any(x["name"].endswith("products") for x in kernels), case
+        for entry in kernels:
+            assert entry["shared"] <= SHARED_MEMORY[capability], (case, entry)
+            assert entry["spilled"] <= MAX_SPILLED_BYTES, (case, entry)
+            assert not entry["stray_atomics"], (case, entry)
+            assert not entry.get("spoilt_descriptors"), (case, entry)
