@@ -31,7 +31,7 @@ class TopKeys:
         lists = runtime.allocate(*self.lists)
         if lists.numel():
             max_keys = min(max_keys, positions_of(indexer))
-            members = plan.max_members(max_keys, self.call.problem.count)
+            members = plan.max_members(max_keys, self.call.problem.top_k)
             run = self.runs.get(members) or self.runs.setdefault(members, self._choose(members))
             run(indexer, max_keys, lists, runtime.current_stream(self.device_index))
         return lists

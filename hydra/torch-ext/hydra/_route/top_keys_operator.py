@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._call.top_keys import Indexer
 from .._ops import add_op_namespace_prefix
-from .top_keys import run
+from .top_keys_calls import run
 
 _TENSORS = "Tensor q, Tensor k, Tensor weights, Tensor? starts, Tensor? ends, Tensor? k_scales, Tensor? block_table"
 

@@ -20,7 +20,10 @@ from .records import Call
 
 NAME = "Hopper"
 DIM_TILE = 128
-MAX_COLUMNS = 256
+MAX_HEADS = 256
+# Queries are grouped until a product has so many columns. Keys that are widened take registers, which leaves fewer.
+COLUMNS = 256
+WIDENED_COLUMNS = 128
 # The blocks on a multiprocessor, by a product's columns. Each column takes three quarters of a register in each thread.
 BLOCKS = {64: 4, 128: 3, 256: 2}
 MIN_SLOTS = 3
@@ -48,8 +51,8 @@ def why_not(problem: plan.Problem, gpu: Gpu) -> str:
         return "they take no fp32"
     if problem.dim.tile != DIM_TILE:
         return f"they take only dims above {DIM_TILE // 2}"
-    if problem.heads > MAX_COLUMNS:
-        return f"they take at most {MAX_COLUMNS} heads"
+    if problem.heads > MAX_HEADS:
+        return f"they take at most {MAX_HEADS} heads"
     if not problem.aligned:
         return "the keys cannot be read 16 bytes at a time"
     return ""
@@ -65,7 +68,8 @@ def _slots(problem: plan.Problem, gpu: Gpu, members: int, columns: int, blocks: 
 
 def config_of(problem: plan.Problem, gpu: Gpu, max_members: int) -> HopperConfig:
     head_tile = max(next_power_of_two(problem.heads), MIN_TILE)
-    members = min(plan.members_of(problem, head_tile, MAX_COLUMNS), max_members)
+    widens = problem.k_dtype != problem.q_dtype
+    members = min(plan.members_of(problem, head_tile, WIDENED_COLUMNS if widens else COLUMNS), max_members)
     columns = members * head_tile
     blocks = BLOCKS[max(columns, min(BLOCKS))]
     while blocks > 2 and _slots(problem, gpu, members, columns, blocks) < MIN_SLOTS:

@@ -34,19 +34,19 @@ class Passes:
             job=job,
             members=config.members,
             lists=pointer("lists", torch.int32),
-            count=problem.count,
+            count=problem.top_k,
             is_marked=per_call("is_marked", INT32),
         )
         spread = plan.spread_config(problem, gpu)
         self.maxima = Launcher(hydra_top_keys_maxima, spread, device, job=job, members=config.members)
-        self.mark = Launcher(hydra_top_keys_mark, spread, device, job=job, members=config.members, count=problem.count)
+        self.mark = Launcher(hydra_top_keys_mark, spread, device, job=job, members=config.members, count=problem.top_k)
         self.loaded = False
 
     def run(self, indexer: Indexer, max_keys: int, lists: Tensor, stream: int) -> None:
         """`max_keys` is at most the number of positions."""
         if not self.loaded:
             self._load()
-        groups, pitch, tiles = plan.cut_into_passes(self.groups, self.members, max_keys, self.call.problem.count)
+        groups, pitch, tiles = plan.cut_into_passes(self.groups, self.members, max_keys, self.call.problem.top_k)
         scratch = runtime.allocate((groups * self.members * pitch,), (1,), torch.int32)
         positions = positions_of(indexer)
         parts = self.mark.config.parts

@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     queries: int  # For each sequence.
     heads: int
     dim: Dim
-    count: int
+    top_k: int  # The argument `count`, which is also a method of tuples.
     page_size: int  # 0 without a table.
     q_dtype: torch.dtype
     k_dtype: torch.dtype
@@ -115,11 +115,11 @@ def capacity_of(count: int) -> int:
 
 
 def list_config(problem: Problem, gpu: Gpu) -> ChooseConfig:
-    capacity = capacity_of(problem.count)
+    capacity = capacity_of(problem.top_k)
     return ChooseConfig(
         page_size=problem.page_size,
         capacity=capacity,
-        holds_list=2 * problem.count <= capacity,
+        holds_list=2 * problem.top_k <= capacity,
         sweep=16384,
         words=2048,
         parts=1,
@@ -132,7 +132,7 @@ def spread_config(problem: Problem, gpu: Gpu) -> ChooseConfig:
     """Return the config of the two kernels that read a row with many blocks."""
     return ChooseConfig(
         page_size=0,
-        capacity=capacity_of(problem.count),
+        capacity=capacity_of(problem.top_k),
         holds_list=True,
         sweep=8192,
         words=0,

@@ -53,7 +53,7 @@ def call_of(indexer: Indexer, count: int) -> Call:
         queries=1 if paged and q.ndim == 3 else q.shape[-3],
         heads=q.shape[-2],
         dim=Dim(size, Dim.padded(size, least=MIN_FP8_DIM).tile, dense=dense),
-        count=count,
+        top_k=count,
         page_size=k.shape[1] if paged else 0,
         q_dtype=q.dtype,
         k_dtype=FP8 if has_scales_in_pages(k) else k.dtype,
@@ -65,13 +65,11 @@ def call_of(indexer: Indexer, count: int) -> Call:
         k=_by_key("k", k, k_strides, width=size, aligned=problem.aligned),
         scales=_scales(indexer),
     )
+    table_strides = (0, 0) if table is None else table.stride()
     job = Pass(
         starts=_by_query(indexer, "starts"),
         ends=_by_query(indexer, "ends"),
-        table=Table(
-            *_strided("block_table", table, (0, 0) if table is None else table.stride()),
-            pages=per_call("sizes.pages", INT32),
-        ),
+        table=Table._make((*_strided("block_table", table, table_strides), per_call("sizes.pages", INT32))),
         queries=problem.queries,
         positions=per_call("sizes.positions", INT32),
         max_keys=per_call("sizes.max_keys", INT32),
