@@ -34,17 +34,12 @@ def attend(parse: Parser, tensors: LatentTensors, scalars: tuple[Any, ...], out:
         from . import latent_operators  # This needs a build.
 
         return _copied(latent_operators.attend(tensors, options), out)
-    call = latent_calls.prepared_forward(parse, tensors, scalars)
-    _check_out(out, tensors, call.options, call.names)
-    if needs_gradients(given):
-        return _copied(_with_gradients(call, tensors), out)
-    if out is None:
-        return call.run(tensors, None)
-    if out.is_neg():
-        return _copied(call.run(tensors, None), out)
-    results = call.run(tensors, out)
-    torch.autograd.graph.increment_version(out)  # A backward pass that saved it must now raise.
-    return results
+    trains = needs_gradients(given)
+    if trains or (out is not None and out.is_neg()):
+        call = latent_calls.prepared_forward(parse, tensors, scalars, None)
+        _check_out(out, tensors, call.options, call.names)
+        return _copied(_with_gradients(call, tensors) if trains else call.run(tensors, None), out)
+    return latent_calls.prepared_forward(parse, tensors, scalars, out).run(tensors, out)
 
 
 def attend_unpaged(

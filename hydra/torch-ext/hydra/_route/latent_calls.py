@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.checks import Names
-from .._call.latent import LatentOptions, LatentResults, LatentTensors
+from .._call.checks import Names, check_out
+from .._call.latent import LatentOptions, LatentResults, LatentTensors, output_shape
 from .._call.latent_checks import named_tensors
+from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
 from .._common import prepared
 from .._common.torch_state import SURELY_MEMORY, in_forward_mode, refuse_freed, tf32_allowed
 from . import calls
@@ -30,7 +31,7 @@ class Prepared(NamedTuple):
     names: Names
 
 
-def prepared_forward(parse: Parser, tensors: LatentTensors, scalars: tuple[Any, ...]) -> Prepared:
+def prepared_forward(parse: Parser, tensors: LatentTensors, scalars: tuple[Any, ...], out: Tensor | None) -> Prepared:
     """Return the prepared call. Those of the tensors that are not None must have memory."""
     q = tensors.q
     try:
@@ -39,19 +40,39 @@ def prepared_forward(parse: Parser, tensors: LatentTensors, scalars: tuple[Any, 
     except (AttributeError, TypeError):
         parse(tensors, *scalars)  # This names the argument, if one is to blame.
         raise
+    everything = *tensors, out
     signature = tuple(
-        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg()) for x in tensors
+        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg()) for x in everything
     )
     call: Prepared | None = signatures.get(signature)
     if call is None or in_forward_mode():  # No signature tells whether a tensor has a tangent.
         options, names = parse(tensors, *scalars)
-        refuse_freed(named_tensors(tensors, names))
-        call = Prepared(_prepare(tensors, options), options, names)
+        inputs = named_tensors(tensors, names)
+        refuse_freed([*inputs, ("out", out)])
+        run = _prepare(tensors, options)
+        if out is not None:
+            check_out(out, q.dtype, output_shape(tensors, options), q.device, inputs)
+            run = _writing(run, out, [name for name, _ in inputs])
+        call = Prepared(run, options, names)
         kept = signatures if len(signatures) < MAX_SIGNATURES else {}
         prepared.remember(request, {**kept, signature: call})
-    elif any(x is not None and x.data_ptr() <= SURELY_MEMORY for x in tensors):
-        refuse_freed(named_tensors(tensors, call.names))
+    elif any(x is not None and x.data_ptr() <= SURELY_MEMORY for x in everything):
+        refuse_freed([*named_tensors(tensors, call.names), ("out", out)])
     return call
+
+
+def _writing(run: Run, like: Tensor, names: list[str]) -> Run:
+    """Wrap a run that writes the caller's buffer, whose address each call must check."""
+    refuse_self_overlap(like)
+    size = extent(like)
+
+    def checked_run(tensors: LatentTensors, out: Tensor) -> LatentResults:
+        refuse_overlap(out, size, names, (x for x in tensors if x is not None))
+        results = run(tensors, out)
+        torch.autograd.graph.increment_version(out)  # A backward pass that saved it must now raise.
+        return results
+
+    return checked_run
 
 
 def _prepare(tensors: LatentTensors, options: LatentOptions) -> Run:
@@ -68,7 +89,7 @@ def _resolved(tensors: LatentTensors) -> LatentTensors:
 
 def forward(tensors: LatentTensors, options: LatentOptions) -> LatentResults:
     """Run a checked call for an operator, below autograd."""
-    return prepared_forward(_as_given, tensors, (options,)).run(tensors, None)
+    return prepared_forward(_as_given, tensors, (options,), None).run(tensors, None)
 
 
 def _as_given(tensors: LatentTensors, options: LatentOptions) -> tuple[LatentOptions, Names]:

@@ -60,56 +60,62 @@ def look_up(call: Call, piece: Piece, tile: tl.tensor, offset: tl.tensor, V: tl.
 def locate(call: Call, piece: Piece, tile: tl.tensor, offset: tl.tensor, entries: tl.tensor, V: tl.constexpr) -> Places:
     """Return the places of the keys whose `entries` came from `look_up`."""
     if V.listed:
-        places = listed_places(call.cache, entries, V.page_size, V)
+        page, row = page_and_row(entries, V.page_size)
         if V.has_extra:
             extra = tile >= tiles_for(piece.length, V)
-            others = listed_places(call.extra_cache, entries, V.extra_page_size, V)
-            places = Places(
-                latent=tl.where(extra, others.latent, places.latent),
-                rope=tl.where(extra, others.rope, places.rope),
-                scales=tl.where(extra, others.scales, places.scales),
-                present=tl.where(extra, others.present, places.present),
-                position=tl.where(extra, others.position, places.position),
+            extra_page, extra_row = page_and_row(entries, V.extra_page_size)
+            page = tl.where(extra, extra_page, page)
+            row = tl.where(extra, extra_row, row)
+            page_size = tl.where(extra, V.extra_page_size, V.page_size)
+            cache = Cache(
+                latent=tl.where(extra, call.extra_cache.latent, call.cache.latent),
+                page_stride=tl.where(extra, call.extra_cache.page_stride, call.cache.page_stride),
+                row_stride=tl.where(extra, call.extra_cache.row_stride, call.cache.row_stride),
+                rope=None,
+                rope_page_stride=None,
+                rope_row_stride=None,
+                size=tl.where(extra, call.extra_cache.size, call.cache.size),
             )
+            places = places_in(cache, entries, page, row, row * 0, page_size, V)
+        else:
+            places = places_in(call.cache, entries, page, row, row * 0, V.page_size, V)
     else:
         key = tile * V.block_n + offset
         row = piece.first_key + key
         if V.page_size:
             row = remainder(row, V.page_size)
-        present = (entries >= 0) & (entries < call.cache.size)
-        places = places_in(call.cache, entries.to(tl.int32), row, present, key, V.page_size, V)
+        places = places_in(call.cache, entries, entries.to(tl.int32), row, key, V.page_size, V)
     return places
 
 
 @triton.jit
-def listed_places(cache: Cache, entries: tl.tensor, PAGE_SIZE: tl.constexpr, V: tl.constexpr) -> Places:
-    """A `PAGE_SIZE` of 0 means that all rows are evenly spaced."""
-    present = (entries >= 0) & (entries < cache.size)
+def page_and_row(entries: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """Split the entries of a list. A `PAGE_SIZE` of 0 means that all rows are evenly spaced."""
     row = entries.to(tl.int32)
-    zero = row * 0
-    page = zero
+    page = row * 0
     if PAGE_SIZE:
         page = quotient(row, PAGE_SIZE)
         row = remainder(row, PAGE_SIZE)
-    return places_in(cache, page, row, present, zero, PAGE_SIZE, V)
+    return page, row
 
 
 @triton.jit
 def places_in(
     cache: Cache,
+    entries: tl.tensor,
     page: tl.tensor,
     row: tl.tensor,
-    present: tl.tensor,
     position: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
+    page_size: tl.tensor,
     V: tl.constexpr,
 ) -> Places:
+    present = (entries >= 0) & (entries < cache.size)
     page = page.to(tl.int64)
     row = row.to(tl.int64)
     start = cache.latent + page * cache.page_stride
     if V.row.bare_width:
         latent = start + row * V.row.bare_width
-        scales = start + (row * (V.row.width - V.row.bare_width) + PAGE_SIZE * V.row.bare_width)
+        scales = start + (row * (V.row.width - V.row.bare_width) + page_size * V.row.bare_width)
     else:
         latent = start + row * cache.row_stride
         scales = (latent + V.row.latent).to(tl.pointer_type(tl.float32)) if V.row.group else latent

@@ -62,7 +62,7 @@ def _cache_of(problem: LatentProblem, field: str, rope_field: str) -> Any:
     return Cache(
         latent=latent,
         page_stride=page_stride,
-        row_stride=None if problem.row.bare_width else row_stride,
+        row_stride=int64(problem.row.bare_width, ALIGNED) if problem.row.bare_width else row_stride,
         rope=rope,
         rope_page_stride=rope_page_stride,
         rope_row_stride=rope_row_stride,
