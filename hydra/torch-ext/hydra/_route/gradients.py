@@ -46,11 +46,11 @@ def differentiate(
     if extras.attn_mask is not None and extras.attn_mask.requires_grad:
         options = options._replace(differentiate_mask=True)
     grads = backward(q, k, v, extras, options, outcome)
-    grad_sink_logits = None if extras.sink_logits is None else _sink_gradient(extras.sink_logits, lse, grads.delta)
+    grad_sink_logits = None if extras.sink_logits is None else sink_gradient(extras.sink_logits, lse, grads.delta)
     return grads.q, grads.k, grads.v, *Extras(sink_logits=grad_sink_logits, attn_mask=grads.attn_mask)
 
 
-def _sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key whose value is 0, so its gradient is `-weight * delta`, summed over the queries."""
     weight = (sink_logits.float()[:, None] - lse).exp()
     terms = torch.where(lse == -torch.inf, 0.0, -weight * delta).sum(-1)

@@ -13,14 +13,13 @@ from .._ops import add_op_namespace_prefix
 from . import flops, latent_calls, sparse_gradients
 from .operators import _SCHEMA_TYPES, missing_gradient
 
-_NAME = add_op_namespace_prefix("latent_attention")
 _TENSORS = ", ".join(f"Tensor? {name}" for name in LatentTensors._fields)
 _OPTIONS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(LatentOptions).items())
 
 
 def attend(tensors: LatentTensors, options: LatentOptions) -> LatentResults:
     if not torch.compiler.is_compiling():  # A counter of FLOPs may be older than this module.
-        register_flops({_NAME: _flops})
+        register_flops({add_op_namespace_prefix("latent_attention"): _flops})
     out, lse, max_logits = latent_attention(*tensors, *options)
     return out, lse if options.return_lse else None, max_logits if options.return_max_logits else None
 
@@ -30,7 +29,11 @@ def _read_call(arguments: tuple[Any, ...]) -> tuple[LatentTensors, LatentOptions
     return LatentTensors._make(arguments[:count]), LatentOptions._make(arguments[count:])
 
 
-@torch.library.custom_op(_NAME, mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)")
+@torch.library.custom_op(
+    add_op_namespace_prefix("latent_attention"),
+    mutates_args=(),
+    schema=f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
 def latent_attention(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
         out, *optional = latent_calls.forward(*_read_call(arguments))
@@ -72,7 +75,7 @@ def _flops(*arguments: Any, out_val: object) -> int:
 
 
 latent_attention.register_autograd(_differentiate, setup_context=_save)
-register_flops({_NAME: _flops})
+register_flops({add_op_namespace_prefix("latent_attention"): _flops})
 
 
 @torch.library.custom_op(add_op_namespace_prefix("write_latent_cache"), mutates_args=("cache",))

@@ -6,7 +6,7 @@ An eager call goes through `attend`. An operator registers `save` and `different
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Optional
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from torch import Tensor
 from .._call.sparse_gradients import SparseGradients, SparseOperands
 from .._common.torch_state import has_memory, is_zero_tensor, needs_operator, refuse_second_order, refuse_tangents
 from . import sparse_gradients_calls
-from .gradients import _sink_gradient
+from .gradients import sink_gradient
 
 # Takes q, kv, the indices and the sink logits. It returns the output, and an lse `[queries, heads]` with the sinks.
-Forward = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+Forward = Callable[[Tensor, Tensor, Tensor, Optional[Tensor]], tuple[Tensor, Tensor]]
 
 
 def attend(
@@ -50,7 +50,7 @@ def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) ->
         grad_lse=None if grad_lse is None or is_zero_tensor(grad_lse) else grad_lse,
     )
     grads = _backward(operands, ctx.scale)
-    grad_sink_logits = None if sink_logits is None else _sink_gradient(sink_logits, lse.T, grads.delta.T)
+    grad_sink_logits = None if sink_logits is None else sink_gradient(sink_logits, lse.T, grads.delta.T)
     return grads.q, grads.kv, None, grad_sink_logits
 
 

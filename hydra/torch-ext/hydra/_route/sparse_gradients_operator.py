@@ -12,7 +12,6 @@ from .._common.torch_state import example_size, refuse_second_order, register_fl
 from .._ops import add_op_namespace_prefix
 from . import sparse_gradients_calls
 
-_NAME = add_op_namespace_prefix("sparse_gradients")
 _OPERANDS = (
     "Tensor q, Tensor kv, Tensor indices, Tensor? sink_logits, "
     "Tensor result, Tensor lse, Tensor grad_out, Tensor? grad_lse"
@@ -21,11 +20,15 @@ _OPERANDS = (
 
 def backward(operands: SparseOperands, scale: float) -> SparseGradients:
     if not torch.compiler.is_compiling():  # A counter of FLOPs may be older than this module.
-        register_flops({_NAME: _flops})
+        register_flops({add_op_namespace_prefix("sparse_gradients"): _flops})
     return SparseGradients(*sparse_gradients(*operands, scale))
 
 
-@torch.library.custom_op(_NAME, mutates_args=(), schema=f"({_OPERANDS}, float scale) -> (Tensor, Tensor, Tensor)")
+@torch.library.custom_op(
+    add_op_namespace_prefix("sparse_gradients"),
+    mutates_args=(),
+    schema=f"({_OPERANDS}, float scale) -> (Tensor, Tensor, Tensor)",
+)
 def sparse_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     *operands, scale = arguments
     return tuple(sparse_gradients_calls.backward(SparseOperands._make(operands), scale))
@@ -46,4 +49,4 @@ def _flops(*arguments: Any, out_val: object) -> int:
 
 
 sparse_gradients.register_autograd(refuse_second_order)
-register_flops({_NAME: _flops})
+register_flops({add_op_namespace_prefix("sparse_gradients"): _flops})
