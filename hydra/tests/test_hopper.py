@@ -249,9 +249,10 @@ def test_an_untested_triton_is_checked_once(kernel, monkeypatch, recwarn, fault)
 
     monkeypatch.setattr(launch.Backward, "run", spy)
     monkeypatch.setattr(checker, "_verdict", None)
+    monkeypatch.setattr(checker, "_passed", set())
     monkeypatch.setattr(checker, "TESTED", False)
     capture(lambda: kernel.hydra(*qkv))
-    assert checker._verdict is None
+    assert checker._verdict is None and not checker._passed
     state = torch.cuda.get_rng_state()
     names = kernels_of(lambda: kernel.hydra(*qkv)) and kernels_of(lambda: kernel.hydra(*qkv))
     assert_same_bits(torch.cuda.get_rng_state(), state)

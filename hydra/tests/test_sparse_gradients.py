@@ -292,7 +292,7 @@ def test_rows_past_2_to_the_31_elements(kernel, gpu_path):
 
 
 def test_each_path_takes_its_own_kernels(kernel, gpu_path, request):
-    pass_first_use(kernel)
+    pass_first_use(kernel, "_gpu.sparse_gradients.choose")
     _, step = training_step(kernel, queries=2, keys=100, listed=50)
     prefix = "hopper_" if request.node.callspec.params["gpu_path"] == "hopper" else ""
     assert {f"{prefix}sparse_scores", f"{prefix}sparse_products"} <= kernels_of(step)

@@ -230,7 +230,7 @@ def test_scratch_memory_is_bounded(kernel, keys, count):
 def test_the_sample_that_decides_trust(kernel, gpu_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    for result, expected in internal(kernel, "_gpu.top_keys.sample").sample(torch.device("cuda", 0)):
+    for result, expected in internal(kernel, "_gpu.top_keys.choose")._SAMPLE(torch.device("cuda", 0)):
         assert torch.equal(result, expected) and expected.any()
 
 

@@ -95,9 +95,9 @@ def deterministic(mode=True):
         torch.use_deterministic_algorithms(False)
 
 
-def pass_first_use(kernel):
+def pass_first_use(kernel, chooser="_gpu.choose"):
     """Run the comparison that an untested Triton gets, whose kernels would otherwise appear among a test's own."""
-    assert internal(kernel, "_common.trust")._passes(internal(kernel, "_gpu.choose")._SAMPLE, torch.device("cuda", 0))
+    assert internal(kernel, "_common.trust")._passes(internal(kernel, chooser)._SAMPLE, torch.device("cuda", 0))
 
 
 def kernels_of(function):

@@ -2,10 +2,10 @@
 
 from .._common.merge import merge
 from .backward import prepare_backward
-from .choose_sparse_gradients import sparse_backward
-from .choose_top_keys import prepare_top_keys
 from .forward import prepare_forward
 from .latent import prepare_latent, write_latent
+from .sparse_gradients import sparse_backward
+from .top_keys import prepare_top_keys
 from .variants import sizes_to_compile
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The choice between the kernel families. No other module knows that there are several.
+"""The choice between the kernel families of dense attention. No other module knows that there are several.
 
 A family prepares a call, and answers `Accepted` with a function that runs it, or `Declined` with its reason.
 """

@@ -1,7 +1,8 @@
 # Generated from common/trust.py by `scripts/run sync`. Edit that file, not this one.
 """Whether to trust the kernels for Hopper. They are in Gluon, which is experimental and changes between releases.
 
-On a Triton that they have not been tested with, their first use compares them with the portable kernels.
+On a Triton that they have not been tested with, their first use compares them with the portable kernels. Each
+sample vouches only for the kernels that it runs, but one failure ends the use of all.
 """
 
 from __future__ import annotations
@@ -27,7 +28,9 @@ TOLERANCE = 0.01
 Sample = Callable[[torch.device], Sequence[tuple[Tensor, Tensor]]]
 
 _lock = threading.Lock()
+# The verdict on all kernels. While there is none, only those of the samples that have passed are trusted.
 _verdict: bool | None = False if INTERPRETED else TESTED or None
+_passed: set[Sample] = set()
 
 
 def prefer(
@@ -60,16 +63,15 @@ def prefer(
 
 
 def _passes(sample: Sample, device: torch.device) -> bool:
-    global _verdict
     # The comparison reads its results back, which a stream that is being captured cannot do.
-    if _verdict is None and not torch.cuda.is_current_stream_capturing():
+    if _verdict is None and sample not in _passed and not torch.cuda.is_current_stream_capturing():
         with _lock:
-            if _verdict is None:
+            if _verdict is None and sample not in _passed:
                 errors = [_relative_error(result, expected) for result, expected in sample(device)]
                 if not all(error <= TOLERANCE for error in errors):
                     raise ArithmeticError(f"their relative errors were {errors}")
-                _verdict = True
-    return bool(_verdict)
+                _passed.add(sample)
+    return sample in _passed if _verdict is None else _verdict
 
 
 def _relative_error(result: Tensor, expected: Tensor) -> float:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from ..._call.sparse_gradients import SparseOperands
 from ..._common import runtime
-from . import hopper, portable
 from .problem import problem_of
 
 # With these, some heads, columns and slots are padding, and every ring goes round more than once.
@@ -20,7 +21,7 @@ LISTED = 300
 SCALE = 0.05
 
 
-def sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
     """Return the gradients of q and of kv, each from the Hopper kernels and from the portable ones."""
     generator = torch.Generator(device).manual_seed(0)
     q, kv, grad_out = (
@@ -45,6 +46,6 @@ def sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
     problem = problem_of(operands, deterministic=False)
     gpu = runtime.describe(device)
     stream = runtime.current_stream(q.get_device())
-    results = hopper.accept(problem, gpu).run(operands, SCALE, stream)
+    results = specialised.accept(problem, gpu).run(operands, SCALE, stream)
     expected = portable.prepare(problem, gpu).run(operands, SCALE, stream)
     return [(results.q, expected.q), (results.kv, expected.kv)]

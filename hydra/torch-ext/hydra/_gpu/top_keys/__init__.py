@@ -1,1 +1,5 @@
-"""The host's side of `top_keys` on the GPU. `choose_top_keys` picks the family that scores."""
+"""`top_keys` on the GPU."""
+
+from .calls import prepare_top_keys
+
+__all__ = ["prepare_top_keys"]

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from ..._call.checks import FP8
 from ..._call.top_keys import Indexer, positions_of
 from ..._common import runtime
-from . import hopper, plan, portable
+from . import plan
 from .records import call_of
 
 PAGES = 40
 QUERIES = 5
 HEADS = 64
+DIM = 128
 COUNT = 256
 # With so few, each block goes round its slots, and on from one group of queries to the next.
 MULTIPROCESSORS = 2
 
 
-def sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
     """Return which keys each kind of product chooses, as flags, from the Hopper kernel and from the portable one.
 
     The inputs are small integers, so all scores are exact, and both families must choose the same keys.
     """
     generator = torch.Generator(device).manual_seed(0)
-    shapes = (2, QUERIES, HEADS, hopper.DIM_TILE), (PAGES, plan.TILE, hopper.DIM_TILE), (2, QUERIES, HEADS)
+    shapes = (2, QUERIES, HEADS, DIM), (PAGES, plan.TILE, DIM), (2, QUERIES, HEADS)
     q, k, weights = (torch.randint(-2, 3, shape, generator=generator, device=device).float() for shape in shapes)
     scales = torch.randint(1, 3, k.shape[:2], generator=generator, device=device).float()
     table = torch.stack([torch.randperm(PAGES, generator=generator, device=device) for _ in q])
@@ -44,7 +47,7 @@ def sample(device: torch.device) -> list[tuple[Tensor, Tensor]]:
         call = call_of(indexer, COUNT)
         call = call._replace(gpu=call.gpu._replace(multiprocessors=MULTIPROCESSORS))
         flags = []
-        for accept in (hopper.accept, portable.prepare):
+        for accept in (specialised.accept, portable.prepare):
             lists = q.new_empty((2, QUERIES, COUNT), dtype=torch.int32)
             stream = runtime.current_stream(q.get_device())
             accept(call, plan.MAX_MEMBERS).run(indexer, positions_of(indexer), lists, stream)

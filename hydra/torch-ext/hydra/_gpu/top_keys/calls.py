@@ -1,4 +1,4 @@
-"""`top_keys` on the GPU: the choice between the families that score its keys."""
+"""`top_keys` on the GPU: allocate the lists, and run the kernels that suit the number of keys."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._call.top_keys import Indexer, positions_of
-from .._common import runtime, trust
-from .._common.families import Run
-from .choose import _SAMPLE
-from .top_keys import hopper, plan, portable
-from .top_keys.records import call_of
+from ..._call.top_keys import Indexer, positions_of
+from ..._common import runtime
+from ..._common.families import Run
+from . import choose, plan
+from .records import call_of
 
 
 class TopKeys:
@@ -32,15 +31,9 @@ class TopKeys:
         if lists.numel():
             max_keys = min(max_keys, positions_of(indexer))
             members = plan.max_members(max_keys, self.call.problem.top_k)
-            run = self.runs.get(members) or self.runs.setdefault(members, self._choose(members))
+            run = self.runs.get(members) or self.runs.setdefault(members, choose.passes(self.call, members))
             run(indexer, max_keys, lists, runtime.current_stream(self.device_index))
         return lists
-
-    def _choose(self, max_members: int) -> Run:
-        specialised = hopper.prepare(self.call, max_members)
-        return trust.prefer(
-            "top_keys", specialised, portable.prepare(self.call, max_members), _SAMPLE, self.call.device
-        )
 
 
 def prepare_top_keys(indexer: Indexer, count: int) -> Callable[[Indexer, int], Tensor]:

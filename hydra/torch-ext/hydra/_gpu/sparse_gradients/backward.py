@@ -1,16 +1,14 @@
-"""The choice between the kernel families for the backward pass of `sparse_attention`."""
+"""Finding the prepared form of `sparse_attention`'s backward pass by its problem, and running it."""
 
 from __future__ import annotations
 
 import torch
 
-from .._call.sparse_gradients import SparseGradients, SparseOperands
-from .._common import prepared, runtime, trust
-from .._common.families import Run
-from .._common.parameters import INT32_LIMIT
-from .choose import _SAMPLE
-from .sparse_gradients import hopper, portable
-from .sparse_gradients.problem import Problem, problem_of
+from ..._call.sparse_gradients import SparseGradients, SparseOperands
+from ..._common import prepared, runtime
+from ..._common.parameters import INT32_LIMIT
+from . import choose
+from .problem import problem_of
 
 
 def sparse_backward(operands: SparseOperands, scale: float) -> SparseGradients:
@@ -21,15 +19,9 @@ def sparse_backward(operands: SparseOperands, scale: float) -> SparseGradients:
         raise ValueError(f"kv must have fewer than 2**31 rows for a backward pass, got {len(kv)}")
     problem = problem_of(operands, torch.are_deterministic_algorithms_enabled())
     key = sparse_backward, problem
-    run = prepared.known.get(key) or prepared.remember(key, _prepare(problem))
+    run = prepared.known.get(key) or prepared.remember(key, choose.backward(problem))
     with torch.cuda.device_of(q):
         return run(operands, scale, runtime.current_stream(q.get_device()))
-
-
-def _prepare(problem: Problem) -> Run:
-    gpu = runtime.describe(problem.device)
-    specialised = hopper.prepare(problem, gpu)
-    return trust.prefer("sparse backward", specialised, portable.prepare(problem, gpu), _SAMPLE, problem.device)
 
 
 def _without_keys(operands: SparseOperands) -> SparseGradients:
