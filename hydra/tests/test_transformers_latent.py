@@ -58,7 +58,7 @@ def test_every_family_with_latent_attention_is_swept(kernel):
 @pytest.mark.parametrize("family", LATENT)
 @torch.no_grad()
 def test_a_family_decodes_from_its_latent_cache(kernel, device, expansions, monkeypatch, family):
-    """If a release of transformers has changed a layer, hydra logs its new digest, and this fails."""
+    """If a release of transformers has changed what hydra relies on in a layer, hydra logs that, and this fails."""
     eager, ours = latent_twins(kernel, family, device)
     indexer = internal(kernel, "_transformers.indexer")
     top_keys, chosen = indexer.top_keys, Counter()

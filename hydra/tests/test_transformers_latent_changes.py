@@ -1,9 +1,12 @@
 """A latent layer that somebody has changed gives eager attention's result too, on whichever path is safe for it."""
 
 import copy
+import inspect
 import io
+import runpy
 import sys
 from functools import partial, wraps
+from textwrap import dedent
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from tiny_models import assert_close, generate, latent_twins, tiny_prompts, tran
 from tiny_models import expansions as expansions
 from torch.nn.utils import parametrize
 from transformers.integrations import finegrained_fp8
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
 FAMILIES = ["deepseek_v3", "deepseek_v32"]
@@ -249,6 +253,35 @@ def test_a_digest_follows_only_what_code_does(kernel):
     digest = internal(kernel, "_transformers.vouching").digest
     assert digest(first) == digest(reworded) == digest(torch.no_grad()(first)) != digest(other)
     assert digest(wraps(first)(lambda x: -first(x))) is digest(len) is digest(None) is None
+
+
+LOOKUP = "attention_interface: Callable = "
+OUTPUT = "attn_output = self.o_proj("
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "harmless"),
+    [
+        ("cache.update(", "cache.append(", True),
+        ("scaling=self.scaling", "scaling=self.scaling, softcap=None", True),
+        (LOOKUP, f"query_states = 2 * query_states; {LOOKUP}", True),
+        (LOOKUP, f"value_states = 2 * value_states; {LOOKUP}", False),
+        (LOOKUP, f"attention_mask = attention_mask.triu(-9); {LOOKUP}", False),
+        (LOOKUP, f"topk_indices = topk_indices[..., :2]; {LOOKUP}", False),
+        (OUTPUT, f"self.seen = key_states.shape[2]; {OUTPUT}", False),
+        (OUTPUT, f"self.keys = self.expand_kv(k_pass, k_rot)[0]; {OUTPUT}", False),
+        (OUTPUT, f"self.mask = attention_mask; {OUTPUT}", False),
+        (" indices=topk_indices,", " indices=topk_indices[..., :2],", False),
+        ("self.config._attn_implementation", "'eager'", False),
+    ],
+)
+def test_what_another_release_may_change_in_a_layer(kernel, tmp_path, old, new, harmless):
+    source = dedent(inspect.getsource(DeepseekV32Attention.forward))
+    source = source[source.index("def forward") :]
+    assert source.count(old) == 1
+    (tmp_path / "layer.py").write_text("from __future__ import annotations\n" + source.replace(old, new))
+    forward = runpy.run_path(tmp_path / "layer.py")["forward"]
+    assert internal(kernel, "_transformers.vouching").only_hands_on(forward) == harmless
 
 
 def test_a_layer_of_another_release_is_left_alone(kernel, caplog, monkeypatch):

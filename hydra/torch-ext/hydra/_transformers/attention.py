@@ -69,8 +69,8 @@ def is_empty(mask: Any) -> bool:
 
 def attend_lists(module: torch.nn.Module, query: Tensor, latents: Latents, given: Mapping[str, Any]) -> Tensor:
     softmax = read_keywords(module, query, given, KNOWN_WITH_LISTS, drops=True)
-    if softmax.softcap:
-        refuse(module, "it passes `softcap` beside the keys that its indexer chose")
+    if softmax.softcap or softmax.dropout_p:
+        refuse(module, "it passes `softcap` or `dropout` beside the keys that its indexer chose")
     shape = MaskShape(batch=query.shape[0], queries=query.shape[2], keys=latents.latent.shape[2])
     plan = listed(given["indices"].to(query.device), shape.keys)
     check_listed_packing(module, plan.indices, shape, given)

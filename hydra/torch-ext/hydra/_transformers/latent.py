@@ -37,9 +37,10 @@ def can_absorb(module: Any, latent: Tensor, rope: Tensor) -> bool:
     rank = latent.shape[3]
     if rank > MAX_VALUE_DIM or rope.shape[3] > MAX_ROPE_DIM or 0 in latent.shape or latent.dtype not in FLOAT_DTYPES:
         return False
-    if latent.device.type not in ("cuda", "cpu") or (module.training and module.attention_dropout):
+    # A release of transformers that has renamed one of these two attributes gets the expanded cache.
+    if latent.device.type not in ("cuda", "cpu") or (module.training and getattr(module, "attention_dropout", True)):
         return False
-    shape = (module.num_heads * (module.qk_nope_head_dim + module.v_head_dim), rank)
+    shape = (getattr(module, "num_heads", 0) * (module.qk_nope_head_dim + module.v_head_dim), rank)
     return projections.is_readable(module.kv_b_proj, shape, latent.device)
 
 

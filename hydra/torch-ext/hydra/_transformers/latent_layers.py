@@ -4,9 +4,9 @@ A layer keeps its own `forward`. Two wrappers do the work: one of its `expand_kv
 They belong to the classes and look at a layer's config in each call, so a model holds nothing of hydra's. For a model
 on another attention they call transformers' own code.
 
-A class gets its wrapper only if the digest of its code is listed here. Before adding a digest, check that the layer
-hands the results of `expand_kv` straight to the attention function, and makes a sparse layer's mask of just the
-`indices` that it passes. For an indexer, check that `indexer.choose` does what its `forward` does.
+An attention class gets its wrapper only if its `forward` just hands the results of `expand_kv` on, and the code that
+hydra stands in for has a digest that is listed here. Before adding a digest, check that `Latents.attend` or
+`indexer.choose` still does what that code does, and that a mask of no keys can still be built.
 """
 
 from __future__ import annotations
@@ -18,36 +18,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import __version__, logging
+from transformers import __version__, logging, masking_utils
 
 from . import indexer, projections
 from .attention import attention
 from .indexer import Style
 from .latent import Latents, can_absorb
 from .torch_private import has_hooks
-from .vouching import digest, runs_own_forward
+from .vouching import digest, only_hands_on, runs_own_forward
 
-# Each family has the digest of its attention's `forward` and `expand_kv`.
-FAMILIES = {
-    "axk1": "a9fc06c2c0a5",
-    "axk2": "7f5c44b72bc5",
-    "bailing_hybrid": "e1cabb988413",
-    "deepseek_v2": "c71ff0c8e388",
-    "deepseek_v3": "c7b86ba2ff62",
-    "deepseek_v32": "d4d1a0909884",
-    "dots3_note": "bd521d069889",
-    "glm4_moe_lite": "c7b86ba2ff62",
-    "glm5_next": "f33a500e4d36",
-    "glm_moe_dsa": "102793aa24bf",
-    "hy_v4": "37d36163cee0",
-    "hy_v4_vl": "37d36163cee0",
-    "kimi_linear": "aafb0fb2b69c",
-    "longcat_flash": "955fd0295892",
-    "minicpm3": "2d4dca76c21e",
-    "mistral4": "3fe586406b01",
-    "mistral_large4": "37b6935a9ea3",
-    "youtu": "c7b86ba2ff62",
-}
+FAMILIES = (
+    "axk1",
+    "axk2",
+    "bailing_hybrid",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "dots3_note",
+    "glm4_moe_lite",
+    "glm5_next",
+    "glm_moe_dsa",
+    "hy_v4",
+    "hy_v4_vl",
+    "kimi_linear",
+    "longcat_flash",
+    "minicpm3",
+    "mistral4",
+    "mistral_large4",
+    "youtu",
+)
+# These are the digests of `expand_kv` with the two functions that make a sparse layer's mask, and without them.
+EXPANSIONS = ("d0895a40e30d", "7f3093c1a833")
 # These are the digests of an indexer's `forward` with the two functions through which it chooses.
 INDEXERS = {
     "748fa6c7cbe7": Style("apply_rotary_pos_emb"),
@@ -82,8 +83,8 @@ def rebind_indexers(model: torch.nn.Module) -> None:
 def extend_family(name: str, family: ModuleType) -> None:
     for kind in [x for x in vars(family).values() if isinstance(x, type) and issubclass(x, torch.nn.Module)]:
         if "expand_kv" in vars(kind):
-            found = digest(kind.forward, vars(kind)["expand_kv"])
-            if found == FAMILIES[name]:
+            found = digest(vars(kind)["expand_kv"], *mask_makers_of(family)) if only_hands_on(kind.forward) else None
+            if found in EXPANSIONS:
                 extend_attention(kind, family)
             else:
                 warn_of_change(kind, found, consequence="expand their latent cache")
@@ -96,8 +97,9 @@ def extend_family(name: str, family: ModuleType) -> None:
 
 
 def warn_of_change(kind: type, found: str | None, consequence: str) -> None:
+    detail = f" (digest {found})" if found else ""
     logging.get_logger("transformers").warning(
-        f"hydra does not know the code of {kind.__name__} in transformers {__version__}, whose digest is {found}, so "
+        f"hydra does not know the code of {kind.__name__} in transformers {__version__}{detail}, so "
         f"such layers {consequence}. The results are right, but long contexts need more time and memory."
     )
 
@@ -110,6 +112,11 @@ def learn_fp8_linear() -> None:
         return
     if digest(FP8Linear.forward) == FP8_LINEAR:
         projections.FORWARDS[FP8Linear] = FP8Linear.forward
+
+
+def mask_makers_of(family: ModuleType) -> tuple[Any, ...]:
+    build = getattr(family, "build_attention_mask_from_topk", None)
+    return () if build is None else (build, getattr(masking_utils, "build_selection_mask", None))
 
 
 def choosers_of(family: ModuleType) -> tuple[Any, Any]:
