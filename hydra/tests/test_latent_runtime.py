@@ -94,6 +94,13 @@ def test_writing_a_buffer_invalidates_a_backward_pass_that_saved_it(kernel, port
         loss.backward()
 
 
+def test_an_output_that_requires_grad_can_be_changed_in_place(kernel, portable_device):
+    q = torch.randn(2, 3, 32, device=portable_device, requires_grad=True)
+    indices = torch.ones(2, 1, dtype=torch.int32, device=portable_device)
+    out = kernel.sparse_attention(q, q[0], indices, value_dim=32)
+    torch.testing.assert_close(out.mul_(2), 2 * q[0, 1].expand(2, 3, 32))
+
+
 def test_flops(kernel):
     q, cache, indices, table = small("meta")
     with FlopCounterMode(display=False) as counter:

@@ -30,6 +30,7 @@ def expected_bytes(before, rows, slots):
     return data
 
 
+@pytest.mark.kernels_ci
 @pytest.mark.parametrize(
     ("width", "dtype", "bytes_as"),
     [
@@ -126,3 +127,10 @@ def test_a_bad_argument_is_named(kernel):
         with pytest.raises(error, match=f"^{name} "):
             kernel.write_latent_cache(**good | {name: spoil(good[name])})
     assert not good["cache"].any()
+
+
+def test_rows_that_move_within_their_cache(kernel, portable_device):
+    rows = torch.randn(16, 64, device=portable_device)
+    expected = torch.cat([rows[:1], rows[:15]])
+    kernel.write_latent_cache(rows.view(2, 8, 64), rows[:15], torch.arange(1, 16, device=portable_device))
+    assert torch.equal(rows, expected)

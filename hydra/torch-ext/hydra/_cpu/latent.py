@@ -35,7 +35,8 @@ def prepare_latent(tensors: LatentTensors, options: LatentOptions) -> Callable[.
 def _forward(options: LatentOptions, row: Format, tensors: LatentTensors, out: Tensor | None) -> LatentResults:
     parts = [x.flatten(0, -3) for x in (tensors.q, tensors.q_rope) if x is not None]
     rows = parts[0].shape[:2]
-    result = parts[0].new_zeros((*rows, row.value_dim))
+    result = parts[0].new_zeros(output_shape(tensors, options))  # Autograd would forbid changing a view in place.
+    by_token = result.view(*rows, row.value_dim)
     no_keys = torch.inf if options.keys_only_lse else -torch.inf
     lse = result.new_full(rows, no_keys, dtype=torch.float32)
     peaks = torch.full_like(lse, -torch.inf)
@@ -44,8 +45,7 @@ def _forward(options: LatentOptions, row: Format, tensors: LatentTensors, out: T
         for block in blocks:
             q = torch.cat([x[block.tokens] for x in parts], -1).float()
             at = block.tokens
-            result[at], lse[at], peaks[at] = _attend(q, block, tensors.sink_logits, options)
-    result = result.view(output_shape(tensors, options))
+            by_token[at], lse[at], peaks[at] = _attend(q, block, tensors.sink_logits, options)
     return (
         result if out is None else copy_into(out, result),
         _arranged(lse, tensors) if options.return_lse else None,

@@ -102,5 +102,7 @@ def write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
     if cache.is_neg():
         raise ValueError("cache must not be a negated view, since it is written")
     if cache.numel() and slots.numel():
+        if rows.untyped_storage().data_ptr() == cache.untyped_storage().data_ptr():
+            rows = rows.clone()  # One block could overwrite a row that another has yet to read.
         calls.backend(cache).write_latent(cache, rows.resolve_neg(), slots.resolve_neg())
     torch.autograd.graph.increment_version(cache)  # A backward pass that saved it must now raise.
