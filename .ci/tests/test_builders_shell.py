@@ -40,7 +40,8 @@ def test_the_builders_ci_test(passed, kernel):
 @pytest.mark.parametrize("kernel", ["hydra", "natten"])
 def test_the_gluon_kernels_compile(passed, kernel):
     """Gluon has no interpreter, so `kernels_ci` never reaches it, and it changes with every release."""
-    assert passed(kernel, "-k", "test_offline and hopper_kernels_compile") >= 1
+    selection = "hopper_kernels_compile or (sparse_gradients or top_keys) and compiles_and_fits[90]"
+    assert passed(kernel, "-k", selection) >= (4 if kernel == "hydra" else 1)
 
 
 @pytest.mark.about("natten")

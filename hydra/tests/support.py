@@ -1,7 +1,12 @@
 """Steering the plans, making inputs, and judging outputs."""
 
 import gc
+import json
+import os
 import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
@@ -13,6 +18,15 @@ INTERPRETED_GPU = {"capability": (8, 0), "multiprocessors": 16, "shared_memory":
 def pretend_gpu(kernel, patch, capability, multiprocessors, shared_memory):
     send_to_gpu_backend(kernel, patch, make_gpu(kernel, capability, multiprocessors, shared_memory))
     patch(internal(kernel, "_resident.cache"), "backend", lambda device: internal(kernel, "_resident.launch"))
+
+
+def run_offline(kernel, program, *arguments):
+    """Run one of the programs that compile with no GPU, and return what it prints last."""
+    command = [sys.executable, Path(__file__).with_name(program), Path(kernel.__file__).parent, *map(str, arguments)]
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout.splitlines()[-1])
 
 
 def make_problem(kernel, options=(), **changes):

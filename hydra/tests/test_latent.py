@@ -122,6 +122,7 @@ def test_sparse_decoding(kernel, device, heads, width):
     judge(out, q, rows, counts, lse=by_token(lse))
 
 
+@pytest.mark.kernels_ci
 @pytest.mark.parametrize(("heads", "width"), [(8, 584), (64, 584), (16, 656)])
 def test_an_extra_cache_with_lengths_and_sinks(kernel, device, heads, width):
     (cache, rows), (extra, extra_rows) = make_cache(device, 3, 64, width), make_cache(device, 40, 2, width)

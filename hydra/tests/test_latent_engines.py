@@ -19,6 +19,7 @@ def sglang_call(kernel, q, k, v, qv, table, lengths, queries, *, causal=True, **
     )  # fmt: skip
 
 
+@pytest.mark.kernels_ci
 def test_vllm_decodes_and_extends_in_a_batch_padded_for_a_graph(kernel, device):
     queries = [1, 3, 1, 0, 0]
     case = make_paged(device, queries, [200, 35, 1, 0, 0], heads=8, page_size=16)

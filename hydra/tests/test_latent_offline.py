@@ -1,23 +1,13 @@
 """Compiling the latent kernels for real targets, with no GPU. Triton raises if one needs too much shared memory."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from support import run_offline
 
 pytest.importorskip("triton")
 
 
 def compile_cases(kernel, capability, family, cases):
-    program = Path(__file__).with_name("offline_latent.py")
-    command = [sys.executable, program, Path(kernel.__file__).parent, str(capability), family, *cases.split()]
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    process = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert process.returncode == 0, process.stderr
-    found = json.loads(process.stdout.splitlines()[-1])
+    found = run_offline(kernel, "offline_latent.py", capability, family, *cases.split())
     assert all(case["same_routes"] for case in found.values())
     return found
 
@@ -26,7 +16,7 @@ def compile_cases(kernel, capability, family, cases):
     ("capability", "cases"),
     [(80, "widest-128"), (86, "prefill-16 widest-128 fp32-16 v4-16 write-584"), (120, "prefill-128 write-656")],
 )
-def test_the_portable_kernels_fit(kernel, capability, cases):
+def test_every_portable_kernel_compiles_and_fits(kernel, capability, cases):
     for name, case in compile_cases(kernel, capability, "portable", cases).items():
         assert case["loaded"], name
         assert max(entry["spilled"] for entry in case["loaded"]) <= (0 if name.startswith("prefill") else 128), name
@@ -39,7 +29,7 @@ def test_decoding_takes_three_kernels_that_serve_all_sizes(kernel):
     assert (found["resized-9"]["loaded"], found["resized-9"]["launches"]) == ([], 3)
 
 
-def test_the_hopper_kernels_keep_their_barriers_and_registers(kernel):
+def test_the_hopper_kernels_compile_and_keep_their_barriers_and_registers(kernel):
     for name, case in compile_cases(kernel, 90, "hopper", "dense-16 packed-128 v32-16 v4-64 prefill-128").items():
         (entry,) = (entry for entry in case["loaded"] if "hopper" in entry["name"])
         assert entry["barrier_faults"] == [], name

@@ -102,6 +102,7 @@ def test_heads_and_widths(kernel, device, heads, dim, value_dim, dtype, ordered)
         check(kernel, q, kv, indices, value_dim, sinks=torch.randn(heads, device=device))
 
 
+@pytest.mark.kernels_ci
 @ORDERS
 def test_what_is_not_listed_gets_zeros(kernel, device, ordered):
     q, kv, indices = inputs(device, queries=4, listed=260)

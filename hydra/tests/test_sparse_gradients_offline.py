@@ -1,27 +1,17 @@
 """The backward kernels of `sparse_attention`, compiled for GPUs that are not there."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from common.offline import SHARED_MEMORY
+from support import run_offline
 
 # Hopper's kernel of products keeps a few addresses in local memory, outside its loops.
 MAX_SPILLED_BYTES = 64
 
 
 @pytest.mark.parametrize("capability", [86, 90])  # The one with the least shared memory, and the tuned one.
-def test_the_kernels_compile_and_fit(kernel, capability):
+def test_every_kernel_compiles_and_fits(kernel, capability):
     pytest.importorskip("triton")
-    program = Path(__file__).with_name("offline_sparse_gradients.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, program, Path(kernel.__file__).parent, str(capability)]
-    process = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert process.returncode == 0, process.stderr
-    result = json.loads(process.stdout.splitlines()[-1])
+    result = run_offline(kernel, "offline_sparse_gradients.py", capability)
     assert result["same_routes"]
     assert result["loaded"].pop("other sizes") == []
     for case, kernels in result["loaded"].items():

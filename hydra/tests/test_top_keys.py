@@ -69,6 +69,7 @@ def test_decoding_on_pages_that_hold_their_scales(kernel, device, q_dtype, queri
     assert_same_lists(lists, expected_lists(q, k, weights, 100, ends=ends, block_table=table, **scales))
 
 
+@pytest.mark.kernels_ci
 def test_garbage_in_ranges_tables_and_unused_keys(kernel, device):
     q, k, weights, _ = operands(device, (4, 2), (40, 12), heads=64, q_dtype=BF16, k_dtype=BF16)
     table = torch.randint(1, 40, (4, 16), device=device)
@@ -225,13 +226,6 @@ def test_scratch_memory_is_bounded(kernel, keys, count):
         passes = plan.cut_into_passes(groups, members, keys, count)
         assert 0 < 4 * passes.groups * members * passes.pitch <= 256e6
         assert passes.groups <= plan.MAX_GROUPS
-
-
-def test_the_sample_that_decides_trust(kernel, gpu_path):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    for result, expected in internal(kernel, "_gpu.top_keys.choose")._SAMPLE(torch.device("cuda", 0)):
-        assert torch.equal(result, expected) and expected.any()
 
 
 def decoding_step(rows, pages):

@@ -1,14 +1,9 @@
 """`top_keys` beside bad input, the rest of torch, and the compiler."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from common.offline import SHARED_MEMORY
+from support import run_offline
 from test_torch_policy import Watch, Wrapped, freed
 from top_keys_cases import FP8, assert_same_lists, expected_lists, integers
 from torch._subclasses import FakeTensorMode
@@ -127,13 +122,9 @@ def test_one_compiled_graph_serves_a_growing_cache(kernel, portable_device):
 
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
-def test_the_kernels_compile_and_fit(kernel, capability):
-    program = Path(__file__).with_name("offline_top_keys.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, program, Path(kernel.__file__).parent, str(capability)]
-    process = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert process.returncode == 0, process.stderr
-    result = json.loads(process.stdout.splitlines()[-1])
+def test_every_kernel_compiles_and_fits(kernel, capability):
+    pytest.importorskip("triton")
+    result = run_offline(kernel, "offline_top_keys.py", capability)
     assert result["same_routes"]
     assert result["loaded"].pop("other sizes") == []
     for case, kernels in result["loaded"].items():
