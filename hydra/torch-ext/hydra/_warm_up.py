@@ -99,7 +99,7 @@ def warm_up(
     That covers `flash_attn_varlen_func`, `flash_attn_with_kvcache` and the adapters, with int32 lengths and tables.
     Unless `batch_invariant` is set, it also covers whole prompts without a cache. Call it once for each kind of
     layer. `queries`, `sliding_window`, `appends` and `indexed` describe the calls on pages whose queries are not
-    packed. hydra's docs/serving.md lists the forms of call that are not covered.
+    packed. hydra's docs/serving.md lists the forms of call that are not covered, such as latent and sparse attention.
 
     Args:
         heads: The number of query heads.
