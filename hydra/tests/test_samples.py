@@ -13,7 +13,7 @@ FEATURES = pytest.mark.parametrize("feature", ["latent", "sparse_gradients", "to
 
 
 @FEATURES
-def test_a_sample_runs_the_kernels_of_its_feature(kernel, interpreter, feature):
+def test_a_sample_gives_results_in_the_interpreter(kernel, interpreter, feature):
     """The portable family stands in for the Hopper one, which has no interpreter."""
     sample = internal(kernel, f"_gpu.{feature}.choose")._SAMPLE
     hopper, portable = (internal(kernel, f"_gpu.{feature}.{family}") for family in ("hopper", "portable"))

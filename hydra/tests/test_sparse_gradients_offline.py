@@ -4,8 +4,8 @@ import pytest
 from common.offline import SHARED_MEMORY
 from support import run_offline
 
-# Hopper's kernel of products keeps a few addresses in local memory, outside its loops.
-MAX_SPILLED_BYTES = 64
+# Hopper's kernel of products keeps a few addresses in local memory, and on Triton 3.7 that of scores spills 88 bytes.
+MAX_SPILLED_BYTES = 128
 
 
 @pytest.mark.parametrize("capability", [86, 90])  # The one with the least shared memory, and the tuned one.
