@@ -6,6 +6,7 @@ import io
 import runpy
 import sys
 from functools import partial, wraps
+from importlib import import_module
 from textwrap import dedent
 
 import pytest
@@ -14,8 +15,9 @@ from common.loading import internal
 from tiny_models import assert_close, generate, latent_twins, tiny_prompts, transformers
 from tiny_models import expansions as expansions
 from torch.nn.utils import parametrize
-from transformers.integrations import finegrained_fp8
-from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
+
+finegrained_fp8 = import_module("transformers.integrations.finegrained_fp8")
+DeepseekV32Attention = import_module("transformers.models.deepseek_v32.modeling_deepseek_v32").DeepseekV32Attention
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
 FAMILIES = ["deepseek_v3", "deepseek_v32"]
