@@ -62,6 +62,13 @@ def test_lengths_on_the_device_are_not_read(kernel):
     assert packed == per_pair * (visible_pairs(4, 4) + 2 * visible_pairs(5, 5))
 
 
+def test_packed_sequences_count_with_their_lengths(kernel, device):
+    q, k, v = (flip(x)[0] for x in random_qkv(device, queries=16, keys=20))
+    offsets_q, offsets_k = torch.tensor([[0, 12, 12, 14], [0, 15, 17, 20]], dtype=torch.int32, device=device)
+    packed = count(kernel.flash_attn_varlen_func, q, k, v, offsets_q, offsets_k, 12, 15, causal=True)
+    assert packed == 4 * 4 * 64 * (visible_pairs(12, 15) + visible_pairs(2, 3))
+
+
 def test_counters_that_are_older_than_the_operators(kernel, tmp_path):
     fresh = load_copy(Path(kernel.__file__).parent, tmp_path, "_hydra_counted")
     for counter in [FlopCounterMode(display=False) for _ in range(2)]:

@@ -77,7 +77,13 @@ def test_causal_attention(kernel, queries, keys):
     assert count(kernel.attention, q, k, k, is_causal=True) == 4 * 8 * torch.ones(queries, keys).tril().sum()
 
 
-def test_packed_sequences_count_as_equally_long(kernel):
+def test_packed_sequences_count_with_their_lengths(kernel):
+    lengths = torch.tensor([12, 0, 2], dtype=torch.int32)
+    inputs = random_inputs("cpu", (14,), heads=1)
+    assert count(kernel.attention, *inputs, seqlens_Q=lengths, seqlens_KV=lengths) == 4 * 16 * (12 * 12 + 2 * 2)
+
+
+def test_packed_sequences_without_values_count_as_equally_long(kernel):
     lengths = torch.empty(3, dtype=torch.int32, device="meta")
     inputs = random_inputs("meta", (14,), heads=1)
     assert count(kernel.attention, *inputs, seqlens_Q=lengths, seqlens_KV=lengths) == 4 * 16 * (4 * 4 + 2 * 5 * 5)

@@ -1,6 +1,6 @@
 """The FLOPs of a call's matrix products, over the pairs of a query and a key that its options leave visible.
 
-No tensor's values are read. So a cache counts as full, packed sequences as equally long, and `attn_mask` as absent.
+Only the offsets of packed sequences are read. So a cache counts as full, and `attn_mask` as absent.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from .._call.arguments import Extras, Options
+from .._common.offsets import packed_lengths
 from .._common.torch_state import example_size
 
 
@@ -33,12 +34,11 @@ def _pairs(q: Tensor, k: Tensor, extras: Extras, options: Options) -> int:
     mask_sizes = [example_size(x) for x in (*mask, options.attention_chunk)]
     if extras.cu_seqlens_q is None:
         return example_size(q.shape[0]) * heads * _sequence_pairs(queries, keys, *mask_sizes)
-    count = example_size(extras.cu_seqlens_q.shape[0]) - 1
-    packed_keys = extras.cu_seqlens_k is not None and extras.block_table is None
-    return heads * sum(
-        _sequence_pairs((queries + index) // count, (keys + index) // count if packed_keys else keys, *mask_sizes)
-        for index in range(count)
-    )
+    query_lengths = packed_lengths(extras.cu_seqlens_q, queries)
+    key_lengths = [keys] * len(query_lengths)
+    if extras.cu_seqlens_k is not None and extras.block_table is None:
+        key_lengths = packed_lengths(extras.cu_seqlens_k, keys)
+    return heads * sum(_sequence_pairs(*lengths, *mask_sizes) for lengths in zip(query_lengths, key_lengths))
 
 
 @lru_cache(maxsize=256)

@@ -1,6 +1,6 @@
 """The FLOPs of a call's matrix products, over the pairs of a query and a key that its window leaves visible.
 
-No tensor's values are read. So padding counts, every sample fills its grid, and packed sequences are equally long.
+Only the offsets of packed sequences are read. So padding counts, and every sample fills its grid.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import math
 from functools import lru_cache
 
 from .._call.arguments import Axis, Inputs
+from .._common.offsets import packed_lengths
 from .._common.torch_state import example_size
 
 
@@ -24,11 +25,10 @@ def derivative(axes: tuple[Axis, ...], inputs: Inputs) -> int:
 def _pairs(axes: tuple[Axis, ...], inputs: Inputs) -> int:
     batch, *q_grid, heads, _ = map(example_size, inputs.q.shape)
     _, *k_grid, _, _ = map(example_size, inputs.k.shape)
-    if inputs.cu_seqlens_q is None:
+    if inputs.cu_seqlens_q is None or inputs.cu_seqlens_k is None:
         pairs = math.prod(map(_pairs_along, axes, q_grid, k_grid))
     else:
-        count = example_size(inputs.cu_seqlens_q.shape[0]) - 1
-        lengths = (((q_grid[0] + index) // count, (k_grid[0] + index) // count) for index in range(count))
+        lengths = zip(packed_lengths(inputs.cu_seqlens_q, q_grid[0]), packed_lengths(inputs.cu_seqlens_k, k_grid[0]))
         pairs = sum(_pairs_along(axes[0], queries, keys) for queries, keys in lengths)
     if inputs.extra_k is not None:
         pairs += math.prod(q_grid) * example_size(inputs.extra_k.shape[1])
