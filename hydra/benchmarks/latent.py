@@ -39,6 +39,12 @@ class Dense(NamedTuple):
     lengths: Sequence[int]
     queries: int = 1
 
+    def inputs(self, device: torch.device) -> Inputs:
+        table, pages = shuffled_table(self.lengths, device)
+        q = _random(device, len(self.lengths), self.queries, self.heads, DIM)
+        lengths = torch.tensor(self.lengths, dtype=torch.int32, device=device)
+        return q, _random(device, pages, PAGE_SIZE, 1, DIM), table, lengths
+
 
 class SparseDecode(NamedTuple):
     """Each query lists some of its batch row's keys, which lie in FP8 on shuffled pages."""
@@ -49,6 +55,13 @@ class SparseDecode(NamedTuple):
     keys: int = 8192
     listed: int = 2048
 
+    def inputs(self, device: torch.device) -> Inputs:
+        table, pages = shuffled_table([self.keys] * self.batch, device)
+        chosen = _random_lists(device, self.batch * self.queries, self.keys, self.listed).view(self.batch, -1)
+        slots = table.gather(1, chosen // PAGE_SIZE) * PAGE_SIZE + chosen % PAGE_SIZE
+        q = _random(device, self.batch, self.queries, self.heads, DIM)
+        return q, _random_fp8_cache(device, pages), slots.int().view(self.batch, self.queries, -1), _padded(q)
+
 
 class SparsePrefill(NamedTuple):
     heads: int
@@ -56,6 +69,11 @@ class SparsePrefill(NamedTuple):
     keys: int = 32768
     listed: int = 2048
     backward: bool = False
+
+    def inputs(self, device: torch.device) -> Inputs:
+        """Return those of the forward pass."""
+        q, kv, indices = _prompt(self, device)
+        return q, kv[:, None], indices[:, None], _padded(q)
 
 
 Case = Dense | SparseDecode | SparsePrefill
@@ -109,12 +127,6 @@ def _dense(kernel: ModuleType, case: Dense, device: torch.device, name: str) -> 
     batch = len(case.lengths)
     keys = sum(case.lengths)
 
-    def inputs() -> Inputs:
-        table, pages = shuffled_table(case.lengths, device)
-        q = _random(device, batch, case.queries, case.heads, DIM)
-        lengths = torch.tensor(case.lengths, dtype=torch.int32, device=device)
-        return q, _random(device, pages, PAGE_SIZE, 1, DIM), table, lengths
-
     def judge(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> Callable[[Tensor], float]:
         key = torch.arange(table.shape[1] * PAGE_SIZE, device=device)
         ends = lengths[:, None] + torch.arange(1 - case.queries, 1, device=device)
@@ -134,7 +146,7 @@ def _dense(kernel: ModuleType, case: Dense, device: torch.device, name: str) -> 
     return Workload(
         name=name,
         shape=f"B={batch} H={case.heads} Tq={case.queries} {lengths} shuffled pages of {PAGE_SIZE} bf16",
-        inputs=lambda count: [inputs() for _ in range(count)],
+        inputs=lambda count: [case.inputs(device) for _ in range(count)],
         run=call_of(kernel),
         judge=judge,
         bytes=key_bytes + _query_bytes(batch * case.queries, case.heads),
@@ -145,13 +157,6 @@ def _dense(kernel: ModuleType, case: Dense, device: torch.device, name: str) -> 
 
 def _sparse_decode(kernel: ModuleType, case: SparseDecode, device: torch.device, name: str) -> Workload:
     queries = case.batch * case.queries
-
-    def inputs() -> Inputs:
-        table, pages = shuffled_table([case.keys] * case.batch, device)
-        chosen = _random_lists(device, queries, case.keys, case.listed).view(case.batch, -1)
-        slots = table.gather(1, chosen // PAGE_SIZE) * PAGE_SIZE + chosen % PAGE_SIZE
-        q = _random(device, case.batch, case.queries, case.heads, DIM)
-        return q, _random_fp8_cache(device, pages), slots.int().view(case.batch, case.queries, -1), _padded(q)
 
     def judge(q: Tensor, cache: Tensor, indices: Tensor, _: Tensor) -> Callable[[Tensor], float]:
         tokens = cache.flatten(0, 2)
@@ -174,7 +179,7 @@ def _sparse_decode(kernel: ModuleType, case: SparseDecode, device: torch.device,
     return Workload(
         name=name,
         shape=f"B={case.batch} H={case.heads} Tq={case.queries} {case.listed} of {case.keys} keys FP8",
-        inputs=lambda count: [inputs() for _ in range(count)],
+        inputs=lambda count: [case.inputs(device) for _ in range(count)],
         run=call_of(kernel),
         judge=judge,
         bytes=key_bytes + _query_bytes(queries, case.heads),
@@ -184,10 +189,6 @@ def _sparse_decode(kernel: ModuleType, case: SparseDecode, device: torch.device,
 
 
 def _sparse_prefill(kernel: ModuleType, case: SparsePrefill, device: torch.device, name: str) -> Workload:
-    def inputs() -> Inputs:
-        q, kv, indices = _prompt(case, device)
-        return q, kv[:, None], indices[:, None], _padded(q)
-
     def judge(q: Tensor, kv: Tensor, indices: Tensor, _: Tensor) -> Callable[[Tensor], float]:
         expected = [_attend(q[rows], kv[indices[rows, 0].long(), 0]) for rows in _parts(case.queries, case.listed)]
         return output_judge(torch.cat(expected), DTYPE)
@@ -202,7 +203,7 @@ def _sparse_prefill(kernel: ModuleType, case: SparsePrefill, device: torch.devic
     return Workload(
         name=name,
         shape=f"H={case.heads} Tq={case.queries} {case.listed} of {case.keys} keys bf16",
-        inputs=lambda count: [inputs() for _ in range(count)],
+        inputs=lambda count: [case.inputs(device) for _ in range(count)],
         run=call_of(kernel),
         judge=judge,
         bytes=case.keys * DIM * DTYPE.itemsize + _query_bytes(case.queries, case.heads),

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import _tool
+import latent_sweeps
 import torch
 from torch import Tensor
 
@@ -432,6 +433,7 @@ SWEEPS = [
         candidates=team_sizes,
         held={f"{HOPPER}.backward_pays": True},
     ),
+    *latent_sweeps.SWEEPS,
 ]
 
 if __name__ == "__main__":

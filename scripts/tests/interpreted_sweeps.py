@@ -22,6 +22,8 @@ from hub_kernels.bench import clocks, sweeps  # noqa: E402
 
 def hydra_case(sweep):
     case = sweep.cases[0]
+    if "latent" in sweep.rule:
+        return replace(case, shape=case.shape._replace(heads=2, lengths=[40]))
     queries = 1 if case.queries == 1 else 33
     keys = 33 if case.train else 144
     case = replace(case, decoding=min(case.decoding, 1))

@@ -29,9 +29,11 @@ ROPE_DIM = 64
 class HopperConfig(LatentConfig):
     half_slots: int
     rope_slots: int  # It is 0 if the values are the whole row.
-    prefetch: int
+    prefetch: bool
+    together: bool
+    overlap: int
     handover: int
-    producer_warps: int
+    producers: int
     producer_registers: int
     follower_registers: int
     warps: int = 4
@@ -41,27 +43,35 @@ class Tuning(NamedTuple):
     block_m: int
     half_slots: int
     rope_slots: int
-    prefetch: int
+    prefetch: bool
+    together: bool
+    overlap: int
     handover: int
-    producer_warps: int
+    producers: int
     producer_registers: int
     follower_registers: int
 
 
 def tuning_for(problem: LatentProblem) -> Tuning:
-    """Give the keys all the shared memory that the queries leave."""
+    """Return the shape of the pipeline. Sweep: `latent-pipeline`.
+
+    Widening FP8 rows makes a producer wait for their loads. A prefetch shortens that wait, and the narrow kernel has
+    registers for a second producer that works meanwhile. Plain copies never wait, and a prefetch only slows them.
+    """
     row = problem.row
     block_m = next((rows for rows in NARROW_ROWS if problem.rows <= rows), WIDE_ROWS)
     wide = block_m == WIDE_ROWS
-    half_slots = 6 if row.value_dim < max(VALUE_DIMS) else 4 if wide else 5
     two_producers = bool(row.group) and not wide
+    half_slots = 6 if row.value_dim < max(VALUE_DIMS) else 5 if not wide and problem.listed else 4
     return Tuning(
         block_m=block_m,
         half_slots=half_slots,
         rope_slots=(half_slots + 1) // 2 if row.latent + row.rope > row.value_dim else 0,
-        prefetch=128,
-        handover=1 if wide else 0,
-        producer_warps=8 if two_producers else 4,
+        prefetch=bool(row.group),
+        together=False,
+        overlap=int(wide),
+        handover=int(wide and problem.listed),
+        producers=2 if two_producers else 1,
         producer_registers=120 if row.group else 104,
         follower_registers=168 if wide else 0,
     )

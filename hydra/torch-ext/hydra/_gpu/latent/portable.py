@@ -52,6 +52,10 @@ SMALLEST = Tiles(16, 16, warps=8, stages=2)
 
 
 def tiles_for(problem: LatentProblem) -> Tiles:
+    """Return the largest tiles that fit. Tall ones read the keys less often, and take more registers.
+
+    Sweep: `latent-tiles`.
+    """
     if problem.dtype is torch.float32 or not problem.aligned:
         return SMALLEST
     candidates = FEW_ROWS if problem.rows <= MIN_TILE else MANY_ROWS + FEW_ROWS

@@ -15,7 +15,7 @@ from ..records import Call
 from ..results import finish_rows, out_rows, partial_rows
 from ..schedule import Piece, Rows, jobs_of, piece_at, rows_of
 from .produce import produce
-from .tiles import HALVES, Tiles, allocate, make_tiles, slot_at
+from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, make_tiles, slot_at
 
 
 @gluon.jit
@@ -26,9 +26,29 @@ def hydra_hopper_latent_narrow(call: Call, V: gl.constexpr) -> None:
     weights = allocate(DTYPE, 1, V.block_n, V.block_m).index(0)
     fence_async_shared()
     follow_previous_kernel(V)
-    gl.warp_specialize(
-        [(consume, (call, tiles, weights, V)), (produce, (call, tiles, V))], [V.producer_warps], [V.producer_registers]
-    )
+    if V.producers == 1:
+        gl.warp_specialize(
+            [(consume, (call, tiles, weights, V)), (produce, (call, tiles, 0, V))],
+            [PRODUCER_WARPS],
+            [V.producer_registers],
+        )
+    elif V.producers == 2:
+        gl.warp_specialize(
+            [(consume, (call, tiles, weights, V)), (produce, (call, tiles, 0, V)), (produce, (call, tiles, 1, V))],
+            [PRODUCER_WARPS, PRODUCER_WARPS],
+            [V.producer_registers, V.producer_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (call, tiles, weights, V)),
+                (produce, (call, tiles, 0, V)),
+                (produce, (call, tiles, 1, V)),
+                (produce, (call, tiles, 2, V)),
+            ],
+            [PRODUCER_WARPS, PRODUCER_WARPS, PRODUCER_WARPS],
+            [V.producer_registers, V.producer_registers, V.producer_registers],
+        )
     close(tiles)
 
 

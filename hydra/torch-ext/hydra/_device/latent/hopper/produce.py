@@ -15,6 +15,9 @@ from ..records import Call
 from ..schedule import Piece, jobs_of, piece_at, query_rows, rows_of
 from .tiles import CHUNK, HALVES, Tiles, slot_at
 
+# The bytes in a line of the L2.
+LINE = gl.constexpr(128)
+
 
 @gluon.constexpr_function
 def gathering(elements: int, across: int, warps: int) -> gl.BlockedLayout:
@@ -71,6 +74,8 @@ def send_positions(tiles: Tiles, turn: gl.tensor, places: Places) -> None:
 @gluon.jit
 def send_copied(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr) -> None:
     if V.rope_slots:
+        if V.together:
+            claim(tiles.halves, turn * HALVES)
         send_columns(tiles.rope, turn, places.rope, places.present, 0)
     send_columns(tiles.halves, turn * HALVES, places.latent, places.present, 0)
     send_positions(tiles, turn, places)
@@ -155,48 +160,48 @@ def send_widened(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr)
 
 @gluon.jit
 def prefetch_rows(places: Places, V: gl.constexpr) -> None:
-    """Start moving a tile to the L2, since its copies start too late to wait for the GPU's memory."""
+    """Start moving a tile of FP8 rows to the L2, since the registers hold only the tile before it."""
     ACROSS: gl.constexpr = places.latent.type.layout.parent.threads_per_warp[1]
-    BYTES: gl.constexpr = V.row.latent if V.row.group else 2 * V.row.latent
-    line = gl.arange(0, ACROSS, gl.SliceLayout(0, gathering(1, ACROSS, gl.num_warps())))[None, :] * V.prefetch
+    line = gl.arange(0, ACROSS, gl.SliceLayout(0, gathering(1, ACROSS, gl.num_warps())))[None, :] * LINE
     present = beside(places.present, line)
-    for FIRST in gl.static_range(0, BYTES, ACROSS * V.prefetch):
-        prefetch(beside(places.latent.to(gl.int64), line) + (line + FIRST), present & (line + FIRST < BYTES))
-    if V.row.rope:
-        # A rotary part may straddle two lines, and the scales may lie apart.
-        addresses = beside(places.rope.to(gl.int64), line) + gl.minimum(line, 2 * CHUNK - 1)
-        if V.row.group:
-            addresses = gl.where(line == (ACROSS - 1) * V.prefetch, beside(places.scales.to(gl.int64), line), addresses)
-        prefetch(addresses, present & ((line < 2 * CHUNK + V.prefetch) | (V.row.group > 0)))
+    gl.static_assert(V.row.latent <= ACROSS * LINE, "a row's threads must cover its codes")
+    prefetch(beside(places.latent.to(gl.int64), line) + line, present & (line < V.row.latent))
+    # The rotary part may straddle two lines, and the scales may lie apart.
+    rope = beside(places.rope.to(gl.int64), line) + gl.minimum(line, 2 * CHUNK - 1)
+    prefetch(gl.where(line == (ACROSS - 1) * LINE, beside(places.scales.to(gl.int64), line), rope), present)
 
 
 @gluon.jit
-def produce(call: Call, tiles: Tiles, V: gl.constexpr) -> None:
-    """Send each piece's tiles. Its queries follow its first tile, since the piece before frees their slot later."""
+def produce(call: Call, tiles: Tiles, PRODUCER: gl.constexpr, V: gl.constexpr) -> None:
+    """Send this producer's tiles. A piece's queries follow its first tile, since their slot is freed later.
+
+    Several producers take the tiles in turn, so that one widens its codes while another waits for memory.
+    """
+    STEP: gl.constexpr = V.producers
     LAYOUT: gl.constexpr = gathering(8, 4 if V.row.group else 8, gl.num_warps())
     offset = gl.arange(0, V.block_n, gl.SliceLayout(1, LAYOUT))
     taken = 0
-    turn = 0
+    first_turn = 0
     first, stop, stride = jobs_of(call, V)
     for number in range(first, stop, stride):
         piece = piece_at(call, number, V)
         if piece.steps > 0:
-            entries = look_up(call, piece, piece.first_tile, offset, V)
-            next_entries = look_up(call, piece, piece.first_tile + 1, offset, V)
-            for tile in range(piece.first_tile, piece.first_tile + piece.steps):
-                later_entries = look_up(call, piece, tile + 2, offset, V)
+            start = piece.first_tile + (PRODUCER + STEP - first_turn % STEP) % STEP
+            entries = look_up(call, piece, start, offset, V)
+            next_entries = look_up(call, piece, start + STEP, offset, V)
+            for tile in range(start, piece.first_tile + piece.steps, STEP):
+                turn = first_turn + tile - piece.first_tile
+                later_entries = look_up(call, piece, tile + 2 * STEP, offset, V)
                 places = locate(call, piece, tile, offset, entries, V)
                 if V.row.group:
                     if V.prefetch:
-                        prefetch_rows(locate(call, piece, tile + 1, offset, next_entries, V), V)
+                        prefetch_rows(locate(call, piece, tile + STEP, offset, next_entries, V), V)
                     send_widened(tiles, turn, places, V)
                 else:
                     send_copied(tiles, turn, places, V)
                 if tile == piece.first_tile:
                     send_queries(call, piece, tiles, taken, V)
-                if V.prefetch and not V.row.group:
-                    prefetch_rows(locate(call, piece, tile + 1, offset, next_entries, V), V)
                 entries = next_entries
                 next_entries = later_entries
-                turn += 1
             taken += 1
+            first_turn += piece.steps

@@ -14,7 +14,8 @@ from ...._common.hopper.rings import Ring, ring_of, slot_of
 HALVES = gl.constexpr(2)
 # So many 16-bit columns are swizzled together, and a rotary part has as many.
 CHUNK = gl.constexpr(64)
-# The producer is never this many tiles ahead, so nobody has to release a slot of positions.
+PRODUCER_WARPS = gl.constexpr(4)
+# A producer is never this many tiles ahead, so nobody has to release a slot of positions.
 POSITION_SLOTS = gl.constexpr(4)
 
 
@@ -46,8 +47,11 @@ def allocate_vectors(DTYPE: gl.constexpr, COUNT: gl.constexpr, SIZE: gl.constexp
 @gluon.jit
 def make_tiles(DTYPE: gl.constexpr, V: gl.constexpr) -> Tiles:
     gl.static_assert(V.half_slots <= HALVES * (POSITION_SLOTS - 1), "positions would be overwritten")
+    # A barrier's phase is one bit, so no producer may wait for a slot while it is still two laps behind.
+    gl.static_assert(HALVES * V.producers <= V.half_slots + 1, "a producer could mistake the lap of a slot")
+    gl.static_assert(V.producers == 1 or V.half_slots < 3 * HALVES, "a producer could mistake the lap of the queries")
     HALF: gl.constexpr = V.row.value_dim // HALVES
-    THREADS: gl.constexpr = V.producer_warps * 32  # Each signals its own copies, and one signals for all stores.
+    THREADS: gl.constexpr = PRODUCER_WARPS * 32  # Each signals its own copies, and one signals for all stores.
     q_halves = allocate(DTYPE, HALVES, V.block_m, HALF)
     halves = allocate(DTYPE, V.half_slots, V.block_n, HALF)
     if V.rope_slots:

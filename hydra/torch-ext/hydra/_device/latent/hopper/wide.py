@@ -33,7 +33,7 @@ from ..records import Call
 from ..results import finish_rows, out_rows, partial_rows
 from ..schedule import Piece, jobs_of, piece_at, rows_of
 from .produce import produce
-from .tiles import HALVES, Tiles, allocate, allocate_vectors, make_tiles, slot_at
+from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, allocate_vectors, make_tiles, slot_at
 
 # A row's sums are rescaled only once its largest weight would pass 2 to this power, which fp16 still holds.
 SLACK = gl.constexpr(8.0)
@@ -46,10 +46,19 @@ class Handover(NamedTuple):
     factors: gl.shared_memory_descriptor  # For each row's sums. The ring guards these too.
 
 
+class Softmax(NamedTuple):
+    """Each row's state between tiles. `results` explains the fields."""
+
+    row_max: gl.tensor
+    row_sum: gl.tensor
+    peak: gl.tensor
+
+
 @gluon.jit
 def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
     gl.static_assert(V.block_m == ROWS and V.block_n == ROWS, "a half's slot must also hold a half of the output")
     gl.static_assert(V.half_slots % HALVES == 0, "a slot must always have the same reader")
+    gl.static_assert(V.producers == 1, "the registers have no room for another producer")
     DTYPE: gl.constexpr = call.q.latent.dtype.element_ty
     tiles = make_tiles(DTYPE, V)
     handover = Handover(
@@ -59,8 +68,8 @@ def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
     fence_async_shared()
     follow_previous_kernel(V)
     gl.warp_specialize(
-        [(lead, (call, tiles, handover, V)), (follow, (call, tiles, handover, V)), (produce, (call, tiles, V))],
-        [CONSUMER_WARPS, V.producer_warps],
+        [(lead, (call, tiles, handover, V)), (follow, (call, tiles, handover, V)), (produce, (call, tiles, 0, V))],
+        [CONSUMER_WARPS, PRODUCER_WARPS],
         [V.follower_registers, V.producer_registers],
     )
     close(tiles)
@@ -93,16 +102,65 @@ def rescale_rarely(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def start_scores(tiles: Tiles, turn: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Start the product of the queries with each part of a tile, as that part arrives."""
+    """Start the product of the queries with a tile's rotary part, if it has one."""
     scores = gl.zeros([ROWS, V.block_n], gl.float32, product_layout(V.block_n))
     if V.rope_slots:
         q_rope = tiles.q_rope.slots.index(only_slot(turn))
         scores = warpgroup_mma(q_rope, take(tiles.rope, turn).permute((1, 0)), scores, use_acc=False, is_async=True)
-    for HALF in gl.static_range(HALVES):
-        q = tiles.q_halves.slots.index(only_slot(turn) + HALF)
-        keys = take(tiles.halves, turn * HALVES + HALF).permute((1, 0))
-        scores = warpgroup_mma(q, keys, scores, use_acc=V.rope_slots > 0 or HALF > 0, is_async=True)
     return scores
+
+
+@gluon.jit
+def add_half(scores: gl.tensor, tiles: Tiles, turn: gl.tensor, HALF: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    q = tiles.q_halves.slots.index(only_slot(turn) + HALF)
+    keys = take(tiles.halves, turn * HALVES + HALF).permute((1, 0))
+    return warpgroup_mma(q, keys, scores, use_acc=V.rope_slots > 0 or HALF > 0, is_async=True)
+
+
+@gluon.jit
+def finish_scores(
+    coming: gl.tensor, piece: Piece, last_key: gl.tensor, tiles: Tiles, turn: gl.tensor, V: gl.constexpr
+) -> gl.tensor:
+    """Wait for a tile's scores, and hide the keys that a row does not see."""
+    IN_EACH_WARP: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+    positions = take(tiles.positions, turn)
+    latest = gl.max(positions.load(IN_EACH_WARP), 0)
+    scores = warpgroup_mma_wait(0, deps=[coming])
+    if V.rope_slots:
+        release(tiles.rope, turn)
+    if latest > piece.last_key:
+        position = positions.load(gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(position[None, :] <= last_key[:, None], scores, NEG_INF)
+    return scores
+
+
+@gluon.jit
+def start_sums(
+    sums: gl.tensor,
+    scores: gl.tensor,
+    softmax: Softmax,
+    log2_scale: gl.tensor,
+    left: gl.shared_memory_descriptor,
+    handover: Handover,
+    handover_turn: gl.tensor,
+) -> gl.tuple:
+    """Start adding a tile's left half to the sums, and store its weights for the follower, without publishing them.
+
+    Return the coming sums, the weights that their product reads, and the new `Softmax`.
+    """
+    peak = gl.maximum(softmax.peak, gl.max(scores, 1))
+    moves = (peak - softmax.row_max) * log2_scale > SLACK
+    rescale = gl.where(moves, gl.exp2((softmax.row_max - peak) * log2_scale), 1.0)
+    row_max = gl.where(moves, peak, softmax.row_max)
+    weights = gl.exp2((scores - finite_or_zero(row_max)[:, None]) * log2_scale)
+    narrowed = as_factor(weights, left.dtype, left.shape[1])
+    coming_sums = warpgroup_mma(narrowed, left, rescale_rarely(sums, rescale), is_async=True)
+
+    row_sum = softmax.row_sum * rescale + gl.sum(weights, 1)
+    claim(handover.weights, handover_turn).store(gl.convert_layout(narrowed, scores.type.layout, assert_trivial=True))
+    handover.factors.store(rescale)
+    fence_async_shared()
+    return coming_sums, narrowed, Softmax(row_max=row_max, row_sum=row_sum, peak=peak)
 
 
 @gluon.jit
@@ -128,63 +186,57 @@ def lead_piece(
     first_turn: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    SCORES: gl.constexpr = product_layout(V.block_n)
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(V.block_n))
     HALF: gl.constexpr = V.row.value_dim // HALVES
-    DTYPE: gl.constexpr = tiles.halves.slots.dtype
-    IN_EACH_WARP: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-    offset = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    offset = gl.arange(0, ROWS, PER_ROW)
     last_key = rows_of(call, piece, offset, V).last_key
     log2_scale = call.scale * LOG2E
     sums = gl.zeros([ROWS, HALF], gl.float32, product_layout(HALF))
-    row_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
-    peak = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    softmax = Softmax(
+        row_max=gl.full([ROWS], NEG_INF, gl.float32, PER_ROW),
+        row_sum=gl.zeros([ROWS], gl.float32, PER_ROW),
+        peak=gl.full([ROWS], NEG_INF, gl.float32, PER_ROW),
+    )
     last_turn = first_turn + piece.steps - 1
     if V.rope_slots:
         take(tiles.q_rope, taken)
     take(tiles.q_halves, taken)
+    first_scores = start_scores(tiles, first_turn, V)
+    for SIDE in gl.static_range(HALVES):
+        first_scores = add_half(first_scores, tiles, first_turn, SIDE, V)
+    scores = finish_scores(first_scores, piece, last_key, tiles, first_turn, V)
 
-    for turn in range(first_turn, last_turn + 1):
-        positions = take(tiles.positions, turn)
-        latest = gl.max(positions.load(IN_EACH_WARP), 0)
-        coming_scores = start_scores(tiles, turn, V)
-        if V.handover == 1:
-            if turn > first_turn:
-                publish(handover.weights, taken + turn - 1)
-        scores = warpgroup_mma_wait(0, deps=[coming_scores])
-        if V.handover == 2:
-            if turn > first_turn:
-                publish(handover.weights, taken + turn - 1)
-        if V.rope_slots:
-            release(tiles.rope, turn)
-        if turn == last_turn:
-            release(tiles.q_halves, taken)
-            if V.rope_slots:
-                release(tiles.q_rope, taken)
-        if latest > piece.last_key:
-            position = positions.load(gl.SliceLayout(0, SCORES))
-            scores = gl.where(position[None, :] <= last_key[:, None], scores, NEG_INF)
-
-        peak = gl.maximum(peak, gl.max(scores, 1))
-        moves = (peak - row_max) * log2_scale > SLACK
-        rescale = gl.where(moves, gl.exp2((row_max - peak) * log2_scale), 1.0)
-        row_max = gl.where(moves, peak, row_max)
-        weights = gl.exp2((scores - finite_or_zero(row_max)[:, None]) * log2_scale)
-        narrowed = as_factor(weights, DTYPE, HALF)
+    for turn in range(first_turn, last_turn):
         left = slot_at(tiles.halves, turn * HALVES)
-        coming_sums = warpgroup_mma(narrowed, left, rescale_rarely(sums, rescale), is_async=True)
-
-        row_sum = row_sum * rescale + gl.sum(weights, 1)
-        claim(handover.weights, taken + turn).store(gl.convert_layout(narrowed, SCORES, assert_trivial=True))
-        handover.factors.store(rescale)
-        fence_async_shared()
-        if V.handover == 0 or turn == last_turn:
+        coming_sums, weights, softmax = start_sums(sums, scores, softmax, log2_scale, left, handover, taken + turn)
+        if V.handover == 0:
             publish(handover.weights, taken + turn)
-        sums, narrowed = warpgroup_mma_wait(0, deps=[coming_sums, narrowed])
-        if turn < last_turn:
+        # `V.overlap` of the next tile's products queue behind the sums', so the tensor cores do not run dry.
+        if V.overlap == 0:
+            sums, weights = warpgroup_mma_wait(0, deps=[coming_sums, weights])
             release(tiles.halves, turn * HALVES)
+        coming_scores = start_scores(tiles, turn + 1, V)
+        for SIDE in gl.static_range(HALVES):
+            if V.overlap == SIDE + 1:
+                sums, weights = warpgroup_mma_wait(SIDE + (V.rope_slots > 0), deps=[coming_sums, weights])
+                release(tiles.halves, turn * HALVES)
+            coming_scores = add_half(coming_scores, tiles, turn + 1, SIDE, V)
+        if V.handover == 1:
+            publish(handover.weights, taken + turn)
+        scores = finish_scores(coming_scores, piece, last_key, tiles, turn + 1, V)
 
-    factor = finish_rows(call, piece, rows_of(call, piece, offset, V), row_max, row_sum, peak, True, V)
+    release(tiles.q_halves, taken)
+    if V.rope_slots:
+        release(tiles.q_rope, taken)
+    last_left = slot_at(tiles.halves, last_turn * HALVES)
+    last_sums, last_weights, softmax = start_sums(
+        sums, scores, softmax, log2_scale, left=last_left, handover=handover, handover_turn=taken + last_turn
+    )
+    publish(handover.weights, taken + last_turn)
+    sums, last_weights = warpgroup_mma_wait(0, deps=[last_sums, last_weights])
+
+    rows = rows_of(call, piece, offset, V)
+    factor = finish_rows(call, piece, rows, softmax.row_max, softmax.row_sum, softmax.peak, True, V)
     claim(handover.weights, taken + last_turn + 1)
     handover.factors.store(factor)
     publish(handover.weights, taken + last_turn + 1)
