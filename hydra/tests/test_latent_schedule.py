@@ -7,7 +7,7 @@ import torch
 from common.loading import forget_calls, internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from latent_cases import integers, judge, listed_counts, make_cache, make_paged, random_lists, spoil_unseen
+from latent_cases import by_token, integers, judge, listed_counts, make_cache, make_paged, random_lists, spoil_unseen
 from support import assert_same_bits, starts
 
 
@@ -77,6 +77,20 @@ def test_any_lists(kernel, device, tokens, heads, listed, count):
     with multiprocessors(kernel, count):
         out, lse = kernel.sparse_attention(q, cache[0, :, 0], indices, value_dim=value_dim, return_lse=True)
     judge(out, q, rows, counts, lse=lse, flash_mla=False)
+
+
+@pytest.mark.parametrize("heads", [16, 40])
+@pytest.mark.parametrize("count", [1, 40])
+def test_many_short_lists_into_an_fp8_cache(kernel, gpu_path, heads, count):
+    """A block's pieces have one to four tiles, so they begin with any producer, and at any lap of its rings."""
+    cache, rows = make_cache("cuda", 3, 64, 656)
+    q = torch.randn(400, 1, heads, 576, device="cuda", dtype=torch.bfloat16)
+    indices = random_lists("cuda", (len(q), 1, 200), len(rows))
+    lengths = torch.randint(-60, 220, (len(q),), device="cuda", dtype=torch.int32)
+    options = {"is_fp8_kvcache": True, "indices": indices, "topk_length": lengths}
+    with multiprocessors(kernel, count):
+        out, lse = kernel.flash_mla_with_kvcache(q, cache, None, None, 512, None, **options)
+    judge(out, q, rows, listed_counts(indices, len(rows), lengths), lse=by_token(lse))
 
 
 @pytest.mark.parametrize(("pieces", "heads"), [(12, 20), (40, 3), (260, 1)])
