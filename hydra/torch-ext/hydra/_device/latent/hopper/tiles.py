@@ -50,6 +50,7 @@ def make_tiles(DTYPE: gl.constexpr, V: gl.constexpr) -> Tiles:
     # A barrier's phase is one bit, so no producer may wait for a slot while it is still two laps behind.
     gl.static_assert(HALVES * V.producers <= V.half_slots + 1, "a producer could mistake the lap of a slot")
     gl.static_assert(V.producers == 1 or V.half_slots < 3 * HALVES, "a producer could mistake the lap of the queries")
+    gl.static_assert(V.rope_slots == 0 or V.producers <= V.rope_slots, "a producer could mistake a rotary part's lap")
     HALF: gl.constexpr = V.row.value_dim // HALVES
     THREADS: gl.constexpr = PRODUCER_WARPS * 32  # Each signals its own copies, and one signals for all stores.
     q_halves = allocate(DTYPE, HALVES, V.block_m, HALF)

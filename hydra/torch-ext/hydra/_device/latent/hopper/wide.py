@@ -58,6 +58,7 @@ class Softmax(NamedTuple):
 def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
     gl.static_assert(V.block_m == ROWS and V.block_n == ROWS, "a half's slot must also hold a half of the output")
     gl.static_assert(V.half_slots % HALVES == 0, "a slot must always have the same reader")
+    gl.static_assert(V.half_slots >= 2 * HALVES, "the lead starts a tile before it frees the one before")
     gl.static_assert(V.producers == 1, "the registers have no room for another producer")
     DTYPE: gl.constexpr = call.q.latent.dtype.element_ty
     tiles = make_tiles(DTYPE, V)
