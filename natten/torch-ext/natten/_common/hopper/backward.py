@@ -253,7 +253,8 @@ def start_tile(
     scores = GEOMETRY.scores_of(warpgroup_mma_wait(len(v), deps=[coming_scores]), job, V)
     if GEOMETRY.is_cut(bounds, cursor, V) | any_base:  # Most tiles pass a single branch.
         scores = GEOMETRY.masked(scores, bounds, cursor, V)
-        scores -= of_columns(rings.summaries.bases, slot, SCORES)
+        if any_base:  # Under a 3-D window nearly all tiles are cut, and they must not pay for this rare case.
+            scores -= of_columns(rings.summaries.bases, slot, SCORES)
     shift = of_columns(rings.summaries.shifts, slot, SCORES)
     weights = settle(gl.exp2(scores * (job.score_scale * LOG2E) + shift), rings.q, turn)
     grad_scores = (weights * warpgroup_mma_wait(0, deps=[coming_excess])).to(DTYPE)
