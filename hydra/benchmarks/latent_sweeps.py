@@ -55,20 +55,15 @@ def portable_tiles(kernel: ModuleType, choice: Any, problem: Any) -> list[Any]:
 def pipelines(kernel: ModuleType, choice: Any, problem: Any) -> Iterator[Any]:
     """Vary one part of the pipeline at a time."""
     if choice.block_m == internal(kernel, "_gpu.latent.hopper").WIDE_ROWS:
-        yield from (
-            choice._replace(handover=handover, overlap=overlap) for handover, overlap in product((0, 1), range(3))
-        )
+        yield from (choice._replace(early_halves=halves) for halves in (0, 1))
     else:
         yield from (choice._replace(half_slots=slots, rope_slots=(slots + 1) // 2) for slots in (4, 5))
         if problem.row.group:
             yield from (choice._replace(producers=producers) for producers in (1, 2))
-    if problem.row.group:
-        yield choice._replace(prefetch=not choice.prefetch)
 
 
 def describe_pipeline(tuning: Any) -> str:
-    words = f"s{tuning.half_slots} p{tuning.producers} handover {tuning.handover} overlap {tuning.overlap}"
-    return words + ", prefetch" * tuning.prefetch
+    return f"s{tuning.half_slots} p{tuning.producers} early {tuning.early_halves}"
 
 
 SWEEPS = [

@@ -144,7 +144,8 @@ def test_a_key_that_fills_many_stretches(kernel, device, ordered):
 def test_chunks_sections_and_sorted_lists(kernel, blind_device, monkeypatch, ordered, section):
     chunks = internal(kernel, "_gpu.sparse_gradients.chunks")
     monkeypatch.setattr(chunks, "CACHED_SUMS_BYTES", 0)
-    monkeypatch.setattr(chunks, "SECTION", section)
+    targets = chunks.Targets
+    monkeypatch.setattr(chunks, "Targets", lambda **fields: targets(**fields)._replace(section=section))
     monkeypatch.setattr(chunks.Backward, "_queries_per_chunk", lambda *_: 3)
     q, kv, indices = inputs(blind_device, queries=5, heads=16, listed=140, dim=576)
     indices[1, :130] = -1

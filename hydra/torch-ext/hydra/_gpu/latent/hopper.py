@@ -29,10 +29,7 @@ ROPE_DIM = 64
 class HopperConfig(LatentConfig):
     half_slots: int
     rope_slots: int  # It is 0 if the values are the whole row.
-    prefetch: bool
-    together: bool
-    overlap: int
-    handover: int
+    early_halves: int  # The wide kernel starts so many halves of the next scores before it waits for its sums.
     producers: int
     producer_registers: int
     follower_registers: int
@@ -43,10 +40,7 @@ class Tuning(NamedTuple):
     block_m: int
     half_slots: int
     rope_slots: int
-    prefetch: bool
-    together: bool
-    overlap: int
-    handover: int
+    early_halves: int
     producers: int
     producer_registers: int
     follower_registers: int
@@ -55,8 +49,9 @@ class Tuning(NamedTuple):
 def tuning_for(problem: LatentProblem) -> Tuning:
     """Return the shape of the pipeline. Sweep: `latent-pipeline`.
 
-    Widening FP8 rows makes a producer wait for their loads. A prefetch shortens that wait, and the narrow kernel has
-    registers for a second producer that works meanwhile. Plain copies never wait, and a prefetch only slows them.
+    Widening FP8 rows makes a producer wait for their loads, and the narrow kernel has registers for a second producer
+    that works meanwhile. An early half keeps the tensor cores busy, but frees a slot later. That pays for lists of
+    16-bit rows, which a prompt's queries mostly find in the L2.
     """
     row = problem.row
     block_m = next((rows for rows in NARROW_ROWS if problem.rows <= rows), WIDE_ROWS)
@@ -67,10 +62,7 @@ def tuning_for(problem: LatentProblem) -> Tuning:
         block_m=block_m,
         half_slots=half_slots,
         rope_slots=(half_slots + 1) // 2 if row.latent + row.rope > row.value_dim else 0,
-        prefetch=bool(row.group),
-        together=False,
-        overlap=int(wide),
-        handover=int(wide and problem.listed),
+        early_halves=int(wide and problem.listed and not row.group),
         producers=2 if two_producers else 1,
         producer_registers=120 if row.group else 104,
         follower_registers=168 if wide else 0,

@@ -23,8 +23,6 @@ from .problem import Config, Problem
 SCRATCH_BYTES = 2**29
 # Larger sums do not stay in the L2. Each list is then sorted, so that blocks pass through the sums side by side.
 CACHED_SUMS_BYTES = 2**24
-# An item's slices run at the same time, and so share their reads of its factors.
-SECTION = 1
 # By element size, the lse whose rounding moves a weight by more than the dtype's own would.
 HUGE_LSE = {2: 2048.0, 4: 256.0}
 
@@ -111,7 +109,8 @@ class Backward:
             grad_q=pointer("grad_q", dtype, self.alignment),
             sums=pointer("sums", None if problem.deterministic else torch.float32, ALIGNED),
             terms=pointer("terms", dtype if problem.deterministic else None, ALIGNED),
-            section=SECTION,
+            # A wave of blocks then adds to one slice of the sums, which is likelier to stay in the L2 than all of them.
+            section=gpu.multiprocessors,
         )
         self.products = Launcher(products.function, products.config, device, chunk=chunk, targets=targets)
 

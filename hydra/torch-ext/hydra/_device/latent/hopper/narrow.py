@@ -21,6 +21,7 @@ from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, make_tiles, slot_at
 @gluon.jit
 def hydra_hopper_latent_narrow(call: Call, V: gl.constexpr) -> None:
     gl.static_assert(V.block_n == ROWS, "the keys are the rows of one product")
+    gl.static_assert(V.producers <= 2, "the registers have no room for a third producer")
     DTYPE: gl.constexpr = call.q.latent.dtype.element_ty
     tiles = make_tiles(DTYPE, V)
     weights = allocate(DTYPE, 1, V.block_n, V.block_m).index(0)
@@ -32,22 +33,11 @@ def hydra_hopper_latent_narrow(call: Call, V: gl.constexpr) -> None:
             [PRODUCER_WARPS],
             [V.producer_registers],
         )
-    elif V.producers == 2:
+    else:
         gl.warp_specialize(
             [(consume, (call, tiles, weights, V)), (produce, (call, tiles, 0, V)), (produce, (call, tiles, 1, V))],
             [PRODUCER_WARPS, PRODUCER_WARPS],
             [V.producer_registers, V.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (call, tiles, weights, V)),
-                (produce, (call, tiles, 0, V)),
-                (produce, (call, tiles, 1, V)),
-                (produce, (call, tiles, 2, V)),
-            ],
-            [PRODUCER_WARPS, PRODUCER_WARPS, PRODUCER_WARPS],
-            [V.producer_registers, V.producer_registers, V.producer_registers],
         )
     close(tiles)
 

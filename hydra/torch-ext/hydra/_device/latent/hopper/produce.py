@@ -74,8 +74,6 @@ def send_positions(tiles: Tiles, turn: gl.tensor, places: Places) -> None:
 @gluon.jit
 def send_copied(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr) -> None:
     if V.rope_slots:
-        if V.together:
-            claim(tiles.halves, turn * HALVES)
         send_columns(tiles.rope, turn, places.rope, places.present, 0)
     send_columns(tiles.halves, turn * HALVES, places.latent, places.present, 0)
     send_positions(tiles, turn, places)
@@ -160,7 +158,10 @@ def send_widened(tiles: Tiles, turn: gl.tensor, places: Places, V: gl.constexpr)
 
 @gluon.jit
 def prefetch_rows(places: Places, V: gl.constexpr) -> None:
-    """Start moving a tile of FP8 rows to the L2, since the registers hold only the tile before it."""
+    """Start moving a tile of FP8 rows to the L2, since the registers hold only the tile before it.
+
+    Copies of 16-bit rows never wait for their data, so a prefetch would only slow them.
+    """
     ACROSS: gl.constexpr = places.latent.type.layout.parent.threads_per_warp[1]
     line = gl.arange(0, ACROSS, gl.SliceLayout(0, gathering(1, ACROSS, gl.num_warps())))[None, :] * LINE
     present = beside(places.present, line)
@@ -194,8 +195,7 @@ def produce(call: Call, tiles: Tiles, PRODUCER: gl.constexpr, V: gl.constexpr) -
                 later_entries = look_up(call, piece, tile + 2 * STEP, offset, V)
                 places = locate(call, piece, tile, offset, entries, V)
                 if V.row.group:
-                    if V.prefetch:
-                        prefetch_rows(locate(call, piece, tile + STEP, offset, next_entries, V), V)
+                    prefetch_rows(locate(call, piece, tile + STEP, offset, next_entries, V), V)
                     send_widened(tiles, turn, places, V)
                 else:
                     send_copied(tiles, turn, places, V)

@@ -59,6 +59,7 @@ def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
     gl.static_assert(V.block_m == ROWS and V.block_n == ROWS, "a half's slot must also hold a half of the output")
     gl.static_assert(V.half_slots % HALVES == 0, "a slot must always have the same reader")
     gl.static_assert(V.half_slots >= 2 * HALVES, "the lead starts a tile before it frees the one before")
+    gl.static_assert(V.early_halves < HALVES, "the lead would never wait for its sums")
     gl.static_assert(V.producers == 1, "the registers have no room for another producer")
     DTYPE: gl.constexpr = call.q.latent.dtype.element_ty
     tiles = make_tiles(DTYPE, V)
@@ -210,20 +211,14 @@ def lead_piece(
     for turn in range(first_turn, last_turn):
         left = slot_at(tiles.halves, turn * HALVES)
         coming_sums, weights, softmax = start_sums(sums, scores, softmax, log2_scale, left, handover, taken + turn)
-        if V.handover == 0:
-            publish(handover.weights, taken + turn)
-        # `V.overlap` of the next tile's products queue behind the sums', so the tensor cores do not run dry.
-        if V.overlap == 0:
-            sums, weights = warpgroup_mma_wait(0, deps=[coming_sums, weights])
-            release(tiles.halves, turn * HALVES)
+        # The next tile's first products queue behind the sums', so the tensor cores do not run dry.
         coming_scores = start_scores(tiles, turn + 1, V)
         for SIDE in gl.static_range(HALVES):
-            if V.overlap == SIDE + 1:
+            if V.early_halves == SIDE:
                 sums, weights = warpgroup_mma_wait(SIDE + (V.rope_slots > 0), deps=[coming_sums, weights])
                 release(tiles.halves, turn * HALVES)
             coming_scores = add_half(coming_scores, tiles, turn + 1, SIDE, V)
-        if V.handover == 1:
-            publish(handover.weights, taken + turn)
+        publish(handover.weights, taken + turn)
         scores = finish_scores(coming_scores, piece, last_key, tiles, turn + 1, V)
 
     release(tiles.q_halves, taken)
