@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from common.loading import internal
 from latent_cases import FP8, FP8_DIMS, integers, judge, listed_counts, make_cache
 from support import assert_same_bits
 
@@ -67,6 +68,35 @@ def test_what_is_not_finite_spoils_only_the_queries_that_see_it(kernel, portable
     out, _ = kernel.flash_mla_with_kvcache(q, cache, None, None, 512, None, is_fp8_kvcache=True, indices=indices)
     assert out[0, :2].isnan().all()
     judge(out[0, 2:], q[0, 2:], rows, listed_counts(indices, 4)[2:])
+
+
+@pytest.mark.parametrize("width", FP8_DIMS)
+def test_the_last_row_for_a_slot_wins(kernel, portable_device, monkeypatch, width):
+    """On a GPU, a launch compares its slots in several steps. Everywhere, the rows take several launches."""
+    on_gpu = torch.device(portable_device).type == "cuda"
+    count = 3000 if on_gpu else 20
+    pytest.importorskip("triton")
+    monkeypatch.setattr(internal(kernel, "_gpu.latent.write"), "ROWS_PER_LAUNCH", count * 2 // 5)
+    cache = make_cache(portable_device, count // 10, 3, width)[0]
+    rows = (torch.randn(count, FP8_DIMS[width]) * torch.logspace(-3, 3, count)[:, None]).to(portable_device)
+    slots = torch.randint(-1, count * 3 // 10, (count,), dtype=torch.int32).to(portable_device)
+    expected = expected_bytes(cache, rows, slots)
+    kernel.write_latent_cache(cache, rows, slots)
+    assert_same_bits(cache.view(torch.uint8).flatten(1).cpu(), expected)
+
+
+def test_a_slice_of_pages_that_end_in_scales_is_refused(kernel):
+    cache = torch.zeros(2, 8, 1, 584, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="cache must have whole, contiguous pages"):
+        kernel.write_latent_cache(cache[:, :4], torch.ones(1, 512), torch.tensor([0]))
+    assert not cache.any()
+    q = torch.ones(1, 1, 2, 512, dtype=torch.bfloat16)
+    indices = integers([[[0]]], "cpu")
+    with pytest.raises(ValueError, match="k_cache must have whole, contiguous pages"):
+        kernel.flash_mla_with_kvcache(q, cache[:1, :4], None, None, 512, None, is_fp8_kvcache=True, indices=indices)
+    keys = torch.zeros(2, 8, 1, 132, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="k of uint8 must have whole pages"):
+        kernel.top_keys(q[..., :128], keys[:, :4], torch.ones(1, 1, 2), 2, block_table=indices[0])
 
 
 def test_strided_tensors_and_a_cache_without_a_format(kernel, portable_device):

@@ -24,7 +24,7 @@ from .checks import (
     refuse_gradients,
 )
 from .latent import LatentTensors, is_quantised
-from .latent_formats import DEEPSEEK_V4, FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format
+from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, may_be_cut_short
 
 BYTE_DTYPES = (FP8, torch.uint8, torch.int8)
 MAX_LISTED_ROWS = 2**31 - 1
@@ -162,10 +162,11 @@ def check_format(name: str, cache: Tensor) -> Format:
     for row in FP8_FORMATS.values():
         if cache.shape[-1] == row.width:
             gaps = cache.stride(-1) != 1 or (cache.shape[1] > 1 and cache.stride(1) != row.width)
-            if row.width == DEEPSEEK_V4.width and gaps:
+            # FlashMLA pads each page to a multiple of a bare row, and such a stride is no sign of a slice.
+            if row.bare_width and (gaps or (may_be_cut_short(cache) and cache.stride(0) % row.bare_width)):
                 raise ValueError(
-                    f"{name} must have contiguous pages, since their scales follow their rows, got the strides "
-                    f"{cache.stride()}"
+                    f"{name} must have whole, contiguous pages, since their scales follow their rows. Pages that lie "
+                    f"apart must do so by a multiple of {row.bare_width} bytes, got the strides {cache.stride()}"
                 )
             return row
     raise ValueError(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 MAX_VALUE_DIM = 512
 MAX_ROPE_DIM = 128
 
@@ -36,3 +38,9 @@ FLASH_MLA_VALUE_DIMS = {576: 512, 512: 512, 320: 256}
 # A scale is a power of two, with an exponent whose bias is 127. FlashMLA floors it at 1e-4, which rounds up to 2^-13.
 MIN_SCALE_EXPONENT = 127 - 13
 NAN_EXPONENT = 255
+
+
+def may_be_cut_short(pages: Tensor) -> bool:
+    """Return whether pages of bytes have the strides of `longer[:, :n]`, whose scales would have been left behind."""
+    width = pages.shape[-1]
+    return pages.stride(0) > pages.shape[1] * width and pages.stride(0) % width == 0

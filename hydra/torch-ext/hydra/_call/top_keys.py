@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .arguments import MAX_TOKENS
 from .checks import BLOCK_TABLE_DTYPES, FLOAT_DTYPES, FP8, INDEX_DTYPES, check_dense, check_shape
+from .latent_formats import may_be_cut_short
 
 MAX_DIM = 128
 # The scores of one query must fit in the scratch memory.
@@ -128,6 +129,11 @@ def _check_keys(indexer: Indexer) -> None:
     if k.stride(-1) != 1 or (k.shape[1] > 1 and k.stride(1) != width) or k.stride(0) % SCALE_BYTES:
         raise ValueError(
             f"k of uint8 must have contiguous pages, a multiple of {SCALE_BYTES} bytes apart, got strides {k.stride()}"
+        )
+    if may_be_cut_short(k):
+        raise ValueError(
+            f"k of uint8 must have whole pages, since their scales follow their codes, but its strides {k.stride()} "
+            "are those of a slice of longer ones. Pass views of the codes and the scales as k and k_scales instead"
         )
 
 

@@ -27,10 +27,11 @@ def write_latent(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
     with torch.inference_mode(cache.is_inference()), torch.no_grad():
         cache = cache.flatten(2)
         pages, page_size, width = cache.shape
-        slots = slots.long()
+        slots, order = slots.long().sort(stable=True)
         wanted = (slots >= 0) & (slots < pages * page_size)
+        wanted[:-1] &= slots[:-1] != slots[1:]  # Of the rows that share a slot, only the last is written.
         place = slots[wanted] // page_size, slots[wanted] % page_size
-        rows = rows.flatten(1)[wanted]
+        rows = rows.flatten(1)[order[wanted]]
         if not is_quantised(cache):
             cache[place] = rows
             return

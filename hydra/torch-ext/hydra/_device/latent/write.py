@@ -12,6 +12,8 @@ from ..e4m3 import encode
 
 MIN_SCALE_EXPONENT = tl.constexpr(latent_formats.MIN_SCALE_EXPONENT)
 NAN_EXPONENT = tl.constexpr(latent_formats.NAN_EXPONENT)
+# A block compares its slot with so many others at once.
+COMPARED_SLOTS = tl.constexpr(512)
 
 
 class Sizes(NamedTuple):
@@ -45,12 +47,23 @@ def store_bytes(start: tl.tensor, step: tl.tensor, bits: tl.tensor, BYTES: tl.co
 
 
 @triton.jit
+def is_last_for(slot: tl.tensor, slots: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Return whether no later row of this launch has the slot. Two blocks would otherwise leave a mix of their rows."""
+    repeats = tl.zeros([COMPARED_SLOTS], tl.int32)
+    for first in range(tl.program_id(0) + 1, tl.num_programs(0), COMPARED_SLOTS):
+        token = first + tl.arange(0, COMPARED_SLOTS)
+        later = tl.load(slots + token.to(tl.int64) * sizes.slots_stride, token < tl.num_programs(0))
+        repeats |= ((later == slot) & (token < tl.num_programs(0))).to(tl.int32)
+    return tl.max(repeats, 0) == 0
+
+
+@triton.jit
 def hydra_latent_write(cache: tl.tensor, rows: tl.tensor, slots: tl.tensor, sizes: Sizes, V: tl.constexpr) -> None:
     """Write one row."""
     follow_previous_kernel(V)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token * sizes.slots_stride).to(tl.int64)
-    if (slot >= 0) & (slot < sizes.slots):
+    if (slot >= 0) & (slot < sizes.slots) & is_last_for(slot, slots, sizes):
         step = 1 if V.dense else sizes.dim_stride
         input_step = 1 if V.dense else sizes.input_dim_stride
         source = rows + token * sizes.input_stride

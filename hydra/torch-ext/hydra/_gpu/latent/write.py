@@ -15,6 +15,9 @@ from ..._common.launcher import Launcher
 from ..._common.parameters import INT64, per_call, pointer
 from ..._device.latent.write import Sizes, hydra_latent_write
 
+# Each row looks for its slot among the later rows of its launch, so this bounds that work.
+ROWS_PER_LAUNCH = 4096
+
 
 @dataclass(frozen=True)
 class WriteConfig:
@@ -47,7 +50,12 @@ def write_latent(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
         input_dim_stride=rows.stride(-1),
         slots_stride=slots.stride(0),
     )
-    launcher.run(len(slots), runtime.current_stream(index), cache=cache, rows=rows, slots=slots, sizes=sizes)
+    stream = runtime.current_stream(index)
+    while len(slots) > ROWS_PER_LAUNCH:
+        launcher.run(ROWS_PER_LAUNCH, stream, cache=cache, rows=rows, slots=slots, sizes=sizes)
+        rows = rows[ROWS_PER_LAUNCH:]
+        slots = slots[ROWS_PER_LAUNCH:]
+    launcher.run(len(slots), stream, cache=cache, rows=rows, slots=slots, sizes=sizes)
 
 
 def _launcher(cache: Tensor, rows: Tensor, slots: Tensor, dense: bool) -> Launcher:

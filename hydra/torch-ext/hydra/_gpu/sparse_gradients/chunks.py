@@ -110,7 +110,8 @@ class Backward:
             sums=pointer("sums", None if problem.deterministic else torch.float32, ALIGNED),
             terms=pointer("terms", dtype if problem.deterministic else None, ALIGNED),
             # A wave of blocks then adds to one slice of the sums, which is likelier to stay in the L2 than all of them.
-            section=gpu.multiprocessors,
+            # Without sums, an item's slices run side by side instead, and share their reads of its factors.
+            section=1 if problem.deterministic else gpu.multiprocessors,
         )
         self.products = Launcher(products.function, products.config, device, chunk=chunk, targets=targets)
 

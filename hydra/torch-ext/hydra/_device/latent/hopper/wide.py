@@ -211,7 +211,7 @@ def lead_piece(
     for turn in range(first_turn, last_turn):
         left = slot_at(tiles.halves, turn * HALVES)
         coming_sums, weights, softmax = start_sums(sums, scores, softmax, log2_scale, left, handover, taken + turn)
-        # The next tile's first products queue behind the sums', so the tensor cores do not run dry.
+        # The next tile's rotary part and its early halves queue behind the sums, to keep the tensor cores busy.
         coming_scores = start_scores(tiles, turn + 1, V)
         for SIDE in gl.static_range(HALVES):
             if V.early_halves == SIDE:
