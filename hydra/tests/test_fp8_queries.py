@@ -83,7 +83,7 @@ def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypa
     options = {"page_table": table, "cache_seqlens": batch.lengths, "cu_seqlens_q": batch.cu_q if packed else None}
     kernel.flash3.flash_attn_with_kvcache(q, k, v, **options)  # An untested Triton's first call also runs a sample.
     monkeypatch.setattr(internal(kernel, "_common.runtime"), "allocate", run_out)
-    monkeypatch.setattr(internal(kernel, "_gpu.scratch"), "borrow", run_out)
+    monkeypatch.setattr(internal(kernel, "_common.splits.scratch"), "borrow", run_out)
     with pytest.raises(torch.OutOfMemoryError):
         kernel.flash3.flash_attn_with_kvcache(q, k, v, **options, out=out)
     assert out.isnan().all()

@@ -101,7 +101,7 @@ def test_a_call_sees_keys_and_lengths_written_just_before(kernel, with_lengths):
 def test_graphs_work_when_the_reserve_is_spent(kernel, monkeypatch):
     qkv = random_qkv("cuda", *SHAPES[0])
     expected = kernel.hydra(*qkv)
-    reserves = internal(kernel, "_gpu.scratch")._reserves
+    reserves = internal(kernel, "_common.splits.scratch")._reserves
     monkeypatch.setitem(reserves, expected.device, reserves[expected.device][:3])
     graph, out = capture(lambda: kernel.hydra(*qkv))
     graph.replay()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HEADER = "# Generated from common/{source} by `scripts/run sync`. Edit that file, not this one.\n"
-# In `common/__init__.py`, this stands for the kernel's name.
+# In `common/__init__.py`, this stands for the name of the kernel's package.
 PLACEHOLDER = 'PACKAGE = "{kernel}"'
 
 
@@ -18,7 +18,7 @@ def stale_copies(root: Path, within: Path) -> Iterator[tuple[Path, str | None]]:
         folder = root / name
         if not folder.is_relative_to(within) or not (root / Path(name).parts[0]).is_dir():
             continue
-        wanted = dict(_copies(manifest.parent, patterns, folder, kernel=Path(name).parts[0]))
+        wanted = dict(_copies(manifest.parent, patterns, folder, kernel=Path(name).parts[0].replace("-", "_")))
         for path in sorted({*wanted, *folder.rglob("*.py")}):
             if not path.is_file() or path.read_text(encoding="utf-8") != wanted.get(path):
                 yield path, wanted.get(path)

@@ -35,7 +35,7 @@ def test_sync_writes_marked_copies_once(tool, toy, common):
     assert len(tool("sync").out.splitlines()) == 3
     header, line = (toy / COPIES / "__init__.py").read_text().splitlines()
     assert header.startswith("# Generated from common/__init__.py")
-    assert line == 'PACKAGE = "toy-op"'
+    assert line == 'PACKAGE = "toy_op"'
     assert (toy / "tests/common/helper.py").read_text().endswith("\nB = 2\n")
     assert not (toy.parent / "a-kernel-that-was-removed").exists()
     assert tool("sync").out == ""

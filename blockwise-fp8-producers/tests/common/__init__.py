@@ -2,4 +2,4 @@
 """What the tests of several kernels share."""
 
 # `scripts/run sync` writes the kernel's name here.
-PACKAGE = "blockwise-fp8-producers"
+PACKAGE = "blockwise_fp8_producers"

@@ -17,6 +17,7 @@ from ..._common.hopper.tensor_maps import SwizzledMap
 from ..._common.integers import ceil_div
 from ..._common.launcher import Launcher
 from ..._common.parameters import ALIGNED, int64, pointer
+from ..._common.splits import scratch
 from ..._device.hopper.kernels import (
     hydra_begin_backward,
     hydra_end_backward,
@@ -25,7 +26,7 @@ from ..._device.hopper.kernels import (
 )
 from ..._device.hopper.keys import Job
 from ..._device.memory import ResultShape
-from .. import records, scratch
+from .. import records
 from ..layouts import BackwardCall
 from ..packing import begin_packed
 from .maps import clipped_map, plain_map

@@ -10,9 +10,10 @@ from ..._common import prepared
 from ..._common.hopper.rings import Queue
 from ..._common.launcher import Launcher
 from ..._common.parameters import INT32, per_call, pointer
+from ..._common.splits import scratch
 from ..._device.hopper.kernels import hydra_hopper_forward
 from ..._device.hopper.queries import Job
-from .. import records, scratch
+from .. import records
 from ..layouts import Extent, ForwardCall
 from ..packing import begin_packed
 from .maps import clipped_map, plain_map

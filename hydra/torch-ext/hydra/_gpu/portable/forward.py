@@ -14,11 +14,12 @@ from ..._common.families import Accepted
 from ..._common.gpu import Gpu
 from ..._common.launcher import Launcher
 from ..._common.parameters import ALIGNED, INT32, per_call, pointer
+from ..._common.splits import scratch
 from ..._common.tensor_maps import TensorMap
 from ..._device.attention import hydra_attention
 from ..._device.blocks import Grid
 from ..._device.splits import hydra_merge_splits
-from .. import records, scratch
+from .. import records
 from ..layouts import Extent, ForwardCall
 from ..packing import begin_packed
 from ..problem import Problem

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ..._common.dims import MIN_TILE, Dim
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
+from ..._common.splits.scratch import STREAM_COUNTERS
 from ..problem import FULL_SWIZZLE, LONG_PROMPT, MAX_DECODE_ROWS, Layout, Problem
-from ..scratch import STREAM_COUNTERS
 from .tuning import (
     LEAD_KEYS,
     MMA_ROWS,

@@ -1,0 +1,19 @@
+# Generated from common/hopper/tensor_maps.py by `scripts/run sync`. Edit that file, not this one.
+"""Tensor maps for Gluon kernels, which also state how a block lies in shared memory."""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..tensor_maps import TensorMap
+
+
+class SwizzledMap(TensorMap):
+    """A tensor map whose blocks arrive in the layout that the tensor cores read."""
+
+    @staticmethod
+    def sample(block: Tensor) -> Any:
+        layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * block.element_size(), rank=block.ndim)
+        return TensorDescriptor.from_tensor(block, list(block.shape), layout)

@@ -1,0 +1,1 @@
+"""What kernels need whose thread blocks split a sum."""
