@@ -32,7 +32,7 @@ def assert_rows_close(result, wanted, tolerance=0.006):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_weight_block_is_quantised_like_one_long_group(kernel, linear_module, monkeypatch, device, dtype):
-    monkeypatch.setattr(linear_module, "CHUNK_ELEMENTS", 2 * 128 * 256)
+    monkeypatch.setattr(kernel._weight_parts, "CHUNK_ELEMENTS", 2 * 128 * 256)
     weight = uneven(256, 384, "cpu").to(dtype).T
     weight[:128, 128:] = 0
     codes, scales = kernel.quantize_weight_fp8_block128(torch.nn.Parameter(weight.to(device)))
@@ -90,7 +90,7 @@ def test_a_nan_stays_in_its_row(kernel, device, layout):
 
 
 def test_the_dequantising_path(kernel, linear_module, monkeypatch, device):
-    monkeypatch.setattr(linear_module, "CHUNK_ELEMENTS", 2 * 128 * 384)
+    monkeypatch.setattr(kernel._weight_parts, "CHUNK_ELEMENTS", 2 * 128 * 384)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setattr(linear_module, "_has_blockwise_matmul", linear_module._has_blockwise_matmul.__wrapped__)
     x, weight = uneven(7, 384, device), kernel.quantize_weight_fp8_block128(uneven(640, 384, device))

@@ -37,13 +37,19 @@ def record(name: str, inputs: Mapping[str, Tensor], buffers: Mapping[str, Tensor
     """Gives their history to the buffers that a call wrote and the new tensors that it returned."""
     results = [(x, key == "residual_out", True) for key, x in buffers.items()]
     results += [(x, len(new) == 3 and place == 0, False) for place, x in enumerate(new)]
+    refusal = f"the derivative of {name} is not implemented: detach its results to go without it"
     for result, is_sum, overwritten in results:
         if overwritten:
             _prepare_buffer(result, forget=not is_sum)
         sources = [inputs[key] for key in ADDENDS] if is_sum else inputs.values()
         tracked = [x for x in sources if x.requires_grad]
         if result.is_floating_point() and (tracked or result.requires_grad):
-            _History.apply(result if overwritten else None, [result], None if is_sum else name, *tracked)
+            _History.apply(result if overwritten else None, [result], None if is_sum else refusal, *tracked)
+
+
+def refusing(result: Tensor, refusal: str, sources: Sequence[Tensor]) -> Tensor:
+    """Returns a new tensor with a history, so that a backward pass from it to these sources raises this message."""
+    return _History.apply(None, [result], refusal, *sources)
 
 
 def _prepare_buffer(buffer: Tensor, forget: bool) -> None:
@@ -59,41 +65,43 @@ class _History(torch.autograd.Function):
     """Makes one finished result depend on its sources. A function that writes to a view may have only one result."""
 
     @staticmethod
-    def forward(ctx: Any, buffer: Tensor | None, boxed: list[Tensor], refuser: str | None, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, buffer: Tensor | None, boxed: list[Tensor], refusal: str | None, *sources: Tensor) -> Tensor:
         """A new result comes in a list, since autograd would take a tensor for an input and return a view of it."""
         if buffer is not None:
             ctx.mark_dirty(buffer)
-        ctx.refuser = refuser
+        ctx.refusal = refusal
         ctx.sources = [(x.shape, x.dtype) for x in sources]
         return boxed[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         overwritten = torch.zeros_like(grad) if ctx.needs_input_grad[0] else None
-        if ctx.refuser is None:
+        if ctx.refusal is None:
             return overwritten, None, None, *[grad.reshape(shape) for shape, _ in ctx.sources]
         edges = ctx.next_functions[len(ctx.next_functions) - len(ctx.sources) :]
-        refusals = [_refuse(grad, ctx.refuser, edge, *source) for edge, source in zip(edges, ctx.sources)]
+        refusals = [_refuse(grad, ctx.refusal, edge, *source) for edge, source in zip(edges, ctx.sources)]
         return overwritten, None, None, *refusals
 
 
-def _refuse(grad: Tensor, name: str, edge: tuple[Any, int], shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+def _refuse(
+    grad: Tensor, message: str, edge: tuple[Any, int], shape: Sequence[int], dtype: torch.dtype
+) -> Tensor | None:
     """Only a trace gets past the error. It needs one for each source, and Inductor cannot add up two in FP8."""
     node, output = edge
     backward_pass = torch._C._current_graph_task_id()
     if node.metadata.get((_no_gradient, output)) == backward_pass:
         return None
-    refusal = _no_gradient(grad, name, shape, dtype)
+    refusal = _no_gradient(grad, message, shape, dtype)
     node.metadata[_no_gradient, output] = backward_pass
     return refusal
 
 
 # `torch.compile` traces the backward pass along with the forward pass, so the error must wait until this runs.
 @torch.library.custom_op(add_op_namespace_prefix("no_gradient"), mutates_args=())
-def _no_gradient(grad: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError(f"the derivative of {name} is not implemented: detach its results to go without it")
+def _no_gradient(grad: Tensor, message: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    raise NotImplementedError(message)
 
 
 @_no_gradient.register_fake
-def _(grad: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _(grad: Tensor, message: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return grad.new_empty(shape, dtype=dtype)

@@ -17,8 +17,15 @@ NAMESPACE = add_op_namespace_prefix("").rstrip(":")
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def define(name: str, signature: str, run: Callable[..., Any], results: Callable[..., Any]) -> Any:
-    """An operator that is written in Python, and is opaque to tracers."""
+def define(
+    name: str,
+    signature: str,
+    run: Callable[..., Any],
+    results: Callable[..., Any],
+    title: str | None = None,
+    record: Callable[..., None] = _autograd.record,
+) -> Any:
+    """An operator that is written in Python, and is opaque to tracers. `register` describes the other arguments."""
 
     def backend(*arguments: Any) -> Any:
         for argument, x in zip(operator._schema.arguments, arguments):
@@ -28,13 +35,17 @@ def define(name: str, signature: str, run: Callable[..., Any], results: Callable
 
     _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
     _library.impl(name, backend, "CompositeExplicitAutograd")
-    operator = register(name, results, title=name)
+    operator = register(name, results, title or name, record)
     return operator
 
 
-def register(name: str, results: Callable[..., Any], title: str) -> Any:
-    """Completes an operator that has its backends. `results` describes its results without running it."""
-    operator = _Operator(getattr(ops, name).default, results, title)
+def register(name: str, results: Callable[..., Any], title: str, record: Callable[..., None] = _autograd.record) -> Any:
+    """Completes an operator that has its backends.
+
+    `results` describes its results without running it, `title` names it in errors, and `record` gives the results of
+    a call their history.
+    """
+    operator = _Operator(getattr(ops, name).default, results, title, record)
     torch.library.register_fake(add_op_namespace_prefix(name), operator.fake, lib=_library)
     _library.impl(name, operator.differentiable, "Autograd", with_keyset=True)
     if operator.written:
@@ -53,11 +64,12 @@ def plain_overload(name: str) -> Any:
 class _Operator:
     """Its methods are the operator's kernels for the dispatcher's keys."""
 
-    def __init__(self, overload: Any, results: Callable[..., Any], title: str) -> None:
+    def __init__(self, overload: Any, results: Callable[..., Any], title: str, record: Callable[..., None]) -> None:
         arguments = overload._schema.arguments
         self.overload = overload
         self.results = results
         self.title = title
+        self.record = record
         self.names = [argument.name for argument in arguments]
         self.written = [place for place, argument in enumerate(arguments) if argument.alias_info is not None]
 
@@ -78,7 +90,7 @@ class _Operator:
         _autograd.check_recordable(self.title, buffers)
         with torch.no_grad():
             results = self.versioned(keys, *arguments)
-        _autograd.record(self.title, inputs, buffers, [results] if isinstance(results, Tensor) else results or [])
+        self.record(self.title, inputs, buffers, [results] if isinstance(results, Tensor) else results or [])
         return results
 
     def versioned(self, keys: DispatchKeySet, *arguments: Any) -> Any:
