@@ -37,7 +37,24 @@ def test_it_is_the_product_of_the_quantised_operands(kernel, device, dtype):
     assert (out.shape, out.dtype) == ((3, 5, 256), dtype)
     assert (out - wanted).norm() <= 0.006 * wanted.norm()
     torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), out, rtol=0, atol=0)
-    assert kernelized(module, kernel.layers.FP8Linear, device, Mode.TRAINING)(x) is None
+
+
+def test_it_trains_the_input_and_the_bias_of_a_frozen_weight(kernel, device):
+    x = torch.randn(5, 384, dtype=torch.bfloat16, device=device, requires_grad=True)
+    weight, scales = kernel.quantize_weight_fp8_block128(torch.randn(256, 384, device=device))
+    module = Linear(weight, scales, torch.zeros(256, device=device))
+    kernelized(module, kernel.layers.FP8Linear, device, Mode.TRAINING)
+    grad = torch.randn(5, 256, dtype=torch.bfloat16, device=device)
+    with pytest.raises(NotImplementedError, match="requires_grad_"):
+        module(x).backward(grad)
+
+    module.zero_grad()
+    module.weight.requires_grad_(False)
+    module.weight_scale_inv.requires_grad_(False)
+    of_x, of_bias = torch.autograd.grad(module(x), [x, module.bias], grad)
+    wanted = grad.float() @ dequantise(weight, scales.repeat_interleave(128, 0)).float()
+    assert (of_x - wanted).norm() <= 0.006 * wanted.norm()
+    torch.testing.assert_close(of_bias, grad.float().sum(0))
 
 
 class Doubled(Linear):
@@ -64,6 +81,10 @@ def make_module(kernel, device, kind=Linear, **attributes):
         ({"block_size": (192, 128)}, r"block_size is \(192, 128\)"),
         ({"block_size": None}, "block_size is None"),
         ({"activation_scale": torch.nn.Parameter(torch.tensor(0.5))}, "static activation_scale"),
+        ({"input_scale": torch.nn.Buffer(torch.tensor(0.5))}, "its input_scale would be ignored"),
+        ({"adapter": torch.nn.Linear(128, 256)}, "its adapter would be ignored"),
+        ({"weight_scale_inv": torch.nn.Parameter(torch.tensor(0.5))}, "weight_scales must have shape"),
+        ({"weight": torch.nn.Parameter(torch.ones(256, 128))}, "weight_codes must be torch.float8_e4m3fn"),
     ],
 )
 def test_a_module_that_computes_something_else_is_refused(kernel, device, changes, message):

@@ -12,6 +12,7 @@ from ._producers import (
     silu_mul_fp8_block128_bf16,
     silu_mul_merged_fp8_block128_bf16,
 )
+from ._transformers import use_in_transformers
 from ._weights import quantize_weight_fp8_block128
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "rms_norm_fp8_block128_bf16",
     "silu_mul_fp8_block128_bf16",
     "silu_mul_merged_fp8_block128_bf16",
+    "use_in_transformers",
 ]

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from ._linear import fp8_linear
-from ._producers import quantize_fp8_block128_bf16
+from ._linear import linear
+
+_TENSORS = ("weight", "weight_scale_inv", "bias")
 
 
 class FP8Linear(nn.Module):
-    """For a linear layer whose weight is e4m3, with fp32 scales for blocks of 128x128. It quantises its input."""
+    """For a linear layer whose weight is e4m3, with scales for blocks of 128x128. It quantises its input."""
 
-    has_backward = False
+    has_backward = True  # For the input and the bias. The weight must be frozen.
     can_torch_compile = True
 
     weight: Tensor
@@ -24,19 +25,22 @@ class FP8Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if objection := _objection(self):
             raise ValueError(f"layers.FP8Linear cannot stand in for {type(self).__name__}: {objection}")
-        codes, scales = quantize_fp8_block128_bf16(input, scale_layout="column")
-        return fp8_linear(codes, scales, self.weight, self.weight_scale_inv, self.bias, out_dtype=input.dtype)
+        return linear(input, self.weight, self.weight_scale_inv, self.bias)
 
 
 def _objection(module: nn.Module) -> str | None:
     """Why a module computes something else than this layer, although its weight and scales may look right."""
-    attributes = module.__dict__
-    if "n_groups" in attributes:
+    if hasattr(module, "n_groups"):
         return "it has n_groups, so each group has a weight of its own"
-    if "block_size" in attributes and tuple(attributes["block_size"] or ()) != (128, 128):
-        return f"its block_size is {attributes['block_size']}, not (128, 128)"
+    block_size = getattr(module, "block_size", (128, 128))
+    if block_size not in (128, (128, 128), [128, 128]):
+        return f"its block_size is {block_size}, not (128, 128)"
     if getattr(module, "activation_scale", None) is not None:
         return "it has a static activation_scale"
+    for held in (module._parameters, module._buffers, module._modules):
+        for name, value in held.items():
+            if value is not None and name not in _TENSORS:
+                return f"its {name} would be ignored"
     # A subclass inherits the mark for `kernelize`, even if its `forward` does another job.
     marked = [kind for kind in type(module).__mro__ if "kernel_layer_name" in kind.__dict__]
     if marked and marked[0].forward is not type(module).forward:  # type: ignore[attr-defined]

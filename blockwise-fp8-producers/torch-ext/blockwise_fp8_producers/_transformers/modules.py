@@ -1,0 +1,77 @@
+"""What a module runs when it is called. A fusion asks in each call, since hooks and adapters can come at any time."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+
+class Forward:
+    """A `forward` that belongs to one module. Unlike a bound function, it is deep-copied and pickled along with it."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+
+class Code(NamedTuple):
+    """A class, with the methods that it had when they were examined."""
+
+    kind: type
+    methods: tuple[tuple[str, Any], ...]
+
+    def describes(self, module: Any) -> bool:
+        """Return whether a module has these methods, or a `Forward` in their place that gives the same results."""
+        if type(module) is not self.kind:
+            return False
+        for name, method in self.methods:
+            if getattr(self.kind, name) is not method:
+                return False
+            if name in module.__dict__ and not isinstance(module.__dict__[name], Forward):
+                return False
+        return True
+
+    def allows_skipping(self, module: Any) -> bool:
+        """Return whether a call of this module would run these methods and nothing else."""
+        return self.describes(module) and not has_hooks(module)
+
+
+def code_of(module: Any, *methods: str) -> Code:
+    kind = type(module)
+    return Code(kind, tuple((name, getattr(kind, name)) for name in methods))
+
+
+def has_hooks(module: nn.Module, that_see_keywords: bool = False) -> bool:
+    """Return whether a hook sees the forward pass of this module. Most hooks see only its positional arguments."""
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        return True
+    if that_see_keywords:
+        return bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def forward_slot(module: nn.Module) -> str | None:
+    """Return the attribute in which a module can take a `Forward`, or None if other code has replaced its own.
+
+    On several GPUs, accelerate gives each module a `forward` that moves the arguments and then calls `_old_forward`.
+    """
+    attributes = module.__dict__
+    slot = "_old_forward" if type(attributes.get("_hf_hook")).__name__ == "AlignDevicesHook" else "forward"
+    current = attributes.get(slot)
+    is_own = current is None or getattr(current, "__func__", None) is type(module).forward
+    return slot if is_own or isinstance(current, Forward) else None
+
+
+def set_forward(module: nn.Module, forward: Forward | None) -> None:
+    """Put a `Forward` in a module's slot. With None, take away the one that an earlier plan has put there."""
+    slot = forward_slot(module)
+    if slot is None:
+        return
+    if forward is not None:
+        module.__dict__[slot] = forward
+    elif isinstance(module.__dict__.get(slot), Forward):
+        del module.__dict__[slot]
+        if slot != "forward":
+            module.__dict__[slot] = MethodType(type(module).forward, module)
