@@ -1,0 +1,146 @@
+"""The product on any GPU. It is also Hopper's choice for few rows, where reading the weight takes all the time.
+
+It computes the transposed result, with the weight as the left factor. The tensor cores want 64 rows there, and only
+16 columns on the right, so few rows of input need little padding.
+"""
+
+import triton
+import triton.language as tl
+
+from .._common.device.numerics import INTERPRETED, dot, narrow
+from .._common.device.ptx import follow_previous_kernel, prefetch
+from .formats import SHRINKAGE, scale_column, scale_value, widen
+from .records import GROUP, Codes, Job, Splits
+from .tiles import RowTile, clear_idle_rows, find_row_tile, place, read_routing, result_rows
+
+
+@triton.jit
+def blockwise_fp8_producers_product(codes: Codes, weight: Codes, job: Job, splits: Splits, V: tl.constexpr) -> None:
+    """A block takes a tile of the result, and `splits.groups` of its groups."""
+    tl.static_assert(GROUP % V.block_n == 0, "a tile's columns must share their scales")
+    sizes = job.sizes
+    item = tl.program_id(0) // V.splits
+    split = tl.program_id(0) % V.splits
+    number, column_tile = place(item, sizes.row_tiles, tl.cdiv(sizes.columns, V.block_n), V)
+    first_column = column_tile * V.block_n
+    first_group = split * splits.groups
+    groups = tl.minimum(sizes.groups - first_group, splits.groups)
+    if V.prefetched_groups:
+        prefetch_weight(weight, job, first_column, first_group, groups, V)
+    follow_previous_kernel(V)
+
+    if job.bounds.pointer is None:
+        tile = RowTile(expert=tl.zeros([], tl.int32), first=number * V.block_m, stop=sizes.rows)
+    else:
+        tl.static_assert(V.splits == 1, "only a dense product splits its groups")
+        routing = read_routing(job, V)
+        clear_idle_rows(job, routing, number, first_column + tl.arange(0, V.block_n), V)
+        tile = find_row_tile(routing, number, V)
+    if tile.first < tile.stop:
+        acc = sum_groups(codes, weight, job, tile, first_column, first_group, groups, V)
+        if V.splits == 1:
+            finish(acc, job, tile, first_column, V)
+        else:
+            merge_if_last(acc, job, splits, item, split, tile, first_column, V)
+
+
+@triton.jit
+def prefetch_weight(
+    weight: Codes, job: Job, first_column: tl.tensor, first_group: tl.tensor, groups: tl.tensor, V: tl.constexpr
+) -> None:
+    """Start moving the block's first groups of the weight to the L2, while the previous kernel ends."""
+    column = first_column + tl.arange(0, V.block_n)[:, None]
+    group = tl.arange(0, V.prefetched_groups)[None, :]
+    pointers = weight.pointer + column.to(tl.int64) * weight.stride_row + (first_group + group) * GROUP
+    prefetch(pointers.to(tl.int64), (column < job.sizes.columns) & (group < groups))
+
+
+@triton.jit
+def row_pointers(codes: Codes, expert: tl.tensor, row: tl.tensor, first_group: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Return pointers to one group of each row."""
+    start = codes.pointer
+    if V.native_fp8 and not INTERPRETED:
+        start = start.to(tl.pointer_type(tl.float8e4nv))
+    start += expert.to(tl.int64) * codes.stride_expert + first_group * GROUP
+    return start + row.to(tl.int64)[:, None] * codes.stride_row + tl.arange(0, GROUP)
+
+
+@triton.jit
+def sum_groups(
+    codes: Codes,
+    weight: Codes,
+    job: Job,
+    tile: RowTile,
+    first_column: tl.tensor,
+    first_group: tl.tensor,
+    groups: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Return the tile's sums over these groups, as fp32 `[columns, rows]`."""
+    row = tile.first + tl.arange(0, V.block_m)
+    is_live = row < tile.stop
+    expert = tile.expert.to(tl.int64)
+    # Columns past the end repeat the last one, which saves a mask.
+    column = tl.minimum(first_column + tl.arange(0, V.block_n), job.sizes.columns - 1)
+    left = row_pointers(weight, expert, column, first_group, V)
+    right = row_pointers(codes, expert, row, first_group, V)
+    scales = job.scales.pointer + expert * job.scales.stride_expert + row.to(tl.int64) * job.scales.stride_row
+    # Each row loads the weight's scale, since the compiler starts loads ahead of time only if they are tensors.
+    band = (first_column // GROUP + tl.zeros_like(row)).to(tl.int64)
+    weight_scales = job.weight_scales.pointer + expert * job.weight_scales.stride_expert
+    weight_scales += band * job.weight_scales.stride_row
+
+    acc = tl.zeros([V.block_n, V.block_m], tl.float32)
+    for step in tl.range(0, groups, num_stages=V.stages, loop_unroll_factor=V.unroll):
+        group = first_group + step
+        stored = tl.load(scales + scale_column(scales, group) * job.scales.stride_column, is_live)
+        stored_weight = tl.load(weight_scales + group * job.weight_scales.stride_column, is_live)
+        factor = scale_value(stored, group) * scale_value(stored_weight, group)
+        weight_tile = tl.load(left + step * GROUP)
+        codes_tile = tl.load(right + step * GROUP, is_live[:, None])
+        if weight_tile.dtype == tl.uint8:
+            weight_tile = widen(weight_tile)
+            codes_tile = widen(codes_tile)
+            factor *= SHRINKAGE * SHRINKAGE
+        acc += dot(weight_tile, tl.trans(codes_tile), None, None) * factor[None, :]
+    return acc
+
+
+@triton.jit
+def finish(acc: tl.tensor, job: Job, tile: RowTile, first_column: tl.tensor, V: tl.constexpr) -> None:
+    """Add the bias to sums of `[columns, rows]`, and write them."""
+    row = tile.first + tl.arange(0, V.block_m)
+    column = first_column + tl.arange(0, V.block_n)
+    exists = column < job.sizes.columns
+    if job.bias.pointer is not None:
+        acc += tl.load(job.bias.pointer + column.to(tl.int64) * job.bias.stride, exists).to(tl.float32)[:, None]
+    pointers = result_rows(job, tile.expert, row, V)[None, :] + column[:, None]
+    tl.store(pointers, narrow(acc, job.out.dtype.element_ty), exists[:, None] & (row < tile.stop)[None, :])
+
+
+@triton.jit
+def merge_if_last(
+    acc: tl.tensor,
+    job: Job,
+    splits: Splits,
+    item: tl.tensor,
+    split: tl.tensor,
+    tile: RowTile,
+    first_column: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Publish this block's sums. The block that counts last adds up everyone's, in an order that is fixed."""
+    row = tile.first + tl.arange(0, V.block_m)[None, :]
+    column = first_column + tl.arange(0, V.block_n)[:, None]
+    wanted = (row < tile.stop) & (column < job.sizes.columns)
+    partials = splits.partials + row * job.sizes.columns + column
+    per_split = job.sizes.rows * job.sizes.columns
+    tl.store(partials + split * per_split, acc, wanted)
+    tl.debug_barrier()
+    if tl.atomic_add(splits.counters + item, 1, sem="acq_rel", scope="gpu") == V.splits - 1:
+        tl.store(splits.counters + item, 0)
+        total = tl.zeros_like(acc)
+        for other in tl.static_range(V.splits):
+            # ".cg" reads past the L1, which other blocks' stores do not update.
+            total += tl.load(partials + other * per_split, wanted, cache_modifier=".cg")
+        finish(total, job, tile, first_column, V)
