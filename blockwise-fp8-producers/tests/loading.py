@@ -32,7 +32,10 @@ def changed_sources(project, variant):
         return base64.b64encode(hashlib.sha256(path.read_bytes()).digest()).decode() if path.is_file() else None
 
     package = Path("torch-ext", NAME.replace("-", "_"))
-    names = {path.name for folder in (project / package, variant) for path in folder.glob("*.py")} - {"_ops.py"}
+    patterns = "*.py", "_*/**/*.py"  # A build has other folders, but only the package's start with an underscore.
+    folders = project / package, variant
+    found = (path.relative_to(folder) for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    names = set(found) - {Path("_ops.py")}
     built = {str(package / name): digest(variant / name) for name in sorted(names)}
     recorded = json.loads((variant / "metadata.json").read_bytes()).get("compiled-from")
     changed = [name for name, hashed in {**built, **(recorded or {})}.items() if digest(project / name) != hashed]

@@ -161,7 +161,7 @@ def test_a_missing_build_says_how_to_make_one(tmp_path):
 
 
 @pytest.mark.skipif(not (PROJECT / "csrc").is_dir(), reason="needs the sources")
-@pytest.mark.parametrize("name", ["csrc/formulas.h", "torch-ext/blockwise_fp8_producers/_linear.py", "build.toml"])
+@pytest.mark.parametrize("name", ["csrc/formulas.h", "torch-ext/blockwise_fp8_producers/_gpu/choose.py", "build.toml"])
 def test_a_stale_build_is_noticed(kernel, tmp_path, name):
     project = shutil.copytree(PROJECT, tmp_path / "copy", ignore=shutil.ignore_patterns("build", ".*", "tests"))
     variant = Path(kernel.__file__).parent

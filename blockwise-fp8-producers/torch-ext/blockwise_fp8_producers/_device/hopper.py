@@ -19,10 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from .._common.device.ptx import follow_previous_kernel
 from .._common.hopper.rings import (
-    CONSUMER_REGISTERS,
     CONSUMER_WARPS,
     CONSUMERS,
-    PRODUCER_REGISTERS,
     PRODUCER_WARPS,
     ROWS,
     TILE,
@@ -40,10 +38,14 @@ from .._common.hopper.rings import (
 from .formats import scale_column, scale_value
 from .planner import listed_row_tile
 from .records import GROUP, Job
-from .tiles import RowTile, place, result_rows
+from .tiles import RowTile, place, result_rows, weight_scales_of
 
 # Later releases of Triton renamed this.
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+# A consumer's sums and one product take 192 registers. The producer gets the least that a warpgroup can have.
+CONSUMER_REGISTERS = gl.constexpr(240)
+PRODUCER_REGISTERS = gl.constexpr(24)
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
 
@@ -71,6 +73,7 @@ def blockwise_fp8_producers_hopper_product(
 ) -> None:
     """The maps are `[expert, row, column]`. `table` is the planner's, or None for a dense product."""
     gl.static_assert(V.block_m == TILE and TILE == GROUP, "the tiles of both factors must fit the same slots")
+    gl.static_assert(V.parts % V.staged_parts == 0, "the parts must take their buffers in turn")
     ring = ring_of(tiles_for(codes_desc, V.stages * (1 + V.parts)), WRITERS=1, READERS=CONSUMERS, PARTS=1 + V.parts)
     staged = tiles_for(out_desc, CONSUMERS * V.staged_parts)
     fence_async_shared()
@@ -142,17 +145,21 @@ def consume(
     CONSUMER: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
+    # This is false, but the compiler cannot know. So it must give all products the same registers, where it would
+    # otherwise start one before it has added the last, and spill.
+    adds_to_product = job.sizes.experts < 0
     turn = 0
     for item in range(gl.program_id(0), row_tiles * column_tiles(job, V), gl.num_programs(0)):
         work = work_at(job, table, row_tiles, item, V)
         first_row = work.tile.first + CONSUMER * ROWS
         pointers = scale_pointers(job, work, first_row, V)
         stored = load_scales(job, pointers, gl.to_tensor(0))
-        sums = (gl.zeros([ROWS, GROUP], gl.float32, PRODUCT),) * V.parts
+        product = gl.zeros([ROWS, GROUP], gl.float32, PRODUCT)
+        sums = (product,) * V.parts
         for group in range(job.sizes.groups):
             # The scales are loaded a step before their use.
             coming = load_scales(job, pointers, gl.minimum(group + 1, job.sizes.groups - 1))
-            sums = add_group(sums, stored, group, ring, turn, CONSUMER, V)
+            sums, product = add_group(sums, product, adds_to_product, stored, group, ring, turn, CONSUMER, V)
             stored = coming
             turn += 1
         for PART in gl.static_range(V.parts):
@@ -167,11 +174,9 @@ def scale_pointers(job: Job, work: Work, first_row: gl.tensor, V: gl.constexpr) 
     expert = work.tile.expert.to(gl.int64)
     row = gl.minimum(first_row + gl.arange(0, ROWS, gl.SliceLayout(1, PRODUCT)), work.tile.stop - 1)
     rows = job.scales.pointer + expert * job.scales.stride_expert + row.to(gl.int64) * job.scales.stride_row
-    of_expert = job.weight_scales.pointer + expert * job.weight_scales.stride_expert
     parts: gl.tuple = ()
     for PART in gl.static_range(V.parts):
-        band = gl.minimum(work.first_column + PART * GROUP, job.sizes.columns - 1) // GROUP
-        parts += (of_expert + band.to(gl.int64) * job.weight_scales.stride_row,)
+        parts += (weight_scales_of(job, expert, work.first_column + PART * GROUP),)
     return ScaleRows(rows=rows, parts=parts)
 
 
@@ -187,6 +192,8 @@ def load_scales(job: Job, pointers: ScaleRows, group: gl.tensor) -> ScaleRows:
 @gluon.jit
 def add_group(
     sums: gl.tuple,
+    product: gl.tensor,
+    adds_to_product: gl.tensor,
     stored: ScaleRows,
     group: gl.tensor,
     ring: Ring,
@@ -194,20 +201,28 @@ def add_group(
     CONSUMER: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
+    """Return the sums with this turn's group added, and the last product, whose registers the next one takes."""
     take(ring, turn)
     first = slot_of(ring, turn) * (1 + V.parts)
     codes = ring.slots.index(first).reshape([TILE, GROUP]).slice(CONSUMER * ROWS, ROWS)
-    zeros = gl.zeros([ROWS, GROUP], gl.float32, PRODUCT)
     added: gl.tuple = ()
     for PART in gl.static_range(V.parts):
         weight = ring.slots.index(first + 1 + PART).reshape([GROUP, GROUP])
-        coming = warpgroup_mma(codes, weight.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        coming = warpgroup_mma(codes, weight.permute((1, 0)), product, use_acc=adds_to_product, is_async=True)
         factor = scale_value(stored.rows, group) * scale_value(stored.parts[PART], group)
         product = warpgroup_mma_wait(0, deps=[coming])
         if PART == V.parts - 1:
             release(ring, turn)
-        added += (sums[PART] + product * factor[:, None],)
-    return added
+        added += (add_now(sums[PART], product, factor[:, None]),)
+    return added, product
+
+
+@gluon.jit
+def add_now(acc: gl.tensor, product: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Return `acc + product * factor`. The compiler would put that after the next product, and hold both at once."""
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $2, $3, $1;", "=f,f,f,f", [acc, product, factor], gl.float32, is_pure=False, pack=1
+    )
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """The product on any GPU. It is also Hopper's choice for few rows, where reading the weight takes all the time.
 
-It computes the transposed result, with the weight as the left factor. The tensor cores want 64 rows there, and only
-16 columns on the right, so few rows of input need little padding.
+The tensor cores want 64 rows in the left factor, but only 16 columns in the right one. So for fewer than 64 rows of
+input it computes the transposed result, with the weight on the left.
 """
 
 import triton
@@ -11,7 +11,7 @@ from .._common.device.numerics import INTERPRETED, dot, narrow
 from .._common.device.ptx import follow_previous_kernel, prefetch
 from .formats import SHRINKAGE, scale_column, scale_value, widen
 from .records import GROUP, Codes, Job, Splits
-from .tiles import RowTile, clear_idle_rows, find_row_tile, place, read_routing, result_rows
+from .tiles import RowTile, clear_idle_rows, find_row_tile, place, read_routing, result_rows, weight_scales_of
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def blockwise_fp8_producers_product(codes: Codes, weight: Codes, job: Job, split
     first_column = column_tile * V.block_n
     first_group = split * splits.groups
     groups = tl.minimum(sizes.groups - first_group, splits.groups)
-    if V.prefetched_groups:
+    if V.prefetched_groups and not INTERPRETED:
         prefetch_weight(weight, job, first_column, first_group, groups, V)
     follow_previous_kernel(V)
 
@@ -76,46 +76,57 @@ def sum_groups(
     groups: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """Return the tile's sums over these groups, as fp32 `[columns, rows]`."""
+    """Return the tile's sums over these groups, in fp32."""
     row = tile.first + tl.arange(0, V.block_m)
     is_live = row < tile.stop
     expert = tile.expert.to(tl.int64)
     # Columns past the end repeat the last one, which saves a mask.
     column = tl.minimum(first_column + tl.arange(0, V.block_n), job.sizes.columns - 1)
-    left = row_pointers(weight, expert, column, first_group, V)
-    right = row_pointers(codes, expert, row, first_group, V)
+    weight_rows = row_pointers(weight, expert, column, first_group, V)
+    codes_rows = row_pointers(codes, expert, row, first_group, V)
     scales = job.scales.pointer + expert * job.scales.stride_expert + row.to(tl.int64) * job.scales.stride_row
-    # Each row loads the weight's scale, since the compiler starts loads ahead of time only if they are tensors.
-    band = (first_column // GROUP + tl.zeros_like(row)).to(tl.int64)
-    weight_scales = job.weight_scales.pointer + expert * job.weight_scales.stride_expert
-    weight_scales += band * job.weight_scales.stride_row
+    weight_scales = weight_scales_of(job, expert, first_column)
+    if not INTERPRETED:
+        prefetch_scales(weight_scales, job, first_group, groups)
 
-    acc = tl.zeros([V.block_n, V.block_m], tl.float32)
+    # The compiler loads tensors some stages ahead by itself, but not the weight's scale, which is one number.
+    coming = tl.load(weight_scales + first_group * job.weight_scales.stride_column)
+    acc = tl.zeros([V.block_n, V.block_m] if V.transposed else [V.block_m, V.block_n], tl.float32)
     for step in tl.range(0, groups, num_stages=V.stages, loop_unroll_factor=V.unroll):
         group = first_group + step
         stored = tl.load(scales + scale_column(scales, group) * job.scales.stride_column, is_live)
-        stored_weight = tl.load(weight_scales + group * job.weight_scales.stride_column, is_live)
-        factor = scale_value(stored, group) * scale_value(stored_weight, group)
-        weight_tile = tl.load(left + step * GROUP)
-        codes_tile = tl.load(right + step * GROUP, is_live[:, None])
+        factor = scale_value(stored, group) * scale_value(coming, group)
+        coming = tl.load(weight_scales + tl.minimum(group + 1, job.sizes.groups - 1) * job.weight_scales.stride_column)
+        weight_tile = tl.load(weight_rows + step * GROUP)
+        codes_tile = tl.load(codes_rows + step * GROUP, is_live[:, None])
         if weight_tile.dtype == tl.uint8:
             weight_tile = widen(weight_tile)
             codes_tile = widen(codes_tile)
             factor *= SHRINKAGE * SHRINKAGE
-        acc += dot(weight_tile, tl.trans(codes_tile), None, None) * factor[None, :]
-    return acc
+        if V.transposed:
+            acc += dot(weight_tile, tl.trans(codes_tile), None, None) * factor[None, :]
+        else:
+            acc += dot(codes_tile, tl.trans(weight_tile), None, None) * factor[:, None]
+    return tl.trans(acc) if V.transposed else acc
+
+
+@triton.jit
+def prefetch_scales(weight_scales: tl.tensor, job: Job, first_group: tl.tensor, groups: tl.tensor) -> None:
+    """Start moving a block's first 128 scales of the weight to the L2. One step is too short to wait for memory."""
+    step = tl.arange(0, 128)
+    pointers = weight_scales + (first_group + step) * job.weight_scales.stride_column
+    prefetch(pointers.to(tl.int64), step < groups)
 
 
 @triton.jit
 def finish(acc: tl.tensor, job: Job, tile: RowTile, first_column: tl.tensor, V: tl.constexpr) -> None:
-    """Add the bias to sums of `[columns, rows]`, and write them."""
-    row = tile.first + tl.arange(0, V.block_m)
-    column = first_column + tl.arange(0, V.block_n)
+    row = tile.first + tl.arange(0, V.block_m)[:, None]
+    column = first_column + tl.arange(0, V.block_n)[None, :]
     exists = column < job.sizes.columns
     if job.bias.pointer is not None:
-        acc += tl.load(job.bias.pointer + column.to(tl.int64) * job.bias.stride, exists).to(tl.float32)[:, None]
-    pointers = result_rows(job, tile.expert, row, V)[None, :] + column[:, None]
-    tl.store(pointers, narrow(acc, job.out.dtype.element_ty), exists[:, None] & (row < tile.stop)[None, :])
+        acc += tl.load(job.bias.pointer + column.to(tl.int64) * job.bias.stride, exists).to(tl.float32)
+    result = narrow(acc, job.out.dtype.element_ty)
+    tl.store(result_rows(job, tile.expert, row, V) + column, result, exists & (row < tile.stop))
 
 
 @triton.jit
@@ -130,8 +141,8 @@ def merge_if_last(
     V: tl.constexpr,
 ) -> None:
     """Publish this block's sums. The block that counts last adds up everyone's, in an order that is fixed."""
-    row = tile.first + tl.arange(0, V.block_m)[None, :]
-    column = first_column + tl.arange(0, V.block_n)[:, None]
+    row = tile.first + tl.arange(0, V.block_m)[:, None]
+    column = first_column + tl.arange(0, V.block_n)[None, :]
     wanted = (row < tile.stop) & (column < job.sizes.columns)
     partials = splits.partials + row * job.sizes.columns + column
     per_split = job.sizes.rows * job.sizes.columns

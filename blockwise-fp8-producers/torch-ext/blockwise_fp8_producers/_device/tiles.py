@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .._common.device.numerics import NAN
-from .records import Job
+from .records import GROUP, Job
 
 
 class RowTile(NamedTuple):
@@ -81,6 +81,14 @@ def find_row_tile(routing: Routing, number: tl.tensor, V: tl.constexpr) -> RowTi
         first=tl.sum(tl.where(has_it, routing.starts + within * V.block_m, 0)),
         stop=tl.sum(tl.where(has_it, routing.stops, 0)),
     )
+
+
+@triton.jit
+def weight_scales_of(job: Job, expert: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Return a pointer to the first scale of the weight for this column of the result, or for the last one."""
+    band = tl.minimum(column, job.sizes.columns - 1) // GROUP
+    scales = job.weight_scales
+    return scales.pointer + expert.to(tl.int64) * scales.stride_expert + band.to(tl.int64) * scales.stride_row
 
 
 @triton.jit

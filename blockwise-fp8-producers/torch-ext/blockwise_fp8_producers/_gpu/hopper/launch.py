@@ -2,57 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from ..._common import runtime
 from ..._common.hopper.tensor_maps import SwizzledMap
-from ..._common.integers import ceil_div, next_power_of_two
 from ..._common.launcher import Launcher
 from ..._common.parameters import pointer
 from ..._device.hopper import blockwise_fp8_producers_hopper_product
-from ..._device.planner import FIELDS, blockwise_fp8_producers_plan
 from ..._layouts import GROUP
-from ..._operands import Grouping
 from .. import records
 from ..problem import Call
 from .plan import CONSUMER_ROWS, TILE, HopperConfig, count_items
-
-
-@dataclass(frozen=True)
-class PlannerConfig:
-    by_offsets: bool
-    expert_tile: int
-    block_m: int = TILE
-    block_n: int = 64
-    columns: int = 1024
-    dependent_launch: bool = True
-
-
-class Planner:
-    def __init__(self, call: Call) -> None:
-        problem = call.problem
-        row_tiles = problem.row_tiles(TILE)
-        config = PlannerConfig(
-            by_offsets=problem.grouping is Grouping.OFFSETS,
-            expert_tile=next_power_of_two(problem.experts),
-        )
-        self.table = runtime.contiguous((1 + FIELDS.value * row_tiles,), torch.int32)
-        self.blocks = row_tiles * ceil_div(problem.columns, config.columns)
-        self.launcher = Launcher(
-            blockwise_fp8_producers_plan,
-            config,
-            call.device,
-            job=records.job_of(call, TILE),
-            table=pointer("table", torch.int32),
-        )
-
-    def run(self, stream: int, **job: Tensor | None) -> Tensor:
-        table = runtime.allocate(*self.table)
-        self.launcher.run(self.blocks, stream, table=table, **job)
-        return table
+from .planner import Planner
 
 
 class Launches:

@@ -1,4 +1,4 @@
-"""When the Hopper kernel runs, and on which tiles. `benchmarks/sweep.py` times these rules against their alternatives."""
+"""When the Hopper kernel runs, and on which tiles. `benchmarks/sweep.py` times the alternatives to these rules."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from ..problem import Problem
 # The tensor cores take no narrower factor on the right, and on Hopper no shorter one on the left.
 MIN_ROWS = 16
 MIN_COLUMNS = 64
-# Up to so many rows are one tile, and their groups are split in the same way. So their results do not depend on the batch.
+# Up to so many rows are one tile, and split their groups alike, so a row's result does not depend on its batch.
 FEW_ROWS = 64
 # A split costs the time of a merge, so it must be worth some groups, and the last block must not have many to add.
 MIN_SPLIT_GROUPS = 4
@@ -22,8 +22,8 @@ MAX_SPLITS = 8
 # More stages keep more bytes in flight, but take shared memory from other blocks, and make the kernel longer.
 MIN_STAGES = 3
 MAX_STAGES = 12
-# Beyond so many blocks on a multiprocessor, registers run out.
-MAX_RESIDENT = 4
+# A multiprocessor has the registers for tiles of so many sums in all. Flatter tiles than 64 rows count as that.
+RESIDENT_SUMS = 128 * 128
 # A block needs about so much shared memory beside its stages: what the driver keeps, and room to rearrange vectors.
 RESERVED = 2048
 # So many tiles of rows run side by side, and share their reading of the weight.
@@ -47,6 +47,7 @@ class ProductConfig:
     stages: int
     unroll: int
     prefetched_groups: int
+    transposed: bool
     warps: int
     band: int
     by_counts: bool
@@ -56,11 +57,18 @@ class ProductConfig:
     dependent_launch: bool
 
 
-def _block_m(problem: Problem) -> int:
+def _fills_the_gpu(problem: Problem, gpu: Gpu, block_m: int) -> bool:
+    """Return whether every multiprocessor gets a tile of 128 columns."""
+    return problem.row_tiles(block_m) * ceil_div(problem.columns, GROUP) >= gpu.multiprocessors
+
+
+def _block_m(problem: Problem, gpu: Gpu) -> int:
     rows = problem.rows
     if problem.grouping is Grouping.OFFSETS:
         # An expert with more rows than a tile reads its weight again, so a tile has room for twice the mean.
         rows = 2 * ceil_div(rows, problem.experts)
+    if rows > 2 * FEW_ROWS and _fills_the_gpu(problem, gpu, block_m=2 * FEW_ROWS):
+        return 2 * FEW_ROWS
     return min(max(next_power_of_two(rows), MIN_ROWS), FEW_ROWS)
 
 
@@ -79,14 +87,14 @@ def stages_for(block_m: int, block_n: int, resident: int, gpu: Gpu) -> int:
 
 
 def plan(problem: Problem, gpu: Gpu) -> Tiles:
-    block_m = _block_m(problem)
+    block_m = _block_m(problem, gpu)
     splits = _splits(problem, gpu)
     row_tiles = problem.row_tiles(block_m)
     # Each tile of columns reads all its rows from the L2. Tall ones are worth wide ones, if those fill the GPU.
-    is_wide = block_m == FEW_ROWS and row_tiles * ceil_div(problem.columns, GROUP) >= gpu.multiprocessors
+    is_wide = block_m >= FEW_ROWS and _fills_the_gpu(problem, gpu, block_m)
     block_n = GROUP if is_wide else MIN_COLUMNS
     blocks = row_tiles * ceil_div(problem.columns, block_n) * splits
-    resident = min(ceil_div(blocks, gpu.multiprocessors), MAX_RESIDENT * MIN_COLUMNS // block_n)
+    resident = min(ceil_div(blocks, gpu.multiprocessors), RESIDENT_SUMS // (max(block_m, FEW_ROWS) * block_n))
     while resident > 1 and stages_for(block_m, block_n, resident, gpu) < MIN_STAGES:
         resident -= 1
     return Tiles(
@@ -105,6 +113,7 @@ def config_of(problem: Problem, gpu: Gpu) -> ProductConfig:
     tiles = tiles._replace(splits=ceil_div(problem.groups, ceil_div(problem.groups, tiles.splits)))
     return ProductConfig(
         **tiles._asdict(),
+        transposed=tiles.block_m < MIN_COLUMNS,
         warps=4 * tiles.block_n // MIN_COLUMNS,
         band=BAND,
         by_counts=problem.grouping is Grouping.COUNTS,
