@@ -52,6 +52,11 @@ def test_each_token_gets_its_experts(kernel, device, tokens, top_k, choices, dty
     assert_like_the_loop(*switched_and_plain(kernel, make_experts(device)), call)
 
 
+def test_each_family_of_gpu_kernels_takes_the_sorted_rows(kernel, triton_path):
+    experts, plain = switched_and_plain(kernel, make_experts(triton_path))
+    assert_like_the_loop(experts, plain, make_call(triton_path, tokens=5, choices=COUNT + 1))
+
+
 @pytest.mark.parametrize(
     ("attributes", "is_fused"),
     [

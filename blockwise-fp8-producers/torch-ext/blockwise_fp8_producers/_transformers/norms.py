@@ -34,7 +34,7 @@ class Formula(NamedTuple):
 LLAMA = Formula("variance_epsilon", weight_offset=0.0, takes_fp32_weight=False)
 # Gemma multiplies by 1 + weight, and rounds only the product.
 GEMMA = Formula("eps", weight_offset=1.0, takes_fp32_weight=True)
-# OLMo 2 also rounds only the product. The producer does that with any offset, and this one is too small to change a code.
+# OLMo 2 also rounds only the product, as the producer does with any offset. This one is too small to change a code.
 OLMO = Formula("variance_epsilon", weight_offset=1e-30, takes_fp32_weight=True)
 
 # A key has the digest of `forward`, and that of `_norm` if there is one. Read a norm's code before you add it.
