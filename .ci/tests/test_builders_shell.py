@@ -37,10 +37,10 @@ def test_the_builders_ci_test(passed, kernel):
     assert passed(kernel, "-m", "kernels_ci") >= 5
 
 
-@pytest.mark.parametrize("kernel", ["hydra", "natten"])
+@pytest.mark.parametrize("kernel", ["hydra", "natten", "blockwise-fp8-producers"])
 def test_the_gluon_kernels_compile(passed, kernel):
     """Gluon has no interpreter, so `kernels_ci` never reaches it, and it changes with every release."""
-    selection = "hopper_kernels_compile or (sparse_gradients or top_keys) and compiles_and_fits[90]"
+    selection = "hopper_kernels_compile or (sparse_gradients or top_keys or test_it_compiles) and compiles_and_fits[90]"
     assert passed(kernel, "-k", selection) >= (4 if kernel == "hydra" else 1)
 
 

@@ -5,13 +5,13 @@ from functools import partial
 from types import ModuleType
 
 import torch
-from floor import read, read_pages
 from judges import output_judge, reference
 from peers import decode_peers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hub_kernels.bench import Inputs, Workload
+from hub_kernels.bench.reading import read, read_pages
 
 DTYPE, FP8 = torch.bfloat16, torch.float8_e4m3fn
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128

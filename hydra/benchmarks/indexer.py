@@ -91,7 +91,7 @@ def _prefill(kernel: ModuleType, case: Case, device: torch.device, name: str) ->
 
 
 def _reading_floor(key_bytes: int) -> Callable[..., None]:
-    from floor import read_bytes  # This needs Triton.
+    from hub_kernels.bench.reading import read_bytes  # This needs Triton.
 
     return lambda q, weights, cache, table: read_bytes(cache, key_bytes)
 

@@ -271,7 +271,7 @@ def _decoding_floor(device: torch.device, rows: int, key_bytes: int, flops: int)
         return {"floor_flops": flops, "flops": flops}
     if device.type != "cuda":
         return {}
-    from floor import read_bytes  # This needs Triton.
+    from hub_kernels.bench.reading import read_bytes  # This needs Triton.
 
     return {"floor": lambda q, cache, *_: read_bytes(cache, key_bytes)}
 

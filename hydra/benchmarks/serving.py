@@ -197,7 +197,7 @@ def _shape(requests: Sequence[Request], layout: Layout) -> str:
 
 
 def _reading_floor(step: Step) -> Callable[..., None]:
-    from floor import read, read_pages  # This needs Triton.
+    from hub_kernels.bench.reading import read, read_pages  # This needs Triton.
 
     tokens = sum(keys for queries, keys in zip(step.queries, step.keys, strict=True) if queries == 1)
 

@@ -180,7 +180,7 @@ def workload(case: Case, kernel: ModuleType, device: torch.device, compiled_peer
 
 
 def _floor(window: int | None) -> Callable[..., None]:
-    from floor import read  # needs Triton
+    from hub_kernels.bench.reading import read  # needs Triton
 
     return lambda q, k, v: read(last_keys(k, window), last_keys(v, window))
 

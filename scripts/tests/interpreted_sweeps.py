@@ -1,4 +1,4 @@
-"""Run every sweep of hydra and natten on a tiny problem, in Triton's interpreter and with a stand-in clock.
+"""Run every sweep of the kernels on a tiny problem, in Triton's interpreter and with a stand-in clock.
 
 The interpreter must be on before Triton is imported, so test_sweeps.py starts this as a program. It prints, as JSON,
 each sweep's result and the number of different sets of launches that its candidates made.
@@ -18,6 +18,10 @@ REPO = Path(__file__).parents[2]
 sys.path.append(str(REPO / "scripts"))
 
 from hub_kernels.bench import clocks, sweeps  # noqa: E402
+from hub_kernels.load import load_source  # noqa: E402
+from hub_kernels.project import Project  # noqa: E402
+
+FP8 = "blockwise-fp8-producers"
 
 
 def hydra_case(sweep):
@@ -37,6 +41,10 @@ def natten_case(sweep):
     return replace(sweep.cases[0], batch=1, grid=(12,), heads=1, head_dim=head_dim, window=(3,))
 
 
+def fp8_case(sweep):
+    return replace(sweep.cases[0], rows=4, n=256, k=1024)
+
+
 def load(name, folder):
     """Return a copy of the kernel, and its own tests' module for reaching into it."""
     tests = REPO / name / "tests"
@@ -46,16 +54,21 @@ def load(name, folder):
     sys.path.remove(str(tests))
     for module in [module for module in sys.modules if module.partition(".")[0] == "common"]:
         del sys.modules[module]
+    if name == FP8:  # It has compiled code, so its source alone cannot be loaded.
+        return load_source(Project.open(REPO / name)), loading
     kernel = loading.load_copy(loading.SOURCE, folder, f"_{name}_swept")
     return kernel, loading
 
 
 def run_sweep(sweep, case, kernel, loading):
     # Neither Gluon nor Hopper's instructions can be interpreted, so those launches are only recorded.
-    hopper = "hopper" in sweep.rule or "strips" in sweep.rule
+    hopper = any(word in sweep.rule for word in ("hopper", "strips", "cublas"))
     loading.send_to_gpu_backend(kernel, setattr, loading.make_gpu(kernel, (9, 0) if hopper else (8, 0), 2))
     if hopper:
         sweeps.internal(kernel, "_common.runtime").allocate = lambda shape, _, dtype: torch.zeros(shape, dtype=dtype)
+        torch.nn.functional.scaled_mm = lambda a, b, *_, output_dtype: a.new_zeros(
+            len(a), b.shape[1], dtype=output_dtype
+        )
     launches = []
     seen = set()
     launcher = sweeps.internal(kernel, "_common.launcher").Launcher
@@ -89,9 +102,9 @@ def run_sweep(sweep, case, kernel, loading):
 
 def main():
     clocks.cold_sets = lambda device, size: 1
-    sys.path.append(str(REPO / "hydra/benchmarks"))  # Both kernels have the same `_tool`.
+    sys.path += [str(REPO / name / "benchmarks") for name in ("hydra", FP8)]  # All kernels have the same `_tool`.
     results = {}
-    for name, shrink in (("hydra", hydra_case), ("natten", natten_case)):
+    for name, shrink in (("hydra", hydra_case), ("natten", natten_case), (FP8, fp8_case)):
         kernel, loading = load(name, Path(sys.argv[1]))
         for sweep in runpy.run_path(str(REPO / name / "benchmarks/sweep.py"))["SWEEPS"]:
             results[f"{name} {sweep.name}"] = run_sweep(sweep, shrink(sweep), kernel, loading)

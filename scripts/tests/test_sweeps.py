@@ -198,10 +198,10 @@ def test_every_real_sweep_steers_its_kernel_in_the_interpreter(interpreted):
         assert result["different_launches"] == 2, name
 
 
-@pytest.mark.parametrize("name", ["hydra", "natten"])
+@pytest.mark.parametrize("name", ["hydra", "natten", "blockwise-fp8-producers"])
 def test_the_rules_and_the_docs_name_the_sweeps_that_the_interpreter_ran(interpreted, name):
     declared = {key.removeprefix(f"{name} ") for key in interpreted if key.startswith(name)}
-    source = "".join(path.read_text() for path in (REPO / name / "torch-ext" / name / "_gpu").rglob("*.py"))
+    source = "".join(path.read_text() for path in (REPO / name).glob("torch-ext/*/_gpu/**/*.py"))
     mentions = " ".join(re.findall(r"Sweeps?: ([^.]*)", source))
     assert set(re.findall(r"`(.*?)`", mentions)) == declared
     assert declared <= set(re.findall(r"`([a-z-]+)`", (REPO / "docs/tuning.md").read_text()))

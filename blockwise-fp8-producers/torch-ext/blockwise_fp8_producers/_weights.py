@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import product
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,17 +29,21 @@ def _new_results(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    *experts, n, k = weight.shape
     codes, scales = _new_results(weight)
-    largest = scales.new_full((), MAX_CODE)  # CUDA would multiply by the reciprocal of a Python number.
-    for *expert, (rows, bands) in product(*map(range, experts), row_chunks(n, k)):
-        values = weight[(*expert, rows)].float()
-        blocks = functional.pad(values, (0, 0, 0, -len(values) % GROUP)).reshape(-1, GROUP, k // GROUP, GROUP)
-        found = (blocks.abs().amax((1, 3)) / largest).clamp(min=MIN_SCALE)
-        quotients = (blocks / found[:, None, :, None]).clamp(-MAX_CODE, MAX_CODE)
-        scales[(*expert, bands)] = found
-        codes[(*expert, rows)] = quotients.reshape(-1, k)[: len(values)]
+    for matrices in zip(weight, codes, scales) if weight.dim() == 3 else [(weight, codes, scales)]:
+        _quantize_matrix(*matrices)
     return codes, scales
+
+
+def _quantize_matrix(weight: Tensor, codes: Tensor, scales: Tensor) -> None:
+    n, k = weight.shape
+    largest = scales.new_full((), MAX_CODE)  # CUDA would multiply by the reciprocal of a Python number.
+    for rows, bands in row_chunks(n, k):
+        values = weight[rows].float()
+        blocks = functional.pad(values, (0, 0, 0, -len(values) % GROUP)).reshape(-1, GROUP, k // GROUP, GROUP)
+        scales[bands] = (blocks.abs().amax((1, 3)) / largest).clamp(min=MIN_SCALE)
+        quotients = (blocks / scales[bands, None, :, None]).clamp(-MAX_CODE, MAX_CODE)
+        codes[rows] = quotients.reshape(-1, k)[: len(values)]
 
 
 _operator = define(

@@ -17,7 +17,7 @@ MIN_GROUPS = 32
 
 
 def is_faster(problem: Problem) -> bool:
-    """Return whether a product is large enough. A call costs the host several times as much as one of ours."""
+    """Return whether a product is large enough, since a call costs the host more than ours. Sweep: `cublas`."""
     return problem.rows >= MIN_ROWS and problem.columns >= MIN_COLUMNS and problem.groups >= MIN_GROUPS
 
 

@@ -30,15 +30,15 @@ def _product(name: str, title: str, vector: str, grouping: Grouping, check: Call
     def run(*arguments: Any) -> Tensor:
         check(*arguments)  # An exported graph may be given other tensors than it was traced with.
         tensors = arguments[:-1]
-        return calls.prepared_call(function, tensors, arguments[-1:])(*tensors)
+        return calls.prepared_call(product, tensors, arguments[-1:])(*tensors)
 
     def results(codes: Tensor, scales: Tensor, weight_codes: Tensor, *rest: Any) -> Tensor:
         return new_result(codes, weight_codes, rest[-1])
 
     signature = f"({OPERANDS}, {vector}, ScalarType out_dtype) -> Tensor"
     operator = define(name, signature, run=run, results=results, title=title)
-    function = calls.Function(check=check, prepare=prepare, operator=operator)
-    return function
+    product: calls.Function = calls.Function(check=check, prepare=prepare, operator=operator)
+    return product
 
 
 def _grouped(grouping: Grouping) -> calls.Function:

@@ -46,7 +46,7 @@ def count_items(problem: Problem, parts: int) -> int:
 
 
 def is_faster(problem: Problem, gpu: Gpu) -> bool:
-    """Return whether it beats the portable kernel, which has smaller tiles and can split a sum."""
+    """Return whether it beats the portable kernel, which has smaller tiles and can split a sum. Sweep: `family`."""
     if problem.grouping is Grouping.COUNTS:
         has_rows = problem.rows > TILE  # A capacity is seldom half used.
     else:
@@ -55,6 +55,7 @@ def is_faster(problem: Problem, gpu: Gpu) -> bool:
 
 
 def plan(problem: Problem, gpu: Gpu) -> Tiles:
+    """Return wide tiles, unless their last wave would leave much of the GPU idle. Sweep: `hopper-tiles`."""
     narrow_waves, wide_waves = (ceil_div(count_items(problem, parts), gpu.multiprocessors) for parts in (1, 2))
     return Tiles(parts=1 if NARROW_COST * narrow_waves < wide_waves else 2, staged_parts=1, band=BAND)
 

@@ -81,12 +81,14 @@ def _splits(problem: Problem, gpu: Gpu) -> int:
 
 
 def stages_for(block_m: int, block_n: int, resident: int, gpu: Gpu) -> int:
-    """Return how many groups a block has room for, if `resident` blocks share a multiprocessor."""
+    """Return how many stages a block has room for, if `resident` blocks share a multiprocessor."""
     stage_bytes = (block_m + block_n) * GROUP + 8 * block_m
-    return (gpu.shared_memory // resident - RESERVED) // stage_bytes
+    buffers = (gpu.shared_memory // resident - RESERVED) // stage_bytes
+    return buffers if gpu.has_async_products else buffers + 1  # Otherwise the last stage is in registers.
 
 
 def plan(problem: Problem, gpu: Gpu) -> Tiles:
+    """Return tiles that keep the most bytes in flight, with all blocks resident if they can be. Sweep: `tiles`."""
     block_m = _block_m(problem, gpu)
     splits = _splits(problem, gpu)
     row_tiles = problem.row_tiles(block_m)

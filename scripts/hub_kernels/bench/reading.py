@@ -1,4 +1,4 @@
-"""Decoding's floor: a kernel that reads the keys and values and does nothing else."""
+"""The floor of workloads that reading binds: a kernel that reads and does nothing else. Importing it needs Triton."""
 
 import torch
 import triton
