@@ -32,7 +32,18 @@ template <Op op, class Half, int N, class Second, class Weight, class Bias>
 FP8_INLINE void transform(const Problem& p, Standardizer row, float (&x)[N], Second second, Weight weight, Bias bias) {
   [[maybe_unused]] float operand[N];
   if constexpr (is_norm(op)) {
-    FP8_EACH(i, N) x[i] = op == Op::kLayerNorm ? fmaf(x[i], row.factor, row.shift) : x[i] * row.factor;
+    FP8_EACH(i, N) x[i] = is_layer_norm(op) ? fmaf(x[i], row.factor, row.shift) : x[i] * row.factor;
+  }
+  if constexpr (op == Op::kAdaptiveLayerNorm) {
+    // In an unfused model, an fp32 gain makes the product fp32 too.
+    const bool rounds_product = p.round_intermediate && !p.weight.fp32;
+    if (p.round_intermediate) Half::round(x);
+    weight(operand);
+    FP8_EACH(i, N) operand[i] += 1.f;
+    if (rounds_product) Half::round(operand);
+    FP8_EACH(i, N) x[i] *= operand[i];
+    if (rounds_product) Half::round(x);
+  } else if constexpr (is_norm(op)) {
     if (p.weight.data) {
       weight(operand);
       if (p.weight_offset != 0.f) {
@@ -43,7 +54,7 @@ FP8_INLINE void transform(const Problem& p, Standardizer row, float (&x)[N], Sec
       FP8_EACH(i, N) x[i] *= operand[i];
     }
   }
-  if (has_bias(op) && p.bias.data) {
+  if (op == Op::kAdaptiveLayerNorm || (has_bias(op) && p.bias.data)) {
     bias(operand);
     FP8_EACH(i, N) x[i] += operand[i];
   }

@@ -49,21 +49,30 @@ struct Argument : View {
 };
 
 // The bits of `flags`, which _layouts.py defines too. They are one argument because each one costs host time.
-enum Flags : int64_t { kColumn = 1, kPacked = 2, kPowerOfTwo = 4, kRoundIntermediate = 8 };
+enum Flags : int64_t {
+  kColumn = 1,
+  kPacked = 2,
+  kPowerOfTwo = 4,
+  kRoundIntermediate = 8,
+  // These two mark a buffer that _dispatch.py made to go with the user's other one.
+  kNewOutput = 16,
+  kNewScale = 32,
+};
 
 // After the first two, the fields have the order of an operator's arguments.
 struct Call {
   Op op;
-  bool merged = false;  // `first` holds both inputs, side by side
-  Argument first, second, weight, bias;
+  bool merged = false;                   // `first` holds both inputs, side by side
+  Argument first, second, weight, bias;  // an adaptive norm's gain and shift are its weight and bias
   double eps = 0, weight_offset = 0;
   std::optional<double> limit;
+  Argument counts;
   int64_t flags = 0;
   Argument output, scale, residual_out;  // the first two come together
 
   // The three buffers, then the inputs.
-  std::array<const Argument*, 7> tensors() const {
-    return {&residual_out, &output, &scale, &first, &second, &weight, &bias};
+  std::array<const Argument*, 8> tensors() const {
+    return {&residual_out, &output, &scale, &first, &second, &weight, &bias, &counts};
   }
   int64_t rows() const { return first.rows(); }
   int64_t width() const { return merged ? first.width() / 2 : first.width(); }

@@ -62,6 +62,30 @@ void check_number(const char* name, double value, bool valid, const char* rule) 
   if (!valid) refuse_number(name, value, rule);
 }
 
+// A modulation is [B, dim], or has the input's dims with 1 for those in between.
+void check_modulation(const Argument& first, const Argument& modulation) {
+  if (first.axes < 2) refuse(first.name, "must have shape [batch, ..., dim], got " + shape(first));
+  const int64_t batches = first.sizes[0], *sizes = modulation.sizes;
+  const bool fits = (modulation.axes == 2 || modulation.axes == first.axes) && sizes[0] == batches &&
+                    modulation.width() == first.width() &&
+                    std::all_of(sizes + 1, sizes + modulation.axes - 1, [](int64_t size) { return size == 1; });
+  if (fits) return;
+  std::vector<int64_t> broadcast(first.axes, 1);
+  broadcast.front() = batches;
+  broadcast.back() = first.width();
+  const int64_t flat[] = {batches, first.width()};
+  const std::string other = first.axes == 2 ? "" : " or " + list(broadcast.data(), first.axes);
+  refuse(modulation.name, "must have shape " + list(flat, 2) + other + ", got " + shape(modulation));
+}
+
+void check_counts(const Argument& first, const Argument& counts) {
+  check_dtype(counts, ScalarType::Int, ScalarType::Long);
+  if (first.axes != 3) refuse(first.name, "must have shape [experts, rows, dim] with counts, got " + shape(first));
+  if (counts.axes != 1 || counts.width() != first.sizes[0]) {
+    refuse(counts.name, "must have shape [" + to_string(first.sizes[0]) + "], got " + shape(counts));
+  }
+}
+
 void check_inputs(const Call& call) {
   const Argument& first = call.first;
   check_dtype(first, ScalarType::BFloat16, ScalarType::Half);
@@ -87,10 +111,13 @@ void check_inputs(const Call& call) {
   for (const Argument* vector : {&call.weight, &call.bias}) {
     if (!*vector) continue;
     check_dtype(*vector, first.dtype, ScalarType::Float);
-    if (vector->axes != 1 || vector->width() != call.width()) {
+    if (call.op == Op::kAdaptiveLayerNorm) {
+      check_modulation(first, *vector);
+    } else if (vector->axes != 1 || vector->width() != call.width()) {
       refuse(vector->name, "must have shape [" + to_string(call.width()) + "], got " + shape(*vector));
     }
   }
+  if (call.counts) check_counts(first, call.counts);
 }
 
 void check_options(const Call& call) {

@@ -23,6 +23,7 @@ ScalarType dtype_of(const DLTensor& t) {
   constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kE4m3fn = 10;
   switch (t.type_code << 8 | t.bits) {
     case kInt << 8 | 32: return ScalarType::Int;
+    case kInt << 8 | 64: return ScalarType::Long;
     case kFloat << 8 | 16: return ScalarType::Half;
     case kFloat << 8 | 32: return ScalarType::Float;
     case kBfloat << 8 | 16: return ScalarType::BFloat16;

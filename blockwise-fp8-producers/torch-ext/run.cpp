@@ -52,11 +52,15 @@ Rows readable(Argument& input) {
   return *input.as_aligned_rows();
 }
 
-// A buffer, or a stand-in for one that the backends cannot walk.
+// A buffer, or a stand-in for one that the backends cannot walk. If only some rows will be written, the stand-in starts
+// as a copy, which carries the others back unchanged.
 class Writable {
  public:
-  explicit Writable(Argument& buffer) : buffer_(buffer) {
-    if (buffer && !(rows_ = buffer.as_aligned_rows())) rows_ = (stand_in_ = compact_like(buffer)).as_aligned_rows();
+  Writable(Argument& buffer, bool only_some_rows) : buffer_(buffer) {
+    if (!buffer || (rows_ = buffer.as_aligned_rows())) return;
+    stand_in_ = compact_like(buffer);
+    rows_ = stand_in_.as_aligned_rows();
+    if (only_some_rows) torch::stable::copy_(*stand_in_.tensor, *buffer.tensor);
   }
   Rows rows() const { return rows_.value_or(Rows{}); }
   void finish() {
@@ -76,6 +80,16 @@ float effective_limit(const Call& call) {
   if (!(call.flags & kRoundIntermediate)) return limit;
   return call.first.dtype == ScalarType::Half ? float(torch::headeronly::Half(limit))
                                               : float(torch::headeronly::BFloat16(limit));
+}
+
+Counts describe_counts(const Call& call) {
+  const Argument& counts = call.counts;
+  return {counts.data,
+          counts.step(0),
+          uint32_t(counts.width()),
+          counts.dtype == ScalarType::Long,
+          bool(call.flags & kNewOutput),
+          bool(call.flags & kNewScale)};
 }
 
 void launch(const Problem& problem, [[maybe_unused]] int32_t device) {
@@ -106,6 +120,7 @@ void run(Call& call) {
   const int64_t rows = call.rows(), padded_rows = call.column_major() && !call.output ? (rows + 3) / 4 * 4 : rows;
   if (!call.output) {
     const Argument& like = call.first;
+    call.flags |= kNewOutput | kNewScale;
     call.output = {"output", allocate(like, call.width(), ScalarType::Float8_e4m3fn, padded_rows), true};
     call.scale = {"scale", allocate(like, call.scale_columns(), call.scale_dtype(), padded_rows, call.column_major()),
                   true};
@@ -123,9 +138,14 @@ void run(Call& call) {
   p.first = readable(call.first);
   p.second = call.merged ? p.first : readable(call.second);
   if (call.merged) p.second.data += call.width() * call.first.itemsize;
-  p.weight = {readable(call.weight).data, call.weight.dtype == ScalarType::Float};
-  p.bias = {readable(call.bias).data, call.bias.dtype == ScalarType::Float};
-  Writable codes(call.output), sum(call.residual_out);
+  const Rows weights = readable(call.weight), biases = readable(call.bias);
+  p.weight = {weights.data, call.weight.dtype == ScalarType::Float};
+  p.bias = {biases.data, call.bias.dtype == ScalarType::Float};
+  p.weight_stride = weights.stride;
+  p.bias_stride = biases.stride;
+  if (call.counts || call.op == Op::kAdaptiveLayerNorm) p.batch_rows = IntegerDivisor(rows / call.first.sizes[0]);
+  if (call.counts) p.counts = describe_counts(call);
+  Writable codes(call.output, bool(call.counts)), sum(call.residual_out, false);
   p.codes = codes.rows(), p.sum = sum.rows();
   const Argument& scale = call.scale;
   p.scales = {scale.data, scale.as_rows()->stride, scale.step(scale.axes - 1), bool(call.flags & kPacked)};

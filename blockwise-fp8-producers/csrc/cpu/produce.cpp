@@ -38,7 +38,8 @@ float row_mean(const char* row, uint32_t groups, Term term) {
 }
 
 template <Op op, class Half>
-void produce_row(const Problem& p, uint32_t row) {
+void produce_row(Problem p, uint32_t row) {
+  if (op == Op::kAdaptiveLayerNorm) p.select_vectors(p.batch_rows.into(row));
   const char* source = p.first.at(row);
   Group x;
   if constexpr (op == Op::kResidualRmsNorm) {
@@ -55,7 +56,7 @@ void produce_row(const Problem& p, uint32_t row) {
   float mean = 0.f;
   Standardizer standardizer{};
   if constexpr (is_norm(op)) {
-    if (op == Op::kLayerNorm) mean = row_mean<Half>(source, p.groups, [](float v) { return v; });
+    if (is_layer_norm(op)) mean = row_mean<Half>(source, p.groups, [](float v) { return v; });
     const float variance = row_mean<Half>(source, p.groups, [mean](float v) { return (v - mean) * (v - mean); });
     standardizer.factor = inverse_deviation(variance, p.eps);
   }
@@ -66,7 +67,7 @@ void produce_row(const Problem& p, uint32_t row) {
       return [=](Group& out) { (v.fp32 ? Format<float>::load : Half::load)(v.data, group, out); };
     };
     Half::load(source, group, x);
-    if (op == Op::kLayerNorm)
+    if (is_layer_norm(op))
       FP8_EACH(i, kGroup) x[i] -= mean;
     transform<op, Half>(p, standardizer, x, second, reader(p.weight), reader(p.bias));
     const float scale = scale_for(peak(x), p.power_of_two);
@@ -77,6 +78,18 @@ void produce_row(const Problem& p, uint32_t row) {
   }
 }
 
+void pad_row(const Problem& p, uint32_t row, bool codes, bool scales) {
+  if (codes) memset(p.codes.at(row), 0, size_t{p.groups} * kGroup);
+  if (!scales) return;
+  for (uint32_t group = 0; group < p.groups; ++group) store_scale(p, row, group, 1.f);
+}
+
+bool is_counted(const Problem& p, uint32_t row) {
+  if (!p.counts.data) return true;
+  const uint32_t expert = p.batch_rows.into(row);
+  return row - expert * p.batch_rows.value < p.counted_rows(expert);
+}
+
 }  // namespace
 
 void run_on_cpu(const Problem& p) {
@@ -85,12 +98,15 @@ void run_on_cpu(const Problem& p) {
                   : produce_row<op.value, Format<torch::headeronly::BFloat16>>;
   });
   torch::stable::parallel_for(0, p.rows, kGroupsPerTask / p.groups + 1, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) produce(p, row);
+    for (int64_t row = begin; row < end; ++row) {
+      if (is_counted(p, row)) {
+        produce(p, row);
+      } else {
+        pad_row(p, row, p.counts.fills_codes, p.counts.fills_scales);
+      }
+    }
   });
-  for (uint32_t row = p.rows; row < p.padded_rows; ++row) {
-    memset(p.codes.at(row), 0, size_t{p.groups} * kGroup);
-    for (uint32_t group = 0; group < p.groups; ++group) store_scale(p, row, group, 1.f);
-  }
+  for (uint32_t row = p.rows; row < p.padded_rows; ++row) pad_row(p, row, true, true);
 }
 
 }  // namespace fp8

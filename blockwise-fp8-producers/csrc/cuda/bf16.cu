@@ -1,3 +1,3 @@
-#include "kernel.cuh"
+#include "find.cuh"
 
-fp8::Kernel fp8::bf16_kernel(Op op, const Plan& plan) { return find_kernel<Format<__nv_bfloat162>>(op, plan); }
+fp8::Kernel fp8::bf16_kernel(Op op, Build build) { return find_kernel<Format<__nv_bfloat162>>(op, build); }

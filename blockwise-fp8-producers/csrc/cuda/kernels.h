@@ -7,7 +7,11 @@ namespace fp8 {
 
 using Kernel = void (*)(Problem, Plan);
 
-Kernel bf16_kernel(Op op, const Plan& plan);
-Kernel fp16_kernel(Op op, const Plan& plan);
+// These give null for a build that was not compiled.
+Kernel bf16_kernel(Op op, Build build);
+Kernel fp16_kernel(Op op, Build build);
+
+// `run_on_cuda`, for a plan that the caller made.
+void run_plan(const Problem& problem, const Plan& plan, int device, void* stream);
 
 }  // namespace fp8

@@ -5,6 +5,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "choice.h"
 #include "kernels.h"
 
 namespace fp8 {
@@ -66,9 +67,11 @@ int count_gpus() {
 }
 
 void run_on_cuda(const Problem& p, int device, void* stream) {
-  const Gpu& gpu = describe(device);
-  const Plan plan = choose_plan(p.op, is_plain(p), p.padded_rows, p.groups, gpu.sms);
-  const auto kernel = (p.fp16 ? fp16_kernel : bf16_kernel)(p.op, plan);
+  run_plan(p, choose_plan(p, describe(device).sms), device, stream);
+}
+
+void run_plan(const Problem& p, const Plan& plan, int device, void* stream) {
+  const auto kernel = (p.fp16 ? fp16_kernel : bf16_kernel)(p.op, plan.design.build);
   void* arguments[] = {const_cast<Problem*>(&p), const_cast<Plan*>(&plan)};
 
   CUlaunchAttribute early_start{};
@@ -81,7 +84,7 @@ void run_on_cuda(const Problem& p, int device, void* stream) {
   config.blockDimY = config.blockDimZ = 1;
   config.hStream = static_cast<CUstream>(stream);
   config.attrs = &early_start;
-  config.numAttrs = gpu.waits;
+  config.numAttrs = describe(device).waits && plan.design.early_start;
 
   static const auto launch = find_driver_launch();
   const CUresult status = launch(&config, handle_of(reinterpret_cast<const void*>(kernel)), arguments, nullptr);

@@ -45,8 +45,9 @@ template <class Pair>
 struct Format {
   static constexpr bool kFp16 = std::is_same_v<Pair, __half2>;
 
-  static __device__ __forceinline__ void unpack(const uint32_t* pairs, Values& x) {
-    FP8_EACH(i, kPiece / 2) {
+  template <int N>
+  static __device__ __forceinline__ void unpack(const uint32_t* pairs, float (&x)[N]) {
+    FP8_EACH(i, N / 2) {
       const float2 pair = kFp16 ? __half22float2(bits_as<__half2>(pairs[i]))
                                 : float2{__uint_as_float(pairs[i] << 16), __uint_as_float(pairs[i] & 0xffff0000)};
       x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
@@ -66,13 +67,14 @@ struct Format {
     }
   }
 
-  static __device__ __forceinline__ void round(Values& x) {
-    Piece piece;
-    FP8_EACH(i, kPiece / 2) {
-      piece.pairs[i] = kFp16 ? bits_as<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]))
-                             : bits_as<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1]));
+  template <int N>
+  static __device__ __forceinline__ void round(float (&x)[N]) {
+    uint32_t pairs[N / 2];
+    FP8_EACH(i, N / 2) {
+      pairs[i] = kFp16 ? bits_as<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]))
+                       : bits_as<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1]));
     }
-    unpack(piece.pairs, x);
+    unpack(pairs, x);
   }
 
   static __device__ __forceinline__ void add(Piece& a, const Piece& b) {

@@ -6,6 +6,8 @@
 
 namespace fp8 {
 
+constexpr uint32_t kWholeWarp = 0xffffffff;
+
 // Threads past the end read the last row or group again and drop their results. So loads need no mask, and every
 // thread reaches every shuffle and barrier.
 struct Place {
@@ -13,18 +15,31 @@ struct Place {
   uint32_t end_group;  // 0 in a thread without a real row
   bool pads;
 
-  __device__ __forceinline__ Place(const Problem& p, const Plan& plan) {
+  __device__ __forceinline__ Place(const Plan& plan, uint32_t rows, uint32_t padded_rows, uint32_t groups) {
     const uint32_t team_in_block = threadIdx.x / kTeam, team = blockIdx.x * plan.teams_per_block + team_in_block;
     lane = threadIdx.x % kTeam;
     step = plan.teams_per_row.value;
     row = plan.teams_per_row.into(team);
     row_in_block = plan.teams_per_row.into(team_in_block);
-    row_to_read = min(row, p.rows - 1);
+    row_to_read = min(row, rows - 1);
     first_group = team - row * step;
-    last_group = p.groups - 1;
+    last_group = groups - 1;
     const bool employed = team_in_block < plan.teams_per_block;
-    end_group = employed && row < p.rows ? p.groups : 0;
-    pads = employed && row >= p.rows && row < p.padded_rows;
+    end_group = employed && row < rows ? groups : 0;
+    pads = employed && row >= rows && row < padded_rows;
+  }
+
+  // For a block with exactly one row, whose address the compiler can then keep in registers that a warp shares.
+  __device__ __forceinline__ Place(const Plan& plan, uint32_t groups) {
+    const uint32_t team = threadIdx.x / kTeam;
+    lane = threadIdx.x % kTeam;
+    step = plan.teams_per_row.value;
+    row = row_to_read = blockIdx.x;
+    row_in_block = 0;
+    first_group = min(team, step - 1);
+    last_group = groups - 1;
+    end_group = team < step ? groups : 0;
+    pads = false;
   }
 
   __device__ __forceinline__ uint32_t group(int slot) const { return first_group + slot * step; }
@@ -36,7 +51,7 @@ struct Place {
 };
 
 __device__ __forceinline__ float from_lane(float value, int distance) {
-  return __shfl_xor_sync(0xffffffff, value, distance);
+  return __shfl_xor_sync(kWholeWarp, value, distance);
 }
 
 template <int kDistance = 1, class Combine>

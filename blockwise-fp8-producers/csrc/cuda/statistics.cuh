@@ -12,14 +12,27 @@ namespace fp8 {
 // Room for a float per group of the block's rows, each row rounded up to whole quads.
 using GroupSums = float4[kMaxTeams];
 
+constexpr int terms_of(Op op) { return is_layer_norm(op) ? 2 : 1; }
+
+// A kernel holds its part of a row as it was stored, or as floats.
+template <class Half, bool kKeepPacked>
+__device__ __forceinline__ void read_values(const Piece& piece, Values& x) {
+  kKeepPacked ? Half::unpack_apart(piece.pairs, x) : Half::unpack(piece.pairs, x);
+}
+
+template <class Half, bool kKeepPacked>
+__device__ __forceinline__ void read_values(const Values& values, Values& x) {
+  FP8_EACH(i, kPiece) x[i] = values[i];
+}
+
 // Sets `means[k]` to the row's mean of term k. `accumulate(sums, x)` adds one element's terms to `sums`.
-template <class Half, bool kKeepPacked, int kSlots, int kTerms, class Accumulate>
-__device__ __forceinline__ void row_means(const Problem& p, const Place& at, const Piece (&pieces)[kSlots],
+template <class Half, bool kKeepPacked, class Held, int kSlots, int kTerms, class Accumulate>
+__device__ __forceinline__ void row_means(const Problem& p, const Place& at, const Held (&pieces)[kSlots],
                                           GroupSums* shared, float (&means)[kTerms], Accumulate accumulate) {
   float sums[kSlots * kTerms] = {};
   FP8_EACH(slot, kSlots) {
     Values x;
-    kKeepPacked ? Half::unpack_apart(pieces[slot].pairs, x) : Half::unpack(pieces[slot].pairs, x);
+    read_values<Half, kKeepPacked>(pieces[slot], x);
     FP8_EACH(i, kPiece) accumulate(sums + slot * kTerms, x[i]);
   }
   const float sum = team_sums(sums, at.lane);
@@ -45,11 +58,10 @@ __device__ __forceinline__ void row_means(const Problem& p, const Place& at, con
 }
 
 // Calls `finish(standardizer, centre)`, where `centre(x)` comes before the standardizer. `kKeepPacked` spends
-// instructions on unpacking the row twice, to hold it in half the registers.
-template <Op op, class Half, bool kKeepPacked, int kSlots, class Finish>
-__device__ __forceinline__ void with_statistics(const Problem& p, const Place& at, const Piece (&pieces)[kSlots],
-                                                Finish finish) {
-  __shared__ GroupSums shared[op == Op::kLayerNorm ? 2 : 1];
+// instructions on unpacking the row twice, to hold it in half the registers. `shared` has room for `terms_of(op)`.
+template <Op op, class Half, bool kKeepPacked, class Held, int kSlots, class Finish>
+__device__ __forceinline__ void with_statistics(const Problem& p, const Place& at, const Held (&pieces)[kSlots],
+                                                GroupSums* shared, Finish finish) {
   const auto mean_square = [&](float centre) {
     float means[1];
     row_means<Half, kKeepPacked>(p, at, pieces, shared, means,
@@ -57,7 +69,7 @@ __device__ __forceinline__ void with_statistics(const Problem& p, const Place& a
     return means[0];
   };
   Standardizer standardizer{};
-  if constexpr (op == Op::kLayerNorm) {
+  if constexpr (is_layer_norm(op)) {
     float moments[2];
     row_means<Half, kKeepPacked>(p, at, pieces, shared, moments, [](float* sums, float x) {
       sums[0] += x;

@@ -3,6 +3,7 @@
 from . import layers
 from ._linear import fp8_linear, quantize_weight_fp8_block128
 from ._producers import (
+    adaptive_layer_norm_fp8_block128_bf16,
     gelu_tanh_bias_fp8_block128_bf16,
     gelu_tanh_fp8_block128_bf16,
     layer_norm_fp8_block128_bf16,
@@ -14,6 +15,7 @@ from ._producers import (
 )
 
 __all__ = [
+    "adaptive_layer_norm_fp8_block128_bf16",
     "fp8_linear",
     "gelu_tanh_bias_fp8_block128_bf16",
     "gelu_tanh_fp8_block128_bf16",

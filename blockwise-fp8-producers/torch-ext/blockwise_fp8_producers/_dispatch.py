@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _layouts
 from ._direct import past_default_device, shortcut
-from ._layouts import LAYOUT_FLAGS, POWER_OF_TWO, ROUND_INTERMEDIATE
+from ._layouts import LAYOUT_FLAGS, NEW_OUTPUT, NEW_SCALE, POWER_OF_TWO, ROUND_INTERMEDIATE
 from ._library import plain_overload, register
 
 # The stable ABI has no exception types, so the C++ code starts a message with the name of one: see call.h.
@@ -23,7 +23,8 @@ def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
     The caller picks one, as another Python function in between would add 2% to a small call.
     """
     has_sum = name.startswith("residual")
-    parts = 2 if name.endswith("merged") else 1
+    counted = name.endswith("_counted")
+    parts = 2 if "merged" in name else 1
 
     def complete(first: Tensor, flags: int, output: Any, scale: Any, residual_out: Any, padded: bool) -> Any:
         """The buffers in `into`'s order, with new ones for those that are None."""
@@ -38,7 +39,7 @@ def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
         output, scale, *total = complete(first, rest[-1], None, None, None, padded=False)
         return (*total, output, scale)
 
-    title = f"{name}_fp8_block128_bf16"
+    title = name.removesuffix("_counted") + "_fp8_block128_bf16"
     fresh = register(name, fake_results, title)
     into = register(f"{name}_into", lambda *arguments: None, title)
     sum_into: Any = has_sum and register(f"{name}_sum_into", lambda *given: fake_results(*given[:-1])[1:], title)
@@ -66,6 +67,9 @@ def make_producer(name: str) -> dict[bool, Callable[..., Any]]:
             if arguments[0] is None:  # torch would pass it on as an undefined tensor
                 raise AttributeError
             if output is not None or scale is not None:
+                if counted:
+                    _refuse_to_cut_gradients(arguments, output, scale)
+                    flags |= NEW_OUTPUT * (output is None) | NEW_SCALE * (scale is None)
                 output, scale, *total = complete(arguments[0], flags, output, scale, residual_out, padded=True)
                 into(*arguments, flags, output, scale, *total)
                 return (*total, output, scale)
@@ -83,6 +87,18 @@ def _boolean(name: str, value: object) -> bool:
     if value not in (False, True):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
+
+
+def _refuse_to_cut_gradients(inputs: tuple[Any, ...], output: Any, scale: Any) -> None:
+    """Autograd takes a buffer to be overwritten as a whole, and would give the rows that do not count no gradient.
+
+    If an input requires a gradient too, the backward pass raises anyway.
+    """
+    if not torch.is_grad_enabled() or any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        return
+    for name, buffer in ("output", output), ("scale", scale):
+        if isinstance(buffer, Tensor) and buffer.requires_grad:
+            raise ValueError(f"{name} requires a gradient, which a call with counts cannot keep: detach it")
 
 
 def _explain(op: Any, values: tuple[Any, ...], error: Exception) -> NoReturn:

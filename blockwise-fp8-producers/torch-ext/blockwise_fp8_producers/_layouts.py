@@ -12,7 +12,7 @@ MAX_CODE = 448.0
 MIN_SCALE = 1e-12
 
 # The bits of an operator's `flags`, which call.h defines too.
-COLUMN, PACKED, POWER_OF_TWO, ROUND_INTERMEDIATE = 1, 2, 4, 8
+COLUMN, PACKED, POWER_OF_TWO, ROUND_INTERMEDIATE, NEW_OUTPUT, NEW_SCALE = 1, 2, 4, 8, 16, 32
 LAYOUT_FLAGS = {"row": 0, "column": COLUMN, "packed_ue8m0": PACKED}
 
 

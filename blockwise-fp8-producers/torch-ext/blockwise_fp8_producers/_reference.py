@@ -28,6 +28,24 @@ def _round_once(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where((near != x) & (near.view(torch.int32) % 2 == 0), odd, near).to(dtype)
 
 
+def _normalized(x: Tensor, eps: float, centred: bool) -> Tensor:
+    if centred:
+        x = x - x.mean(-1, keepdim=True)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def near_ties(op: str, first: Tensor, eps: float = 1e-6, round_intermediate: bool = False, **_: object) -> Tensor:
+    """Where fp32's own error decides which way an adaptive norm rounds its normalised value.
+
+    The shift may cancel most of that value, and the two outcomes are then several codes apart.
+    """
+    if op != "adaptive_layer_norm" or not round_intermediate:
+        return torch.zeros_like(first[..., :1], dtype=torch.bool)
+    x = _normalized(first.double(), eps, centred=True)
+    error = 4 * torch.finfo(torch.float32).eps * (x.abs() + 1 / 8)
+    return _round_once(x - error, first.dtype) != _round_once(x + error, first.dtype)
+
+
 def values(
     op: str,
     *tensors: Tensor | None,
@@ -51,9 +69,13 @@ def values(
     a, b, *_ = [None if tensor is None else tensor.to(precision) for tensor in (*rest, None, None)]
 
     if op.endswith("norm"):
-        if op == "layer_norm":
-            x = x - x.mean(-1, keepdim=True)
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+        x = _normalized(x, eps, centred=op.endswith("layer_norm"))
+        if op == "adaptive_layer_norm":
+            assert a is not None and b is not None and rest[0] is not None
+            gain, shift = (m.reshape(len(x), *[1] * (x.dim() - 2), x.shape[-1]) for m in (a, b))
+            if rest[0].dtype == torch.float32:  # An unfused model's product is then fp32 too.
+                return rounded(rounded(x) * (1 + gain) + shift)
+            return rounded(rounded(rounded(x) * rounded(1 + gain)) + shift)
         if a is not None:
             x = (x if op == "layer_norm" or weight_offset else rounded(x)) * (a + weight_offset)
         return rounded(x if b is None else x + b)
