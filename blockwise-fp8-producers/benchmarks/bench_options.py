@@ -8,7 +8,7 @@ from types import ModuleType
 
 import _tool
 import torch
-from workloads import KINDS, Case, workload
+from workloads import ADAPTIVE, KINDS, Case, workload
 
 from hub_kernels.bench.clocks import SHORT_HEAT_SECONDS
 from hub_kernels.bench.machine import card
@@ -25,7 +25,8 @@ def columns(kind: str, elements: int) -> dict[str, list[Case]]:
     """An option that the op lacks has no cases."""
     op, _, vectors = KINDS[kind]
     plain = Case(kind, elements // DIM, DIM)
-    number = {"weight_offset": 1.0} if op.endswith("norm") else {"limit": 2.0} if op == "silu_mul" else {}
+    has_weight = op.endswith("norm") and kind != ADAPTIVE
+    number = {"weight_offset": 1.0} if has_weight else {"limit": 2.0} if op == "silu_mul" else {}
     return {
         f"Widths to {WIDTHS[-1]:,}": [Case(kind, elements // dim, dim) for dim in WIDTHS],
         " and ".join(f"{dim:,}" for dim in WIDEST): [Case(kind, elements // dim, dim) for dim in WIDEST],

@@ -1,4 +1,7 @@
-"""The producers as a user would write them in PyTorch, eager and compiled."""
+"""The producers as a user would write them in PyTorch, eager and compiled.
+
+They know nothing of `counts`, and compute every row: to leave rows out, the host would have to read the counts.
+"""
 
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -15,9 +18,16 @@ def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], weight.float(), EPS)
 
 
+def _adaptive_layer_norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    return (
+        functional.layer_norm(x.float(), x.shape[-1:], eps=EPS) * (1 + gain.float()[:, None]) + shift.float()[:, None]
+    )
+
+
 VALUES: dict[str, Callable[..., Tensor]] = {
     "quantize": lambda x: x.float(),
     "layer_norm": lambda x, w, b: functional.layer_norm(x.float(), x.shape[-1:], w.float(), b.float(), EPS),
+    "adaptive_layer_norm": _adaptive_layer_norm,
     "rms_norm": _rms_norm,
     "gelu_tanh_bias": lambda x, bias: functional.gelu(x.float() + bias.float(), approximate="tanh"),
     "silu_mul": lambda gate, up: functional.silu(gate.float()) * up.float(),
@@ -25,7 +35,7 @@ VALUES: dict[str, Callable[..., Tensor]] = {
 
 
 def _quantize(values: Tensor, layout: str) -> tuple[Tensor, Tensor]:
-    groups = values.unflatten(-1, (-1, 128))
+    groups = values.flatten(0, -2).unflatten(-1, (-1, 128))
     scales = (groups.abs().amax(-1) / 448).clamp(min=1e-12)
     if layout == "packed_ue8m0":
         exponents = (scales.view(torch.int32) + 0x7FFFFF) >> 23
