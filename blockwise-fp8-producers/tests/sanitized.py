@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 from loading import load_kernel
-from support import DTYPES, LAYOUTS, NORMS, OPS, make_tensors, producer
+from support import ADAPTIVE, COUNTED, DTYPES, LAYOUTS, NORMS, OPS, make_tensors, producer
 
 SHAPES = [(1, 128), (3, 384), (5, 1152), (2, 12416), (70, 20608), (2, 65408)]
 
@@ -29,6 +29,26 @@ if __name__ == "__main__":
             producer(kernel, "residual_add_rms_norm"), residual, x, None, residual_out=residual, scale_layout=layout
         )
         _, codes, scales = run()
+        run(output=torch.empty_like(codes), scale=scales.new_empty_strided(scales.shape, scales.stride()))
+        calls += 2
+    for (rows, width), layout in product(SHAPES[:4], LAYOUTS):
+        # The last sample's modulations end where their allocation does.
+        x, projection = (torch.randn(3, *shape).bfloat16().cuda() for shape in ((rows, width), (6 * width,)))
+        producer(kernel, ADAPTIVE)(x, *projection.chunk(6, 1)[-2:], scale_layout=layout)
+        calls += 1
+    for op, (experts, rows, width), layout in product(COUNTED, [(1, 1, 128), (3, 5, 384), (37, 3, 1152)], LAYOUTS):
+        counts = [(2**31 - 1, -1, 1, 0, rows - 1)[(calls + expert) % 5] for expert in range(experts)]
+        tensors = []
+        for source in make_tensors(op, (experts, rows, width), "cpu"):
+            # The rows that do not count are never written, so initcheck sees any read of them.
+            tensors.append(torch.empty_like(source, device="cuda"))
+            for expert, count in enumerate(counts):
+                tensors[-1][expert, : max(count, 0)] = source[expert, : max(count, 0)]
+        counts = torch.tensor(counts, dtype=torch.int32 if calls % 4 else torch.int64).cuda()
+        run = partial(producer(kernel, op), *tensors, counts=counts, scale_layout=layout)
+        codes, scales = run()
+        for result in codes, scales:
+            result.untyped_storage().cpu()
         run(output=torch.empty_like(codes), scale=scales.new_empty_strided(scales.shape, scales.stride()))
         calls += 2
     print(f"{calls} calls")

@@ -9,7 +9,8 @@ from loading import PROJECT
 # From the source, so that the build under test does not judge itself.
 reference = SimpleNamespace(**runpy.run_path(str(PROJECT / "torch-ext/blockwise_fp8_producers/_reference.py")))
 
-# Each producer's tensors: r has rows, R has rows of twice the width, and v is a vector.
+# Each producer's tensors: r has rows, R has rows of twice the width, v is a vector, and m has a vector
+# for each index of the first dim.
 TENSORS = {
     "quantize": "r",
     "layer_norm": "rvv",
@@ -19,9 +20,12 @@ TENSORS = {
     "gelu_tanh_bias": "rv",
     "silu_mul": "rr",
     "silu_mul_merged": "R",
+    "adaptive_layer_norm": "rmm",
 }
 OPS = list(TENSORS)
 NORMS = [op for op in OPS if op.endswith("norm")]
+ADAPTIVE = "adaptive_layer_norm"
+COUNTED = ["quantize", "silu_mul", "silu_mul_merged"]
 LAYOUTS = ["row", "column", "packed_ue8m0"]
 DTYPES = [torch.bfloat16, torch.float16]
 MAX_SHARE_OF_CODES = 0.005
@@ -33,8 +37,8 @@ def producer(kernel, op):
 
 def make_tensors(op, shape, device, dtype=torch.bfloat16, vector_dtype=None):
     """Drawn on the CPU, so that every device sees the same numbers."""
-    shapes = {"r": shape, "R": (*shape[:-1], 2 * shape[-1]), "v": shape[-1:]}
-    dtypes = {"r": dtype, "R": dtype, "v": vector_dtype or dtype}
+    shapes = {"r": shape, "R": (*shape[:-1], 2 * shape[-1]), "v": shape[-1:], "m": (shape[0], shape[-1])}
+    dtypes = {"r": dtype, "R": dtype, "v": vector_dtype or dtype, "m": vector_dtype or dtype}
     return [torch.randn(shapes[kind]).to(dtypes[kind]).to(device) for kind in TENSORS[op]]
 
 
@@ -43,7 +47,7 @@ def to_cpu(tensors):
 
 
 def bits(x):
-    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize])
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])
 
 
 def assert_same(results, others):
@@ -70,7 +74,8 @@ def assert_right(op, tensors, results, scale_layout="row", power_of_two=False, *
         assert_same([bits(codes)[numbers]], [bits(codes32)[numbers]])
     steps = torch.stack([reference.steps_apart(codes, wanted) for wanted in (codes32, codes64)])
     parted = reference.steps_apart(codes32, codes64) > 1
-    assert (torch.where(parted, steps.amin(0), steps.amax(0)) > 1).sum() == 0
+    near_ties = reference.near_ties(op, tensors[0], **options)
+    assert ((torch.where(parted, steps.amin(0), steps.amax(0)) > 1) & ~near_ties).sum() == 0
     assert all(each.count_nonzero() <= MAX_SHARE_OF_CODES * each.numel() for each in steps)
 
     if packed:
@@ -92,6 +97,11 @@ def run_and_judge(kernel, op, tensors, **options):
 
 def dequantise(codes, scales):
     return (codes.double().unflatten(-1, (-1, 128)) * scales.double()[..., None]).flatten(-2)
+
+
+def rows_that_count(x, counts):
+    """A mask over the first two dims of `x`."""
+    return torch.arange(x.shape[1], device=counts.device) < counts[:, None]
 
 
 def buffers_like(results):

@@ -5,7 +5,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import load_source_ops
-from support import DTYPES, LAYOUTS, NORMS, OPS, TENSORS, assert_same, make_tensors, producer, reference, run_and_judge
+from support import (
+    ADAPTIVE,
+    DTYPES,
+    LAYOUTS,
+    NORMS,
+    OPS,
+    TENSORS,
+    assert_same,
+    make_tensors,
+    producer,
+    reference,
+    run_and_judge,
+)
 
 __all__ = ["load_source_ops"]
 
@@ -43,7 +55,7 @@ def test_every_width(kernel, op):
         assert_same(alone, [result[-1:] for result in results])
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op != ADAPTIVE])  # test_adaptive.py has its mixes
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_mix_of_options(kernel, device, op, data):

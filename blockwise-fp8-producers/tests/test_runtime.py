@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from loading import PROJECT, changed_sources, load_source_ops
-from support import LAYOUTS, OPS, assert_same, buffers_like, make_tensors, producer
+from support import ADAPTIVE, LAYOUTS, OPS, assert_same, buffers_like, make_tensors, producer
 
 
 @pytest.mark.gpu
@@ -106,6 +106,8 @@ def test_with_buffers_the_dispatcher_is_skipped(kernel, device, monkeypatch, op,
         for x in make_tensors(op, (4, 640), device, torch.float16, torch.float32)
     ]
     options = {"limit": 1} if op.startswith("silu") else {"eps": 0.5, "weight_offset": -1} if "norm" in op else {}
+    if op == ADAPTIVE:
+        del options["weight_offset"]
     wanted = producer(kernel, op)(*tensors, scale_layout=layout, **options)
     monkeypatch.delattr(torch._ops.OpOverload, "__call__")
     for mode in torch.device(device), nullcontext():

@@ -102,10 +102,15 @@ def gemma_norm(x, weight):
     return functional.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), 1e-6).to(x.dtype)
 
 
+def adaptive_norm(x, gain, shift):
+    return functional.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + gain) + shift
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("op", "options", "unfused"),
     [
+        ("adaptive_layer_norm", {}, adaptive_norm),
         ("rms_norm", {}, llama_norm),
         ("rms_norm", {"weight_offset": 1}, gemma_norm),
         ("residual_add_rms_norm", {}, lambda residual, x, weight: llama_norm(residual + x, weight)),

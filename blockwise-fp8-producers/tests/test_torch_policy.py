@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import LAYOUTS, OPS, assert_same, bits, buffers_like, make_tensors, producer
+from support import COUNTED, LAYOUTS, OPS, assert_same, bits, buffers_like, make_tensors, producer
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -22,6 +22,8 @@ OVERWRITTEN = "modified by an inplace operation"
 # Each function with the buffers that it is given, which decide its route.
 CALLS = [
     *((op, given) for op in OPS for given in ("", "all")),
+    *((f"{op}_counted", given) for op in COUNTED for given in ("", "all")),
+    ("quantize_counted", "scale"),
     ("rms_norm", "output"),
     ("rms_norm", "scale"),
     (SUM, "residual_out"),
@@ -47,7 +49,10 @@ def make_call(kernel, device, name, given):
         return (kernel.fp8_linear(*tensors),)
 
     def produce(*tensors):
-        return producer(kernel, name)(*tensors[: len(inputs)], **dict(zip(keys, tensors[len(inputs) :], strict=True)))
+        return run(*tensors[: len(inputs)], **dict(zip(keys, tensors[len(inputs) :], strict=True)))
+
+    def with_counts(*tensors, **buffers):
+        return producer(kernel, name.removesuffix("_counted"))(*tensors[:-1], counts=tensors[-1], **buffers)
 
     if name == "quantize_weight":
         function, inputs = kernel.quantize_weight_fp8_block128, [weight]
@@ -57,8 +62,14 @@ def make_call(kernel, device, name, given):
     elif name == "FP8Linear":
         function, inputs = layer, [x, *kernel.quantize_weight_fp8_block128(weight), bias]
     else:
-        function, inputs = produce, make_tensors(name, (4, 256), device)
-        every = buffers_like(producer(kernel, name)(*inputs))
+        function = produce
+        if name.endswith("_counted"):
+            # All rows count, so that a buffer's results do not depend on what it held.
+            counts = torch.tensor([2, 2], device=device)
+            run, inputs = with_counts, [*make_tensors(name.removesuffix("_counted"), (2, 2, 256), device), counts]
+        else:
+            run, inputs = producer(kernel, name), make_tensors(name, (4, 256), device)
+        every = buffers_like(run(*inputs))
         buffers = {key: buffer for key, buffer in every.items() if given in ("all", key)}
     keys = list(buffers)
     tensors = [*inputs, *buffers.values()]
@@ -85,6 +96,11 @@ def replaced(tensors, place, tensor):
 def wide_inputs(call):
     """torch has no arithmetic on FP8 tensors, so it cannot negate or zero them lazily."""
     return [(place, x) for place, x in enumerate(call.inputs) if x.itemsize > 1]
+
+
+def floating(tensors):
+    """Counts are integers, which have no derivatives."""
+    return [(place, x) for place, x in enumerate(tensors) if x.is_floating_point()]
 
 
 def freed(x):
@@ -237,7 +253,7 @@ def test_a_traced_call_marks_its_buffers_too(kernel, device, how):
 
 
 def test_no_gradient_is_cut(call):
-    for place, x in enumerate(call.inputs):
+    for place, x in floating(call.inputs):
         tracked = x.clone().requires_grad_()
         tensors = [*replaced(call.inputs, place, tracked), *(x.clone() for x in call.buffers.values())]
         results = call.function(*tensors)
@@ -332,7 +348,7 @@ def test_buffers_serve_again_and_again_outside_no_grad(kernel, device):
 
 
 def test_without_gradients_nothing_is_recorded(call):
-    tracked = [x.clone().requires_grad_() for x in call.inputs]
+    tracked = [x.clone().requires_grad_(x.is_floating_point()) for x in call.inputs]
     for mode in torch.no_grad, torch.inference_mode:
         with mode():
             results = call.function(*tracked, *call.buffers.values())
@@ -355,7 +371,7 @@ def test_selective_checkpointing(kernel, device, policy):
 
 
 def test_a_tangent_is_refused(call):
-    for place, x in enumerate(call.tensors):
+    for place, x in floating(call.tensors):
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
             call.function(*replaced(call.tensors, place, forward_ad.make_dual(x, x.clone())))
 
