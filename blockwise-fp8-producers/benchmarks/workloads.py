@@ -87,7 +87,7 @@ def batched_cases(suite: str) -> Iterator[Case]:
         Case(ADAPTIVE, 51, 4096, clocks=("device", "call")),
         Case(ADAPTIVE, 4608, 3072, batches=2),
         routed("silu_mul", 256, 512, 2048, range(17)),  # nearly empty
-        routed("silu_mul", 8, 4096, 4096, range(2048, 4097)),  # mostly full
+        *(routed(kind, 8, 2048, 7168, range(1024, 2049)) for kind in ("quantize", "silu_mul")),  # mostly full
     ]
     yield from (replace(case, layout=layout) for case in cases for layout in LAYOUTS)
 

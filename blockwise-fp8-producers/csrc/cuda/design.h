@@ -72,9 +72,11 @@ constexpr int registers(Op op, Build build) {
     if (op == Op::kRmsNorm) return build.slots == 1 ? 64 : 112;
     return build.slots == 1 ? 72 : 128;
   }
+  if (build.walk == Walk::kCounted && op == Op::kQuantize) return 48;
   if (build.variant == Variant::kGeneral || build.variant == Variant::kPlain) return 64;
   if (is_norm(op)) return build.variant == Variant::kStreaming && is_layer_norm(op) ? 64 : 56;
-  return (op == Op::kQuantize ? 24 : op == Op::kGelu ? 32 : 40) + 8 * build.slots;
+  const int without_slots = op == Op::kQuantize ? 24 : op == Op::kGelu ? 32 : 40;
+  return without_slots + kPiece / 2 * build.slots;
 }
 
 // Whether a call has no option that changes the formula and no fp32 vector, and, if it is a norm, lacks no vector.
