@@ -3,6 +3,7 @@
 from . import layers
 from ._linear import fp8_grouped_linear, fp8_linear, linear
 from ._producers import (
+    adaptive_layer_norm_fp8_block128_bf16,
     gelu_tanh_bias_fp8_block128_bf16,
     gelu_tanh_fp8_block128_bf16,
     layer_norm_fp8_block128_bf16,
@@ -16,6 +17,7 @@ from ._transformers import use_in_transformers
 from ._weights import quantize_weight_fp8_block128
 
 __all__ = [
+    "adaptive_layer_norm_fp8_block128_bf16",
     "fp8_grouped_linear",
     "fp8_linear",
     "gelu_tanh_bias_fp8_block128_bf16",
