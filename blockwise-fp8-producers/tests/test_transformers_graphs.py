@@ -36,6 +36,16 @@ def test_a_full_graph_holds_the_fusions(kernel, device, family, norms):
     assert sum(".rms_norm" in target for target in targets) == norms
 
 
+def test_layers_that_are_compiled_one_by_one_share_a_graph(kernel):
+    model = kernel.use_in_transformers(make_model(num_hidden_layers=3))
+    ids = make_ids()
+    wanted = logits_of(model, ids)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert torch.equal(logits_of(model, ids), wanted)
+
+
 def test_decoding_from_a_static_cache_compiles_once(kernel, device):
     model, plain = switched_and_plain(kernel, make_model("qwen3_moe", device))
     ids = make_ids(device, batch=4, tokens=12)

@@ -39,7 +39,7 @@ class ExpertsForward(Forward):
             and self.silu.allows_skipping(experts.act_fn)
         )
 
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def run(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts = self.module
         x = hidden_states if hidden_states.dtype in HALVES else autocast(hidden_states)
         if x.dtype not in HALVES:

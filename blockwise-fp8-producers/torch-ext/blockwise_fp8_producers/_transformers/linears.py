@@ -50,7 +50,7 @@ def is_quantised_as_it_is(x: Any) -> bool:
 
 
 class LinearForward(Forward):
-    def __call__(self, input: Tensor | Quantised) -> Tensor:
+    def run(self, input: Tensor | Quantised) -> Tensor:
         layer = self.module
         if isinstance(input, Quantised):
             weight = layer.weight, layer.weight_scale_inv

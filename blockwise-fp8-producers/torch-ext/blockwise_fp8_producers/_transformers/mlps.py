@@ -55,7 +55,7 @@ class GatedForward(Forward):
         if any(reader.readers is not None for reader in self.readers):
             raise Unfit("one of its projections is wrapped in another module")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         mlp = self.module
         if kwargs or len(args) != 1 or not self._can_fuse(args[0]):
             return type(mlp).forward(mlp, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -10,10 +11,19 @@ from torch.nn.modules import module as every_module
 
 
 class Forward:
-    """A `forward` that belongs to one module. Unlike a bound function, it is deep-copied and pickled along with it."""
+    """Its method `run` becomes the `forward` of one module, and is deep-copied and pickled along with that.
+
+    The object itself is not what is called, since torch.compile would then compile each layer of a model anew.
+    """
+
+    run: Callable[..., Any]
 
     def __init__(self, module: Any) -> None:
         self.module = module
+
+
+def is_run_of(kind: type[Forward], function: Any) -> bool:
+    return isinstance(function, MethodType) and isinstance(function.__self__, kind)
 
 
 class Code(NamedTuple):
@@ -29,7 +39,7 @@ class Code(NamedTuple):
         for name, method in self.methods:
             if getattr(self.kind, name) is not method:
                 return False
-            if name in module.__dict__ and not isinstance(module.__dict__[name], Forward):
+            if name in module.__dict__ and not is_run_of(Forward, module.__dict__[name]):
                 return False
         return True
 
@@ -61,7 +71,7 @@ def forward_slot(module: nn.Module) -> str | None:
     slot = "_old_forward" if type(attributes.get("_hf_hook")).__name__ == "AlignDevicesHook" else "forward"
     current = attributes.get(slot)
     is_own = current is None or getattr(current, "__func__", None) is type(module).forward
-    return slot if is_own or isinstance(current, Forward) else None
+    return slot if is_own or is_run_of(Forward, current) else None
 
 
 def set_forward(module: nn.Module, forward: Forward | None) -> None:
@@ -70,8 +80,8 @@ def set_forward(module: nn.Module, forward: Forward | None) -> None:
     if slot is None:
         return
     if forward is not None:
-        module.__dict__[slot] = forward
-    elif isinstance(module.__dict__.get(slot), Forward):
+        module.__dict__[slot] = forward.run
+    elif is_run_of(Forward, module.__dict__.get(slot)):
         del module.__dict__[slot]
         if slot != "forward":
             module.__dict__[slot] = MethodType(type(module).forward, module)

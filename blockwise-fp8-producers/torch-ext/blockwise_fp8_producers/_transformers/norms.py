@@ -76,7 +76,7 @@ class NormsForward(Forward):
         self.code = code_of(module, "forward")
         self.norms = {norm.name: norm for norm in norms}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         fuses = is_inferring(module) and self.code.describes(module)
         return type(module).forward(_WithFusedNorms(module, self.norms) if fuses else module, *args, **kwargs)

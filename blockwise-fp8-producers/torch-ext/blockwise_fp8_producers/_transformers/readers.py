@@ -9,7 +9,7 @@ from torch import nn
 
 from .flow import Flow, Handover
 from .linears import LinearForward
-from .modules import Code, code_of, has_hooks
+from .modules import Code, code_of, has_hooks, is_run_of
 from .report import Unfit
 from .source import parse
 
@@ -66,7 +66,7 @@ def take_quantised(module: nn.Module, readers: tuple[Reader, ...]) -> bool:
         if has_hooks(child, that_see_keywords=reader.by_keyword):
             return False
         if reader.readers is None:
-            if not isinstance(child.__dict__.get("forward"), LinearForward):
+            if not is_run_of(LinearForward, child.__dict__.get("forward")):
                 return False
         elif not take_quantised(child, reader.readers):
             return False

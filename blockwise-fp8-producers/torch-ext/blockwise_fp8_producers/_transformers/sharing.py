@@ -24,7 +24,7 @@ class SharingForward(Forward):
         self.parameter = flow.parameter(0)
         self.readers = find_readers(module, flow.of_parameter(0), served)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         x = args[0] if args else kwargs.get(self.parameter)
         if is_quantised_as_it_is(x) and self._can_share():
