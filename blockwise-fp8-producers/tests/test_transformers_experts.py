@@ -38,10 +38,10 @@ def make_call(device, tokens=33, top_k=3, choices=COUNT, dtype=torch.bfloat16):
 
 @torch.no_grad()
 def assert_like_the_loop(experts, plain, call):
-    """Each token must be right. The bound allows for a few codes that round the other way on a GPU."""
+    """Each token must be right. A GPU sums in another order, and if that moves a scale, all its codes round anew."""
     result = experts(*call)
     with reference_kernels():
-        assert row_errors(result, plain(*call)).max() <= 0.02
+        assert row_errors(result, plain(*call)).max() <= (0.07 if result.is_cuda else 0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
