@@ -89,7 +89,9 @@ Case = Dense | Experts
 QUICK_CASES: list[Case] = [Dense(16, 4096, 14336), Dense(4096, 4096, 14336)]
 FULL_CASES: list[Case] = [
     *(Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (1, 16, 64, 256, 4096))),
+    # These two measure the host, with the portable kernel and with the one for Hopper.
     Dense(1, 576, 7168, eager=True),
+    Dense(128, 12288, 256, eager=True),
     Experts(UNEVEN, 4096, 7168, capacity=128),
     Experts(UNEVEN, 7168, 2048, capacity=128),
     # These two are a token and a prompt of 4,096 in Qwen3-30B-A3B, whose tokens each choose 8 of 128 experts.

@@ -22,7 +22,7 @@ MANY_ROWS: list[Case] = [Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, 
 FEW_ROUTED: list[Case] = [
     Experts(UNEVEN[16:], 4096, 7168, capacity=128),
     Experts(UNEVEN, 7168, 2048, capacity=128),
-    Experts((1, *[0] * 15) * 8, 2048, 768, capacity=None),
+    Experts((1, 0) * 8, 2048, 768, capacity=None),
 ]
 MANY_ROUTED: list[Case] = [
     Experts(UNEVEN, 4096, 2048, capacity=512),

@@ -1,5 +1,7 @@
 """Operands for the linear layers, their exact products, and the paths that compute them."""
 
+from functools import cache
+
 import pytest
 import torch
 from common.loading import forget_calls, internal, poisoned
@@ -10,8 +12,10 @@ GPU_PATHS = ("portable", "hopper", "sm_80", "sm_89")
 OLDER_GPUS = {"sm_80": ((8, 0), 166912), "sm_89": ((8, 9), 101376)}
 # With so few multiprocessors, small products take wide tiles, and smaller ones are split.
 INTERPRETED_GPU = {"capability": (8, 0), "multiprocessors": 6, "shared_memory": 166912}
-# Relative to a row's norm. Rounding to bf16 costs 0.002. Hopper keeps about 13 bits of the sum over one group.
-TOLERANCES = {torch.bfloat16: 0.004, torch.float16: 0.0006, torch.float32: 0.0004}
+# These are relative to a row's norm, and allow for rounding the result.
+TOLERANCES = {torch.bfloat16: 0.004, torch.float16: 0.0006, torch.float32: 0.00001}
+# FP8 tensor cores cut each term of a group's sum to about 13 bits below the largest, which a GPU's results may add.
+SHORT_SUMS = 0.0008
 
 
 def force_path(kernel, patch, name):
@@ -30,6 +34,9 @@ def force_path(kernel, patch, name):
         capability, shared_memory = OLDER_GPUS[name]
         older = real._replace(capability=capability, shared_memory=min(shared_memory, real.shared_memory))
         patch(runtime, "describe", lambda device: older)
+        # The package's cache of compiled kernels does not know of the override.
+        compile_kernel = internal(kernel, "_common.compiler").compile_kernel.__wrapped__
+        patch(internal(kernel, "_common.launcher"), "compile_kernel", cache(compile_kernel))
         patch(triton.knobs.runtime, "override_arch", name.replace("_", ""))
 
 
@@ -83,5 +90,6 @@ def assert_rows_close(result, wanted, tolerance=None):
     """A row of zeros must be exact."""
     assert result.shape == wanted.shape and result.is_contiguous()
     error = (result.detach().cpu().double() - wanted.cpu()).norm(dim=-1)
-    allowed = (tolerance or TOLERANCES[result.dtype]) * wanted.cpu().norm(dim=-1)
+    tolerance = tolerance or TOLERANCES[result.dtype] + SHORT_SUMS * result.is_cuda
+    allowed = tolerance * wanted.cpu().norm(dim=-1)
     assert (error <= allowed).all(), f"rows {(~(error <= allowed)).nonzero()[:5].tolist()} are off"

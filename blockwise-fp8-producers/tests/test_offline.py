@@ -67,8 +67,7 @@ def test_the_planner_lists_the_tiles_and_clears_the_other_rows(kernel, triton_pa
     call = problems.call_of(operands, problems.problem_of(operands, kernel._operands.Grouping(name), torch.float32))
     out = torch.ones(call.out.shape)
     planner = internal(kernel, "_gpu.hopper.planner").Planner(call)
-    job = {name: getattr(operands, name) for name in ("scales", "weight_scales", "vector")}
-    table = planner.run(0, **job, out=out)
+    table = planner.run(operands.vector, out, stream=0)
     assert table[0] == len(tiles) and table[1:].view(-1, 3)[: len(tiles)].tolist() == list(map(list, tiles))
     is_live = torch.arange(leading[-1]) < (operands.vector[:, None] if name == "counts" else bounds[-1])
     assert torch.equal(out, is_live[..., None].expand_as(out).float())

@@ -19,7 +19,7 @@ def quantize_weight_fp8_block128(weight: Tensor) -> tuple[Tensor, Tensor]:
     checkpoints store the same scales as `weight_scale_inv`.
     """
     check_dtype("weight", weight, FLOATS)
-    check_weight_shape("weight", weight, has_experts=weight.dim() == 3)
+    check_weight_shape("weight", weight, has_experts=weight.dim() > 2)
     return _operator(weight)
 
 

@@ -50,7 +50,15 @@ class Launches:
         stream: int,
     ) -> Tensor:
         out = runtime.allocate(*self.out)
-        job = {"scales": scales, "weight_scales": weight_scales, "vector": vector, "out": out}
-        table = self.planner and self.planner.run(stream, **job)
-        self.launcher.run(self.blocks, stream, codes=codes, weight_codes=weight_codes, table=table, **job)
+        self.launcher.run(
+            self.blocks,
+            stream,
+            codes=codes,
+            scales=scales,
+            weight_codes=weight_codes,
+            weight_scales=weight_scales,
+            vector=vector,
+            out=out,
+            table=self.planner and self.planner.run(vector, out, stream),
+        )
         return out

@@ -43,11 +43,11 @@ class Planner:
             blockwise_fp8_producers_plan,
             config,
             call.device,
-            job=records.job_of(call, TILE),
+            job=records.job_of(call, TILE)._replace(scales=None, weight_scales=None),  # type: ignore[arg-type]
             table=pointer("table", torch.int32),
         )
 
-    def run(self, stream: int, **job: Tensor | None) -> Tensor:
+    def run(self, bounds: Tensor | None, out: Tensor, stream: int) -> Tensor:
         table = runtime.allocate(*self.table)
-        self.launcher.run(self.blocks, stream, table=table, **job)
+        self.launcher.run(self.blocks, stream, vector=bounds, out=out, table=table)
         return table
