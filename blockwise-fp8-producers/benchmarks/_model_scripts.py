@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import _tool
 import torch
 
 
@@ -17,24 +16,18 @@ def positive(text: str) -> int:
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--backend", choices=["source", "installed"], default="source")
-    parser.add_argument("--artifact", type=Path, help="a build, for --backend installed")
+    folder = Path(__file__).resolve().parents[1]
+    parser.add_argument("--repo", type=Path, default=folder, help="the kernel's folder, or a build")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     return parser
 
 
 def load_kernel(arguments: argparse.Namespace) -> ModuleType:
-    # A kernel's folder may be tested alone, without the tool.
-    from hub_kernels.errors import ToolError
-    from hub_kernels.load import load_from
-    from hub_kernels.project import Project
+    import _tool  # The tests import the scripts without the tool, since a kernel's folder may be tested alone.
 
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: --device cuda needs a GPU")
-    try:
-        return load_from(Project.open(_tool.KERNEL), arguments.backend, arguments.artifact)
-    except ToolError as error:
-        sys.exit(f"error: {error}")
+    return _tool.load(arguments.repo)
 
 
 def describe(device: str) -> str:
