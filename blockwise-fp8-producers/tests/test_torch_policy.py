@@ -45,7 +45,8 @@ def make_call(kernel, device, name, given):
     buffers = {}
 
     def layer(x, weight, scales, bias):
-        module = SimpleNamespace(weight=weight, weight_scale_inv=scales, bias=bias)
+        module = torch.nn.Module()
+        vars(module).update(weight=weight, weight_scale_inv=scales, bias=bias)
         return (kernel.layers.FP8Linear.forward(module, x),)
 
     def linear(*tensors):
@@ -90,7 +91,10 @@ def make_call(kernel, device, name, given):
     wanted = [result.clone() for result in function(*tensors)]
     for buffer in buffers.values():
         bits(buffer).fill_(1)
-    return SimpleNamespace(function=function, inputs=inputs, buffers=buffers, tensors=tensors, wanted=wanted)
+    trained = (0, 3) if name in ("linear", "FP8Linear") else ()  # The places of the inputs that have gradients.
+    return SimpleNamespace(
+        function=function, inputs=inputs, buffers=buffers, tensors=tensors, wanted=wanted, trained=trained
+    )
 
 
 @pytest.fixture(params=CALLS, ids="-".join)
@@ -272,6 +276,9 @@ def test_no_gradient_is_cut(call):
         tensors = [*replaced(call.inputs, place, tracked), *(x.clone() for x in call.buffers.values())]
         results = call.function(*tensors)
         assert_same(results, call.wanted)
+        if place in call.trained:
+            assert torch.autograd.grad(results[0].sum(), tracked)[0].any()
+            continue
         for result in results[-2:]:
             with pytest.raises(NotImplementedError, match=NO_DERIVATIVE):
                 torch.autograd.grad(tracked.float().sum() + result.float().sum(), tracked)
@@ -412,8 +419,12 @@ def test_torch_func_is_right_or_an_error(call):
     assert_same([result[1] for result in torch.vmap(function)(batch)], call.wanted)
     with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
         torch.func.jvp(torch.vmap(loss), (batch,), (batch,))
+    total = torch.vmap(loss)(batch.requires_grad_()).sum()
+    if place in call.trained:
+        assert_same([torch.autograd.grad(total, batch)[0][1]], torch.autograd.grad(loss(x.requires_grad_()), x))
+        return
     with pytest.raises(NotImplementedError, match=NO_DERIVATIVE):
-        torch.vmap(loss)(batch.requires_grad_()).sum().backward()
+        total.backward()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
