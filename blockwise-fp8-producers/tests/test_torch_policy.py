@@ -40,7 +40,8 @@ def make_call(kernel, device, name, given):
     buffers = {}
 
     def layer(x, weight, scales, bias):
-        module = SimpleNamespace(weight=weight, weight_scale_inv=scales, bias=bias)
+        module = torch.nn.Module()
+        vars(module).update(weight=weight, weight_scale_inv=scales, bias=bias)
         return (kernel.layers.FP8Linear.forward(module, x),)
 
     def linear(*tensors):
