@@ -99,6 +99,28 @@ def test_a_bad_shape_is_named(kernel, place, name):
         kernel.use_in_transformers(make_experts("cpu"))(*call)
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("bad", [-1, -COUNT, COUNT + 1, 2**32])
+def test_an_index_that_names_no_expert_raises(kernel, bad, is_training):
+    """On a GPU this is a device-side assertion, which no later test would survive."""
+    experts = kernel.use_in_transformers(make_experts("cpu"))
+    x, index, weights = make_call("cpu")
+    index[4, 1] = bad
+    with torch.set_grad_enabled(is_training), pytest.raises(RuntimeError, match=f"index {bad} is out of bounds"):
+        experts(x, index, weights)
+
+
+@torch.no_grad()
+def test_indices_are_int32_or_int64_and_may_repeat(kernel, device):
+    experts, plain = switched_and_plain(kernel, make_experts(device))
+    x, index, weights = make_call(device)
+    index[:, 1] = index[:, 0]
+    assert_like_the_loop(experts, plain, (x, index, weights))
+    assert torch.equal(experts(x, index.int(), weights), experts(x, index, weights))
+    with pytest.raises(ValueError, match=r"top_k_index must be torch\.int32 or torch\.int64, got torch\.float32"):
+        experts(x, weights, index)
+
+
 def test_experts_that_are_spread_over_processes_are_left_alone(kernel):
     with pytest.warns(UserWarning, match="spread over processes"):
         experts = kernel.use_in_transformers(make_experts("cpu", _is_expert_parallel=True))

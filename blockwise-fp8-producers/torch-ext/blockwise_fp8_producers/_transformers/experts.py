@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._common.torch_state import autocast
 from .._linear import fp8_grouped_linear
-from .._linear_checks import HALVES
+from .._linear_checks import HALVES, INDICES, check_dtype
 from .._producers import quantize_fp8_block128_bf16, silu_mul_merged_fp8_block128_bf16
 from .grouped_training import grouped_linear
 from .linears import LAYOUT, is_inferring
@@ -47,10 +47,11 @@ class ExpertsForward(Forward):
         _check_routing(x, top_k_index, top_k_weights)
         tokens, top_k = top_k_index.shape
 
-        # An index past the last expert marks an unused slot. Its row sorts beyond the last offset, and gets zeros.
-        chosen, slots = top_k_index.reshape(-1).sort()
-        every_expert = torch.arange(experts.down_proj.shape[0], dtype=chosen.dtype, device=chosen.device)
-        offsets = torch.searchsorted(chosen, every_expert, right=True, out_int32=True)
+        # The index after the last expert's marks an unused slot. Its row sorts beyond the last offset, and gets zeros.
+        valid = torch.arange(experts.down_proj.shape[0] + 1, dtype=torch.int32, device=x.device)
+        # The lookup fails on any other index, without the host reading it. The sort alone would give -1 to expert 0.
+        chosen, slots = valid.gather(0, top_k_index.reshape(-1)).sort()
+        offsets = torch.searchsorted(chosen, valid[:-1], right=True, out_int32=True)
         rows = x.index_select(0, slots // top_k)
 
         results = self._infer(rows, offsets) if is_inferring(experts) else self._train(rows, offsets)
@@ -91,6 +92,7 @@ def _activate(experts: Any, inner: Tensor) -> Tensor:
 
 
 def _check_routing(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
+    check_dtype("top_k_index", top_k_index, INDICES)
     if x.dim() != 2:
         raise ValueError(f"hidden_states must be [tokens, width], got {list(x.shape)}")
     if top_k_index.dim() != 2 or top_k_index.shape[0] != x.shape[0]:
