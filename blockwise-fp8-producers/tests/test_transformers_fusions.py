@@ -1,7 +1,9 @@
 """A fusion is made only while nothing can tell: other readers, hooks, changes to the modules, and odd code."""
 
 import copy
+import gc
 import io
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -206,6 +208,28 @@ def test_a_copy_is_fused_and_has_its_own_weights(kernel, device, duplicate):
     assert torch.equal(logits_of(other, ids), wanted)
     assert quantisings(other, ids) == counts
     assert list(other.state_dict()) == keys
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, pickled])
+@pytest.mark.parametrize("family", ["cohere", "deepseek_v3"])
+def test_dropping_a_model_frees_its_weights_at_once(kernel, device, family, duplicate):
+    model = duplicate(kernel.use_in_transformers(make_model(family, device)))
+    logits_of(model, make_ids(device))
+    weights = [weakref.ref(x) for x in model.parameters()]
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert sum(weight() is not None for weight in weights) == 0
+    finally:
+        gc.enable()
+
+
+def test_a_forward_that_outlives_its_module_says_so(kernel):
+    forward = kernel.use_in_transformers(make_model()).model.layers[0].mlp.forward
+    gc.collect()
+    with pytest.raises(ReferenceError, match="keep the module"):
+        forward(torch.zeros(1, 256, dtype=torch.bfloat16))
 
 
 def test_threads_share_a_model(kernel, device):

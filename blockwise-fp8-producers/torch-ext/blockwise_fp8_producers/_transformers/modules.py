@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -19,7 +20,21 @@ class Forward:
     run: Callable[..., Any]
 
     def __init__(self, module: Any) -> None:
-        self.module = module
+        # The module holds this object. In a cycle, its weights would outlive it until the garbage collector's next run.
+        self._module = weakref.ref(module)
+
+    @property
+    def module(self) -> Any:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this forward's FP8 module is gone: keep the module, and not only its forward")
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _module=weakref.ref(state["_module"]))
 
 
 def is_run_of(kind: type[Forward], function: Any) -> bool:
