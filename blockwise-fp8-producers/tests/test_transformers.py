@@ -213,9 +213,10 @@ def test_what_cannot_be_served_keeps_its_forward(kernel, make, reason):
     assert not any("forward" in vars(model.get_submodule(name)) for name in model.fp8_report.left_alone)
 
 
-def test_an_input_in_fp32_goes_to_transformers_unless_autocast_is_on(kernel, device):
-    layer = kernel.use_in_transformers(make_model("llama", device)).model.layers[0].mlp.up_proj
-    x = torch.randn(3, 256, device=device)
+@pytest.mark.parametrize(("family", "name"), [("llama", "mlp.up_proj"), ("deepseek_v3", "self_attn.kv_b_proj")])
+def test_an_input_in_fp32_goes_to_transformers_unless_autocast_is_on(kernel, device, family, name):
+    layer = kernel.use_in_transformers(make_model(family, device)).model.layers[0].get_submodule(name)
+    x = torch.randn(3, layer.in_features, device=device)
     with reference_kernels() as calls:
         assert layer(x).dtype == torch.float32
         with torch.autocast(device, torch.bfloat16):

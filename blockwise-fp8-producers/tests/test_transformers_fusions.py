@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import inspect
 import io
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,7 @@ from fp8_models import (
     FP8Linear,
     Operators,
     assert_right,
+    finegrained_fp8,
     logits_of,
     make_ids,
     make_model,
@@ -186,6 +189,28 @@ def test_a_second_call_plans_anew(kernel):
     with pytest.warns(UserWarning, match="up_proj: its activations have a static scale"):
         kernel.use_in_transformers(model)
     assert "forward" not in vars(layer)
+
+
+def test_a_second_call_gives_back_the_projection_of_a_latent_cache(kernel):
+    model, plain = switched_and_plain(kernel, make_model("deepseek_v3"))
+    layers = [each.model.layers[0].self_attn.kv_b_proj for each in (model, plain)]
+    for layer in layers:
+        layer.activation_scale = nn.Parameter(torch.tensor(0.001), requires_grad=False)
+    with pytest.warns(UserWarning, match="kv_b_proj"):
+        kernel.use_in_transformers(model)
+    x = torch.randn(3, 512, dtype=torch.bfloat16)
+    with reference_kernels():
+        assert torch.equal(layers[0](x), layers[1](x))
+
+
+def test_a_process_that_only_unpickles_a_model_runs_all_of_it_on_the_kernel(kernel, monkeypatch):
+    model = kernel.use_in_transformers(make_model("deepseek_v3"))
+    ids = make_ids()
+    wanted = logits_of(model, ids)
+    latent = sys.modules[f"{kernel.use_in_transformers.__module__}.latent"]
+    monkeypatch.setattr(finegrained_fp8, "fp8_linear", inspect.unwrap(finegrained_fp8.fp8_linear))
+    latent._wrap_fp8_linear.cache_clear()
+    assert torch.equal(logits_of(pickled(model), ids), wanted)
 
 
 def pickled(model):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.integrations import finegrained_fp8
 
+from .._common.torch_state import autocast
 from .._linear import linear
 from .._linear_checks import HALVES
 
@@ -23,6 +24,10 @@ PARAMETERS = ["input", "weight", "weight_scale_inv", "block_size", "bias"]
 class ServedBlocks(NamedTuple):
     rows: int = 128
     columns: int = 128
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that unpickles a switched model needs the wrapper too."""
+        return _served_blocks, ()
 
 
 def is_latent_attention(module: nn.Module) -> bool:
@@ -37,8 +42,17 @@ def can_serve_in_place() -> bool:
 
 
 def serve_in_place(projection: Any) -> None:
+    projection.block_size = _served_blocks()
+
+
+def stop_serving(module: Any) -> None:
+    if isinstance(module.__dict__.get("block_size"), ServedBlocks):
+        module.block_size = tuple(module.block_size)
+
+
+def _served_blocks() -> ServedBlocks:
     _wrap_fp8_linear()
-    projection.block_size = ServedBlocks()
+    return ServedBlocks()
 
 
 @cache
@@ -47,9 +61,11 @@ def _wrap_fp8_linear() -> None:
 
     @wraps(original)
     def fp8_linear(*args: Any, **kwargs: Any) -> Tensor:
-        if len(args) >= len(PARAMETERS) and isinstance(args[3], ServedBlocks) and args[0].dtype in HALVES:
+        if len(args) >= len(PARAMETERS) and isinstance(args[3], ServedBlocks):
             input, weight, weight_scale_inv, _, bias = args[: len(PARAMETERS)]
-            return linear(input, weight, weight_scale_inv, bias)
+            input = autocast(input)
+            if input.dtype in HALVES:
+                return linear(input, weight, weight_scale_inv, bias)
         return original(*args, **kwargs)
 
     finegrained_fp8.fp8_linear = fp8_linear

@@ -30,6 +30,7 @@ def switch(model: Any) -> None:
         warnings.warn(f"these FP8 layers stay on transformers' own kernels:\n{lines}", stacklevel=3)
     for module in model.modules():
         set_forward(module, plan.forwards.get(module))
+        latent.stop_serving(module)
     for projection in plan.in_place:
         latent.serve_in_place(projection)
     model.__dict__["fp8_report"] = plan.report
