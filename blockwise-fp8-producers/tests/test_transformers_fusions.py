@@ -397,6 +397,35 @@ def test_a_value_is_quantised_early_only_if_linear_layers_alone_read_it(kernel, 
     assert block.flag == plain.flag
 
 
+class WithGradients(Block):
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.a(x) + self.b(x) + self.norm.weight
+
+
+class WithAutocast(Block):
+    def forward(self, x):
+        y = self.norm(x)
+        with torch.autocast("cpu", torch.float16):
+            return self.a(y)
+
+
+def test_gradients_that_a_forward_turns_on_reach_its_input(kernel):
+    block, plain = switched_and_plain(kernel, WithGradients().apply(randomise).eval())
+    x = torch.randn(9, 128, dtype=torch.bfloat16, requires_grad=True)
+    with torch.no_grad(), reference_kernels():
+        results = [each(x) for each in (block, plain)]
+    result, wanted = (torch.autograd.grad(y, x, x.detach())[0] for y in results)
+    assert row_errors(result, wanted).max() <= 0.02
+
+
+@torch.no_grad()
+def test_autocast_that_a_forward_turns_on_takes_effect(kernel):
+    block = kernel.use_in_transformers(WithAutocast().apply(randomise).eval())
+    x = torch.randn(9, 128, dtype=torch.bfloat16)
+    assert torch.equal(block(x), block.a(block.norm(x).half()))
+
+
 def test_a_class_without_source_is_not_fused(kernel):
     kind = type("Typed", (Block,), {"forward": eval("lambda self, x: self.a(self.norm(x))")})
     block = kernel.use_in_transformers(kind().apply(randomise))

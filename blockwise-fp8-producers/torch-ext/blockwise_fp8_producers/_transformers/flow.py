@@ -94,6 +94,9 @@ class Flow:
         return handovers
 
     def _handover(self, value: ast.expr) -> Handover:
+        # A context manager may turn on gradients or autocast, which were off when the value was quantised.
+        if any(isinstance(node, ast.With) and value in ast.walk(node) for node in self.parents):
+            raise Unfit("it is read inside a `with` block")
         user = self.parents[value]
         call = self.parents[user] if isinstance(user, ast.keyword) else user
         if isinstance(call, ast.Call) and (child := _child_named_by(call.func)):
