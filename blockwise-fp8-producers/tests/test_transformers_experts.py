@@ -127,6 +127,15 @@ def test_experts_that_are_spread_over_processes_are_left_alone(kernel):
     assert "forward" not in vars(experts)
 
 
+def test_a_forward_that_was_patched_before_loading_is_kept(kernel, monkeypatch):
+    """Loading puts a wrapper of transformers' own around the patch."""
+    monkeypatch.setattr(FP8Experts, "forward", lambda self, x, index, weights: -x)
+    with pytest.warns(UserWarning, match="experts: other code has replaced its forward"):
+        experts = kernel.use_in_transformers(make_model("qwen3_moe")).model.layers[0].mlp.experts
+    x, index, weights = make_call("cpu", choices=4)
+    assert torch.equal(experts(x, index, weights), -x)
+
+
 @torch.no_grad()
 def test_the_host_reads_no_values_and_makes_few_calls(kernel):
     experts = kernel.use_in_transformers(make_model("qwen3_moe")).model.layers[0].mlp.experts

@@ -25,7 +25,12 @@ def home_of(function: Any) -> str:
 
 
 def is_stock(function: Any) -> bool:
-    return home_of(function).startswith(("torch.", "transformers."))
+    """Return whether a function, and each that it wraps, is torch's or transformers' own."""
+    while home_of(function).startswith(("torch.", "transformers.")):
+        if not hasattr(function, "__wrapped__"):
+            return True
+        function = function.__wrapped__
+    return False
 
 
 @lru_cache(maxsize=256)
