@@ -111,6 +111,17 @@ def test_an_index_that_names_no_expert_raises(kernel, bad, is_training):
 
 
 @torch.no_grad()
+def test_compiled_experts_refuse_a_negative_index(kernel):
+    experts = kernel.use_in_transformers(make_experts("cpu"))
+    compiled = torch.compile(experts, fullgraph=True)
+    x, index, weights = make_call("cpu", tokens=5, choices=COUNT + 1)
+    assert row_errors(compiled(x, index, weights), experts(x, index, weights)).max() <= 0.01
+    index[4, 1] = -2
+    with pytest.raises(RuntimeError, match="top_k_index must not be negative"):
+        compiled(x, index, weights)
+
+
+@torch.no_grad()
 def test_indices_are_int32_or_int64_and_may_repeat(kernel, device):
     experts, plain = switched_and_plain(kernel, make_experts(device))
     x, index, weights = make_call(device)

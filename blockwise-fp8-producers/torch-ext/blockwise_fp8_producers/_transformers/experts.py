@@ -51,6 +51,8 @@ class ExpertsForward(Forward):
         valid = torch.arange(experts.down_proj.shape[0] + 1, dtype=torch.int32, device=x.device)
         # The lookup fails on any other index, without the host reading it. The sort alone would give -1 to expert 0.
         chosen, slots = valid.gather(0, top_k_index.reshape(-1)).sort()
+        if torch.compiler.is_compiling():  # Inductor's lookup counts a negative index from the end.
+            torch._assert_async((top_k_index >= 0).all(), "top_k_index must not be negative")
         offsets = torch.searchsorted(chosen, valid[:-1], right=True, out_int32=True)
         rows = x.index_select(0, slots // top_k)
 
