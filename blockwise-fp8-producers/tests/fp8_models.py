@@ -7,6 +7,7 @@ imports this one is skipped without transformers.
 import copy
 from collections import Counter
 from contextlib import contextmanager
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
-from transformers.integrations import finegrained_fp8  # noqa: E402
+finegrained_fp8 = import_module("transformers.integrations.finegrained_fp8")
 
 FP8Linear = finegrained_fp8.FP8Linear
 FP8Experts = finegrained_fp8.FP8Experts

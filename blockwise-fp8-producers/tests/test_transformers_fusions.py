@@ -7,6 +7,7 @@ import io
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ from fp8_models import (
 )
 from fp8_models import no_downloaded_kernels as no_downloaded_kernels
 from torch import nn
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+LlamaRMSNorm = import_module("transformers.models.llama.modeling_llama").LlamaRMSNorm
 
 FUSED = {"rms_norm": 2, "silu_mul": 1, "linear": 1}
 PARTS = ["input_layernorm", "self_attn", "self_attn.k_proj", "mlp", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"]

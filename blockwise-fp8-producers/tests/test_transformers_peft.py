@@ -1,6 +1,7 @@
 """Checkpoints, LoRA and several devices, through the real `from_pretrained`, PEFT and accelerate."""
 
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from fp8_models import (
     transformers,
 )
 from fp8_models import no_downloaded_kernels as no_downloaded_kernels
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+FineGrainedFP8HfQuantizer = import_module("transformers.quantizers.quantizer_finegrained_fp8").FineGrainedFP8HfQuantizer
 
 hooks = pytest.importorskip("accelerate.hooks")
 peft = pytest.importorskip("peft")
