@@ -68,7 +68,7 @@ def make_cache(device, pages, page_size, width, dtype=torch.bfloat16):
     else:
         e8m0 = torch.nn.functional.pad(exponents + 127, (0, 1), value=255).to(torch.uint8)
         data = torch.cat([torch.cat([codes, rope], 1).view(pages, -1), e8m0.view(pages, -1)], 1)
-    spaced = torch.nn.functional.pad(data, (0, -data.shape[1] % 576 + 576)).to(device)
+    spaced = torch.nn.functional.pad(data, (0, -data.shape[1] % 576)).to(device)
     return spaced[:, : data.shape[1]].view(pages, page_size, 1, width).view(FP8), values.to(device)
 
 

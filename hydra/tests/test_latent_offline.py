@@ -22,11 +22,11 @@ def test_every_portable_kernel_compiles_and_fits(kernel, capability, cases):
         assert max(entry["spilled"] for entry in case["loaded"]) <= (0 if name.startswith("prefill") else 128), name
 
 
-def test_decoding_takes_three_kernels_that_serve_all_sizes(kernel):
+def test_decoding_takes_two_kernels_that_serve_all_sizes(kernel):
     found = compile_cases(kernel, 90, "portable", "dense-16 resized-9")
     loaded = {entry["name"]: entry["spilled"] for entry in found["dense-16"]["loaded"]}
-    assert loaded == {"hydra_latent_plan": 0, "hydra_latent_attention": 0, "hydra_latent_merge": 0}
-    assert (found["resized-9"]["loaded"], found["resized-9"]["launches"]) == ([], 3)
+    assert loaded == {"hydra_latent_attention": 0, "hydra_latent_merge": 0}
+    assert (found["resized-9"]["loaded"], found["resized-9"]["launches"]) == ([], 2)
 
 
 def test_the_hopper_kernels_compile_and_keep_their_barriers_and_registers(kernel):

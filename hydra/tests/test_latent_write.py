@@ -85,18 +85,45 @@ def test_the_last_row_for_a_slot_wins(kernel, portable_device, monkeypatch, widt
     assert_same_bits(cache.view(torch.uint8).flatten(1).cpu(), expected)
 
 
-def test_a_slice_of_pages_that_end_in_scales_is_refused(kernel):
-    cache = torch.zeros(2, 8, 1, 584, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="cache must have whole, contiguous pages"):
-        kernel.write_latent_cache(cache[:, :4], torch.ones(1, 512), torch.tensor([0]))
+def spaced_pages(width, stride, device="cpu"):
+    pool = torch.zeros(2, stride, dtype=torch.uint8, device=device)
+    return pool[:, : 8 * width].view(2, 8, 1, width)
+
+
+@pytest.mark.parametrize("stride", [8 * 584, 9 * 576, 100 * 576])
+@pytest.mark.parametrize("part", [slice(4), slice(7), slice(1, None), slice(1)])
+def test_a_slice_of_pages_that_end_in_scales_is_refused(kernel, stride, part):
+    cache = spaced_pages(584, stride)
+    with pytest.raises(ValueError, match=r"^cache must have whole pages"):
+        kernel.write_latent_cache(cache[:, part], torch.ones(1, 512), torch.tensor([0]))
     assert not cache.any()
     q = torch.ones(1, 1, 2, 512, dtype=torch.bfloat16)
     indices = integers([[[0]]], "cpu")
-    with pytest.raises(ValueError, match="k_cache must have whole, contiguous pages"):
-        kernel.flash_mla_with_kvcache(q, cache[:1, :4], None, None, 512, None, is_fp8_kvcache=True, indices=indices)
-    keys = torch.zeros(2, 8, 1, 132, dtype=torch.uint8)
+    options = {"is_fp8_kvcache": True, "indices": indices}
+    with pytest.raises(ValueError, match=r"^k_cache must have whole pages"):
+        kernel.flash_mla_with_kvcache(q, cache[:1, part], None, None, 512, None, **options)
+    options |= {"extra_k_cache": cache[:, part], "extra_indices_in_kvcache": indices}
+    with pytest.raises(ValueError, match=r"^extra_k_cache must have whole pages"):
+        kernel.flash_mla_with_kvcache(q, cache.contiguous(), None, None, 512, None, **options)
+    keys = spaced_pages(132, stride)[:, part]
     with pytest.raises(ValueError, match="k of uint8 must have whole pages"):
-        kernel.top_keys(q[..., :128], keys[:, :4], torch.ones(1, 1, 2), 2, block_table=indices[0])
+        kernel.top_keys(q[..., :128], keys, torch.ones(1, 1, 2), 2, block_table=indices[0])
+
+
+def test_whole_pages_may_lie_far_apart(kernel, device):
+    spaced = spaced_pages(584, 100 * 576, device)
+    dense = spaced.contiguous()
+    rows = torch.randn(16, 512, device=device, dtype=torch.bfloat16)
+    q = torch.randn(1, 1, 4, 512, device=device, dtype=torch.bfloat16)
+    slots = torch.arange(16, device=device, dtype=torch.int32)
+    options = {"is_fp8_kvcache": True, "indices": slots[None, None], "whole_pages": True}
+    results = []
+    for cache in (spaced, dense):
+        kernel.write_latent_cache(cache, rows, slots, whole_pages=True)
+        results.append(kernel.flash_mla_with_kvcache(q, cache, None, None, 512, None, **options))
+    assert torch.equal(spaced, dense)
+    assert results[0][0].any()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_strided_tensors_and_a_cache_without_a_format(kernel, portable_device):

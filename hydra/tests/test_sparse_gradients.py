@@ -67,6 +67,16 @@ def check(kernel, q, kv, indices, value_dim=16, scale=None, sinks=None, weights=
     return actual
 
 
+def test_a_sink_of_infinity_takes_all_the_weight(kernel, device):
+    q, kv, indices = inputs(device)
+    sinks = torch.tensor([torch.inf, 0.5, -torch.inf, torch.inf, 2.0], device=device)
+    weights = loss_weights(q)
+    expected = check(kernel, q, kv, indices, sinks=sinks.clamp(max=200), weights=weights)
+    actual = gradients(attention_of(kernel, indices), [q, kv, sinks], weights)
+    assert not actual[0][:, sinks == torch.inf].any()
+    assert_gradients(actual, [x.double() for x in expected], q.dtype)
+
+
 @settings(max_examples=12)
 @given(
     queries=st.integers(1, 4),

@@ -16,6 +16,7 @@ from .._call.latent_checks import (
     check_sequences,
     named_tensors,
     refuse_bytes,
+    refuse_slice,
 )
 from .._call.latent_formats import FLASH_MLA_VALUE_DIMS
 from .._call.scalars import count, flag, positive
@@ -61,6 +62,7 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     *,
     out: Tensor | None = None,
+    whole_pages: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Decode from a paged latent cache. `tile_scheduler_metadata` and `num_splits` have no effect.
 
@@ -79,6 +81,7 @@ def flash_mla_with_kvcache(
         topk_length: `[B]` integers: how many of each list's first entries count.
         extra_topk_length: The same for the extra lists.
         out: A buffer to write the output to.
+        whole_pages: Accept pages in V4's format that lie far apart, which look like a slice `k_cache[:, :n]`.
 
     Returns:
         The output `[B, Tq, H, head_dim_v]`, and the fp32 lse `[B, H, Tq]`, which leaves out the sink. A query without
@@ -97,7 +100,8 @@ def flash_mla_with_kvcache(
         extra_list_lengths=extra_topk_length,
         sink_logits=attn_sink,
     )
-    result, lse, _ = latent.attend(_parse_decode, tensors, (head_dim_v, softmax_scale, causal, is_fp8_kvcache), out)
+    scalars = head_dim_v, softmax_scale, causal, is_fp8_kvcache, whole_pages
+    result, lse, _ = latent.attend(_parse_decode, tensors, scalars, out)
     return result, lse
 
 
@@ -133,7 +137,7 @@ def flash_mla_sparse_fwd(
 
 
 def _parse_decode(
-    tensors: LatentTensors, value_dim: Any, scale: Any, causal: Any, is_fp8: Any
+    tensors: LatentTensors, value_dim: Any, scale: Any, causal: Any, is_fp8: Any, whole_pages: Any
 ) -> tuple[LatentOptions, Names]:
     names = _DECODE_NAMES
     named = named_tensors(tensors, names)
@@ -141,9 +145,12 @@ def _parse_decode(
         named += [("block_table", tensors.block_table), ("cache_seqlens", tensors.kv_lengths)]
     check_placement(named)
     check_dims("q", tensors.q, "batch", "tokens", "heads", "dim")
+    whole_pages = flag("whole_pages", whole_pages)
     for name, cache in (("k_cache", tensors.cache), ("extra_k_cache", tensors.extra_cache)):
         if cache is not None:
             check_dims(name, cache, "pages", "page_size", "1", "width")
+            if not whole_pages:
+                refuse_slice(name, cache)
     if flag("is_fp8_kvcache", is_fp8) != is_quantised(tensors.cache):
         raise ValueError(f"is_fp8_kvcache must be {not is_fp8} for a k_cache in {tensors.cache.dtype}")
     causal = flag("causal", causal)

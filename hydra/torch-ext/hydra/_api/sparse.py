@@ -58,7 +58,7 @@ def _parse(tensors: LatentTensors, value_dim: Any, scale: Any) -> tuple[LatentOp
     return LatentOptions(scale, value_dim, return_lse=True, trainable=True), _NAMES
 
 
-def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor, *, whole_pages: bool = False) -> None:
     """Write rows into a paged latent cache, and quantise them if it is in an FP8 format.
 
     Args:
@@ -66,6 +66,7 @@ def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
             is DeepSeek V3.2's format and 584 is V4's. Otherwise it has the dtype and the width of `rows`.
         rows: `[T, D]` or `[T, 1, D]`, in bf16, fp16 or fp32. `D` is 576 for V3.2 and 512 for V4.
         slots: `[T]` integers, each `page * page_size + offset`. One that is negative or past the cache is skipped.
-            The others must differ.
+            If rows share a slot, the last one is written.
+        whole_pages: Accept pages in V4's format that lie far apart, which look like a slice `cache[:, :n]`.
     """
-    latent.write(cache, rows, slots)
+    latent.write(cache, rows, slots, whole_pages)

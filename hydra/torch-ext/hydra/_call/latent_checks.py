@@ -162,11 +162,10 @@ def check_format(name: str, cache: Tensor) -> Format:
     for row in FP8_FORMATS.values():
         if cache.shape[-1] == row.width:
             gaps = cache.stride(-1) != 1 or (cache.shape[1] > 1 and cache.stride(1) != row.width)
-            # FlashMLA pads each page to a multiple of a bare row, and such a stride is no sign of a slice.
-            if row.bare_width and (gaps or (may_be_cut_short(cache) and cache.stride(0) % row.bare_width)):
+            if row.bare_width and gaps:
                 raise ValueError(
-                    f"{name} must have whole, contiguous pages, since their scales follow their rows. Pages that lie "
-                    f"apart must do so by a multiple of {row.bare_width} bytes, got the strides {cache.stride()}"
+                    f"{name} must have contiguous pages, since their scales follow their rows, got the strides "
+                    f"{cache.stride()}"
                 )
             return row
     raise ValueError(
@@ -175,13 +174,22 @@ def check_format(name: str, cache: Tensor) -> Format:
     )
 
 
+def refuse_slice(name: str, cache: Tensor) -> None:
+    """Refuse a checked cache if its pages end in their scales and may have been cut short."""
+    if is_quantised(cache) and check_format(name, cache).bare_width and may_be_cut_short(cache):
+        raise ValueError(
+            f"{name} must have whole pages, since their scales follow their rows, but its strides {cache.stride()} "
+            "could be those of a slice of longer ones. If its pages are whole and only lie apart, pass whole_pages=True"
+        )
+
+
 def refuse_bytes(name: str, cache: Tensor, q: Tensor) -> None:
     """Refuse an FP8 cache in a function that takes none."""
     if is_quantised(cache):
         raise TypeError(f"{name} must have the query's dtype {q.dtype}, got {cache.dtype}")
 
 
-def check_write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def check_write(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -> None:
     """Check the arguments of `write_latent_cache`."""
     named = [("rows", rows), ("cache", cache), ("slots", slots)]
     check_placement(named)
@@ -200,6 +208,8 @@ def check_write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
         raise TypeError(f"cache must have the rows' dtype {rows.dtype}, or be in an FP8 format, got {cache.dtype}")
     elif not 0 < dim <= MAX_VALUE_DIM + MAX_ROPE_DIM:
         raise ValueError(f"cache must have a width from 1 to {MAX_VALUE_DIM + MAX_ROPE_DIM}, got {dim}")
+    if not whole_pages:
+        refuse_slice("cache", cache)
     if rows.shape[-1] != dim:
         raise ValueError(f"rows must have the dim {dim} of the cache's rows, got shape {list(rows.shape)}")
     check_shape("slots", slots, BLOCK_TABLE_DTYPES, (rows.shape[0],), "one value for each of the rows")

@@ -41,6 +41,8 @@ NAN_EXPONENT = 255
 
 
 def may_be_cut_short(pages: Tensor) -> bool:
-    """Return whether pages of bytes have the strides of `longer[:, :n]`, whose scales would have been left behind."""
-    width = pages.shape[-1]
-    return pages.stride(0) > pages.shape[1] * width and pages.stride(0) % width == 0
+    """Return whether pages of bytes could be `longer[:, :n]`, whose scales would have been left behind.
+
+    Nothing tells such a slice from whole pages that lie as far apart, so this holds wherever another row would fit.
+    """
+    return pages.stride(0) >= (pages.shape[1] + 1) * pages.shape[-1]

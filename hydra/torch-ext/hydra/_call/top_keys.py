@@ -133,7 +133,7 @@ def _check_keys(indexer: Indexer) -> None:
     if may_be_cut_short(k):
         raise ValueError(
             f"k of uint8 must have whole pages, since their scales follow their codes, but its strides {k.stride()} "
-            "are those of a slice of longer ones. Pass views of the codes and the scales as k and k_scales instead"
+            "could be those of a slice of longer ones. Pass views of the codes and the scales as k and k_scales instead"
         )
 
 

@@ -20,6 +20,7 @@ def sparse_backward(operands: SparseOperands, scale: float) -> SparseGradients:
     delta = lse.new_empty(lse.shape)
     sums = kv.new_zeros(kv.shape, dtype=torch.float32)
     sink_logits = lse.new_full((heads,), -torch.inf) if sink_logits is None else sink_logits.float()
+    sink_logits = sink_logits.clamp(max=torch.finfo(torch.float32).max)  # A sink of +inf leaves the keys no weight.
     step = max(BLOCK_ELEMENTS // (max(heads, dim, 1) * max(listed, heads, 1)), 1)
     for first in range(0, queries, step):
         block = slice(first, first + step)

@@ -52,6 +52,7 @@ def differentiate(
 
 def sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key whose value is 0, so its gradient is `-weight * delta`, summed over the queries."""
-    weight = (sink_logits.float()[:, None] - lse).exp()
+    sinks = sink_logits.float()[:, None]
+    weight = (sinks - lse).exp().masked_fill(sinks == torch.inf, 1.0)
     terms = torch.where(lse == -torch.inf, 0.0, -weight * delta).sum(-1)
     return (terms.sum(0) if terms.ndim == 2 else terms).to(sink_logits.dtype)

@@ -80,9 +80,9 @@ def _parse_unpaged(tensors: LatentTensors, value_dim: Any, scale: Any, causal: A
     return LatentOptions(positive("scale", scale, 1.0), value_dim, causal=flag("causal", causal)), {}
 
 
-def write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def write(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -> None:
     opaque = _is_opaque([cache, rows, slots])
-    check_write(cache, rows, slots)
+    check_write(cache, rows, slots, flag("whole_pages", whole_pages))
     if opaque:
         from . import latent_operators  # This needs a build.
 

@@ -11,6 +11,7 @@ from ..._common.device.numerics import LOG2E, NEG_INF, dot, finite_or_zero, narr
 from ..._common.device.ptx import follow_previous_kernel
 from ..e4m3 import decode
 from .keys import Places, locate, look_up
+from .planner import LANES, plan_share
 from .records import Call
 from .results import finish_rows, out_rows, partial_rows
 from .schedule import Piece, jobs_of, piece_at, query_rows, rows_of
@@ -129,6 +130,8 @@ def attend_piece(call: Call, piece: Piece, V: tl.constexpr) -> None:
 @triton.jit
 def hydra_latent_attention(call: Call, V: tl.constexpr) -> None:
     follow_previous_kernel(V)
+    if V.planned:
+        plan_share(call, tl.arange(0, LANES), V)
     first, stop, step = jobs_of(call, V)
     for number in tl.range(first, stop, step, num_stages=1):
         piece = piece_at(call, number, V)

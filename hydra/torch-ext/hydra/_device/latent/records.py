@@ -1,7 +1,7 @@
 """The arguments of the latent kernels, which all families share. A tensor that a call lacks is None.
 
-The functions of `schedule`, `keys` and `results` serve Gluon kernels too. So they make no vector of their own, and
-work in the layout of those that they are given. Their `V` is a `_gpu.latent.problem.LatentConfig`.
+The functions of `planner`, `schedule`, `keys` and `results` serve Gluon kernels too. So they make no vector of their
+own, and work in the layout of those that they are given. Their `V` is a `_gpu.latent.problem.LatentConfig`.
 """
 
 from typing import NamedTuple
@@ -58,6 +58,7 @@ class Plan(NamedTuple):
     teams: tl.tensor
     members: tl.tensor  # The thread blocks of a team.
     overhead: tl.tensor  # The cost of starting and ending a job, counted in tiles.
+    min_share: tl.tensor  # The least cost that a team is given.
 
 
 class Results(NamedTuple):

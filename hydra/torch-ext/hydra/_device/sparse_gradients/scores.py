@@ -107,7 +107,8 @@ def hydra_huge_sparse_scores(chunk: Chunk, sink_logits: tl.tensor, V: tl.constex
             logits = logits_of(chunk, products_at(chunk, heads, start, V))
             new_max = tl.maximum(row_max, tl.max(logits, 0))
             base = finite_or_zero(new_max)
-            row_sum = row_sum * tl.exp(row_max - base) + tl.sum(tl.exp(logits - base[None, :]), 0)
+            kept = tl.where(row_max == base, 1.0, tl.exp(row_max - base))  # Both are +inf under such a sink.
+            row_sum = row_sum * kept + tl.sum(tl.exp(logits - base[None, :]), 0)
             row_max = new_max
         for start in range(0, end, V.block_n):
             products = products_at(chunk, heads, start, V)

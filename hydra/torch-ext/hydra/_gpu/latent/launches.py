@@ -1,4 +1,4 @@
-"""The launches of one call: the planner, any family's attention kernel, and the merge."""
+"""The launches of one call: any family's attention kernel, and the merge."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ..._common import runtime
 from ..._common.integers import ceil_div, next_power_of_two
 from ..._common.launcher import Launcher
 from ..._device.latent.merge import MERGE_TILE, hydra_latent_merge
-from ..._device.latent.planner import hydra_latent_plan
 from ..._device.latent.results import SUMMARY
 from ..._device.latent.schedule import ENTRY
 from .division import Division
@@ -22,21 +21,6 @@ from .records import call_of, only
 
 # The merge's blocks all fit on the GPU at once, so that it ends quickly if nothing was split.
 MERGE_BLOCKS_PER_MULTIPROCESSOR = 2
-
-
-@dataclass(frozen=True)
-class PlannerConfig:
-    block_m: int
-    block_n: int
-    listed: bool
-    has_extra: bool
-    packed: bool
-    page_size: bool  # Only whether there are pages matters here.
-    dependent_launch: bool
-    indirect: bool = True
-    tokens_first: bool = True
-    warps: int = 8
-    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -50,7 +34,7 @@ class MergeConfig:
 
 
 class Launches:
-    """`attention` takes `call_of(problem, division)`, and its kernel starts with `follow_previous_kernel`."""
+    """`attention` takes `call_of(problem, division)`, and its kernel plans its own share."""
 
     def __init__(self, problem: LatentProblem, division: Division, attention: Launcher) -> None:
         self.attention = attention
@@ -64,38 +48,20 @@ class Launches:
         slot_rows = 2 * division.blocks * division.block_m
         self.partials = runtime.contiguous((slot_rows * (value + SUMMARY.value),), torch.float32)
 
-        call = call_of(problem, division)
-        heads = only(call.q, heads=problem.heads)
-        dependent_launch = problem.gpu.uses_dependent_launch
-        self.planner = Launcher(
-            hydra_latent_plan,
-            PlannerConfig(
-                block_m=division.block_m,
-                block_n=division.block_n,
-                listed=problem.listed,
-                has_extra=problem.has_extra,
-                packed=problem.packed,
-                page_size=problem.layouts.block_table is not None,
-                dependent_launch=dependent_launch,
-            ),
-            problem.device,
-            call=call._replace(q=heads, cache=None, extra_cache=None, results=None),  # type: ignore[arg-type]
-            min_share=division.min_share,
-            search_steps=division.jobs.bit_length(),
-        )
-
         # A job that is split in two has as many numbers to merge as fill this many tiles.
         tiles = ceil_div(2 * min(division.members * division.block_m, problem.rows) * value, MERGE_TILE.value)
         room = MERGE_BLOCKS_PER_MULTIPROCESSOR * problem.gpu.multiprocessors // division.teams
         blocks_per_team = max(min(tiles, room), 1)
         self.merge_blocks = (division.teams - 1) * blocks_per_team
+        call = call_of(problem, division)
+        heads = only(call.q, heads=problem.heads)
         self.merge = Launcher(
             hydra_latent_merge,
             MergeConfig(
                 row=Format(latent=value, rope=0, value_dim=value),
                 value_tile=next_power_of_two(value),
                 block_m=division.block_m,
-                dependent_launch=dependent_launch,
+                dependent_launch=problem.gpu.uses_dependent_launch,
             ),
             problem.device,
             call=only(call, q=heads, scale=call.scale, plan=call.plan, results=call.results),
@@ -109,7 +75,6 @@ class Launches:
         if self.planned:
             table = runtime.allocate(*self.table)
             partials = runtime.allocate(*self.partials)
-            self.planner.run(1, stream, tensors=tensors, table=table)
         self.attention.run(
             self.blocks,
             stream,

@@ -130,6 +130,7 @@ def _plan_of(problem: LatentProblem, division: Division) -> Plan:
         teams=division.teams,
         members=division.members,
         overhead=division.overhead,
+        min_share=division.min_share,
     )
 
 

@@ -8,13 +8,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...._common.device.numerics import LOG2E, NEG_INF, finite_or_zero
-from ...._common.device.ptx import follow_previous_kernel
 from ...._common.hopper.pieces import only_slot
 from ...._common.hopper.rings import ROWS, barrier, close, product_layout, release, take
 from ..records import Call
 from ..results import finish_rows, out_rows, partial_rows
 from ..schedule import Piece, Rows, jobs_of, piece_at, rows_of
 from .produce import produce
+from .start import start
 from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, make_tiles, slot_at
 
 
@@ -25,8 +25,7 @@ def hydra_hopper_latent_narrow(call: Call, V: gl.constexpr) -> None:
     DTYPE: gl.constexpr = call.q.latent.dtype.element_ty
     tiles = make_tiles(DTYPE, V)
     weights = allocate(DTYPE, 1, V.block_n, V.block_m).index(0)
-    fence_async_shared()
-    follow_previous_kernel(V)
+    start(call, V)
     if V.producers == 1:
         gl.warp_specialize(
             [(consume, (call, tiles, weights, V)), (produce, (call, tiles, 0, V))],

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...._common.device.numerics import LOG2E, NEG_INF, finite_or_zero
-from ...._common.device.ptx import follow_previous_kernel
 from ...._common.hopper.pieces import as_factor, only_slot
 from ...._common.hopper.rings import (
     CONSUMER_WARPS,
@@ -33,6 +32,7 @@ from ..records import Call
 from ..results import finish_rows, out_rows, partial_rows
 from ..schedule import Piece, jobs_of, piece_at, rows_of
 from .produce import produce
+from .start import start
 from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, allocate_vectors, make_tiles, slot_at
 
 # A row's sums are rescaled only once its largest weight would pass 2 to this power, which fp16 still holds.
@@ -67,8 +67,7 @@ def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
         weights=ring_of(allocate(DTYPE, 1, ROWS, V.block_n), WRITERS=1, READERS=1),
         factors=allocate_vectors(gl.float32, 1, ROWS).index(0),
     )
-    fence_async_shared()
-    follow_previous_kernel(V)
+    start(call, V)
     gl.warp_specialize(
         [(lead, (call, tiles, handover, V)), (follow, (call, tiles, handover, V)), (produce, (call, tiles, 0, V))],
         [CONSUMER_WARPS, PRODUCER_WARPS],
