@@ -54,6 +54,17 @@ def assert_same(results, others):
         assert len(differing) == 0, f"{len(differing)} elements differ, the first at {differing[0].tolist()}"
 
 
+def ties(values):
+    """Return which fp64 values lie exactly midway between two codes, so that both are right.
+
+    An RMSNorm without a weight has some, since its factor cancels and leaves ratios of 16-bit numbers.
+    """
+    groups = values.unflatten(-1, (-1, 128)).abs()
+    scaled = (groups * 448 / groups.amax(-1, keepdim=True)).flatten(-2)
+    step = (scaled.log2().floor().clamp(min=-6) - 3).exp2()
+    return (scaled / step % 1 - 0.5).abs() < 1e-12
+
+
 def assert_right(op, tensors, results, scale_layout="row", power_of_two=False, **options):
     """Against the CPU reference, in fp32 as defined and in fp64. Where those two part, either one will do."""
     tensors, (*total, codes, scales) = to_cpu(tensors), to_cpu(results)
@@ -71,6 +82,8 @@ def assert_right(op, tensors, results, scale_layout="row", power_of_two=False, *
     steps = torch.stack([reference.steps_apart(codes, wanted) for wanted in (codes32, codes64)])
     parted = reference.steps_apart(codes32, codes64) > 1
     assert (torch.where(parted, steps.amin(0), steps.amax(0)) > 1).sum() == 0
+    if not (power_of_two or packed or options.get("round_intermediate")):
+        steps[:, ties(reference.values(op, *tensors, precision=torch.float64, **options))] = 0
     assert all(each.count_nonzero() <= MAX_SHARE_OF_CODES * each.numel() for each in steps)
 
     if packed:

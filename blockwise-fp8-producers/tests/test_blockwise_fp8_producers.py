@@ -5,7 +5,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import load_source_ops
-from support import DTYPES, LAYOUTS, NORMS, OPS, TENSORS, assert_same, make_tensors, producer, reference, run_and_judge
+from support import (
+    DTYPES,
+    LAYOUTS,
+    NORMS,
+    OPS,
+    TENSORS,
+    assert_same,
+    make_tensors,
+    producer,
+    reference,
+    run_and_judge,
+    ties,
+)
 
 __all__ = ["load_source_ops"]
 
@@ -41,6 +53,17 @@ def test_every_width(kernel, op):
         torch.testing.assert_close(scales, wanted_scales, rtol=1e-5, atol=0)
         alone = producer(kernel, op)(*(tensor[-1:] if tensor.dim() == 2 else tensor for tensor in tensors))
         assert_same(alone, [result[-1:] for result in results])
+
+
+def test_a_norm_without_a_weight_gives_a_nearest_code_at_ties(kernel, device):
+    torch.manual_seed(4)
+    x = torch.randn(512).bfloat16() * 1e-3
+    assert ties(x.double()).sum() == 6
+    codes, _ = run_and_judge(kernel, "rms_norm", [x.to(device), None])
+    groups = x.double().view(-1, 128)
+    exact = (groups * 448 / groups.abs().amax(1, keepdim=True)).flatten()
+    least_error = (exact.to(torch.float8_e4m3fn).double() - exact).abs()
+    assert torch.equal((codes.cpu().double() - exact).abs(), least_error)
 
 
 @pytest.mark.parametrize("op", OPS)
