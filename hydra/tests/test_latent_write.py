@@ -7,6 +7,7 @@ import torch
 from common.loading import internal
 from latent_cases import FP8, FP8_DIMS, integers, judge, listed_counts, make_cache
 from support import assert_same_bits
+from top_keys_cases import pack_pages
 
 
 def expected_bytes(before, rows, slots):
@@ -106,8 +107,21 @@ def test_a_slice_of_pages_that_end_in_scales_is_refused(kernel, stride, part):
     with pytest.raises(ValueError, match=r"^extra_k_cache must have whole pages"):
         kernel.flash_mla_with_kvcache(q, cache.contiguous(), None, None, 512, None, **options)
     keys = spaced_pages(132, stride)[:, part]
-    with pytest.raises(ValueError, match="k of uint8 must have whole pages"):
+    with pytest.raises(ValueError, match=r"^k must have whole pages"):
         kernel.top_keys(q[..., :128], keys, torch.ones(1, 1, 2), 2, block_table=indices[0])
+
+
+def test_an_indexers_whole_pages_may_lie_far_apart(kernel, portable_device):
+    q, weights = torch.ones(1, 1, 2, 128).bfloat16(), torch.ones(1, 1, 2)
+    scales = torch.randperm(16).float()
+    keys = spaced_pages(132, 100 * 576, portable_device)
+    keys.copy_(pack_pages(torch.ones(2, 8, 128).to(FP8), scales.view(2, 8)))
+    given = q.to(portable_device), keys, weights.to(portable_device), 3
+    table = integers([[0, 1]], portable_device)
+    lists = kernel.top_keys(*given, block_table=table, whole_pages=True)
+    assert lists.flatten().tolist() == sorted(scales.topk(3).indices.tolist())
+    with pytest.raises(ValueError, match=r"^k must have whole pages"):
+        kernel.top_keys(*given, block_table=table)
 
 
 def test_whole_pages_may_lie_far_apart(kernel, device):

@@ -21,6 +21,7 @@ def top_keys(
     k_scales: Tensor | None = None,
     block_table: Tensor | None = None,
     max_keys: int | None = None,
+    whole_pages: bool = False,
 ) -> Tensor:
     """List the `count` keys with the highest scores for each query, as DeepSeek's sparse attention does.
 
@@ -41,6 +42,7 @@ def top_keys(
             that is not a page of `k` are never chosen.
         max_keys: A bound on `ends - starts`, which saves scratch memory and launches if it is far below the number
             of keys. A longer range keeps only its last `max_keys` keys.
+        whole_pages: Accept pages of uint8 that lie far apart, which look like a slice `k[:, :n]`.
 
     Returns:
         int32 `[T, count]`, `[B, Tq, count]` or `[B, count]`: the chosen keys in the order of their positions, and then
@@ -51,4 +53,4 @@ def top_keys(
         raise ValueError(f"count must be at most {MAX_RANGE}, got {count}")
     max_keys = UNBOUNDED if max_keys is None else scalars.bound("max_keys", max_keys)
     indexer = Indexer(q=q, k=k, weights=weights, starts=starts, ends=ends, k_scales=k_scales, block_table=block_table)
-    return choose_keys(indexer, count, max_keys)
+    return choose_keys(indexer, count, max_keys, scalars.flag("whole_pages", whole_pages))

@@ -24,7 +24,7 @@ from .checks import (
     refuse_gradients,
 )
 from .latent import LatentTensors, is_quantised
-from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, may_be_cut_short
+from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, refuse_cut_pages
 
 BYTE_DTYPES = (FP8, torch.uint8, torch.int8)
 MAX_LISTED_ROWS = 2**31 - 1
@@ -175,12 +175,9 @@ def check_format(name: str, cache: Tensor) -> Format:
 
 
 def refuse_slice(name: str, cache: Tensor) -> None:
-    """Refuse a checked cache if its pages end in their scales and may have been cut short."""
-    if is_quantised(cache) and check_format(name, cache).bare_width and may_be_cut_short(cache):
-        raise ValueError(
-            f"{name} must have whole pages, since their scales follow their rows, but its strides {cache.stride()} "
-            "could be those of a slice of longer ones. If its pages are whole and only lie apart, pass whole_pages=True"
-        )
+    """Refuse a cache whose pages end in their scales, if they may have been cut short."""
+    if is_quantised(cache) and check_format(name, cache).bare_width:
+        refuse_cut_pages(name, cache)
 
 
 def refuse_bytes(name: str, cache: Tensor, q: Tensor) -> None:

@@ -40,9 +40,14 @@ MIN_SCALE_EXPONENT = 127 - 13
 NAN_EXPONENT = 255
 
 
-def may_be_cut_short(pages: Tensor) -> bool:
-    """Return whether pages of bytes could be `longer[:, :n]`, whose scales would have been left behind.
+def refuse_cut_pages(name: str, pages: Tensor) -> None:
+    """Refuse pages of bytes that could be `longer[:, :n]`, whose scales would have been left behind.
 
-    Nothing tells such a slice from whole pages that lie as far apart, so this holds wherever another row would fit.
+    Nothing tells such a slice from whole pages that lie as far apart, so this refuses any room for another row.
     """
-    return pages.stride(0) >= (pages.shape[1] + 1) * pages.shape[-1]
+    if pages.stride(0) >= (pages.shape[1] + 1) * pages.shape[-1]:
+        raise ValueError(
+            f"{name} must have whole pages, since their scales follow their rows, but its strides {pages.stride()} "
+            "could be those of a slice of longer ones. A copy of a slice lacks the scales too, so pass the unsliced "
+            "pages. If they are whole and only lie apart, pass whole_pages=True"
+        )

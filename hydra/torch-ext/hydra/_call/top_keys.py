@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .arguments import MAX_TOKENS
 from .checks import BLOCK_TABLE_DTYPES, FLOAT_DTYPES, FP8, INDEX_DTYPES, check_dense, check_shape
-from .latent_formats import may_be_cut_short
+from .latent_formats import refuse_cut_pages
 
 MAX_DIM = 128
 # The scores of one query must fit in the scratch memory.
@@ -45,7 +45,7 @@ def has_scales_in_pages(k: Tensor) -> bool:
     return k.dtype == torch.uint8
 
 
-def check_indexer(indexer: Indexer) -> None:
+def check_indexer(indexer: Indexer, whole_pages: bool) -> None:
     """Check all that does not depend on the first dim of k, which grows with a cache."""
     q = indexer.q
     named = named_tensors(indexer)
@@ -66,6 +66,8 @@ def check_indexer(indexer: Indexer) -> None:
     elif indexer.k.ndim != 2:
         raise ValueError(f"k must have shape [keys, dim] without a block_table, got {list(indexer.k.shape)}")
     _check_keys(indexer)
+    if has_scales_in_pages(indexer.k) and not whole_pages:
+        refuse_cut_pages("k", indexer.k)
 
 
 def check_sizes(indexer: Indexer, max_keys: int) -> None:
@@ -129,11 +131,6 @@ def _check_keys(indexer: Indexer) -> None:
     if k.stride(-1) != 1 or (k.shape[1] > 1 and k.stride(1) != width) or k.stride(0) % SCALE_BYTES:
         raise ValueError(
             f"k of uint8 must have contiguous pages, a multiple of {SCALE_BYTES} bytes apart, got strides {k.stride()}"
-        )
-    if may_be_cut_short(k):
-        raise ValueError(
-            f"k of uint8 must have whole pages, since their scales follow their codes, but its strides {k.stride()} "
-            "could be those of a slice of longer ones. Pass views of the codes and the scales as k and k_scales instead"
         )
 
 

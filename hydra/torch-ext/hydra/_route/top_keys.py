@@ -9,12 +9,12 @@ from .._common.torch_state import needs_operator, refuse_transforms
 from .top_keys_calls import run
 
 
-def choose_keys(indexer: Indexer, count: int, max_keys: int) -> Tensor:
+def choose_keys(indexer: Indexer, count: int, max_keys: int, whole_pages: bool) -> Tensor:
     refuse_transforms()
     if not needs_operator(indexer):
-        return run(indexer, count, max_keys)
-    check_indexer(indexer)
+        return run(indexer, count, max_keys, whole_pages)
+    check_indexer(indexer, whole_pages)
     check_sizes(indexer, max_keys)
     from . import top_keys_operator  # This needs a build.
 
-    return top_keys_operator.top_keys(*[x if x is None else x.detach() for x in indexer], count, max_keys)
+    return top_keys_operator.top_keys(*[x if x is None else x.detach() for x in indexer], count, max_keys, whole_pages)

@@ -17,14 +17,14 @@ _TENSORS = "Tensor q, Tensor k, Tensor weights, Tensor? starts, Tensor? ends, Te
 @torch.library.custom_op(
     add_op_namespace_prefix("top_keys"),
     mutates_args=(),
-    schema=f"({_TENSORS}, SymInt count, SymInt max_keys) -> Tensor",
+    schema=f"({_TENSORS}, SymInt count, SymInt max_keys, bool whole_pages) -> Tensor",
 )
 def top_keys(*arguments: Any) -> Tensor:
-    *tensors, count, max_keys = arguments
-    return run(Indexer._make(x if x is None else x.resolve_neg() for x in tensors), count, max_keys)
+    *tensors, count, max_keys, whole_pages = arguments
+    return run(Indexer._make(x if x is None else x.resolve_neg() for x in tensors), count, max_keys, whole_pages)
 
 
 @top_keys.register_fake
 def _lists_shape(q: Tensor, *arguments: Any) -> Tensor:
-    count, _ = arguments[-2:]
+    count, _, _ = arguments[-3:]
     return q.new_empty((*q.shape[:-2], count), dtype=torch.int32)
