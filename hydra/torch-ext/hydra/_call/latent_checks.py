@@ -24,7 +24,7 @@ from .checks import (
     refuse_gradients,
 )
 from .latent import LatentTensors, is_quantised
-from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, may_be_cut_short
+from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, refuse_cut_pages
 
 BYTE_DTYPES = (FP8, torch.uint8, torch.int8)
 MAX_LISTED_ROWS = 2**31 - 1
@@ -162,11 +162,10 @@ def check_format(name: str, cache: Tensor) -> Format:
     for row in FP8_FORMATS.values():
         if cache.shape[-1] == row.width:
             gaps = cache.stride(-1) != 1 or (cache.shape[1] > 1 and cache.stride(1) != row.width)
-            # FlashMLA pads each page to a multiple of a bare row, and such a stride is no sign of a slice.
-            if row.bare_width and (gaps or (may_be_cut_short(cache) and cache.stride(0) % row.bare_width)):
+            if row.bare_width and gaps:
                 raise ValueError(
-                    f"{name} must have whole, contiguous pages, since their scales follow their rows. Pages that lie "
-                    f"apart must do so by a multiple of {row.bare_width} bytes, got the strides {cache.stride()}"
+                    f"{name} must have contiguous pages, since their scales follow their rows, got the strides "
+                    f"{cache.stride()}"
                 )
             return row
     raise ValueError(
@@ -175,13 +174,19 @@ def check_format(name: str, cache: Tensor) -> Format:
     )
 
 
+def refuse_slice(name: str, cache: Tensor) -> None:
+    """Refuse a cache whose pages end in their scales, if they may have been cut short."""
+    if is_quantised(cache) and check_format(name, cache).bare_width:
+        refuse_cut_pages(name, cache)
+
+
 def refuse_bytes(name: str, cache: Tensor, q: Tensor) -> None:
     """Refuse an FP8 cache in a function that takes none."""
     if is_quantised(cache):
         raise TypeError(f"{name} must have the query's dtype {q.dtype}, got {cache.dtype}")
 
 
-def check_write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def check_write(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -> None:
     """Check the arguments of `write_latent_cache`."""
     named = [("rows", rows), ("cache", cache), ("slots", slots)]
     check_placement(named)
@@ -200,6 +205,8 @@ def check_write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
         raise TypeError(f"cache must have the rows' dtype {rows.dtype}, or be in an FP8 format, got {cache.dtype}")
     elif not 0 < dim <= MAX_VALUE_DIM + MAX_ROPE_DIM:
         raise ValueError(f"cache must have a width from 1 to {MAX_VALUE_DIM + MAX_ROPE_DIM}, got {dim}")
+    if not whole_pages:
+        refuse_slice("cache", cache)
     if rows.shape[-1] != dim:
         raise ValueError(f"rows must have the dim {dim} of the cache's rows, got shape {list(rows.shape)}")
     check_shape("slots", slots, BLOCK_TABLE_DTYPES, (rows.shape[0],), "one value for each of the rows")
