@@ -13,18 +13,18 @@ constexpr uint32_t kManyGroups = 1024;      // beyond it only the bytes in fligh
 // The next two functions give the designs that plain calls prefer at either end. benchmarks/sweep_designs.py times the
 // alternatives, and prints them in this form.
 
-// For an op that is no norm, up to `kSmallGroups` groups per SM.
-constexpr uint32_t kSmallGroups = kFewGroups;
-constexpr Design small_design(Op) { return {{Walk::kRows, Variant::kPlain, 1}, 128, 1, 0, true, true}; }
+// For an op that is no norm, up to `kFewGroups` groups per SM. After one of torch's kernels, an early start would cost it
+// half a microsecond. It would save one in a chain of producers, which no model has.
+constexpr Design small_design(Op) { return {{Walk::kWarps, Variant::kPlain, 1}, 256, 1, 0, false, false}; }
 
-// Beyond `kManyGroups` groups per SM.
+// Beyond `kManyGroups` groups per SM, from a sweep on an H200.
 constexpr Design large_design(Op op) {
   switch (op) {
-    case Op::kQuantize: return {{Walk::kRows, Variant::kPlain, 1}, 256, 1, 0, false, true};
-    case Op::kGelu: return {{Walk::kRows, Variant::kPlain, 1}, 128, 1, 0, false, true};
+    case Op::kQuantize: return {{Walk::kRows, Variant::kStreaming, 1}, 128, 1, 0, false, true};
+    case Op::kGelu: return {{Walk::kStrips, Variant::kPlain, 1}, 128, 8, 24, false, true};
     case Op::kSiluMul: return {{Walk::kRows, Variant::kPlain, 1}, 128, 1, 0, false, true};
-    case Op::kLayerNorm: return {{Walk::kRows, Variant::kLean, 2}, 0, 1, 0, false, true};
-    case Op::kRmsNorm: return {{Walk::kRows, Variant::kLean, 2}, 0, 1, 0, false, true};
+    case Op::kLayerNorm: return {{Walk::kRows, Variant::kStreaming, 2}, 0, 1, 8192, false, true};
+    case Op::kRmsNorm: return {{Walk::kStrips, Variant::kStreaming, 2}, 0, 4, 0, false, true};
     case Op::kResidualRmsNorm: return {{Walk::kRows, Variant::kPlain, 1}, 0, 1, 0, false, true};
     default: return {{Walk::kRows, Variant::kLean, 2}, 0, 1, 0, false, true};
   }
@@ -74,7 +74,7 @@ constexpr Design fallback_design(const Problem& p, uint32_t load, uint32_t sms) 
 constexpr Plan choose_plan(const Problem& p, uint32_t sms) {
   const uint32_t load = ceil_div(p.padded_rows * p.groups, sms);
   if (load > kManyGroups && suits(p, large_design(p.op), load)) return make_plan(p, large_design(p.op), sms);
-  if (load <= kSmallGroups && !is_norm(p.op) && can_run(p, small_design(p.op))) {
+  if (load <= kFewGroups && !is_norm(p.op) && can_run(p, small_design(p.op))) {
     return make_plan(p, small_design(p.op), sms);
   }
   return make_plan(p, fallback_design(p, load, sms), sms);
