@@ -13,8 +13,8 @@ constexpr uint32_t kManyGroups = 1024;      // beyond it only the bytes in fligh
 // The next two functions give the designs that plain calls prefer at either end. benchmarks/sweep_designs.py times the
 // alternatives, and prints them in this form.
 
-// For an op that is no norm, up to `kFewGroups` groups per SM. After one of torch's kernels, an early start would cost it
-// half a microsecond. It would save one in a chain of producers, which no model has.
+// For an op that is no norm, up to `kFewGroups` groups per SM. After one of torch's kernels, an early start would cost
+// it half a microsecond. It would save one in a chain of producers, which no model has.
 constexpr Design small_design(Op) { return {{Walk::kWarps, Variant::kPlain, 1}, 256, 1, 0, false, false}; }
 
 // Beyond `kManyGroups` groups per SM, from a sweep on an H200.
