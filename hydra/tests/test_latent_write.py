@@ -111,6 +111,55 @@ def test_a_slice_of_pages_that_end_in_scales_is_refused(kernel, stride, part):
         kernel.top_keys(q[..., :128], keys, torch.ones(1, 1, 2), 2, block_table=indices[0])
 
 
+def use_pages(kernel, name, **options):
+    """Return the width of the pages that a function takes, and a call of it on such pages."""
+    q = torch.ones(1, 1, 2, 512, dtype=torch.bfloat16)
+    indices = integers([[[0]]], "cpu")
+
+    def write(cache):
+        kernel.write_latent_cache(cache, q[0, 0, :1], indices[0, 0], **options)
+        return cache.clone()
+
+    def decode(cache):
+        given = q, cache, None, None, 512, None
+        return kernel.flash_mla_with_kvcache(*given, is_fp8_kvcache=True, indices=indices, **options)[0]
+
+    def choose(cache):
+        return kernel.top_keys(q[..., :128], cache, torch.ones(1, 1, 2), 2, block_table=indices[0], **options)
+
+    return {"write": (584, write), "decode": (584, decode), "choose": (132, choose)}[name]
+
+
+@pytest.mark.parametrize("name", ["write", "decode", "choose"])
+def test_a_slice_of_one_page_is_refused(kernel, name):
+    width, call = use_pages(kernel, name)
+    whole = torch.zeros(2, 4, 1, width, dtype=torch.uint8)
+    expected = call(whole)  # A call that is prepared for this cache must not admit the slice.
+    longer = spaced_pages(width, 8 * width)
+    with pytest.raises(ValueError, match="must have whole pages"):
+        call(longer[0, :4][None])
+    assert not longer.any()
+    _, vouched = use_pages(kernel, name, whole_pages=True)
+    assert torch.equal(vouched(whole[:1]), expected[:1])
+
+
+@pytest.mark.parametrize("name", ["write", "decode", "choose"])
+def test_an_exported_program_refuses_a_slice(kernel, name):
+    width, call = use_pages(kernel, name)
+
+    class Program(torch.nn.Module):
+        def forward(self, cache):
+            return call(cache)
+
+    whole = torch.zeros(2, 4, 1, width, dtype=torch.uint8)
+    program = torch.export.export(Program(), (whole,)).module()
+    assert torch.equal(program(whole.clone()), call(whole.clone()))
+    longer = spaced_pages(width, 8 * width)
+    with pytest.raises(ValueError, match="must have whole pages"):
+        program(longer[:, :4])
+    assert not longer.any()
+
+
 def test_an_indexers_whole_pages_may_lie_far_apart(kernel, portable_device):
     q, weights = torch.ones(1, 1, 2, 128).bfloat16(), torch.ones(1, 1, 2)
     scales = torch.randperm(16).float()

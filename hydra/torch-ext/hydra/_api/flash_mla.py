@@ -16,7 +16,7 @@ from .._call.latent_checks import (
     check_sequences,
     named_tensors,
     refuse_bytes,
-    refuse_slice,
+    refuse_slices,
 )
 from .._call.latent_formats import FLASH_MLA_VALUE_DIMS
 from .._call.scalars import count, flag, positive
@@ -81,7 +81,7 @@ def flash_mla_with_kvcache(
         topk_length: `[B]` integers: how many of each list's first entries count.
         extra_topk_length: The same for the extra lists.
         out: A buffer to write the output to.
-        whole_pages: Accept pages in V4's format that lie far apart, which look like a slice `k_cache[:, :n]`.
+        whole_pages: In V4's format, accept one page or pages far apart, which look like a slice `k_cache[:, :n]`.
 
     Returns:
         The output `[B, Tq, H, head_dim_v]`, and the fp32 lse `[B, H, Tq]`, which leaves out the sink. A query without
@@ -145,12 +145,9 @@ def _parse_decode(
         named += [("block_table", tensors.block_table), ("cache_seqlens", tensors.kv_lengths)]
     check_placement(named)
     check_dims("q", tensors.q, "batch", "tokens", "heads", "dim")
-    whole_pages = flag("whole_pages", whole_pages)
     for name, cache in (("k_cache", tensors.cache), ("extra_k_cache", tensors.extra_cache)):
         if cache is not None:
             check_dims(name, cache, "pages", "page_size", "1", "width")
-            if not whole_pages:
-                refuse_slice(name, cache)
     if flag("is_fp8_kvcache", is_fp8) != is_quantised(tensors.cache):
         raise ValueError(f"is_fp8_kvcache must be {not is_fp8} for a k_cache in {tensors.cache.dtype}")
     causal = flag("causal", causal)
@@ -163,7 +160,10 @@ def _parse_decode(
         raise ValueError("causal must be False with indices, which alone say what a query sees")
     else:
         check_lists(tensors, tensors.q.shape[:2], names)
-    return _options(tensors, value_dim, "softmax_scale", scale, names)._replace(causal=causal), names
+    options = _options(tensors, value_dim, "softmax_scale", scale, names)
+    options = options._replace(causal=causal, whole_pages=flag("whole_pages", whole_pages))
+    refuse_slices(tensors, options, names)
+    return options, names
 
 
 def _parse_prefill(tensors: LatentTensors, value_dim: Any, scale: Any) -> tuple[LatentOptions, Names]:

@@ -67,6 +67,6 @@ def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor, *, whole_page
         rows: `[T, D]` or `[T, 1, D]`, in bf16, fp16 or fp32. `D` is 576 for V3.2 and 512 for V4.
         slots: `[T]` integers, each `page * page_size + offset`. One that is negative or past the cache is skipped.
             If rows share a slot, the last one is written.
-        whole_pages: Accept pages in V4's format that lie far apart, which look like a slice `cache[:, :n]`.
+        whole_pages: In V4's format, accept one page or pages far apart, which look like a slice `cache[:, :n]`.
     """
     latent.write(cache, rows, slots, whole_pages)

@@ -42,7 +42,7 @@ def top_keys(
             that is not a page of `k` are never chosen.
         max_keys: A bound on `ends - starts`, which saves scratch memory and launches if it is far below the number
             of keys. A longer range keeps only its last `max_keys` keys.
-        whole_pages: Accept pages of uint8 that lie far apart, which look like a slice `k[:, :n]`.
+        whole_pages: In uint8, accept one page or pages far apart, which look like a slice `k[:, :n]`.
 
     Returns:
         int32 `[T, count]`, `[B, Tq, count]` or `[B, count]`: the chosen keys in the order of their positions, and then

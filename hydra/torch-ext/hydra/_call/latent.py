@@ -42,6 +42,7 @@ class LatentOptions(NamedTuple):
     return_max_logits: bool = False
     keys_only_lse: bool = False  # As in FlashMLA, the lse leaves out the sink, and is +inf for a query without keys.
     batch_invariant: bool = False
+    whole_pages: bool = False  # The caller vouches that no cache is a slice of longer pages.
     trainable: bool = False  # The call is `sparse_attention`'s, which alone has a backward pass.
 
 

@@ -23,7 +23,7 @@ from .checks import (
     check_shape,
     refuse_gradients,
 )
-from .latent import LatentTensors, is_quantised
+from .latent import LatentOptions, LatentTensors, is_quantised
 from .latent_formats import FP8_FORMATS, MAX_ROPE_DIM, MAX_VALUE_DIM, Format, refuse_cut_pages
 
 BYTE_DTYPES = (FP8, torch.uint8, torch.int8)
@@ -174,10 +174,14 @@ def check_format(name: str, cache: Tensor) -> Format:
     )
 
 
-def refuse_slice(name: str, cache: Tensor) -> None:
-    """Refuse a cache whose pages end in their scales, if they may have been cut short."""
-    if is_quantised(cache) and check_format(name, cache).bare_width:
-        refuse_cut_pages(name, cache)
+def refuse_slices(tensors: LatentTensors, options: LatentOptions, names: Names) -> None:
+    """Refuse the caches whose pages end in their scales, if they may have been cut short."""
+    if options.whole_pages:
+        return
+    for field, cache in (("cache", tensors.cache), ("extra_cache", tensors.extra_cache)):
+        name = names.get(field, field)
+        if cache is not None and is_quantised(cache) and check_format(name, cache).bare_width:
+            refuse_cut_pages(name, cache)
 
 
 def refuse_bytes(name: str, cache: Tensor, q: Tensor) -> None:
@@ -200,13 +204,13 @@ def check_write(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -
     dim = cache.shape[-1]
     if is_quantised(cache):
         row = check_format("cache", cache)
+        if row.bare_width and not whole_pages:
+            refuse_cut_pages("cache", cache)
         dim = row.latent + row.rope
     elif cache.dtype != rows.dtype:
         raise TypeError(f"cache must have the rows' dtype {rows.dtype}, or be in an FP8 format, got {cache.dtype}")
     elif not 0 < dim <= MAX_VALUE_DIM + MAX_ROPE_DIM:
         raise ValueError(f"cache must have a width from 1 to {MAX_VALUE_DIM + MAX_ROPE_DIM}, got {dim}")
-    if not whole_pages:
-        refuse_slice("cache", cache)
     if rows.shape[-1] != dim:
         raise ValueError(f"rows must have the dim {dim} of the cache's rows, got shape {list(rows.shape)}")
     check_shape("slots", slots, BLOCK_TABLE_DTYPES, (rows.shape[0],), "one value for each of the rows")

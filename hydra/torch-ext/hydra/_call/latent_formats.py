@@ -43,11 +43,12 @@ NAN_EXPONENT = 255
 def refuse_cut_pages(name: str, pages: Tensor) -> None:
     """Refuse pages of bytes that could be `longer[:, :n]`, whose scales would have been left behind.
 
-    Nothing tells such a slice from whole pages that lie as far apart, so this refuses any room for another row.
+    Nothing tells such a slice from whole pages that lie as far apart, so this refuses any room for another row. It
+    also refuses a single page, whose stride says nothing, since torch sets that of a new dim to fit.
     """
-    if pages.stride(0) >= (pages.shape[1] + 1) * pages.shape[-1]:
+    if pages.shape[0] == 1 or pages.stride(0) >= (pages.shape[1] + 1) * pages.shape[-1]:
         raise ValueError(
-            f"{name} must have whole pages, since their scales follow their rows, but its strides {pages.stride()} "
-            "could be those of a slice of longer ones. A copy of a slice lacks the scales too, so pass the unsliced "
-            "pages. If they are whole and only lie apart, pass whole_pages=True"
+            f"{name} must have whole pages, since their scales follow their rows, but with the shape "
+            f"{list(pages.shape)} and the strides {pages.stride()} it could be a slice of longer ones. A copy of a "
+            "slice lacks the scales too, so pass the unsliced pages. If these are whole, pass whole_pages=True"
         )

@@ -45,7 +45,7 @@ def has_scales_in_pages(k: Tensor) -> bool:
     return k.dtype == torch.uint8
 
 
-def check_indexer(indexer: Indexer, whole_pages: bool) -> None:
+def check_indexer(indexer: Indexer) -> None:
     """Check all that does not depend on the first dim of k, which grows with a cache."""
     q = indexer.q
     named = named_tensors(indexer)
@@ -66,13 +66,13 @@ def check_indexer(indexer: Indexer, whole_pages: bool) -> None:
     elif indexer.k.ndim != 2:
         raise ValueError(f"k must have shape [keys, dim] without a block_table, got {list(indexer.k.shape)}")
     _check_keys(indexer)
-    if has_scales_in_pages(indexer.k) and not whole_pages:
-        refuse_cut_pages("k", indexer.k)
 
 
-def check_sizes(indexer: Indexer, max_keys: int) -> None:
+def check_sizes(indexer: Indexer, max_keys: int, whole_pages: bool) -> None:
     """Check what `check_indexer` leaves out."""
     k = indexer.k
+    if has_scales_in_pages(k) and not whole_pages:
+        refuse_cut_pages("k", k)
     paged = indexer.block_table is not None
     if indexer.k_scales is not None:
         check_shape("k_scales", indexer.k_scales, (torch.float32,), tuple(k.shape[: 1 + paged]), "one for each key")

@@ -86,7 +86,7 @@ def write(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -> None
     if opaque:
         from . import latent_operators  # This needs a build.
 
-        latent_operators.write_latent_cache(cache, rows, slots)
+        latent_operators.write_latent_cache(cache, rows, slots, whole_pages)
     else:
         latent_calls.write(cache, rows, slots)
 

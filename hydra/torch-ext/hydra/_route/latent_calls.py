@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._call.checks import Names, check_out
 from .._call.latent import LatentOptions, LatentResults, LatentTensors, output_shape
-from .._call.latent_checks import named_tensors
+from .._call.latent_checks import named_tensors, refuse_slices
 from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
 from .._common import prepared
 from .._common.torch_state import SURELY_MEMORY, in_forward_mode, refuse_freed, tf32_allowed
@@ -93,6 +93,7 @@ def forward(tensors: LatentTensors, options: LatentOptions) -> LatentResults:
 
 
 def _as_given(tensors: LatentTensors, options: LatentOptions) -> tuple[LatentOptions, Names]:
+    refuse_slices(tensors, options, {})  # An exported program takes any strides.
     return options, {}
 
 

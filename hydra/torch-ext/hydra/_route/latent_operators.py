@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._call.latent import LatentOptions, LatentResults, LatentTensors, lse_shape, output_shape
+from .._call.latent_checks import check_write
 from .._common.torch_state import register_flops
 from .._ops import add_op_namespace_prefix
 from . import flops, latent_calls, sparse_gradients
@@ -79,5 +80,6 @@ register_flops({add_op_namespace_prefix("latent_attention"): _flops})
 
 
 @torch.library.custom_op(add_op_namespace_prefix("write_latent_cache"), mutates_args=("cache",))
-def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+def write_latent_cache(cache: Tensor, rows: Tensor, slots: Tensor, whole_pages: bool) -> None:
+    check_write(cache, rows.detach(), slots, whole_pages)  # An exported program takes any strides.
     latent_calls.write(cache, rows, slots)

@@ -13,8 +13,8 @@ def choose_keys(indexer: Indexer, count: int, max_keys: int, whole_pages: bool) 
     refuse_transforms()
     if not needs_operator(indexer):
         return run(indexer, count, max_keys, whole_pages)
-    check_indexer(indexer, whole_pages)
-    check_sizes(indexer, max_keys)
+    check_indexer(indexer)
+    check_sizes(indexer, max_keys, whole_pages)
     from . import top_keys_operator  # This needs a build.
 
     return top_keys_operator.top_keys(*[x if x is None else x.detach() for x in indexer], count, max_keys, whole_pages)

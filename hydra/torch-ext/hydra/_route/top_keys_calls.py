@@ -16,15 +16,15 @@ from . import calls
 def run(indexer: Indexer, count: int, max_keys: int, whole_pages: bool) -> Tensor:
     """Run a call whose tensors have memory."""
     try:
-        signature = _signature(indexer, count, whole_pages)
+        signature = _signature(indexer, count)
     except AttributeError:
-        check_indexer(indexer, whole_pages)  # This names the argument that is None.
+        check_indexer(indexer)  # This names the argument that is None.
         raise
     call = prepared.known.get(signature)
     if call is None:
-        check_indexer(indexer, whole_pages)
+        check_indexer(indexer)
     max_keys = scalars.count("max_keys", max_keys, 0)  # A traced one has not been checked yet.
-    check_sizes(indexer, max_keys)
+    check_sizes(indexer, max_keys, whole_pages)
     check_address(indexer.k)
     if any(x is not None and x.data_ptr() <= SURELY_MEMORY for x in indexer):
         refuse_freed(named_tensors(indexer))
@@ -33,13 +33,12 @@ def run(indexer: Indexer, count: int, max_keys: int, whole_pages: bool) -> Tenso
     return call(indexer, max_keys)
 
 
-def _signature(indexer: Indexer, count: int, whole_pages: bool) -> tuple[Any, ...]:
+def _signature(indexer: Indexer, count: int) -> tuple[Any, ...]:
     """Return all that `check_indexer` and a plan depend on. It leaves out the first dim of k and k_scales."""
     q, k, weights, starts, ends, k_scales, block_table = indexer
     return (
         Indexer,
         count,
-        whole_pages,
         q.data_ptr() & 15,
         k.data_ptr() & 15,
         *[x if x is None else (x.shape[1:], x.stride(), x.dtype, x.device) for x in (k, k_scales)],
