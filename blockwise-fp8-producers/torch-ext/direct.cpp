@@ -3,21 +3,14 @@
 // through DLPack's C exchange API, which is stable too.
 //
 // It declines whatever is out of the ordinary, errors included. The default overload then deals with the call.
-#include <Python.h>
-
 #include <cstring>
-#include <memory>
 
 #include "plain.h"
 #include "producers.h"
+#include "python.h"
 
 namespace fp8 {
 namespace {
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DecRef(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
 
 ScalarType dtype_of(const DLTensor& t) {
   constexpr int kInt = 0, kFloat = 2, kBfloat = 4, kE4m3fn = 10;
@@ -103,12 +96,6 @@ class RequestReader {
   PlainTensors tensors_;
   Py_ssize_t buffers_, position_ = 0;
   bool declined_ = false;
-};
-
-// A launch blocks while the GPU's queue is full, and the CPU backend takes its time.
-struct WithoutGil {
-  PyThreadState* state = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
 // The items of a producer's `self`, as `shortcut` puts them together.
@@ -203,6 +190,11 @@ PyMethodDef methods[] = {
     {},
 };
 
+PyObject* create(PyModuleDef& definition) {
+  Owned module(PyModule_Create(&definition));
+  return module && PyModule_AddFunctions(module.get(), product_methods) == 0 ? module.release() : nullptr;
+}
+
 }  // namespace
 }  // namespace fp8
 
@@ -210,7 +202,7 @@ PyMethodDef methods[] = {
 #define FP8_MODULE_NAMED(name)                                                            \
   PyMODINIT_FUNC PyInit_##name() {                                                        \
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, #name, nullptr, 0, fp8::methods}; \
-    return PyModule_Create(&module);                                                      \
+    return fp8::create(module);                                                           \
   }
 #define FP8_MODULE(name) FP8_MODULE_NAMED(name)
 FP8_MODULE(TORCH_EXTENSION_NAME)

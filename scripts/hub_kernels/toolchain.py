@@ -57,11 +57,11 @@ def capabilities(declared: Sequence[str] | None, for_any_gpu: bool = False) -> l
 
 
 def _as_declared(chosen: str, declared: Sequence[str]) -> str | None:
-    """Code for 9.0a needs just that. Other code compiles for its own capability and all later ones."""
-    portable = [numbers(c) for c in declared if "a" not in c and "f" not in c]
-    if portable and numbers(chosen) >= min(portable):
-        return chosen
-    return next((c for c in declared if numbers(c) == numbers(chosen)), None)
+    """As in kernel-builder, a declared 9.0a stands in for 9.0. Other code serves its own capability and later ones."""
+    specific = [c for c in declared if "a" in c or "f" in c]
+    if same := next((c for c in specific if numbers(c) == numbers(chosen)), None):
+        return same
+    return chosen if any(numbers(c) <= numbers(chosen) for c in declared if c not in specific) else None
 
 
 def _best_for(gpu: tuple[int, int], known: Sequence[str]) -> str | None:

@@ -114,7 +114,7 @@ def test_architectures_follow_the_machine(toy, monkeypatch, cuda, gpus, wanted):
 @needs_cuda_torch
 def test_an_arch_list_is_held_to_what_the_code_serves(toy, edit, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.6;9.0")
-    assert Recipe.of(Project.open(toy), "cuda").capabilities == ["8.6", "9.0"]
+    assert Recipe.of(Project.open(toy), "cuda").capabilities == ["8.6", "9.0a"]
     edit(toy / "build.toml", '"8.0", "8.9", "9.0a", "12.0+PTX"', '"9.0a"')
     assert Recipe.of(Project.open(toy), "cuda").capabilities == ["9.0a"]
     for value, message in (("7.5", "has nothing that a kernel for 9.0a"), ("Hopper", "'Hopper' is not like")):

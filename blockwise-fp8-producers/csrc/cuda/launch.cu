@@ -1,23 +1,9 @@
-#include <cuda.h>
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-#include <string>
-#include <unordered_map>
-
 #include "choice.h"
+#include "driver.h"
 #include "kernels.h"
 
 namespace fp8 {
 namespace {
-
-void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or torch would report it again, for its next kernel
-  const bool too_old = status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction;
-  throw std::runtime_error(std::string("cannot launch the FP8 producer: ") + cudaGetErrorString(status) +
-                           (too_old ? " (it needs sm_80 or later, and a build for this GPU)" : ""));
-}
 
 // Built for the same architectures as the producers, so the driver picks the same one for it.
 __global__ void probe() {}
@@ -39,24 +25,6 @@ const Gpu& describe(int index) {
     gpu = {index, sms, code.ptxVersion >= 90};
   }
   return gpu;
-}
-
-// The driver takes this handle on every GPU, in place of a function.
-CUfunction handle_of(const void* kernel) {
-  thread_local std::unordered_map<const void*, cudaKernel_t> known;
-  cudaKernel_t& handle = known[kernel];
-  if (!handle) check(cudaGetKernel(&handle, kernel));
-  return reinterpret_cast<CUfunction>(handle);
-}
-
-// The driver's launch is about 0.2 microseconds quicker than the runtime's. Linking to the driver instead would keep
-// the library from loading on a machine without one.
-decltype(&cuLaunchKernelEx) find_driver_launch() {
-  constexpr unsigned kCudaVersion = 12000;
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuLaunchKernelEx", &address, kCudaVersion, cudaEnableDefault));
-  if (!address) check(cudaErrorInsufficientDriver);
-  return reinterpret_cast<decltype(&cuLaunchKernelEx)>(address);
 }
 
 }  // namespace
@@ -86,9 +54,7 @@ void run_plan(const Problem& p, const Plan& plan, int device, void* stream) {
   config.attrs = &early_start;
   config.numAttrs = describe(device).waits && plan.design.early_start;
 
-  static const auto launch = find_driver_launch();
-  const CUresult status = launch(&config, handle_of(reinterpret_cast<const void*>(kernel)), arguments, nullptr);
-  check(static_cast<cudaError_t>(status));  // The driver and the runtime number their errors alike.
+  launch(config, reinterpret_cast<const void*>(kernel), arguments);
 }
 
 }  // namespace fp8

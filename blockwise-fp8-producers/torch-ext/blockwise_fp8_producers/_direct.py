@@ -26,13 +26,13 @@ MISSES_PER_GUARD = 61
 _guards: list[tuple[Callable[..., bool], ...]] = [()] * (2 * MAX_TENSORS + 2)
 _misses = count()
 
-_module = import_module(f".{NAMESPACE}", __package__)
-shortcut = _module.shortcut
+library = import_module(f".{NAMESPACE}", __package__)
+shortcut = library.shortcut
 
 
 def all_plain(values: tuple[Any, ...]) -> bool:
     """Whether no tracer, mode, subclass or gradient is involved, and each tensor's own memory holds its values."""
-    return not is_dynamo_compiling() and (_module.all_plain(values) or past_default_device(values))
+    return not is_dynamo_compiling() and (library.all_plain(values) or past_default_device(values))
 
 
 def past_default_device(values: tuple[Any, ...]) -> bool:
@@ -42,7 +42,7 @@ def past_default_device(values: tuple[Any, ...]) -> bool:
     if any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack()):
         return False
     with torch._C.DisableTorchFunction():
-        return _module.all_plain(values)
+        return library.all_plain(values)
 
 
 def _examine(slot: int, tensors: tuple[Tensor, ...]) -> bool:
@@ -58,7 +58,7 @@ def _examine(slot: int, tensors: tuple[Tensor, ...]) -> bool:
     return True
 
 
-_module.enable(
+library.enable(
     getattr(Tensor, "__dlpack_c_exchange_api__", None),
     Tensor,
     torch.nn.Parameter,

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from .._common import runtime, trust
+from .._common import runtime
 from .._common.families import Accepted, Run, report
 from .._operands import Grouping, Multiply, Operands
 from . import cublas, hopper, portable
 from .layouts import realigned
 from .problem import Call, call_of, problem_of, walkable_strides
-from .sample import sample
-
-_SAMPLE = partial(sample, hopper, portable)
 
 
 def prepare(operands: Operands, grouping: Grouping, out_dtype: torch.dtype) -> Multiply:
@@ -40,7 +35,13 @@ def _choose(call: Call) -> Run:
     if isinstance(torchs, Accepted):
         report(operation, torchs)
         return torchs.run
-    return trust.prefer(operation, hopper.prepare(call), portable.prepare(call), _SAMPLE, call.device)
+    hoppers = hopper.prepare(call)
+    if isinstance(hoppers, Accepted):
+        report(operation, hoppers)
+        return hoppers.run
+    portables = portable.prepare(call)
+    report(operation, portables, hoppers)
+    return portables.run
 
 
 def _on_its_device(run: Run, index: int) -> Multiply:

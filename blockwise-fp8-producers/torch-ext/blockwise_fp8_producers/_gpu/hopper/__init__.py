@@ -1,15 +1,10 @@
-"""The family for many rows on Hopper, in Gluon.
-
-Its kernel is imported when a prepared call first runs, where `_common.trust` catches what a changed Gluon raises.
-"""
+"""The family for Hopper, whose kernel is in csrc/hopper."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..._common.families import Accepted, Declined, Run, lazily
+from ..._common.families import Accepted, Declined
 from ..problem import Call
-from . import plan
+from . import launch, plan
 
 NAME = "Hopper"
 
@@ -18,19 +13,11 @@ def prepare(call: Call) -> Accepted | Declined:
     problem = call.problem
     if not call.gpu.is_hopper:
         return Declined(NAME, "the GPU is not a Hopper")
+    if not launch.has_kernel(call.device):
+        return Declined(NAME, "this build has no code for sm_90a")
     if problem.columns * problem.out_dtype.itemsize % 16:
         return Declined(NAME, "a row of the result is no multiple of 16 bytes")
     if not plan.is_faster(problem, call.gpu):
-        return Declined(NAME, "the product has too few rows or tiles")
-    return accept(call)
-
-
-def accept(call: Call) -> Accepted:
-    config = plan.config_of(call.problem, call.gpu)
-
-    def prepare_launches(*_: Any) -> Run:
-        from .launch import Launches
-
-        return Launches(call, config).run
-
-    return Accepted(NAME, (config,), lazily(prepare_launches))
+        return Declined(NAME, "the portable kernel is faster")
+    tiling = plan.plan(problem, call.gpu)
+    return Accepted(NAME, (tiling,), launch.prepare(call, tiling))

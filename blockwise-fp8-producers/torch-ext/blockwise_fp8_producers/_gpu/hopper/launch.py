@@ -1,47 +1,63 @@
-"""Launching the Hopper kernel, and for experts the planner before it."""
+"""Launching the Hopper kernel. The records here are those of csrc/product.h, which reads their fields by name."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._common import runtime
-from ..._common.hopper.tensor_maps import SwizzledMap
-from ..._common.launcher import Launcher
-from ..._common.parameters import pointer
-from ..._device.hopper import blockwise_fp8_producers_hopper_product
-from ..._layouts import GROUP
-from .. import records
+from ..._common.families import Run
+from ..._direct import library
+from ..._operands import Grouping
+from ..layouts import Strides
 from ..problem import Call
-from .plan import CONSUMER_ROWS, TILE, HopperConfig, count_items
-from .planner import Planner
+from .plan import Tiling, count_blocks
+
+# These two have the order of the enums.
+TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int32, torch.int64
+GROUPINGS = Grouping.DENSE, Grouping.COUNTS, Grouping.OFFSETS
 
 
-class Launches:
-    def __init__(self, call: Call, config: HopperConfig) -> None:
-        problem = call.problem
-        k = problem.groups * GROUP
-        tile = 1, TILE, GROUP
-        out = runtime.contiguous((problem.outer, problem.rows, problem.columns), problem.out_dtype)
-        codes_map = SwizzledMap(torch.float8_e4m3fn, (problem.outer, problem.rows, k), call.codes, tile)
-        weight_map = SwizzledMap(torch.float8_e4m3fn, (problem.experts, problem.columns, k), call.weight_codes, tile)
-        out_map = SwizzledMap(out.dtype, out.shape, out.strides, block_shape=(1, CONSUMER_ROWS, GROUP))
-        self.out = call.out
-        self.blocks = min(count_items(problem, config.parts), call.gpu.multiprocessors)
-        self.planner = None if problem.is_dense else Planner(call)
-        self.launcher = Launcher(
-            blockwise_fp8_producers_hopper_product,
-            config,
-            call.device,
-            codes_desc=codes_map.argument("codes"),
-            weight_desc=weight_map.argument("weight_codes"),
-            out_desc=out_map.argument("out"),
-            job=records.job_of(call, TILE),
-            table=pointer("table", None if problem.is_dense else torch.int32),
-        )
+class Operand(NamedTuple):
+    expert_stride: int
+    row_stride: int
+    column_stride: int
+    type: int
+
+
+class Product(NamedTuple):
+    codes: Operand
+    scales: Operand
+    weight_codes: Operand
+    weight_scales: Operand
+    vector: Operand
+    out: Operand
+    grouping: int
+    experts: int
+    rows: int
+    columns: int
+    groups: int
+    tiling: Tiling
+
+
+def has_kernel(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return library.has_hopper_kernel()
+
+
+def prepare(call: Call, tiling: Tiling) -> Run:
+    with torch.cuda.device(call.device):
+        product, resident = library.load_product(_product_of(call, tiling))
+    blocks = count_blocks(call.problem, tiling)
+    if tiling.splits == 1:  # A block then takes one item after another.
+        blocks = min(blocks, resident if not tiling.limit else tiling.limit)
+    prepare.resident = resident  # TRIAL
+    layout = call.out
+    multiply = library.multiply
 
     def run(
-        self,
         codes: Tensor,
         scales: Tensor,
         weight_codes: Tensor,
@@ -49,16 +65,42 @@ class Launches:
         vector: Tensor | None,
         stream: int,
     ) -> Tensor:
-        out = runtime.allocate(*self.out)
-        self.launcher.run(
-            self.blocks,
+        out = runtime.allocate(*layout)
+        multiply(
+            product,
+            blocks,
+            codes.data_ptr(),
+            scales.data_ptr(),
+            weight_codes.data_ptr(),
+            weight_scales.data_ptr(),
+            0 if vector is None else vector.data_ptr(),
+            out.data_ptr(),
             stream,
-            codes=codes,
-            scales=scales,
-            weight_codes=weight_codes,
-            weight_scales=weight_scales,
-            vector=vector,
-            out=out,
-            table=self.planner and self.planner.run(vector, out, stream),
         )
         return out
+
+    return run
+
+
+def _operand_of(strides: Strides, dtype: torch.dtype) -> Operand:
+    return Operand(*(stride * dtype.itemsize for stride in strides), type=TYPES.index(dtype))
+
+
+def _product_of(call: Call, tiling: Tiling) -> Product:
+    problem = call.problem
+    vector_strides = Strides(expert=0, row=0, column=call.vector_stride)
+    out_strides = Strides(expert=problem.rows * problem.columns, row=problem.columns, column=1)
+    return Product(
+        codes=_operand_of(call.codes, torch.float8_e4m3fn),
+        scales=_operand_of(call.scales, call.scales_dtype),
+        weight_codes=_operand_of(call.weight_codes, torch.float8_e4m3fn),
+        weight_scales=_operand_of(call.weight_scales, call.weight_scales_dtype),
+        vector=_operand_of(vector_strides, call.vector_dtype or torch.float32),
+        out=_operand_of(out_strides, problem.out_dtype),
+        grouping=GROUPINGS.index(problem.grouping),
+        experts=problem.experts,
+        rows=problem.rows,
+        columns=problem.columns,
+        groups=problem.groups,
+        tiling=tiling,
+    )

@@ -1,71 +1,69 @@
-"""When the Hopper kernel runs, and on which tiles. `benchmarks/sweep.py` times the alternatives to these rules."""
+"""How the Hopper kernel divides a product. `benchmarks/sweep.py` times these rules against their alternatives."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..._common.gpu import Gpu
-from ..._common.integers import ceil_div
+from ..._common.integers import ceil_div, next_power_of_two
 from ..._layouts import GROUP
 from ..._operands import Grouping
 from ..problem import Problem
 
-TILE = 128
-CONSUMER_ROWS = 64
-# Up to so many rows, the portable kernel reads a weight only once too, and has less padding to multiply.
-MAX_PORTABLE_ROWS = 64
-# A tile of one part takes more than half the time of a tile of two, since it reads two thirds as much.
-NARROW_COST = 0.6
-MAX_STAGES = 6
-BARRIER_BYTES = 1024
-# The blocks that run together cover about a square of the result, which has the least to read.
-BAND = 16
-
-
-class Tiles(NamedTuple):
-    parts: int  # A work item has so many times 128 columns.
-    staged_parts: int  # So many of a consumer's parts can be on their way out at once. Each takes room from the stages.
-    band: int
+FLAT = 64
+TALL = 128
 
 
 @dataclass(frozen=True)
-class HopperConfig:
-    parts: int
-    staged_parts: int
-    band: int
-    stages: int
-    by_counts: bool
-    block_m: int = TILE
-    warps: int = 4
-    dependent_launch: bool = True
+class Tiling:
+    tile_rows: int
+    parts: int = 1
+    splits: int = 1
+    paired: bool = False
+    stages: int = 0
+    staged_parts: int = 0
+    band: int = 16
+    prefetched_groups: int = 0
+    trigger: int = 0
+    promotion: int = 3
+    in_registers: int = 0
+    evict: int = 0
+    limit: int = 0
 
 
-def count_items(problem: Problem, parts: int) -> int:
-    return problem.row_tiles(TILE) * ceil_div(problem.columns, parts * GROUP)
+def count_blocks(problem: Problem, tiling: Tiling) -> int:
+    """Return the number of blocks that would each have one work item."""
+    pair = 1 + tiling.paired
+    items = problem.row_tiles(pair * tiling.tile_rows) * ceil_div(problem.columns, tiling.parts * GROUP)
+    return items * pair * tiling.splits
+
+
+def stages_for(tiling: Tiling, gpu: Gpu, resident: int) -> int:
+    consumers = ceil_div(tiling.tile_rows, FLAT)
+    room = (gpu.shared_memory + 1024) // resident - 1024 - 8 - tiling.staged_parts * consumers * GROUP * GROUP
+    return room // ((tiling.tile_rows + tiling.parts * GROUP) * GROUP + 32 + 4 * FLAT * consumers)
 
 
 def is_faster(problem: Problem, gpu: Gpu) -> bool:
-    """Return whether it beats the portable kernel, which has smaller tiles and can split a sum. Sweep: `family`."""
-    if problem.grouping is Grouping.COUNTS:
-        has_rows = problem.rows > TILE  # A capacity is seldom half used.
-    else:
-        has_rows = problem.rows > MAX_PORTABLE_ROWS * problem.experts
-    return has_rows and 2 * count_items(problem, parts=1) > gpu.multiprocessors
+    return True
 
 
-def plan(problem: Problem, gpu: Gpu) -> Tiles:
-    """Return wide tiles, unless their last wave would leave much of the GPU idle. Sweep: `hopper-tiles`."""
-    narrow_waves, wide_waves = (ceil_div(count_items(problem, parts), gpu.multiprocessors) for parts in (1, 2))
-    return Tiles(parts=1 if NARROW_COST * narrow_waves < wide_waves else 2, staged_parts=1, band=BAND)
+def plan(problem: Problem, gpu: Gpu) -> Tiling:
+    from dataclasses import replace
 
-
-def config_of(problem: Problem, gpu: Gpu) -> HopperConfig:
-    tiles = plan(problem, gpu)
-    staged_bytes = tiles.staged_parts * TILE * GROUP * problem.out_dtype.itemsize
-    stage_bytes = (1 + tiles.parts) * TILE * GROUP
-    return HopperConfig(
-        **tiles._asdict(),
-        stages=min((gpu.shared_memory - BARRIER_BYTES - staged_bytes) // stage_bytes, MAX_STAGES),
-        by_counts=problem.grouping is Grouping.COUNTS,
-    )
+    rows = problem.rows
+    if problem.grouping is Grouping.OFFSETS:
+        rows = 2 * ceil_div(rows, problem.experts)
+    if problem.grouping is Grouping.COUNTS and rows <= TALL:
+        rows = min(rows, FLAT)
+    if rows <= FLAT:
+        t = Tiling(tile_rows=max(next_power_of_two(rows), 8))
+        if problem.is_dense:
+            t = replace(t, splits=max(min(gpu.multiprocessors // count_blocks(problem, t), 8, problem.groups // 2), 1), prefetched_groups=4)
+        return replace(t, stages=stages_for(t, gpu, 2))
+    t = Tiling(TALL, staged_parts=int(problem.out_dtype.itemsize == 2))
+    if count_blocks(problem, t) > gpu.multiprocessors:
+        t = replace(t, parts=2, paired=problem.is_dense and rows > TALL, band=8)
+    elif problem.is_dense:
+        t = replace(t, splits=max(min(gpu.multiprocessors // count_blocks(problem, t), 8, problem.groups // 2), 1))
+    return replace(t, stages=stages_for(t, gpu, 1))

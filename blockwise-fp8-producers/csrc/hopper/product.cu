@@ -1,0 +1,118 @@
+// Launching the Hopper kernel.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "../cuda/driver.h"
+#include "shape.h"
+
+#if __CUDA_ARCH__ == 900
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#error "Compile for sm_90a in place of sm_90, which lacks warpgroup matrix products."
+#endif
+#include "kernel.cuh"
+#endif
+
+namespace fp8::hopper {
+namespace {
+
+// It is empty on all other GPUs, where `has_kernel` keeps it from running.
+template <typename K>
+__global__ __launch_bounds__(threads_for(K::kConsumers), 2 / K::kConsumers) void hopper_product(
+    const __grid_constant__ Product product, const __grid_constant__ Maps maps, const __grid_constant__ Room room) {
+#if __CUDA_ARCH__ == 900
+  multiply<K>(product, maps, room);
+#endif
+}
+
+using Kernel = void (*)(Product, Maps, Room);
+
+template <bool kIsDense, typename Out>
+Kernel kernel_for(const Tiling& tiling) {
+  if (consumers_of(tiling) == 1) return hopper_product<Build<1, 1, kIsDense, Out>>;
+  if (tiling.parts == 1) return hopper_product<Build<2, 1, kIsDense, Out>>;
+  if (tiling.in_registers) return hopper_product<Build<2, 2, kIsDense, Out, true>>;
+  return hopper_product<Build<2, 2, kIsDense, Out>>;
+}
+
+template <bool kIsDense>
+Kernel kernel_for(Type out, const Tiling& tiling) {
+  if (out == Type::kFloat) return kernel_for<kIsDense, float>(tiling);
+  return out == Type::kHalf ? kernel_for<kIsDense, __half>(tiling) : kernel_for<kIsDense, __nv_bfloat16>(tiling);
+}
+
+const void* kernel_of(const Product& p) {
+  const bool is_dense = p.grouping == Grouping::kDense;
+  const Kernel kernel = is_dense ? kernel_for<true>(p.out.type, p.tiling) : kernel_for<false>(p.out.type, p.tiling);
+  return reinterpret_cast<const void*>(kernel);
+}
+
+// Describes a tensor whose boxes have rows of 128 bytes, which are swizzled in shared memory.
+void encode(CUtensorMap& map, const Operand& x, int experts, int rows, int columns, int box_rows, int promotion) {
+  static const auto encode_tiled = find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const bool is_codes = x.type == Type::kE4m3;
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(experts)};
+  const cuuint64_t strides[] = {cuuint64_t(x.row_stride), cuuint64_t(x.expert_stride)};
+  const cuuint32_t box[] = {cuuint32_t(is_codes ? kGroup : kBoxColumns), cuuint32_t(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  check(encode_tiled(&map, is_codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, x.data, sizes,
+                     strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                     CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+}
+
+}  // namespace
+
+bool has_kernel() {
+  cudaFuncAttributes code;
+  check(cudaFuncGetAttributes(&code, hopper_product<Build<1, 1, true, __nv_bfloat16>>));
+  return code.ptxVersion == 90;
+}
+
+int load_kernel(const Product& p) {
+  const void* kernel = kernel_of(p);
+  int device;
+  int shared_memory;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&shared_memory, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory));
+
+  const unsigned cluster = cluster_of(p.tiling);
+  cudaLaunchAttribute clustered{cudaLaunchAttributeClusterDimension};
+  clustered.val.clusterDim = {cluster, 1, 1};
+  const cudaLaunchConfig_t config{cluster, threads_for(consumers_of(p.tiling)), Room(p.tiling).end, 0, &clustered, 1};
+  int clusters;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
+  return clusters * cluster;
+}
+
+void run(const Product& p, int blocks, void* stream) {
+  // Any call of the runtime gives a new thread its context, which the driver needs.
+  cudaStreamCaptureStatus ignored;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &ignored));
+
+  const Tiling& tiling = p.tiling;
+  const int outer = p.grouping == Grouping::kCounts ? p.experts : 1;
+  Maps maps{};
+  encode(maps.codes, p.codes, outer, p.rows, p.groups * kGroup, tiling.tile_rows, tiling.promotion);
+  encode(maps.weight, p.weight_codes, p.experts, p.columns, p.groups * kGroup, kGroup, tiling.promotion);
+  if (tiling.staged_parts) encode(maps.out, p.out, outer, p.rows, p.columns, kWarpRows, tiling.promotion);
+  Room room(tiling);
+
+  CUlaunchAttribute attributes[2]{};
+  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attributes[1].value.clusterDim = {unsigned(cluster_of(tiling)), 1, 1};
+  CUlaunchConfig config{};
+  config.gridDimX = blocks;
+  config.gridDimY = config.gridDimZ = 1;
+  config.blockDimX = threads_for(consumers_of(tiling));
+  config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = room.end;
+  config.hStream = static_cast<CUstream>(stream);
+  config.attrs = attributes;
+  config.numAttrs = cluster_of(tiling) > 1 ? 2 : 1;
+  void* arguments[] = {const_cast<Product*>(&p), &maps, &room};
+  launch(config, kernel_of(p), arguments);
+}
+
+}  // namespace fp8::hopper
