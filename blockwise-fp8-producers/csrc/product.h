@@ -28,7 +28,8 @@ struct Tiling {
   int32_t staged_parts;
   int32_t band;
   int32_t prefetched_groups;
-  int32_t trigger, promotion, in_registers, evict;  // TRIAL
+  int32_t trigger, promotion, in_registers, evict, debug, burst, box_rows;
+  int64_t trace;  // TRIAL
 };
 
 struct Product {

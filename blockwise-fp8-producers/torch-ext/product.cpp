@@ -50,6 +50,10 @@ class Record {
     record.read("trigger", tiling.trigger);  // TRIAL
     record.read("promotion", tiling.promotion);  // TRIAL
     record.read("in_registers", tiling.in_registers);  // TRIAL
+    record.read("debug", tiling.debug);  // TRIAL
+    record.read("burst", tiling.burst);  // TRIAL
+    record.read("box_rows", tiling.box_rows);  // TRIAL
+    record.read("trace", tiling.trace);  // TRIAL
     record.read("evict", tiling.evict);  // TRIAL
   }
 

@@ -37,14 +37,44 @@ __device__ void load_tiles(const Product& p, const Maps& maps, const Room& room)
   Schedule<K> schedule(p);
   constexpr uint64_t kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000;
   for (Work work; schedule.next(work);) {
+    if (p.tiling.burst > 1) {
+#pragma unroll 1
+      for (int first = groups.first; first < groups.stop; first += p.tiling.burst) {
+        const int stop = min(groups.stop, first + p.tiling.burst);
+        const Ring start = ring;
+#pragma unroll 1
+        for (int group = first; group < stop; ++group, ring.advance()) ring.claim();
+        if (!is_elected()) continue;
+#pragma unroll 1
+        for (int row = 0; row < K::kParts * kGroup; row += p.tiling.box_rows) {
+          Ring r = start;
+#pragma unroll 1
+          for (int group = first; group < stop; ++group, r.advance()) {
+            load_box(r.weight(0) + row * kGroup, maps.weight, {group * kGroup, work.first_column + row, work.rows.expert}, r.full(), p.tiling.evict ? kFirst : kNormal);
+          }
+        }
+        Ring r = start;
+#pragma unroll 1
+        for (int group = first; group < stop; ++group, r.advance()) {
+          arrive_and_expect(r.full(), room.tile_bytes);
+          load_box(r.codes(), maps.codes, {group * kGroup, work.rows.first, outer_of(p, work.rows)}, r.full(), kNormal);
+        }
+      }
+      continue;
+    }
 #pragma unroll 1
     for (int group = groups.first; group < groups.stop; ++group, ring.advance()) {
       ring.claim();
       if (!is_elected()) continue;
+      if (p.tiling.debug & 1) {
+        arrive(ring.full());
+        continue;
+      }
       arrive_and_expect(ring.full(), room.tile_bytes);
 #pragma unroll
       for (int part = 0; part < K::kParts; ++part) {
-        const Corner corner{group * kGroup, work.first_column + part * kGroup, work.rows.expert};
+        Corner corner{group * kGroup, work.first_column + part * kGroup, work.rows.expert};
+        if (p.tiling.debug & 4) corner = {0, corner.row * p.groups + corner.column, corner.expert};
         if (!p.tiling.paired) {
           load_box(ring.weight(part), maps.weight, corner, ring.full(), p.tiling.evict ? kFirst : kNormal);
         } else if (part == rank_in_cluster()) {
@@ -81,7 +111,7 @@ __device__ void load_scales(const Product& p, const Room& room) {
       ring.claim();
 #pragma unroll
       for (int offset = 0; offset < K::kConsumers * kConsumerRows; offset += kWarp) {
-        if (row + offset < work.rows.stop) copy_word(ring.row_scale(lane + offset), words + offset * p.scales.row_stride);
+        if (row + offset < work.rows.stop && !(p.tiling.debug & 32)) copy_word(ring.row_scale(lane + offset), words + offset * p.scales.row_stride);
       }
       arrive_after_words(ring.full());
       if (lane == holder) {

@@ -26,12 +26,17 @@ __global__ __launch_bounds__(threads_for(K::kConsumers), 2 / K::kConsumers) void
 
 using Kernel = void (*)(Product, Maps, Room);
 
-template <bool kIsDense, typename Out>
+template <bool kIsDense, typename Out, int kStyle = 0>
 Kernel kernel_for(const Tiling& tiling) {
-  if (consumers_of(tiling) == 1) return hopper_product<Build<1, 1, kIsDense, Out>>;
-  if (tiling.parts == 1) return hopper_product<Build<2, 1, kIsDense, Out>>;
-  if (tiling.in_registers) return hopper_product<Build<2, 2, kIsDense, Out, true>>;
-  return hopper_product<Build<2, 2, kIsDense, Out>>;
+  if constexpr (kStyle == 0 && std::is_same_v<Out, __nv_bfloat16>) {
+    if (tiling.in_registers == 1) return kernel_for<kIsDense, Out, 1>(tiling);
+    if (tiling.in_registers == 2) return kernel_for<kIsDense, Out, 2>(tiling);
+    if (tiling.in_registers == 3) return kernel_for<kIsDense, Out, 3>(tiling);
+    if (tiling.in_registers == 4) return kernel_for<kIsDense, Out, 4>(tiling);
+  }
+  if (consumers_of(tiling) == 1) return hopper_product<Build<1, 1, kIsDense, Out, kStyle>>;
+  if (tiling.parts == 1) return hopper_product<Build<2, 1, kIsDense, Out, kStyle>>;
+  return hopper_product<Build<2, 2, kIsDense, Out, kStyle>>;
 }
 
 template <bool kIsDense>
@@ -93,7 +98,12 @@ void run(const Product& p, int blocks, void* stream) {
   const int outer = p.grouping == Grouping::kCounts ? p.experts : 1;
   Maps maps{};
   encode(maps.codes, p.codes, outer, p.rows, p.groups * kGroup, tiling.tile_rows, tiling.promotion);
-  encode(maps.weight, p.weight_codes, p.experts, p.columns, p.groups * kGroup, kGroup, tiling.promotion);
+  encode(maps.weight, p.weight_codes, p.experts, p.columns, p.groups * kGroup, tiling.box_rows, tiling.promotion);
+  if (tiling.debug & 4) {
+    Operand x = p.weight_codes;
+    x.row_stride = 128;
+    encode(maps.weight, x, p.experts, p.columns * p.groups, kGroup, kGroup, tiling.promotion);
+  }
   if (tiling.staged_parts) encode(maps.out, p.out, outer, p.rows, p.columns, kWarpRows, tiling.promotion);
   Room room(tiling);
 

@@ -23,12 +23,12 @@ constexpr int threads_for(int consumers) { return (1 + consumers) * kWarpgroup; 
 constexpr int cluster_of(const Tiling& tiling) { return tiling.paired ? 2 : tiling.splits; }
 
 // What is fixed when a kernel is compiled. Templates call it `K`.
-template <int kConsumerCount, int kPartCount, bool kDense, typename OutType, bool kRegs = false>
+template <int kConsumerCount, int kPartCount, bool kDense, typename OutType, int kRegs = 0>
 struct Build {
   static constexpr int kConsumers = kConsumerCount;
   static constexpr int kParts = kPartCount;
   static constexpr bool kIsDense = kDense;
-  static constexpr bool kInRegisters = kRegs;
+  static constexpr int kStyle = kRegs;
   using Out = OutType;
 };
 

@@ -68,4 +68,33 @@ __device__ inline void finish_product(Fragment& product) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : FP8_FRAGMENT(product)::"memory");
 }
 
+using Half = float[32];
+#define FP8_HALF_WGMMA                                                                                             \
+  "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {"                                                         \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31}, "
+#define FP8_HALF(d) FP8_SIXTEEN(d, 0), FP8_SIXTEEN(d, 16)
+__device__ inline void multiply_step(Half& product, uint32_t codes, uint32_t weight, int step) {
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0;" FP8_HALF_WGMMA "%32, %33, adds, 1, 1; }"
+               : FP8_HALF(product)
+               : "l"(descriptor(codes, step)), "l"(descriptor(weight, step)), "r"(step));
+}
+__device__ inline void multiply_step(Half& product, const CodesInRegisters& codes, uint32_t weight, int step) {
+  const uint32_t(&words)[4] = codes[step];
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0;" FP8_HALF_WGMMA "{%32, %33, %34, %35}, %36, adds, 1, 1; }"
+               : FP8_HALF(product)
+               : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(descriptor(weight, step)), "r"(step));
+}
+template <typename Codes>
+__device__ void start_product(Half& product, const Codes& codes, uint32_t weight) {
+  asm volatile("wgmma.fence.sync.aligned;" : FP8_HALF(product)::"memory");
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) multiply_step(product, codes, weight, step);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kPending>
+__device__ void finish_half(Half& product) {
+  asm volatile("wgmma.wait_group.sync.aligned %32;" : FP8_HALF(product) : "n"(kPending) : "memory");
+}
+
 }  // namespace fp8::hopper

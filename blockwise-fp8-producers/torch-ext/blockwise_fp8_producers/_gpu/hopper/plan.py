@@ -22,13 +22,17 @@ class Tiling:
     paired: bool = False
     stages: int = 0
     staged_parts: int = 0
-    band: int = 16
+    band: int = 1
     prefetched_groups: int = 0
     trigger: int = 0
-    promotion: int = 3
+    promotion: int = 2
     in_registers: int = 0
     evict: int = 0
     limit: int = 0
+    debug: int = 0
+    burst: int = 1
+    box_rows: int = 128
+    trace: int = 0
 
 
 def count_blocks(problem: Problem, tiling: Tiling) -> int:
