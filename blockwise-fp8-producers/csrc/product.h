@@ -25,11 +25,11 @@ struct Tiling {
   int32_t splits;
   int32_t paired;
   int32_t stages;
-  int32_t staged_parts;
+  int32_t staged;
   int32_t band;
   int32_t prefetched_groups;
-  int32_t trigger, promotion, in_registers, evict, debug, burst, box_rows;
-  int64_t trace;  // TRIAL
+  int32_t evicts_weight;
+  int32_t trigger, overlaps;  // TRIAL
 };
 
 struct Product {

@@ -44,17 +44,12 @@ class Record {
     record.read("splits", tiling.splits);
     record.read("paired", tiling.paired);
     record.read("stages", tiling.stages);
-    record.read("staged_parts", tiling.staged_parts);
+    record.read("staged", tiling.staged);
     record.read("band", tiling.band);
     record.read("prefetched_groups", tiling.prefetched_groups);
     record.read("trigger", tiling.trigger);  // TRIAL
-    record.read("promotion", tiling.promotion);  // TRIAL
-    record.read("in_registers", tiling.in_registers);  // TRIAL
-    record.read("debug", tiling.debug);  // TRIAL
-    record.read("burst", tiling.burst);  // TRIAL
-    record.read("box_rows", tiling.box_rows);  // TRIAL
-    record.read("trace", tiling.trace);  // TRIAL
-    record.read("evict", tiling.evict);  // TRIAL
+    record.read("overlaps", tiling.overlaps);  // TRIAL
+    record.read("evicts_weight", tiling.evicts_weight);
   }
 
   PyObject* object_;

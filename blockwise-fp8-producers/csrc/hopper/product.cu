@@ -17,7 +17,7 @@ namespace {
 
 // It is empty on all other GPUs, where `has_kernel` keeps it from running.
 template <typename K>
-__global__ __launch_bounds__(threads_for(K::kConsumers), 2 / K::kConsumers) void hopper_product(
+__global__ __launch_bounds__(kThreads, K::kBlocksPerSm) void hopper_product(
     const __grid_constant__ Product product, const __grid_constant__ Maps maps, const __grid_constant__ Room room) {
 #if __CUDA_ARCH__ == 900
   multiply<K>(product, maps, room);
@@ -26,17 +26,12 @@ __global__ __launch_bounds__(threads_for(K::kConsumers), 2 / K::kConsumers) void
 
 using Kernel = void (*)(Product, Maps, Room);
 
-template <bool kIsDense, typename Out, int kStyle = 0>
+template <bool kIsDense, typename Out>
 Kernel kernel_for(const Tiling& tiling) {
-  if constexpr (kStyle == 0 && std::is_same_v<Out, __nv_bfloat16>) {
-    if (tiling.in_registers == 1) return kernel_for<kIsDense, Out, 1>(tiling);
-    if (tiling.in_registers == 2) return kernel_for<kIsDense, Out, 2>(tiling);
-    if (tiling.in_registers == 3) return kernel_for<kIsDense, Out, 3>(tiling);
-    if (tiling.in_registers == 4) return kernel_for<kIsDense, Out, 4>(tiling);
-  }
-  if (consumers_of(tiling) == 1) return hopper_product<Build<1, 1, kIsDense, Out, kStyle>>;
-  if (tiling.parts == 1) return hopper_product<Build<2, 1, kIsDense, Out, kStyle>>;
-  return hopper_product<Build<2, 2, kIsDense, Out, kStyle>>;
+  if (is_flat(tiling)) return hopper_product<Build<true, 1, kIsDense, Out>>;
+  if (tiling.parts == 1 && tiling.overlaps) return hopper_product<Build<false, 1, kIsDense, Out, true>>;
+  if (tiling.parts == 1) return hopper_product<Build<false, 1, kIsDense, Out>>;
+  return hopper_product<Build<false, 2, kIsDense, Out>>;
 }
 
 template <bool kIsDense>
@@ -52,7 +47,7 @@ const void* kernel_of(const Product& p) {
 }
 
 // Describes a tensor whose boxes have rows of 128 bytes, which are swizzled in shared memory.
-void encode(CUtensorMap& map, const Operand& x, int experts, int rows, int columns, int box_rows, int promotion) {
+void encode(CUtensorMap& map, const Operand& x, int experts, int rows, int columns, int box_rows) {
   static const auto encode_tiled = find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const bool is_codes = x.type == Type::kE4m3;
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(experts)};
@@ -61,14 +56,14 @@ void encode(CUtensorMap& map, const Operand& x, int experts, int rows, int colum
   const cuuint32_t steps[] = {1, 1, 1};
   check(encode_tiled(&map, is_codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, x.data, sizes,
                      strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                     CUtensorMapL2promotion(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
 }  // namespace
 
 bool has_kernel() {
   cudaFuncAttributes code;
-  check(cudaFuncGetAttributes(&code, hopper_product<Build<1, 1, true, __nv_bfloat16>>));
+  check(cudaFuncGetAttributes(&code, hopper_product<Build<true, 1, true, __nv_bfloat16>>));
   return code.ptxVersion == 90;
 }
 
@@ -83,7 +78,7 @@ int load_kernel(const Product& p) {
   const unsigned cluster = cluster_of(p.tiling);
   cudaLaunchAttribute clustered{cudaLaunchAttributeClusterDimension};
   clustered.val.clusterDim = {cluster, 1, 1};
-  const cudaLaunchConfig_t config{cluster, threads_for(consumers_of(p.tiling)), Room(p.tiling).end, 0, &clustered, 1};
+  const cudaLaunchConfig_t config{cluster, kThreads, Room(p.tiling).end, 0, &clustered, 1};
   int clusters;
   check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
   return clusters * cluster;
@@ -97,14 +92,9 @@ void run(const Product& p, int blocks, void* stream) {
   const Tiling& tiling = p.tiling;
   const int outer = p.grouping == Grouping::kCounts ? p.experts : 1;
   Maps maps{};
-  encode(maps.codes, p.codes, outer, p.rows, p.groups * kGroup, tiling.tile_rows, tiling.promotion);
-  encode(maps.weight, p.weight_codes, p.experts, p.columns, p.groups * kGroup, tiling.box_rows, tiling.promotion);
-  if (tiling.debug & 4) {
-    Operand x = p.weight_codes;
-    x.row_stride = 128;
-    encode(maps.weight, x, p.experts, p.columns * p.groups, kGroup, kGroup, tiling.promotion);
-  }
-  if (tiling.staged_parts) encode(maps.out, p.out, outer, p.rows, p.columns, kWarpRows, tiling.promotion);
+  encode(maps.codes, p.codes, outer, p.rows, p.groups * kGroup, tiling.tile_rows);
+  encode(maps.weight, p.weight_codes, p.experts, p.columns, p.groups * kGroup, kGroup);
+  if (tiling.staged) encode(maps.out, p.out, outer, p.rows, p.columns, kWarpRows);
   Room room(tiling);
 
   CUlaunchAttribute attributes[2]{};
@@ -115,7 +105,7 @@ void run(const Product& p, int blocks, void* stream) {
   CUlaunchConfig config{};
   config.gridDimX = blocks;
   config.gridDimY = config.gridDimZ = 1;
-  config.blockDimX = threads_for(consumers_of(tiling));
+  config.blockDimX = kThreads;
   config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = room.end;
   config.hStream = static_cast<CUstream>(stream);

@@ -9,8 +9,13 @@ namespace fp8::hopper {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
-// The shuffle tells the compiler that the whole warp has this number, and so takes the same branches.
-__device__ inline int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+__device__ inline int lane() { return threadIdx.x % 32; }
+
+__device__ inline uint32_t rank_in_cluster() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
 
 // Returns whether this is the one thread of a converged warp that acts for it.
 __device__ inline bool is_elected() {
@@ -54,12 +59,19 @@ __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ inline void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+// The next two have a predicate in place of a branch, which would hold up the warp's other threads.
+__device__ inline void arrive_if(bool wanted, uint32_t barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :
+               : "r"(barrier), "r"(int{wanted})
+               : "memory");
 }
 
-__device__ inline void arrive_in_block(uint32_t barrier, uint32_t rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+__device__ inline void arrive_in_block_if(bool wanted, uint32_t barrier, uint32_t rank) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+               :
+               : "r"(in_block(barrier, rank)), "r"(int{wanted})
+               : "memory");
 }
 
 __device__ inline void arrive_and_expect(uint32_t barrier, uint32_t bytes) {
@@ -84,6 +96,8 @@ __device__ inline void copy_word(uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ inline void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 __device__ inline float load_float(uint32_t address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
@@ -104,22 +118,15 @@ __device__ inline float4 load_four(uint32_t address) {
 }
 
 // Stores four floats in a block of the cluster, and counts their bytes on that block's barrier.
-__device__ inline void send_four(const float* four, uint32_t target, uint32_t barrier, uint32_t rank) {
+__device__ inline void send_four(float2 first, float2 second, uint32_t target, uint32_t barrier, uint32_t rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                :
-               : "r"(in_block(target, rank)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+               : "r"(in_block(target, rank)), "f"(first.x), "f"(first.y), "f"(second.x), "f"(second.y),
                  "r"(in_block(barrier, rank))
                : "memory");
 }
 
-// The next two move four matrices of 8 rows of 16 bytes. Each thread of the warp gives the address of one row.
-__device__ inline void load_matrices(uint32_t (&words)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
+// Stores four matrices of 8 rows of 16 bytes. Each thread of the warp gives the address of one row.
 __device__ inline void store_matrices(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
@@ -138,12 +145,25 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// The L2 is coherent, so earlier kernels may still be writing the box.
+// The L2 is coherent, so earlier kernels may still be writing what the next two prefetch.
+__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 __device__ inline void prefetch_box(const CUtensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                :
                : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert)
                : "memory");
+}
+
+// Returns how the L2 should keep what a load brings in.
+__device__ inline uint64_t cache_policy(bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
 }
 
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy) {
@@ -169,15 +189,13 @@ __device__ inline void load_box_for_pair(uint32_t target, const CUtensorMap& map
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
                :
                : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert), "r"(source)
                : "memory");
 }
 
-__device__ inline void commit_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until all but this thread's last `kPending` commits have read their boxes.
+// Waits until all but this thread's last `kPending` stored boxes have been read.
 template <int kPending>
 __device__ void wait_for_boxes() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");

@@ -18,7 +18,7 @@ class Ring {
   __device__ void init() const {
     // The warp that loads tiles arrives once, each thread that loads scales once, and one of those a second time.
     constexpr uint32_t kWriters = 1 + kWarp + 1;
-    const uint32_t readers = consumers_of(tiling_) * (kWarpgroup / kWarp) * (tiling_.paired ? 2 : 1);
+    const uint32_t readers = kConsumerWarps * (tiling_.paired ? 2 : 1);
     for (int stage = 0; stage < tiling_.stages; ++stage) {
       init_barrier(barrier(2 * stage), kWriters);
       init_barrier(barrier(2 * stage + 1), readers);
@@ -42,19 +42,21 @@ class Ring {
 
   // A warp leaves the stage. Paired blocks write into each other's stages, so it tells both.
   __device__ void release() const {
-    const uint32_t lane = threadIdx.x % kWarp;
     __syncwarp();
-    if (tiling_.paired) {
-      if (lane < 2) arrive_in_block(empty(), lane);
-    } else if (lane == 0) {
-      arrive(empty());
-    }
+    arrive_if(!tiling_.paired && lane() == 0, empty());
+    arrive_in_block_if(tiling_.paired && lane() < 2, empty(), lane() % 2);
   }
 
   __device__ void advance() {
     const bool wraps = ++stage_ == tiling_.stages;
     stage_ = wraps ? 0 : stage_;
     lap_ ^= wraps;
+  }
+
+  __device__ Ring next() const {
+    Ring ring = *this;
+    ring.advance();
+    return ring;
   }
 
  private:

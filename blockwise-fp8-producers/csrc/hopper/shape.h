@@ -8,37 +8,45 @@
 namespace fp8::hopper {
 
 constexpr int kWarp = 32;
-constexpr int kWarpgroup = 128;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarp;
+
 constexpr int kGroup = 128;  // So many elements of a row share a scale, and so many rows of the weight make a part.
 constexpr int kPartBytes = kGroup * kGroup;
-constexpr int kConsumerRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kRuns = kGroup / 8;  // A run is 8 columns of the result.
-constexpr int kBoxColumns = 64;    // A warp's rows of one part of the result leave in two boxes.
-constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
+constexpr int kConsumerRows = kWarpgroupWarps * kWarpRows;
 
-// A block has a warpgroup that loads, and one consumer for each 64 rows of its tile.
-constexpr int consumers_of(const Tiling& tiling) { return tiling.tile_rows > kConsumerRows ? 2 : 1; }
-constexpr int threads_for(int consumers) { return (1 + consumers) * kWarpgroup; }
+// A warp stages its results in boxes of so many 16-bit columns, which take its buffers in turn.
+constexpr int kBoxColumns = 64;
+constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
+constexpr int kWarpBoxes = 2;
+
+// A flat tile has up to 64 rows, and its two consumers share out the columns. In a tall one they share out the rows.
+constexpr bool is_flat(const Tiling& tiling) { return tiling.tile_rows <= kConsumerRows; }
 constexpr int cluster_of(const Tiling& tiling) { return tiling.paired ? 2 : tiling.splits; }
 
 // What is fixed when a kernel is compiled. Templates call it `K`.
-template <int kConsumerCount, int kPartCount, bool kDense, typename OutType, int kRegs = 0>
+template <bool kFlat, int kPartCount, bool kDense, typename OutType, bool kTwo = false>
 struct Build {
-  static constexpr int kConsumers = kConsumerCount;
+  static constexpr bool kIsFlat = kFlat;
   static constexpr int kParts = kPartCount;
   static constexpr bool kIsDense = kDense;
-  static constexpr int kStyle = kRegs;
   using Out = OutType;
+  static constexpr bool kOverlaps = kTwo;
+
+  static constexpr int kRows = kFlat ? kConsumerRows : 2 * kConsumerRows;
+  static constexpr int kWidth = kFlat ? kGroup / 2 : kGroup;  // A consumer has so many columns of each part.
+  static constexpr int kBlocksPerSm = kFlat ? 2 : 1;
 };
 
 struct Maps {
   CUtensorMap codes;
   CUtensorMap weight;
-  CUtensorMap out;  // Only a tiling with staged parts has this.
+  CUtensorMap out;  // It is set only if the tiling stages its results.
 };
 
-// Where things are in a block's shared memory, in bytes. The staged parts of the result come first.
+// Where things are in a block's shared memory, in bytes. The buffers for staged results come first.
 struct Room {
   uint32_t tiles;  // Each stage has one group of the tile's rows, and then of each part of the weight.
   uint32_t tile_bytes;
@@ -48,10 +56,10 @@ struct Room {
   uint32_t end;
 
   constexpr explicit Room(const Tiling& tiling)
-      : tiles(tiling.staged_parts * consumers_of(tiling) * kPartBytes),
+      : tiles(tiling.staged ? kConsumerWarps * kWarpBoxes * kBoxBytes : 0),
         tile_bytes(tiling.tile_rows * kGroup + tiling.parts * kPartBytes),
         scales(tiles + tiling.stages * tile_bytes),
-        scale_bytes(16 + 4 * kConsumerRows * consumers_of(tiling)),
+        scale_bytes(16 + 4 * kConsumerRows * (is_flat(tiling) ? 1 : 2)),
         barriers(scales + tiling.stages * scale_bytes),
         end(barriers + 16 * tiling.stages + 8) {}
 };

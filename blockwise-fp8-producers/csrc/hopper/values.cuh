@@ -36,17 +36,15 @@ __device__ inline float unpacked(float word, uint32_t group) {
   return power_of_two(__float_as_uint(word) >> group % 4 * 8 & 0xFF);
 }
 
-// Returns two neighbours of the result as they are stored.
+// Returns two 16-bit results in one word.
 template <typename Out>
-__device__ auto rounded_pair(float first, float second) {
-  if constexpr (std::is_same_v<Out, float>) {
-    return float2{first, second};
-  } else if constexpr (std::is_same_v<Out, __half>) {
-    const __half2 pair = __floats2half2_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
+__device__ uint32_t rounded(float2 pair) {
+  if constexpr (std::is_same_v<Out, __half>) {
+    const __half2 halves = __float22half2_rn(pair);
+    return reinterpret_cast<const uint32_t&>(halves);
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
+    const __nv_bfloat162 halves = __float22bfloat162_rn(pair);
+    return reinterpret_cast<const uint32_t&>(halves);
   }
 }
 

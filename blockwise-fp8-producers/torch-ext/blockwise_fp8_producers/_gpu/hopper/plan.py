@@ -21,18 +21,13 @@ class Tiling:
     splits: int = 1
     paired: bool = False
     stages: int = 0
-    staged_parts: int = 0
+    staged: int = 0
     band: int = 1
     prefetched_groups: int = 0
     trigger: int = 0
-    promotion: int = 2
-    in_registers: int = 0
-    evict: int = 0
+    overlaps: int = 0
+    evicts_weight: int = 0
     limit: int = 0
-    debug: int = 0
-    burst: int = 1
-    box_rows: int = 128
-    trace: int = 0
 
 
 def count_blocks(problem: Problem, tiling: Tiling) -> int:
@@ -44,7 +39,7 @@ def count_blocks(problem: Problem, tiling: Tiling) -> int:
 
 def stages_for(tiling: Tiling, gpu: Gpu, resident: int) -> int:
     consumers = ceil_div(tiling.tile_rows, FLAT)
-    room = (gpu.shared_memory + 1024) // resident - 1024 - 8 - tiling.staged_parts * consumers * GROUP * GROUP
+    room = (gpu.shared_memory + 1024) // resident - 1024 - 8 - tiling.staged * consumers * GROUP * GROUP
     return room // ((tiling.tile_rows + tiling.parts * GROUP) * GROUP + 32 + 4 * FLAT * consumers)
 
 
@@ -65,7 +60,7 @@ def plan(problem: Problem, gpu: Gpu) -> Tiling:
         if problem.is_dense:
             t = replace(t, splits=max(min(gpu.multiprocessors // count_blocks(problem, t), 8, problem.groups // 2), 1), prefetched_groups=4)
         return replace(t, stages=stages_for(t, gpu, 2))
-    t = Tiling(TALL, staged_parts=int(problem.out_dtype.itemsize == 2))
+    t = Tiling(TALL, staged=int(problem.out_dtype.itemsize == 2))
     if count_blocks(problem, t) > gpu.multiprocessors:
         t = replace(t, parts=2, paired=problem.is_dense and rows > TALL, band=8)
     elif problem.is_dense:
