@@ -89,7 +89,7 @@ Case = Dense | Experts
 QUICK_CASES: list[Case] = [Dense(16, 4096, 14336), Dense(4096, 4096, 14336)]
 FULL_CASES: list[Case] = [
     *(Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (1, 16, 64, 256, 4096))),
-    # These two measure the host, with the portable kernel and with the one for Hopper.
+    # These two measure the host.
     Dense(1, 576, 7168, eager=True),
     Dense(128, 12288, 256, eager=True),
     Experts(UNEVEN, 4096, 7168, capacity=128),
@@ -178,7 +178,7 @@ def _judge(case: Case, *inputs: Tensor) -> Callable[[Tensor], float]:
 
 def _peers(case: Case) -> dict[str, Callable[..., Tensor]]:
     peers: dict[str, Callable[..., Tensor]] = {}
-    if isinstance(case, Dense) and case.n % GROUP == 0:
+    if isinstance(case, Dense) and case.n % GROUP == 0 and case.k % (4 * GROUP) == 0:
         peers["cuBLAS"] = _cublas
     if find_spec("deep_gemm") and (isinstance(case, Dense) or case.capacity):
         peers["DeepGEMM"] = partial(_deep_gemm, case)

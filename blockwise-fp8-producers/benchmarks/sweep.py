@@ -1,6 +1,7 @@
 """Time the linear layers' tuning rules against their alternatives. docs/tuning.md says how to read the tables."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from types import ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ import _tool
 from products import UNEVEN, Case, Dense, Experts
 
 from hub_kernels.bench.sweep_command import main
-from hub_kernels.bench.sweeps import Sweep, describe_family, internal, the_opposite
+from hub_kernels.bench.sweeps import Sweep, internal, the_opposite
 
 PORTABLE = "_gpu.portable.plan"
 HOPPER = "_gpu.hopper.plan"
@@ -35,7 +36,7 @@ def portable_tiles(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> I
     plan = internal(kernel, PORTABLE)
 
     def fitted(tiles: Any, resident: int) -> Any:
-        stages = plan.stages_for(tiles.block_m, tiles.block_n, resident, gpu) // tiles.unroll
+        stages = plan.stages_for(tiles.block_m, tiles.block_n, resident, gpu)
         return tiles._replace(stages=min(max(stages, 2), plan.MAX_STAGES))
 
     splits = {max(choice.splits // 2, 1), choice.splits, 2 * choice.splits} if problem.is_dense else {1}
@@ -45,47 +46,60 @@ def portable_tiles(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> I
         resident = min(-(-blocks // gpu.multiprocessors), 256 // block_n)
         yield fitted(choice._replace(block_m=block_m, block_n=block_n, splits=count), resident)
     yield from (choice._replace(stages=stages) for stages in (3, 4, 6, 8))
-    yield choice._replace(unroll=2, stages=max(choice.stages // 2, 2))
-    if choice.prefetched_groups:
-        yield from (choice._replace(prefetched_groups=groups) for groups in (0, 16))
 
 
-def describe_tiles(tiles: Any) -> str:
-    shape = f"{tiles.block_m}x{tiles.block_n}"
-    return f"{shape} {tiles.splits} splits s{tiles.stages} u{tiles.unroll} p{tiles.prefetched_groups}"
+def hopper_shapes(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    plan = internal(kernel, HOPPER)
+    heights = {choice.tile_rows} if problem.rows <= plan.FLAT_ROWS else {plan.FLAT_ROWS, plan.TALL_ROWS}
+    for tile_rows, splits in product(sorted(heights), plan.SPLITS if problem.is_dense else (1,)):
+        shape = plan.Shape(tile_rows, splits=splits)
+        if plan.can_split(problem, shape, gpu, blocks_per_multiprocessor=2):
+            yield shape
+    if plan.TALL_ROWS in heights:
+        yield plan.Shape(plan.TALL_ROWS, parts=2)
 
 
-def hopper_tiles(kernel: ModuleType, choice: Any, *_: Any) -> Iterator[Any]:
-    yield from (choice._replace(parts=parts, staged_parts=staged) for parts, staged in ((1, 1), (2, 1), (2, 2)))
-    yield from (choice._replace(band=band) for band in (8, 32))
+def hopper_tilings(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
+    """Vary each setting alone."""
+    most = internal(kernel, HOPPER).most_stages(choice, choice.staged, gpu)
+    yield from (replace(choice, stages=stages) for stages in range(3 if choice.splits < 8 else 4, most + 1))
+    yield from (replace(choice, prefetched_groups=groups) for groups in (0, 4))
+    yield replace(choice, band=2 * choice.band)
+    yield replace(choice, evicts_weight=not choice.evicts_weight)
+    yield replace(choice, signals_early=not choice.signals_early)
+
+
+def describe_tiling(tiling: Any) -> str:
+    flags = [name for name in ("evicts_weight", "signals_early") if getattr(tiling, name)]
+    return " ".join([f"s{tiling.stages} p{tiling.prefetched_groups} band {tiling.band}", *flags])
 
 
 SWEEPS = [
     Sweep(
         name="tiles",
-        summary="the portable kernel's tiles, splits, stages, unrolling and prefetching",
+        summary="the portable kernel's tiles, splits and stages",
         rule=f"{PORTABLE}.plan",
         cases=FEW_ROWS + FEW_ROUTED,
         candidates=portable_tiles,
-        describe=describe_tiles,
-        held={**NO_CUBLAS, f"{HOPPER}.is_faster": False},
+        describe=lambda tiles: f"{tiles.block_m}x{tiles.block_n} {tiles.splits} splits s{tiles.stages}",
+        held={**NO_CUBLAS, "_gpu.hopper.launch.has_kernel": False},
     ),
     Sweep(
-        name="hopper-tiles",
-        summary="the width of the Hopper kernel's tiles, its room for results, and the order of its work",
+        name="hopper-shape",
+        summary="the Hopper kernel's tiles and splits",
+        rule=f"{HOPPER}.shape_of",
+        cases=FEW_ROWS + SOME_ROWS + FEW_ROUTED + MANY_ROUTED,
+        candidates=hopper_shapes,
+        describe=lambda shape: f"{shape.tile_rows}x{128 * shape.parts} {shape.splits} splits",
+        held=NO_CUBLAS,
+    ),
+    Sweep(
+        name="hopper-tiling",
+        summary="the Hopper kernel's stages, prefetching, order of work, and hints",
         rule=f"{HOPPER}.plan",
-        cases=MANY_ROWS + SOME_ROWS[1::3] + MANY_ROUTED[-1:],
-        candidates=hopper_tiles,
-        describe=lambda tiles: f"128x{128 * tiles.parts} staged {tiles.staged_parts} band {tiles.band}",
-        held={**NO_CUBLAS, f"{HOPPER}.is_faster": True},
-    ),
-    Sweep(
-        name="family",
-        summary="the portable or the Hopper kernel",
-        rule=f"{HOPPER}.is_faster",
-        cases=SOME_ROWS + FEW_ROUTED[:2] + MANY_ROUTED,
-        candidates=the_opposite,
-        describe=describe_family,
+        cases=FEW_ROWS + MANY_ROWS[::2] + FEW_ROUTED + MANY_ROUTED[-1:],
+        candidates=hopper_tilings,
+        describe=describe_tiling,
         held=NO_CUBLAS,
     ),
     Sweep(

@@ -27,7 +27,8 @@ def force_path(kernel, patch, name):
     runtime = internal(kernel, "_common.runtime")
     forget_calls(kernel, patch)
     patch(internal(kernel, "_gpu.cublas"), "is_faster", lambda problem: False)
-    patch(internal(kernel, "_gpu.hopper.plan"), "is_faster", lambda problem, gpu: name == "hopper")
+    if name != "hopper":
+        patch(internal(kernel, "_gpu.hopper.launch"), "has_kernel", lambda device: False)
     patch(runtime, "allocate", poisoned_on_gpu)
     if name in OLDER_GPUS:
         real = runtime.describe(torch.device("cuda", 0))

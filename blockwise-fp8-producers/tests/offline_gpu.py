@@ -43,19 +43,11 @@ def compile_all(kernel, driver):
         "64 rows, split": dense(kernel, 64, 4096, 14336, out_dtype=torch.float32),
         "64 rows, wide": dense(kernel, 64, 28672, 1024, scales_dtype=torch.bfloat16),
         "many rows": dense(kernel, 4096, 7168, 1024),
+        "many rows, odd": dense(kernel, 4096, 1001, 1024),
         "few experts' rows": grouped(kernel, (8,), (256, 512, 256)),
         "many experts' rows": grouped(kernel, (8, 1024), (8, 4096, 256), packed=True, scales_dtype=E8M0),
         "dequantise": dequantise(kernel),
     }
-    if driver.capability == 90:
-        cases |= {
-            "many rows, odd": dense(kernel, 4096, 1001, 1024),
-            "many rows, with a bias": dense(kernel, 4096, 7168, 1024, bias=True, packed=True, scales_dtype=E8M0),
-            "many rows, in fp32": dense(kernel, 4096, 7168, 1024, out_dtype=torch.float32),
-            "narrow tiles": dense(kernel, 512, 4096, 1024, out_dtype=torch.float16),
-            "experts by counts": grouped(kernel, (32, 128), (32, 4096, 256)),
-            "experts by offsets": grouped(kernel, (16384,), (8, 4096, 256)),
-        }
     found = {}
     for name, call in cases.items():
         driver.loaded = found[name] = []
@@ -78,4 +70,5 @@ if __name__ == "__main__":
     driver.looks_for_strays = True
     send_to_gpu_backend(kernel, setattr, make_gpu(kernel, divmod(driver.capability, 10), 132, int(shared_memory)))
     internal(kernel, "_common.runtime").allocate = lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2])
+    internal(kernel, "_gpu.hopper.launch").has_kernel = lambda device: False  # The build compiles that one.
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))

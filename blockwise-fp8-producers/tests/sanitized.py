@@ -5,10 +5,26 @@ from functools import partial
 from itertools import product
 
 import torch
+from linear_support import on, random_rows, random_weight
 from loading import load_kernel
 from support import ADAPTIVE, COUNTED, DTYPES, LAYOUTS, NORMS, OPS, make_tensors, producer
 
 SHAPES = [(1, 128), (3, 384), (5, 1152), (2, 12416), (70, 20608), (2, 65408)]
+
+
+def multiply(kernel):
+    """Run products whose tiles overhang every operand, and whose counts and offsets are wild. Return how many."""
+    sizes = list(product((1, 21, 70, 1100), LAYOUTS))
+    weight = on("cuda", *random_weight(3, 4104, 1152, dtype=torch.bfloat16)[:2])
+    for rows, layout in sizes:
+        flat, stacked = (on("cuda", *random_rows(*shape, 1152, layout=layout)[:2]) for shape in ([rows], [3, rows]))
+        kernel.fp8_linear(*flat, *(x[2] for x in weight), torch.randn(4104).cuda())
+        kernel.fp8_grouped_linear(*stacked, *weight, counts=torch.tensor([-1, 1, 2**40]).cuda())
+        for offsets in ([0, 1, 2**31 - 1], [2**31 - 1, -7, 1]):
+            kernel.fp8_grouped_linear(*flat, *weight, offsets=torch.tensor(offsets).int().cuda())
+    torch.cuda.synchronize()
+    return 4 * len(sizes)
+
 
 if __name__ == "__main__":
     kernel, calls = load_kernel(), 0
@@ -51,4 +67,6 @@ if __name__ == "__main__":
             result.untyped_storage().cpu()
         run(output=torch.empty_like(codes), scale=scales.new_empty_strided(scales.shape, scales.stride()))
         calls += 2
+    if sys.argv[1] == "memcheck":  # The other tools do not follow the copy engine.
+        calls += multiply(kernel)
     print(f"{calls} calls")

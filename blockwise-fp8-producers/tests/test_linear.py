@@ -200,6 +200,15 @@ def test_a_bad_argument(kernel, device, name, change, message):
         kernel.fp8_linear(**{**call, name: change(call[name])})
 
 
+@pytest.mark.gpu
+def test_an_old_gpu_is_refused(kernel, monkeypatch):
+    forget_calls(kernel, monkeypatch.setattr)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    operands = on("cuda", *random_rows(3, 128)[:2], *random_weight(8, 128)[:2])
+    with pytest.raises(NotImplementedError, match=r"^codes is on a .*, but must be on an NVIDIA GPU from sm_80 on"):
+        kernel.fp8_linear(*operands)
+
+
 def test_too_many_rows_are_refused_at_once(kernel):
     rows = (each.expand(2**30 + 1, -1) for each in random_rows(1, 128)[:2])
     with pytest.raises(ValueError, match=r"^codes must have at most 2\^30 rows"):

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from common.busy_gpu import disturbed_runs
-from common.loading import forget_calls, internal, kernels_of
-from linear_support import FP8, assert_rows_close
+from common.loading import internal, kernels_of
+from linear_support import FP8, assert_rows_close, force_path
 from support import assert_same, bits
 
 pytestmark = pytest.mark.gpu
@@ -42,26 +42,57 @@ def test_a_block_takes_many_items(kernel, gpu_path):
     assert_rows_close(kernel.fp8_linear(*operands), exact(*operands))
 
 
-@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("parts", "staged_parts"), [(1, 1), (2, 1), (2, 2)])
-@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
-def test_every_tiling_on_hopper(kernel, gpu_path, monkeypatch, parts, staged_parts, out_dtype):
+def force_shape(kernel, monkeypatch, *fields):
     plan = internal(kernel, "_gpu.hopper.plan")
-    monkeypatch.setattr(plan, "plan", lambda problem, gpu: plan.Tiles(parts, staged_parts, band=3))
-    operands = *rows_of(kernel, 3000, 640), *weight_of(3400, 640)
+    monkeypatch.setattr(plan, "shape_of", lambda problem, gpu: plan.Shape(*fields))
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("tile_rows", "parts"), [(8, 1), (32, 1), (64, 1), (128, 1), (128, 2)])
+@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
+def test_every_tile_on_hopper(kernel, gpu_path, monkeypatch, tile_rows, parts, out_dtype):
+    """With more than 32 groups or experts, a warp loads their scales or bounds in several turns."""
+    force_shape(kernel, monkeypatch, tile_rows, parts)
+    operands = *rows_of(kernel, 2500, 35 * 128), *weight_of(3400, 35 * 128)
     bias = torch.randn(3400, device="cuda")
-    assert kernels_of(lambda: kernel.fp8_linear(*operands, bias, out_dtype=out_dtype)) >= {"hopper_product"}
+    assert not kernels_of(lambda: kernel.fp8_linear(*operands, out_dtype=out_dtype)), "a Triton kernel ran instead"
     assert_rows_close(kernel.fp8_linear(*operands, bias, out_dtype=out_dtype), exact(*operands) + bias)
-    operands = *rows_of(kernel, 9, 400, 640), *weight_of(9, 2120, 640)
-    counts = torch.tensor([400, 0, 1, 63, 64, 65, 128, 200, 399], device="cuda")
-    wanted = exact(*operands) * (torch.arange(400, device="cuda") < counts[:, None])[..., None]
-    assert_rows_close(kernel.fp8_grouped_linear(*operands, counts=counts, out_dtype=out_dtype), wanted)
+
+    counts = torch.tensor([400, 0, 1, 63, 64, 65, 128, 200, 399, 17] + [0] * 70 + [3, 0] * 40, device="cuda")
+    x = torch.randn(len(counts), 400, 384, device="cuda", dtype=torch.bfloat16)
+    weight = weight_of(len(counts), 648, 384)
+    rows = kernel.quantize_fp8_block128_bf16(x)
+    is_live = torch.arange(400, device="cuda") < counts[:, None]
+    wanted = exact(*rows, *weight) * is_live[..., None]
+    assert_rows_close(kernel.fp8_grouped_linear(*rows, *weight, counts=counts, out_dtype=out_dtype), wanted)
+    rows = kernel.quantize_fp8_block128_bf16(x[is_live])
+    result = kernel.fp8_grouped_linear(*rows, *weight, offsets=counts.cumsum(0), out_dtype=out_dtype)
+    assert_rows_close(result, wanted[is_live])
 
 
-def test_torchs_matmul_gets_only_what_it_reads_rightly(kernel, monkeypatch):
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("splits", [2, 4, 8])
+@pytest.mark.parametrize(("tile_rows", "rows"), [(8, 1), (16, 11), (64, 41), (64, 130), (128, 70), (128, 300)])
+@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
+def test_every_merge_on_hopper(kernel, gpu_path, monkeypatch, tile_rows, rows, splits, out_dtype):
+    force_shape(kernel, monkeypatch, tile_rows, 1, splits)
+    operands = *rows_of(kernel, rows, 75 * 128), *weight_of(1096, 75 * 128)
+    bias = torch.randn(1096, device="cuda")
+    assert_rows_close(kernel.fp8_linear(*operands, bias, out_dtype=out_dtype), exact(*operands) + bias)
+
+
+@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
+def test_without_splits_hopper_gives_the_portable_kernels_bits(kernel, gpu_path, monkeypatch):
+    operands = *rows_of(kernel, 2000, 640), *weight_of(2120, 640)
+    hoppers = kernel.fp8_linear(*operands)
+    force_path(kernel, monkeypatch.setattr, "portable")
+    assert_same([hoppers], [kernel.fp8_linear(*operands)])
+
+
+@pytest.mark.parametrize("gpu_path", ["portable"], indirect=True)
+def test_torchs_matmul_gets_only_what_it_reads_rightly(kernel, gpu_path, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper")
-    forget_calls(kernel, monkeypatch.setattr)
     monkeypatch.setattr(internal(kernel, "_gpu.cublas"), "is_faster", lambda problem: True)
     cases = {(8, 256, 1024): True, (8, 128, 512): True, (8, 256, 640): False, (6, 256, 512): False}
     for (rows, n, k), is_torchs in cases.items():
@@ -103,7 +134,7 @@ def test_one_graph_serves_any_routing(kernel, gpu_path, name):
         assert result.any(-1).sum() == sum(routing)
 
 
-def test_split_products_on_several_streams_and_in_graphs(kernel):
+def test_split_products_on_several_streams_and_in_graphs(kernel, gpu_path):
     """Launches that overlap must not share their partial sums or their counters."""
     weight = weight_of(576, 7168)
     inputs = [rows_of(kernel, 16, 7168) for _ in range(4)]
@@ -127,7 +158,8 @@ def test_split_products_on_several_streams_and_in_graphs(kernel):
 
 
 @pytest.mark.parametrize("rows", [1, 64, 1000])
-def test_each_launch_waits_for_the_one_before(kernel, rows):
+@pytest.mark.parametrize("gpu_path", ["hopper", "portable"], indirect=True)
+def test_each_launch_waits_for_the_one_before(kernel, gpu_path, rows):
     """Launches start early. Here a producer writes each product's rows, and also its weight."""
     start = torch.randn(rows, 2048, device="cuda", dtype=torch.bfloat16)
     sources = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
@@ -154,7 +186,8 @@ def test_each_launch_waits_for_the_one_before(kernel, rows):
         assert_same([result, chain(lambda: None)], [wanted, wanted])
 
 
-def test_beside_a_busy_process(kernel):
+@pytest.mark.parametrize("gpu_path", ["hopper", "portable"], indirect=True)
+def test_beside_a_busy_process(kernel, gpu_path):
     """Another process's turn on the GPU saves and restores a running kernel's state."""
     weight = weight_of(4096, 4096)
     experts = weight_of(8, 2048, 4096)
@@ -167,15 +200,6 @@ def test_beside_a_busy_process(kernel):
         return [bits(result) for result in results]
 
     assert disturbed_runs(run, torch.equal, repeats=30) == 0
-
-
-def test_the_first_use_comparison_passes(kernel):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper")
-    pairs = internal(kernel, "_gpu.choose")._SAMPLE(torch.device("cuda", 0))
-    assert len(pairs) == 2
-    for hoppers, portables in pairs:
-        assert_same([hoppers], [portables])  # Without splits, both families add in the same order.
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

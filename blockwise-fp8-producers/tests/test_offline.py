@@ -5,12 +5,10 @@ from itertools import product
 import pytest
 import torch
 from common.loading import internal, make_gpu
-from linear_support import random_rows, random_weight
 
 pytest.importorskip("triton")
 from common.offline import SHARED_MEMORY, offline
 
-HOPPER = "blockwise_fp8_producers_hopper_product"
 # sm_89 has FP8 tensor cores, and the shared memory of sm_86.
 TARGETS = {**SHARED_MEMORY, 89: SHARED_MEMORY[86]}
 
@@ -24,14 +22,11 @@ def test_it_compiles_and_fits(kernel, monkeypatch, capability):
         for each in kernels:
             assert each["shared"] <= TARGETS[capability] and not each["stray_atomics"], (case, each)
             assert each["spilled"] == 0 or capability != 90, (case, each)
-    hoppers = [each for kernels in found.values() for each in kernels if each["name"] == HOPPER]
-    assert len(hoppers) == (6 if capability == 90 else 0)
-    assert all(each["barriers"] and not each["barrier_faults"] for each in hoppers)
 
 
 def test_the_direct_launch_passes_what_tritons_does(kernel):
     (calls,) = offline(kernel, 90, "routes")
-    assert [len(direct) for _, direct in calls] == [1, 1, 2]
+    assert [len(direct) for _, direct in calls] == [1, 1, 1]
     assert all(through_triton == direct for through_triton, direct in calls)
 
 
@@ -51,23 +46,21 @@ def test_every_plan_fits(kernel, capability):
             assert config.splits == plan.config_of(problem._replace(rows=1), gpu).splits, problem
 
 
-@pytest.mark.parametrize(
-    ("leading", "name", "bounds", "tiles"),
-    [
-        ((4, 200), "counts", [129, 0, 999, 128], [(0, 0, 129), (0, 128, 129), (2, 0, 200), (2, 128, 200), (3, 0, 128)]),
-        ((300,), "offsets", [1, 1, 131, 290], [(0, 0, 1), (2, 1, 131), (2, 129, 131), (3, 131, 290), (3, 259, 290)]),
-    ],
-)
-@pytest.mark.parametrize("triton_path", ["interpreter"], indirect=True)
-def test_the_planner_lists_the_tiles_and_clears_the_other_rows(kernel, triton_path, leading, name, bounds, tiles):
-    problems = internal(kernel, "_gpu.problem")
-    operands = kernel._operands.Operands(
-        *random_rows(*leading, 128)[:2], *random_weight(4, 1032, 128)[:2], torch.tensor(bounds)
-    )
-    call = problems.call_of(operands, problems.problem_of(operands, kernel._operands.Grouping(name), torch.float32))
-    out = torch.ones(call.out.shape)
-    planner = internal(kernel, "_gpu.hopper.planner").Planner(call)
-    table = planner.run(operands.vector, out, stream=0)
-    assert table[0] == len(tiles) and table[1:].view(-1, 3)[: len(tiles)].tolist() == list(map(list, tiles))
-    is_live = torch.arange(leading[-1]) < (operands.vector[:, None] if name == "counts" else bounds[-1])
-    assert torch.equal(out, is_live[..., None].expand_as(out).float())
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_every_plan_for_hopper_is_one_that_the_kernel_takes(kernel, out_dtype):
+    plan = internal(kernel, "_gpu.hopper.plan")
+    make_problem = internal(kernel, "_gpu.problem").Problem
+    row_counts = (1, 9, 17, 64, 65, 200, 700, 9999)
+    sizes = product(kernel._operands.Grouping, row_counts, (8, 576, 4096, 150000), (1, 7, 8, 33, 112))
+    for (grouping, rows, columns, groups), multiprocessors in product(sizes, (16, 114, 132)):
+        problem = make_problem(grouping, 1 if grouping.value == "dense" else 40, rows, columns, groups, out_dtype)
+        gpu = make_gpu(kernel, (9, 0), multiprocessors, TARGETS[90])
+        tiling = plan.plan(problem, gpu)
+        assert tiling.tile_rows in (8, 16, 32, 64, 128) and tiling.band >= 1, problem
+        assert tiling.tile_rows == 128 or (tiling.parts == 1 and not tiling.staged), problem
+        assert 3 <= tiling.stages <= plan.most_stages(tiling, tiling.staged, gpu), problem
+        if tiling.splits > 1:
+            assert problem.is_dense and tiling.parts == 1 and tiling.splits <= groups, problem
+            assert tiling.stages * (tiling.tile_rows + 128) * 128 >= 65536, "the merge lacks room"
+        if rows <= 64:
+            assert tiling.splits == plan.plan(problem._replace(rows=1), gpu).splits, problem

@@ -47,7 +47,7 @@ class Record {
     record.read("staged", tiling.staged);
     record.read("band", tiling.band);
     record.read("prefetched_groups", tiling.prefetched_groups);
-    record.read("trigger", tiling.trigger);  // TRIAL
+    record.read("signals_early", tiling.signals_early);
     record.read("overlaps", tiling.overlaps);  // TRIAL
     record.read("evicts_weight", tiling.evicts_weight);
   }

@@ -61,18 +61,23 @@ def load(name, folder):
 
 
 def run_sweep(sweep, case, kernel, loading):
-    # Neither Gluon nor Hopper's instructions can be interpreted, so those launches are only recorded.
+    # Neither Gluon nor CUDA can be interpreted, so those launches are only recorded.
     hopper = any(word in sweep.rule for word in ("hopper", "strips", "cublas"))
     loading.send_to_gpu_backend(kernel, setattr, loading.make_gpu(kernel, (9, 0) if hopper else (8, 0), 2))
+    is_fp8 = hasattr(kernel, "fp8_linear")
     if hopper:
         sweeps.internal(kernel, "_common.runtime").allocate = lambda shape, _, dtype: torch.zeros(shape, dtype=dtype)
+    if hopper and is_fp8:
+        compiled = sweeps.internal(kernel, "_gpu.hopper.launch")
+        compiled.has_kernel = lambda device: True
+        compiled.prepare = lambda call, tiling: lambda *_: torch.zeros(call.out.shape, dtype=call.out.dtype)
         torch.nn.functional.scaled_mm = lambda a, b, *_, output_dtype: a.new_zeros(
             len(a), b.shape[1], dtype=output_dtype
         )
     launches = []
     seen = set()
     launcher = sweeps.internal(kernel, "_common.launcher").Launcher
-    trust = sweeps.internal(kernel, "_common.trust")
+    reporter = sweeps.internal(kernel, "_gpu.choose" if is_fp8 else "_common.trust")
     launch = launcher._run_through_triton
 
     def recorded_launch(self, blocks, stream, **values):
@@ -93,7 +98,7 @@ def run_sweep(sweep, case, kernel, loading):
         return islice(others, 1)
 
     launcher._run_through_triton = recorded_launch
-    trust.report = lambda operation, chosen, *declined: launches.append((chosen.family, chosen.configs))
+    reporter.report = lambda operation, chosen, *declined: launches.append((chosen.family, chosen.configs))
     clocks.device_sampler = sampler
     result = sweeps.measure(replace(sweep, candidates=one_other), case, kernel, torch.device("cpu"))
     launcher._run_through_triton = launch

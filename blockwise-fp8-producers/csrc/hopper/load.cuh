@@ -55,7 +55,7 @@ __device__ void load_tiles(const Product& p, const Maps& maps, const Room& room)
       load_box(ring.codes(), maps.codes, corner, ring.full(), usual_policy);
     }
   }
-  if (p.tiling.trigger == 1) let_next_kernel_start();  // TRIAL
+  if (p.tiling.signals_early) let_next_kernel_start();
 }
 
 // The rows' scales are copied word by word, so any layout will do. Those of the weight pass through registers to be

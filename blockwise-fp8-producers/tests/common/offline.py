@@ -50,7 +50,8 @@ def start(package, capability, shared_memory):
     driver = Driver(int(capability), int(shared_memory))
     triton.runtime.driver.set_active(driver)
     kernel = import_package(Path(package), f"_{PACKAGE}_offline")
-    internal(kernel, "_common.trust")._verdict = True
+    if Path(package, "_common/trust.py").exists():  # Only a package with Gluon kernels has it.
+        internal(kernel, "_common.trust")._verdict = True
     internal(kernel, "_common.launcher").direct_route_works = lambda: True
     return kernel, driver
 

@@ -1,4 +1,4 @@
-"""The product on any GPU. It is also Hopper's choice for few rows, where reading the weight takes all the time.
+"""The product on any GPU.
 
 The tensor cores want 64 rows in the left factor, but only 16 columns in the right one. So for fewer than 64 rows of
 input it computes the transposed result, with the weight on the left.
@@ -25,8 +25,6 @@ def blockwise_fp8_producers_product(codes: Codes, weight: Codes, job: Job, split
     first_column = column_tile * V.block_n
     first_group = split * splits.groups
     groups = tl.minimum(sizes.groups - first_group, splits.groups)
-    if V.prefetched_groups and not INTERPRETED:
-        prefetch_weight(weight, job, first_column, first_group, groups, V)
     follow_previous_kernel(V)
 
     if job.bounds.pointer is None:
@@ -42,17 +40,6 @@ def blockwise_fp8_producers_product(codes: Codes, weight: Codes, job: Job, split
             finish(acc, job, tile, first_column, V)
         else:
             merge_if_last(acc, job, splits, item, split, tile, first_column, V)
-
-
-@triton.jit
-def prefetch_weight(
-    weight: Codes, job: Job, first_column: tl.tensor, first_group: tl.tensor, groups: tl.tensor, V: tl.constexpr
-) -> None:
-    """Start moving the block's first groups of the weight to the L2, while the previous kernel ends."""
-    column = first_column + tl.arange(0, V.block_n)[:, None]
-    group = tl.arange(0, V.prefetched_groups)[None, :]
-    pointers = weight.pointer + column.to(tl.int64) * weight.stride_row + (first_group + group) * GROUP
-    prefetch(pointers.to(tl.int64), (column < job.sizes.columns) & (group < groups))
 
 
 @triton.jit
@@ -92,7 +79,7 @@ def sum_groups(
     # The compiler loads tensors some stages ahead by itself, but not the weight's scale, which is one number.
     coming = tl.load(weight_scales + first_group * job.weight_scales.stride_column)
     acc = tl.zeros([V.block_n, V.block_m] if V.transposed else [V.block_m, V.block_n], tl.float32)
-    for step in tl.range(0, groups, num_stages=V.stages, loop_unroll_factor=V.unroll):
+    for step in tl.range(0, groups, num_stages=V.stages):
         group = first_group + step
         stored = tl.load(scales + scale_column(scales, group) * job.scales.stride_column, is_live)
         factor = scale_value(stored, group) * scale_value(coming, group)

@@ -17,7 +17,5 @@ def prepare(call: Call) -> Accepted | Declined:
         return Declined(NAME, "this build has no code for sm_90a")
     if problem.columns * problem.out_dtype.itemsize % 16:
         return Declined(NAME, "a row of the result is no multiple of 16 bytes")
-    if not plan.is_faster(problem, call.gpu):
-        return Declined(NAME, "the portable kernel is faster")
     tiling = plan.plan(problem, call.gpu)
     return Accepted(NAME, (tiling,), launch.prepare(call, tiling))

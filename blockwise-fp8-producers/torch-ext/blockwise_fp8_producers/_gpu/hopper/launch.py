@@ -52,8 +52,7 @@ def prepare(call: Call, tiling: Tiling) -> Run:
         product, resident = library.load_product(_product_of(call, tiling))
     blocks = count_blocks(call.problem, tiling)
     if tiling.splits == 1:  # A block then takes one item after another.
-        blocks = min(blocks, resident if not tiling.limit else tiling.limit)
-    prepare.resident = resident  # TRIAL
+        blocks = min(blocks, resident)
     layout = call.out
     multiply = library.multiply
 

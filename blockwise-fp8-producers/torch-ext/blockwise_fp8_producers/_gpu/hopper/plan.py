@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div, next_power_of_two
@@ -10,59 +11,139 @@ from ..._layouts import GROUP
 from ..._operands import Grouping
 from ..problem import Problem
 
-FLAT = 64
-TALL = 128
+# A flat tile has from 8 to 64 rows, and two of its blocks fit a multiprocessor. A tall one has one to itself.
+MIN_ROWS = 8
+FLAT_ROWS = 64
+TALL_ROWS = 128
+# Blocks that split a tile's groups form a cluster, which has at most 8. Each must have enough groups to pay for the merge.
+SPLITS = (1, 2, 4, 8)
+MIN_SPLIT_GROUPS = 4
+# A cluster's blocks must lie in one part of the GPU, so those of more than two leave some multiprocessors unused.
+CLUSTERED_SHARE = 0.9
+# A multiprocessor's microseconds for one group of a tile, and for the rest of a work item, by its rows and parts.
+COSTS = {(FLAT_ROWS, 1): (0.28, 0.5), (TALL_ROWS, 1): (0.38, 0.8), (TALL_ROWS, 2): (0.69, 1.4)}
+MERGE_COST = 1.5
+# The blocks that run together cover about a square of the result, which has the least to read.
+BAND = 16
+# While the previous kernel ends, there is time to read so many groups for each block.
+PREFETCHED_GROUPS = 2
+# csrc/hopper/shape.h lays out the shared memory. These bound what it needs beside the tiles, and what the driver keeps.
+STAGED_BYTES = 32768
+STAGE_EXTRA_BYTES = 560
+RESERVED_BYTES = 1024
+
+
+class Shape(NamedTuple):
+    tile_rows: int
+    parts: int = 1  # A work item has so many times 128 columns.
+    splits: int = 1
+    paired: bool = False  # Two blocks take tiles of rows side by side, and each loads half of the weight for both.
 
 
 @dataclass(frozen=True)
 class Tiling:
     tile_rows: int
-    parts: int = 1
-    splits: int = 1
-    paired: bool = False
-    stages: int = 0
-    staged: int = 0
-    band: int = 1
-    prefetched_groups: int = 0
-    trigger: int = 0
-    overlaps: int = 0
-    evicts_weight: int = 0
-    limit: int = 0
+    parts: int
+    splits: int
+    paired: bool
+    stages: int
+    staged: bool  # Results leave through shared memory, while the next item is multiplied.
+    band: int
+    prefetched_groups: int
+    evicts_weight: bool  # The L2 drops the weight first, and so keeps the results and what other kernels will read.
+    signals_early: bool  # The next kernel may start when the last load has, and need not wait for the last product.
+    overlaps: int = 1
 
 
-def count_blocks(problem: Problem, tiling: Tiling) -> int:
+def count_blocks(problem: Problem, shape: Shape | Tiling) -> int:
     """Return the number of blocks that would each have one work item."""
-    pair = 1 + tiling.paired
-    items = problem.row_tiles(pair * tiling.tile_rows) * ceil_div(problem.columns, tiling.parts * GROUP)
-    return items * pair * tiling.splits
+    pair = 1 + shape.paired
+    items = problem.row_tiles(pair * shape.tile_rows) * ceil_div(problem.columns, shape.parts * GROUP)
+    return items * pair * shape.splits
 
 
-def stages_for(tiling: Tiling, gpu: Gpu, resident: int) -> int:
-    consumers = ceil_div(tiling.tile_rows, FLAT)
-    room = (gpu.shared_memory + 1024) // resident - 1024 - 8 - tiling.staged * consumers * GROUP * GROUP
-    return room // ((tiling.tile_rows + tiling.parts * GROUP) * GROUP + 32 + 4 * FLAT * consumers)
+def can_split(problem: Problem, shape: Shape, gpu: Gpu, blocks_per_multiprocessor: float) -> bool:
+    """Return whether each split has enough groups, and the grid is small enough to run at once."""
+    has_groups = problem.groups >= MIN_SPLIT_GROUPS * shape.splits
+    fits = count_blocks(problem, shape) <= blocks_per_multiprocessor * gpu.multiprocessors
+    return shape.splits == 1 or (has_groups and fits)
 
 
-def is_faster(problem: Problem, gpu: Gpu) -> bool:
-    return True
+def _flat_rows(rows: int) -> int:
+    return min(max(next_power_of_two(rows), MIN_ROWS), FLAT_ROWS)
+
+
+def _shape_for_few_rows(problem: Problem, gpu: Gpu) -> Shape:
+    """Reading the weight takes all the time. The splits do not depend on the rows, and so neither does a row's result."""
+    shapes = [Shape(_flat_rows(problem.rows), splits=splits) for splits in reversed(SPLITS)]
+    return next(shape for shape in shapes if can_split(problem, shape, gpu, blocks_per_multiprocessor=1))
+
+
+def _cost(problem: Problem, shape: Shape, gpu: Gpu) -> float:
+    group_cost, item_cost = COSTS[shape.tile_rows, shape.parts]
+    waves = ceil_div(count_blocks(problem, shape), gpu.multiprocessors)
+    merge_cost = MERGE_COST if shape.splits > 1 else 0
+    return waves * (group_cost * ceil_div(problem.groups, shape.splits) + item_cost + merge_cost)
+
+
+def _shape_for_many_rows(problem: Problem, gpu: Gpu) -> Shape:
+    """Large tiles have the least to read, but their last wave may leave much of the GPU idle."""
+    shapes = [Shape(TALL_ROWS, parts=2)]
+    for splits in SPLITS if problem.is_dense else (1,):
+        flat = Shape(FLAT_ROWS, splits=splits)
+        tall = Shape(TALL_ROWS, splits=splits)
+        if can_split(problem, flat, gpu, blocks_per_multiprocessor=1):
+            shapes.append(flat)
+        if can_split(problem, tall, gpu, blocks_per_multiprocessor=CLUSTERED_SHARE if splits > 2 else 1):
+            shapes.append(tall)
+    return min(shapes, key=lambda shape: _cost(problem, shape, gpu))
+
+
+def _usual_rows(problem: Problem) -> int:
+    """Return how many rows a weight is likely to have. A capacity is seldom more than half used."""
+    if problem.grouping is Grouping.COUNTS:
+        return ceil_div(problem.rows, 2)
+    return ceil_div(problem.rows, problem.experts)
+
+
+def shape_of(problem: Problem, gpu: Gpu) -> Shape:
+    """Sweep: `hopper-shape`."""
+    rows = _usual_rows(problem)
+    if rows > FLAT_ROWS:
+        return _shape_for_many_rows(problem, gpu)
+    if problem.is_dense:
+        return _shape_for_few_rows(problem, gpu)
+    return Shape(_flat_rows(2 * rows))  # An expert with more rows than a tile reads its weight again.
+
+
+def most_stages(shape: Shape | Tiling, staged: bool, gpu: Gpu) -> int:
+    resident = 1 if shape.tile_rows == TALL_ROWS else 2
+    room = (gpu.shared_memory + RESERVED_BYTES) // resident - RESERVED_BYTES - staged * STAGED_BYTES
+    return room // ((shape.tile_rows + shape.parts * GROUP) * GROUP + STAGE_EXTRA_BYTES)
+
+
+def _stages(problem: Problem, shape: Shape, staged: bool, gpu: Gpu) -> int:
+    """A flat tile takes few, since loads beyond those that keep the memory busy only queue, and delay the first."""
+    most = most_stages(shape, staged, gpu)
+    if shape.tile_rows == TALL_ROWS:
+        return most
+    if shape.splits > 1:
+        return 4  # The merge of 8 splits needs the room of so many.
+    return 3 if count_blocks(problem, shape) > gpu.multiprocessors else min(most, 5)
 
 
 def plan(problem: Problem, gpu: Gpu) -> Tiling:
-    from dataclasses import replace
-
-    rows = problem.rows
-    if problem.grouping is Grouping.OFFSETS:
-        rows = 2 * ceil_div(rows, problem.experts)
-    if problem.grouping is Grouping.COUNTS and rows <= TALL:
-        rows = min(rows, FLAT)
-    if rows <= FLAT:
-        t = Tiling(tile_rows=max(next_power_of_two(rows), 8))
-        if problem.is_dense:
-            t = replace(t, splits=max(min(gpu.multiprocessors // count_blocks(problem, t), 8, problem.groups // 2), 1), prefetched_groups=4)
-        return replace(t, stages=stages_for(t, gpu, 2))
-    t = Tiling(TALL, staged=int(problem.out_dtype.itemsize == 2))
-    if count_blocks(problem, t) > gpu.multiprocessors:
-        t = replace(t, parts=2, paired=problem.is_dense and rows > TALL, band=8)
-    elif problem.is_dense:
-        t = replace(t, splits=max(min(gpu.multiprocessors // count_blocks(problem, t), 8, problem.groups // 2), 1))
-    return replace(t, stages=stages_for(t, gpu, 1))
+    """Sweep: `hopper-tiling`."""
+    shape = shape_of(problem, gpu)
+    staged = shape.tile_rows == TALL_ROWS and shape.splits == 1 and problem.out_dtype.itemsize == 2
+    row_tiles = ceil_div(_usual_rows(problem), shape.tile_rows)
+    return Tiling(
+        **shape._asdict(),
+        stages=_stages(problem, shape, staged, gpu),
+        staged=staged,
+        band=min(row_tiles, BAND),
+        prefetched_groups=PREFETCHED_GROUPS,
+        evicts_weight=problem.is_dense and row_tiles == 1,
+        # With more rows, or without splits, the next kernel's blocks would crowd onto the first free multiprocessors.
+        signals_early=shape.splits > 1 and shape.tile_rows <= 2 * MIN_ROWS,
+    )

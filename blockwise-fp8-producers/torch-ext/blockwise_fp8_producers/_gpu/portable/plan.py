@@ -35,8 +35,6 @@ class Tiles(NamedTuple):
     block_n: int  # Columns of the result.
     splits: int
     stages: int
-    unroll: int
-    prefetched_groups: int
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,6 @@ class ProductConfig:
     block_n: int
     splits: int
     stages: int
-    unroll: int
-    prefetched_groups: int
     transposed: bool
     warps: int
     band: int
@@ -104,8 +100,6 @@ def plan(problem: Problem, gpu: Gpu) -> Tiles:
         block_n=block_n,
         splits=splits,
         stages=min(stages_for(block_m, block_n, resident, gpu), MAX_STAGES),
-        unroll=1,
-        prefetched_groups=4 if problem.is_dense and row_tiles == 1 and gpu.uses_dependent_launch else 0,
     )
 
 
