@@ -74,7 +74,8 @@ def load_model(name: str) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(name)
         if config.model_type != "gpt2" or config.activation_function != "gelu_new" or config.n_embd % 128:
             sys.exit(f"error: --model must be a GPT-2 with GELU and a width that is a multiple of 128, got {name}")
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+        return model, AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load --model {name}: {error}")
 

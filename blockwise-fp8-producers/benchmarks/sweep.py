@@ -56,13 +56,13 @@ def hopper_shapes(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> It
         if plan.can_split(problem, shape, gpu, blocks_per_multiprocessor=2):
             yield shape
     if plan.TALL_ROWS in heights:
-        yield plan.Shape(plan.TALL_ROWS, parts=2)
+        yield from (plan.Shape(plan.TALL_ROWS, parts=2, paired=paired) for paired in {False, problem.is_dense})
 
 
 def hopper_tilings(kernel: ModuleType, choice: Any, problem: Any, gpu: Any) -> Iterator[Any]:
     """Vary each setting alone."""
     most = internal(kernel, HOPPER).most_stages(choice, choice.staged, gpu)
-    yield from (replace(choice, stages=stages) for stages in range(3 if choice.splits < 8 else 4, most + 1))
+    yield from (replace(choice, stages=stages) for stages in range(3 if choice.splits == 1 else 4, most + 1))
     yield from (replace(choice, prefetched_groups=groups) for groups in (0, 4))
     yield replace(choice, band=2 * choice.band)
     yield replace(choice, evicts_weight=not choice.evicts_weight)
@@ -88,9 +88,11 @@ SWEEPS = [
         name="hopper-shape",
         summary="the Hopper kernel's tiles and splits",
         rule=f"{HOPPER}.shape_of",
-        cases=FEW_ROWS + SOME_ROWS + FEW_ROUTED + MANY_ROUTED,
+        cases=FEW_ROWS + SOME_ROWS + MANY_ROWS[::2] + FEW_ROUTED + MANY_ROUTED,
         candidates=hopper_shapes,
-        describe=lambda shape: f"{shape.tile_rows}x{128 * shape.parts} {shape.splits} splits",
+        describe=lambda shape: (
+            f"{shape.tile_rows}x{128 * shape.parts} {shape.splits} splits" + " paired" * shape.paired
+        ),
         held=NO_CUBLAS,
     ),
     Sweep(

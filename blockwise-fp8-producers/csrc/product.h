@@ -30,7 +30,6 @@ struct Tiling {
   int32_t prefetched_groups;
   int32_t evicts_weight;
   int32_t signals_early;
-  int32_t overlaps;  // TRIAL
 };
 
 struct Product {

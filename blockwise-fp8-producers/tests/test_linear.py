@@ -85,6 +85,15 @@ def test_the_ends_of_e8m0(kernel, path):
     torch.testing.assert_close(result.cpu()[0], wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_ends_of_packed_scales(kernel, path):
+    words = torch.tensor([[0], [1], [127], [255]], dtype=torch.int32)
+    codes = torch.eye(1, 128).to(FP8)
+    operands = codes.expand(4, 128), words, codes.expand(8, 128), torch.full((1, 1), 2.0**20)
+    result = kernel.fp8_linear(*on(path, *operands), out_dtype=torch.float32)
+    wanted = torch.tensor([2.0**-107, 2.0**-106, 2.0**20, torch.nan])
+    torch.testing.assert_close(result.cpu()[:, 0], wanted, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_long_sum_of_equal_signs_loses_nothing(kernel, path):
     """Hopper's FP8 accumulators drop low bits, so a sum that stayed in them would fall far short."""
     k = 128 * 112

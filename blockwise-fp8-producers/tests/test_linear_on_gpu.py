@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from common.busy_gpu import disturbed_runs
-from common.loading import internal, kernels_of
+from common.loading import forget_calls, internal, kernels_of
 from linear_support import FP8, assert_rows_close, force_path
 from support import assert_same, bits
 
@@ -79,6 +79,52 @@ def test_every_merge_on_hopper(kernel, gpu_path, monkeypatch, tile_rows, rows, s
     operands = *rows_of(kernel, rows, 75 * 128), *weight_of(1096, 75 * 128)
     bias = torch.randn(1096, device="cuda")
     assert_rows_close(kernel.fp8_linear(*operands, bias, out_dtype=out_dtype), exact(*operands) + bias)
+
+
+@pytest.mark.parametrize("rows", [70, 2500, 2700])
+@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
+def test_pairs_on_hopper(kernel, gpu_path, monkeypatch, rows):
+    """The last pair's second block has some rows, or none."""
+    force_shape(kernel, monkeypatch, 128, 2, 1, True)
+    operands = *rows_of(kernel, rows, 1152), *weight_of(5000, 1152)
+    assert_rows_close(kernel.fp8_linear(*operands), exact(*operands))
+
+
+def test_the_most_experts_and_many_tiles_for_each(kernel, gpu_path):
+    for counts in (torch.randint(3, (4096,)), torch.randint(900, (70,))):
+        counts = counts.cuda()
+        weight = weight_of(len(counts), 392, 128)
+        codes, scales = rows_of(kernel, int(counts.sum()), 128)
+        result = kernel.fp8_grouped_linear(codes, scales, *weight, offsets=counts.cumsum(0))
+        picked = torch.arange(0, len(codes), 29, device="cuda")
+        experts = torch.arange(len(counts), device="cuda").repeat_interleave(counts)[picked]
+        rows = codes.float()[picked, None], scales[picked, None]
+        assert_rows_close(result[picked], exact(*rows, weight[0].float()[experts], weight[1][experts])[:, 0])
+
+
+def test_rows_that_overlap_and_experts_that_interleave(kernel, gpu_path):
+    codes, scales = rows_of(kernel, 4, 8, 256)
+    codes = codes.as_strided((4, 8, 256), (128, 16, 1))
+    weight, weight_scales = weight_of(4, 200, 256)
+    weight = weight.transpose(0, 1).contiguous().transpose(0, 1)
+    result = kernel.fp8_grouped_linear(codes, scales, weight, weight_scales, counts=torch.full((4,), 8).cuda())
+    assert_rows_close(result, exact(codes, scales, weight, weight_scales))
+
+
+@pytest.mark.parametrize("rows", [3, 200, 700])
+def test_a_first_call_in_a_capture_on_a_new_thread(kernel, monkeypatch, rows):
+    forget_calls(kernel, monkeypatch.setattr)
+    operands = *rows_of(kernel, rows, 4096), *weight_of(4096, 4096)
+    graph = torch.cuda.CUDAGraph()
+
+    def capture():
+        with torch.cuda.graph(graph):
+            return kernel.fp8_linear(*operands)
+
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(capture).result()
+    graph.replay()
+    assert_rows_close(result, exact(*operands))
 
 
 @pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)

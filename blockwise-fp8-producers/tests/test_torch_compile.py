@@ -1,6 +1,7 @@
 import importlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_the_fakes_describe_the_real_results(kernel, device, flags, leading):
         assert described[0] == described[1]
 
 
-def test_two_revisions_in_one_process(kernel, device, tmp_path):
+def test_two_revisions_in_one_process(kernel, device, tmp_path, monkeypatch):
     """The second is a copy of the build with another name written into its library."""
     variant = shutil.copytree(Path(kernel.__file__).parent, tmp_path / "other", copy_function=shutil.copyfile)
     variant.chmod(0o755)
@@ -85,6 +86,7 @@ def test_two_revisions_in_one_process(kernel, device, tmp_path):
     library.write_bytes(library.read_bytes().replace(b"\0" + name.encode() + b"\0", b"\0" + renamed.encode() + b"\0"))
     (variant / "_ops.py").write_text(RENAMED_OPS.format(name=name, renamed=renamed, library=str(library)))
     (variant / "metadata.json").write_text(json.dumps({**metadata, "id": renamed, "digest": None}))
+    monkeypatch.setitem(sys.modules, name, sys.modules[name])  # Python files the library under its first name.
     other = get_local_kernel(variant)
 
     def both(x):

@@ -3,6 +3,7 @@
 import copy
 import sys
 from functools import partial
+from types import MethodType
 from unittest.mock import Mock
 
 import pytest
@@ -266,6 +267,42 @@ def test_kernelize_replaces_each_layer_of_a_marked_class(kernel, device, monkeyp
     ids = make_ids(device)
     assert quantisings(model, ids) == {"linear": 14}
     assert_right(model, plain, ids)
+
+
+class HubNorm(torch.nn.Module):
+    def forward(self, hidden_states):
+        return type(self).forward(self, hidden_states)
+
+
+class HubSiLU(torch.nn.Module):
+    def forward(self, input):
+        return torch.nn.functional.silu(input)
+
+
+class Repository:
+    def __init__(self, layer):
+        self.layer_name = layer.__name__
+        self.load = lambda: layer
+
+
+@pytest.mark.filterwarnings("ignore:\\s*No kernel mapping")
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_hub_layers_of_a_loaded_model_are_fused_too(kernel, device, family):
+    """On a GPU, `from_pretrained` kernelizes by default."""
+    model, plain = switched_and_plain(kernel, make_model(family, device))
+    mapping = {"RMSNorm": {device: Repository(HubNorm)}, "SiLU": {device: Repository(HubSiLU)}}
+    with use_kernel_mapping(mapping, inherit_mapping=False):
+        loaded = kernelize(copy.deepcopy(plain), mode=Mode.INFERENCE, device=device)
+    norm = loaded.model.layers[0].input_layernorm
+    assert norm.forward.__func__ is HubNorm.forward
+    kernel.use_in_transformers(loaded)
+    ids = make_ids(device)
+    fused = quantisings(model, ids)
+    assert loaded.fp8_report == model.fp8_report and quantisings(loaded, ids) == fused
+    assert torch.equal(logits_of(torch.compile(loaded, fullgraph=True, backend="eager"), ids), logits_of(model, ids))
+
+    norm.forward = MethodType(lambda self, x: -HubNorm.forward(self, x), norm)
+    assert quantisings(loaded, ids).get("rms_norm", 0) == fused["rms_norm"] - 1
 
 
 def test_kernelize_refuses_transformers_grouped_layer(kernel, monkeypatch):

@@ -33,7 +33,8 @@ def test_a_switched_model_saves_a_checkpoint_that_loads_and_switches(
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **kwargs: None)
     model, plain = switched_and_plain(kernel, make_model(family, device, quantization={"scale_fmt": scale_fmt}))
     model.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, device_map=device)
+    options = {"dtype": torch.bfloat16, "device_map": device, "use_kernels": False}  # A GPU would download some.
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
     kernel.use_in_transformers(loaded)
     ids = make_ids(device)
     assert loaded.fp8_report == model.fp8_report

@@ -48,7 +48,6 @@ class Record {
     record.read("band", tiling.band);
     record.read("prefetched_groups", tiling.prefetched_groups);
     record.read("signals_early", tiling.signals_early);
-    record.read("overlaps", tiling.overlaps);  // TRIAL
     record.read("evicts_weight", tiling.evicts_weight);
   }
 

@@ -58,6 +58,8 @@ def capabilities(declared: Sequence[str] | None, for_any_gpu: bool = False) -> l
 
 def _as_declared(chosen: str, declared: Sequence[str]) -> str | None:
     """As in kernel-builder, a declared 9.0a stands in for 9.0. Other code serves its own capability and later ones."""
+    if chosen in declared:
+        return chosen
     specific = [c for c in declared if "a" in c or "f" in c]
     if same := next((c for c in specific if numbers(c) == numbers(chosen)), None):
         return same

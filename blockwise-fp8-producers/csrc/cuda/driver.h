@@ -10,12 +10,15 @@
 
 namespace fp8 {
 
+inline bool lacks_code(cudaError_t status) {
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction;
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or torch would report it again, for its next kernel
-  const bool too_old = status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction;
   throw std::runtime_error(std::string("cannot launch the FP8 kernel: ") + cudaGetErrorString(status) +
-                           (too_old ? " (it needs sm_80 or later, and a build for this GPU)" : ""));
+                           (lacks_code(status) ? " (it needs sm_80 or later, and a build for this GPU)" : ""));
 }
 
 // The driver and the runtime number their errors alike.

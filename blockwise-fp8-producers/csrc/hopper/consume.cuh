@@ -1,14 +1,14 @@
 // The two warpgroups that multiply.
 //
-// A consumer multiplies one group of one part, waits, and adds the scaled product to its fp32 sums. The tensor cores work
-// for the other consumer meanwhile.
+// A consumer multiplies one group of one part, waits, and adds the scaled product to its fp32 sums. The tensor cores
+// work for the other consumer meanwhile.
 #pragma once
 
 #include "merge.cuh"
 
 namespace fp8::hopper {
 
-template <typename K>
+template <typename B>
 class Consumer {
  public:
   __device__ Consumer(const Product& p, const Room& room, int warp)
@@ -16,24 +16,29 @@ class Consumer {
         room_(room),
         ring_(p.tiling, room),
         warp_(warp),
-        first_row_(K::kIsFlat ? 0 : warp / kWarpgroupWarps * kConsumerRows),
-        first_column_(K::kIsFlat ? warp / kWarpgroupWarps * K::kWidth : 0),
+        first_row_(B::kIsFlat ? 0 : warp / kWarpgroupWarps * kConsumerRows),
+        first_column_(B::kIsFlat ? warp / kWarpgroupWarps * B::kWidth : 0),
         warp_row_(first_row_ + warp % kWarpgroupWarps * kWarpRows) {}
 
   __device__ void run(const Maps& maps) {
     const Groups groups = groups_of(p_);
-    for (Schedule<K> schedule(p_); !schedule.is_done();) {
-      const Work work = schedule.take();
+    for (Schedule<B> schedule(p_); !schedule.is_done();) {
+      const Work work = schedule.next();
       const int rows = work.rows.stop - work.rows.first;
-      Fragment<K> sums[K::kParts] = {};
-      K::kIsFlat || first_row_ < rows ? add_groups(sums, groups) : skip(groups);
+      Fragment<B> sums[B::kParts] = {};
+      if (B::kIsFlat || first_row_ < rows) {
+        add_groups(sums, groups);
+      } else {
+        skip(groups);
+      }
       // Blocks that started sooner would take the room of ours, and prefetch while the memory is still busy.
       if (schedule.is_done()) let_next_kernel_start();
-      if constexpr (K::kIsDense && K::kParts == 1) {
-        if (p_.tiling.splits > 1) return merge<K>(sums[0], p_, room_, patch_of(work, 0), rows);
+      if constexpr (B::kIsDense && B::kParts == 1) {
+        if (p_.tiling.splits > 1) return merge<B>(sums[0], p_, room_, patch_of(work, 0), rows);
       }
-#pragma unroll
-      for (int part = 0; part < K::kParts; ++part) write<K>(sums[part], p_, maps, patch_of(work, part), warp_);
+      // With a loop here, CUDA 12.6 would keep the sums in local memory.
+      write<B>(sums[0], p_, maps, patch_of(work, 0), warp_);
+      if constexpr (B::kParts == 2) write<B>(sums[1], p_, maps, patch_of(work, 1), warp_);
     }
     wait_for_boxes<0>();
     if (p_.tiling.paired) meet_cluster();  // A block must outlive its partner's signals.
@@ -53,9 +58,9 @@ class Consumer {
     }
   }
 
-  __device__ void add_groups(Fragment<K> (&sums)[K::kParts], Groups groups) {
+  __device__ void add_groups(Fragment<B> (&sums)[B::kParts], Groups groups) {
     int group = groups.first;
-    if constexpr (K::kOverlaps) {
+    if constexpr (!B::kIsFlat && B::kParts == 1) {
 #pragma unroll 1
       for (; group + 1 < groups.stop; group += 2) add_two_groups(sums[0], group);
     }
@@ -63,23 +68,23 @@ class Consumer {
     for (; group < groups.stop; ++group) add_group(sums, group);
   }
 
-  __device__ void add_group(Fragment<K> (&sums)[K::kParts], int group) {
+  __device__ void add_group(Fragment<B> (&sums)[B::kParts], int group) {
     ring_.take();
     float2 scales;
 #pragma unroll
-    for (int part = 0; part < K::kParts; ++part) {
+    for (int part = 0; part < B::kParts; ++part) {
       start(products_[0], ring_, part);
       if (part == 0) scales = row_scales(ring_, group);
       const float2 factors = scaled_for(scales, ring_, part);
       finish_product<0>(products_[0]);
-      if (part == K::kParts - 1) ring_.release();
+      if (part == B::kParts - 1) ring_.release();
       add_scaled(sums[part], products_[0], factors);
     }
     ring_.advance();
   }
 
-  // The second product runs while the first is added, if there are the registers for that.
-  __device__ void add_two_groups(Fragment<K>& sums, int group) {
+  // The second product runs while the first is added. Only a tall tile of one part has the registers for that.
+  __device__ void add_two_groups(Fragment<B>& sums, int group) {
     const Ring rings[] = {ring_, ring_.next()};
     float2 factors[2];
 #pragma unroll
@@ -88,17 +93,18 @@ class Consumer {
       start(products_[turn], rings[turn], 0);
       factors[turn] = scaled_for(row_scales(rings[turn], group + turn), rings[turn], 0);
     }
-#pragma unroll
-    for (int turn = 0; turn < 2; ++turn) {
-      turn == 0 ? finish_product<1>(products_[0]) : finish_product<0>(products_[1]);
-      rings[turn].release();
-      add_scaled(sums, products_[turn], factors[turn]);
-      ring_.advance();
-    }
+    finish_product<1>(products_[0]);
+    rings[0].release();
+    add_scaled(sums, products_[0], factors[0]);
+    finish_product<0>(products_[1]);
+    rings[1].release();
+    add_scaled(sums, products_[1], factors[1]);
+    ring_.advance();
+    ring_.advance();
   }
 
   // A flat tile may have fewer than 64 rows. The tensor cores then take the weight's first rows for the rest.
-  __device__ void start(Fragment<K>& product, const Ring& ring, int part) const {
+  __device__ void start(Fragment<B>& product, const Ring& ring, int part) const {
     start_product(product, ring.codes() + first_row_ * kGroup, ring.weight(part) + first_column_ * kGroup);
   }
 
@@ -114,12 +120,12 @@ class Consumer {
     return {scales.x * weight_scale, scales.y * weight_scale};
   }
 
-  __device__ static void add_scaled(Fragment<K>& sums, const Fragment<K>& product, float2 factors) {
+  __device__ static void add_scaled(Fragment<B>& sums, const Fragment<B>& product, float2 factors) {
     const auto add = [](float2& sum, float2 term, float factor) {
       sum = {fmaf(term.x, factor, sum.x), fmaf(term.y, factor, sum.y)};
     };
 #pragma unroll
-    for (int run = 0; run < K::kWidth / kRunColumns; ++run) {
+    for (int run = 0; run < B::kWidth / kRunColumns; ++run) {
       add(sums[run].upper, product[run].upper, factors.x);
       add(sums[run].lower, product[run].lower, factors.y);
     }
@@ -133,7 +139,7 @@ class Consumer {
   int first_row_;  // This and the next two count from the tile's corner.
   int first_column_;
   int warp_row_;
-  Fragment<K> products_[2];
+  Fragment<B> products_[2];
 };
 
 }  // namespace fp8::hopper

@@ -14,11 +14,15 @@ __device__ inline const char* weight_scale_at(const Product& p, int expert, int 
   return scales.data + offset + min(group, p.groups - 1) * scales.column_stride;
 }
 
-// Starts moving what the block reads first to the L2, while the previous kernel ends.
-template <typename K>
-__device__ void prefetch_start(const Product& p, const Maps& maps) {
-  if constexpr (!K::kIsDense) return prefetch_line(Routing(p).address_of(16 * lane()));
-  const int column = Schedule<K>(p).peek().first_column;
+// The next two start moving what a block reads first to the L2, while the previous kernel ends.
+__device__ inline void prefetch_routing(const Product& p) {
+  constexpr int kExpertsInLine = 128 / sizeof(int64_t);
+  prefetch_line(Routing(p).address_of(lane() * kExpertsInLine));
+}
+
+template <typename B>
+__device__ void prefetch_weight(const Product& p, const Maps& maps) {
+  const int column = Schedule<B>(p).peek().first_column;
   const Groups groups = groups_of(p);
   prefetch_line(weight_scale_at(p, 0, column, groups.first + lane()));
   if (!is_elected()) return;
@@ -29,30 +33,30 @@ __device__ void prefetch_start(const Product& p, const Maps& maps) {
 }
 
 // A tile may have rows of the next expert, or zeros past the end. Their results are never written.
-template <typename K>
+template <typename B>
 __device__ void load_tiles(const Product& p, const Maps& maps, const Room& room) {
-  const uint64_t usual_policy = cache_policy(false);
-  const uint64_t weight_policy = cache_policy(p.tiling.evicts_weight);
   const Groups groups = groups_of(p);
   Ring ring(p.tiling, room);
-  for (Schedule<K> schedule(p); !schedule.is_done();) {
-    const Work work = schedule.take();
+  for (Schedule<B> schedule(p); !schedule.is_done();) {
+    const Work work = schedule.next();
 #pragma unroll 1
     for (int group = groups.first; group < groups.stop; ++group, ring.advance()) {
       ring.claim();
       if (!is_elected()) continue;
       arrive_and_expect(ring.full(), room.tile_bytes);
 #pragma unroll
-      for (int part = 0; part < K::kParts; ++part) {
+      for (int part = 0; part < B::kParts; ++part) {
         const Corner corner{group * kGroup, work.first_column + part * kGroup, work.rows.expert};
-        if (!p.tiling.paired) {
-          load_box(ring.weight(part), maps.weight, corner, ring.full(), weight_policy);
-        } else if (part == rank_in_cluster()) {
-          load_box_for_pair(ring.weight(part), maps.weight, corner, ring.full());
+        if (p.tiling.paired) {
+          if (part == rank_in_cluster()) load_box_for_pair(ring.weight(part), maps.weight, corner, ring.full());
+        } else if (p.tiling.evicts_weight) {
+          load_box_once(ring.weight(part), maps.weight, corner, ring.full());
+        } else {
+          load_box(ring.weight(part), maps.weight, corner, ring.full());
         }
       }
       const Corner corner{group * kGroup, work.rows.first, outer_of(p, work.rows)};
-      load_box(ring.codes(), maps.codes, corner, ring.full(), usual_policy);
+      load_box(ring.codes(), maps.codes, corner, ring.full());
     }
   }
   if (p.tiling.signals_early) let_next_kernel_start();
@@ -60,15 +64,15 @@ __device__ void load_tiles(const Product& p, const Maps& maps, const Room& room)
 
 // The rows' scales are copied word by word, so any layout will do. Those of the weight pass through registers to be
 // widened: each thread holds one group's, of 32 groups at a time.
-template <typename K>
+template <typename B>
 __device__ void load_scales(const Product& p, const Room& room) {
   const Groups groups = groups_of(p);
   Ring ring(p.tiling, room);
-  for (Schedule<K> schedule(p); !schedule.is_done();) {
-    const Work work = schedule.take();
+  for (Schedule<B> schedule(p); !schedule.is_done();) {
+    const Work work = schedule.next();
     const int row = work.rows.first + lane();
     const char* scales = p.scales.data + outer_of(p, work.rows) * p.scales.expert_stride + row * p.scales.row_stride;
-    float weight_scales[K::kParts];
+    float weight_scales[B::kParts];
 #pragma unroll 1
     for (int group = groups.first; group < groups.stop; ++group, ring.advance()) {
       const int holder = uint32_t(group - groups.first) % kWarp;
@@ -80,13 +84,14 @@ __device__ void load_scales(const Product& p, const Room& room) {
       const char* words = scales + (p.scales.type == Type::kFloat ? group : group >> 2) * p.scales.column_stride;
       ring.claim();
 #pragma unroll
-      for (int below = 0; below < K::kRows; below += kWarp) {
-        if (row + below < work.rows.stop) copy_word(ring.row_scale(lane() + below), words + below * p.scales.row_stride);
+      for (int below = 0; below < B::kRows; below += kWarp) {
+        const char* word = words + below * p.scales.row_stride;
+        if (row + below < work.rows.stop) copy_word(ring.row_scale(lane() + below), word);
       }
       arrive_after_words(ring.full());
       if (lane() == holder) {
 #pragma unroll
-        for (int part = 0; part < K::kParts; ++part) store_float(ring.weight_scale(part), weight_scales[part]);
+        for (int part = 0; part < B::kParts; ++part) store_float(ring.weight_scale(part), weight_scales[part]);
       }
       arrive_if(lane() == holder, ring.full());
     }

@@ -10,17 +10,18 @@
 
 namespace fp8::hopper {
 
-// Returns how many consumers' threads have a row, when a tile has so many.
-template <typename K>
+// Returns how many of the consumers' threads have a row, in a tile of `rows` rows.
+template <typename B>
 __device__ uint32_t threads_with_rows(uint32_t rows) {
   const uint32_t upper_rows = rows / kWarpRows * 8 + min(rows % kWarpRows, 8u);
-  return upper_rows * 4 * (kGroup / K::kWidth);
+  return upper_rows * 4 * (kGroup / B::kWidth);
 }
 
-template <typename K, int kSplits>
-__device__ void merge_among(Fragment<K>& sums, const Product& p, const Room& room, Patch patch, int tile_rows) {
-  constexpr int kRuns = K::kWidth / kRunColumns;
+template <typename B, int kSplits>
+__device__ void merge_among(Fragment<B>& sums, const Product& p, const Room& room, Patch patch, int tile_rows) {
+  constexpr int kRuns = B::kWidth / kRunColumns;
   constexpr int kShare = std::max(kRuns / kSplits, 2);  // Runs are written in twos, so some blocks may own none.
+  static_assert(kSplits * kShare * kConsumerWarps * kWarp * sizeof(Run) <= kMergeBytes);
   const int rank = rank_in_cluster();
   const bool is_owner = rank < kRuns / kShare;
   const bool has_row = lane() / 4 < patch.rows;
@@ -30,7 +31,7 @@ __device__ void merge_among(Fragment<K>& sums, const Product& p, const Room& roo
     return shared_start() + room.tiles + index * uint32_t{sizeof(Run)};
   };
   if (is_owner && threadIdx.x == 0) {
-    arrive_and_expect(barrier, kSplits * kShare * threads_with_rows<K>(tile_rows) * sizeof(Run));
+    arrive_and_expect(barrier, kSplits * kShare * threads_with_rows<B>(tile_rows) * sizeof(Run));
   }
   if (rank == 0) add_bias(sums, p, patch.corner.column);
   meet_cluster();
@@ -42,7 +43,7 @@ __device__ void merge_among(Fragment<K>& sums, const Product& p, const Room& roo
   }
   if (!is_owner || patch.rows <= 0) return;
 
-  wait(barrier, 0);
+  wait_for_cluster(barrier);
   Run totals[kShare] = {};
 #pragma unroll
   for (int sender = 0; sender < kSplits; ++sender) {
@@ -53,15 +54,15 @@ __device__ void merge_among(Fragment<K>& sums, const Product& p, const Room& roo
     }
   }
   patch.corner.column += rank * kShare * kRunColumns;
-  write_directly<typename K::Out>(totals, p, patch);
+  write_directly<typename B::Out>(totals, p, patch);
 }
 
-template <typename K>
-__device__ void merge(Fragment<K>& sums, const Product& p, const Room& room, const Patch& patch, int tile_rows) {
+template <typename B>
+__device__ void merge(Fragment<B>& sums, const Product& p, const Room& room, const Patch& patch, int tile_rows) {
   switch (p.tiling.splits) {
-    case 2: return merge_among<K, 2>(sums, p, room, patch, tile_rows);
-    case 4: return merge_among<K, 4>(sums, p, room, patch, tile_rows);
-    default: return merge_among<K, 8>(sums, p, room, patch, tile_rows);
+    case 2: return merge_among<B, 2>(sums, p, room, patch, tile_rows);
+    case 4: return merge_among<B, 4>(sums, p, room, patch, tile_rows);
+    default: return merge_among<B, 8>(sums, p, room, patch, tile_rows);
   }
 }
 

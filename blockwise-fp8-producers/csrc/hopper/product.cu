@@ -16,11 +16,12 @@ namespace fp8::hopper {
 namespace {
 
 // It is empty on all other GPUs, where `has_kernel` keeps it from running.
-template <typename K>
-__global__ __launch_bounds__(kThreads, K::kBlocksPerSm) void hopper_product(
-    const __grid_constant__ Product product, const __grid_constant__ Maps maps, const __grid_constant__ Room room) {
+template <typename B>
+__global__ __launch_bounds__(kThreads, B::kBlocksPerSm) void hopper_product(const __grid_constant__ Product product,
+                                                                            const __grid_constant__ Maps maps,
+                                                                            const __grid_constant__ Room room) {
 #if __CUDA_ARCH__ == 900
-  multiply<K>(product, maps, room);
+  multiply<B>(product, maps, room);
 #endif
 }
 
@@ -29,7 +30,6 @@ using Kernel = void (*)(Product, Maps, Room);
 template <bool kIsDense, typename Out>
 Kernel kernel_for(const Tiling& tiling) {
   if (is_flat(tiling)) return hopper_product<Build<true, 1, kIsDense, Out>>;
-  if (tiling.parts == 1 && tiling.overlaps) return hopper_product<Build<false, 1, kIsDense, Out, true>>;
   if (tiling.parts == 1) return hopper_product<Build<false, 1, kIsDense, Out>>;
   return hopper_product<Build<false, 2, kIsDense, Out>>;
 }
@@ -44,6 +44,14 @@ const void* kernel_of(const Product& p) {
   const bool is_dense = p.grouping == Grouping::kDense;
   const Kernel kernel = is_dense ? kernel_for<true>(p.out.type, p.tiling) : kernel_for<false>(p.out.type, p.tiling);
   return reinterpret_cast<const void*>(kernel);
+}
+
+bool is_possible(const Product& p) {
+  const Tiling& tiling = p.tiling;
+  const bool is_dense = p.grouping == Grouping::kDense;
+  const bool has_room_to_merge = tiling.stages * Room(tiling).tile_bytes >= kMergeBytes;
+  const bool can_split = is_dense && tiling.parts == 1 && tiling.splits <= p.groups && has_room_to_merge;
+  return (tiling.splits == 1 || can_split) && (!tiling.paired || (is_dense && tiling.parts == 2));
 }
 
 // Describes a tensor whose boxes have rows of 128 bytes, which are swizzled in shared memory.
@@ -63,11 +71,17 @@ void encode(CUtensorMap& map, const Operand& x, int experts, int rows, int colum
 
 bool has_kernel() {
   cudaFuncAttributes code;
-  check(cudaFuncGetAttributes(&code, hopper_product<Build<true, 1, true, __nv_bfloat16>>));
+  const cudaError_t status = cudaFuncGetAttributes(&code, hopper_product<Build<true, 1, true, __nv_bfloat16>>);
+  if (lacks_code(status)) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status);
   return code.ptxVersion == 90;
 }
 
 int load_kernel(const Product& p) {
+  if (!is_possible(p)) throw std::logic_error("the Hopper kernel cannot run this tiling");
   const void* kernel = kernel_of(p);
   int device;
   int shared_memory;

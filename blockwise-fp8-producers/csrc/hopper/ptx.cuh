@@ -92,6 +92,16 @@ __device__ inline void wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
+// Waits for the first phase of a barrier on which other blocks count their stores.
+__device__ inline void wait_for_cluster(uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred ended; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], 0;"
+      "@!ended bra again; }"
+      :
+      : "r"(barrier)
+      : "memory");
+}
+
 __device__ inline void copy_word(uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
@@ -138,7 +148,7 @@ __device__ inline void store_matrices(uint32_t address, const uint32_t (&words)[
 struct Corner {
   int column;
   int row;
-  int expert;
+  int outer;
 };
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
@@ -151,48 +161,47 @@ __device__ inline void prefetch_line(const void* address) { asm volatile("prefet
 __device__ inline void prefetch_box(const CUtensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                :
-               : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert)
+               : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.outer)
                : "memory");
 }
 
-// Returns how the L2 should keep what a load brings in.
-__device__ inline uint64_t cache_policy(bool evict_first) {
-  uint64_t policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+#define FP8_LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+__device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier) {
+  asm volatile(FP8_LOAD_BOX " [%0], [%1, {%2, %3, %4}], [%5];"
+               :
+               : "r"(target), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.outer), "r"(barrier)
+               : "memory");
 }
 
-__device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-      :
-      : "r"(target), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert), "r"(barrier), "l"(policy)
-      : "memory");
+// The same, for a box that the L2 should drop first. An explicit `evict_normal` is a tenth slower than no policy.
+__device__ inline void load_box_once(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(FP8_LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               :
+               : "r"(target), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.outer), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
 // The same, for the same addresses in both blocks of a cluster of two.
 __device__ inline void load_box_for_pair(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-      :
-      : "r"(target), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert), "r"(barrier), "h"(uint16_t{0b11})
-      : "memory");
+  asm volatile(FP8_LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               :
+               : "r"(target), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.outer), "r"(barrier), "h"(uint16_t{0b11})
+               : "memory");
 }
 
 // Shows this thread's stores in shared memory to the copy engine.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
-               :
-               : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.expert), "r"(source)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.outer), "r"(source)
+      : "memory");
 }
 
 // Waits until all but this thread's last `kPending` stored boxes have been read.

@@ -22,7 +22,7 @@ class Routing {
 
   // Returns the number of row tiles, or -1 if the offsets decrease.
   __device__ int count() const {
-    constexpr int kAtOnce = 4;  // The loads of so many turns are in flight together.
+    constexpr int kAtOnce = 4;  // The loads of this many turns are in flight together.
     uint32_t tiles = 0;
     bool decreases = false;
 #pragma unroll 1
@@ -72,12 +72,14 @@ class Routing {
   __device__ int64_t bound_of(int expert) const {
     const bool is_wide = p_.vector.type == Type::kInt64;
     const int32_t* words = reinterpret_cast<const int32_t*>(address_of(expert));
+    // An int32 is read twice, and gives its sign to the high word.
     const int32_t high = words[is_wide] >> (is_wide ? 0 : 31);
     return int64_t(uint64_t(high) << 32 | uint32_t(words[0]));
   }
 
   __device__ int64_t start_of(int expert) const {
-    return bound_of(expert - 1) & -int64_t(p_.grouping == Grouping::kOffsets && expert > 0);
+    const int64_t previous = bound_of(expert - 1);
+    return p_.grouping == Grouping::kOffsets && expert > 0 ? previous : 0;
   }
 
   __device__ int clamped(int64_t bound) const { return min(max(bound, int64_t{0}), int64_t{p_.rows}); }
@@ -110,6 +112,7 @@ __device__ inline void clear_idle_rows(const Product& p, int warp, int warps) {
   const int first = by_counts || !is_valid ? 0 : routing.rows_of(p.experts - 1).stop;
   int expert = 0;
   for (int row = first + warp;; row += warps) {
+    // With counts, a step past one expert's rows goes on in the next one's.
     for (; row >= p.rows; row -= p.rows) {
       if (!by_counts || ++expert == p.experts) return;
     }

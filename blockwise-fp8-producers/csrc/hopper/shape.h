@@ -12,31 +12,34 @@ constexpr int kWarpgroupWarps = 4;
 constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
 constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarp;
 
-constexpr int kGroup = 128;  // So many elements of a row share a scale, and so many rows of the weight make a part.
+// This many elements of a row share a scale, and this many rows of the weight make a part.
+constexpr int kGroup = 128;
 constexpr int kPartBytes = kGroup * kGroup;
 constexpr int kWarpRows = 16;
 constexpr int kConsumerRows = kWarpgroupWarps * kWarpRows;
 
-// A warp stages its results in boxes of so many 16-bit columns, which take its buffers in turn.
+// A warp stages its results in boxes of this many 16-bit columns, which take its buffers in turn.
 constexpr int kBoxColumns = 64;
 constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
 constexpr int kWarpBoxes = 2;
+
+// Merging splits takes at most this much of the stages' memory.
+constexpr uint32_t kMergeBytes = 65536;
 
 // A flat tile has up to 64 rows, and its two consumers share out the columns. In a tall one they share out the rows.
 constexpr bool is_flat(const Tiling& tiling) { return tiling.tile_rows <= kConsumerRows; }
 constexpr int cluster_of(const Tiling& tiling) { return tiling.paired ? 2 : tiling.splits; }
 
-// What is fixed when a kernel is compiled. Templates call it `K`.
-template <bool kFlat, int kPartCount, bool kDense, typename OutType, bool kTwo = false>
+// What is fixed when a kernel is compiled. Templates call it `B`.
+template <bool kFlat, int kPartCount, bool kDense, typename OutType>
 struct Build {
   static constexpr bool kIsFlat = kFlat;
   static constexpr int kParts = kPartCount;
   static constexpr bool kIsDense = kDense;
   using Out = OutType;
-  static constexpr bool kOverlaps = kTwo;
 
   static constexpr int kRows = kFlat ? kConsumerRows : 2 * kConsumerRows;
-  static constexpr int kWidth = kFlat ? kGroup / 2 : kGroup;  // A consumer has so many columns of each part.
+  static constexpr int kWidth = kFlat ? kGroup / 2 : kGroup;  // A consumer has this many columns of each part.
   static constexpr int kBlocksPerSm = kFlat ? 2 : 1;
 };
 

@@ -17,8 +17,8 @@ __device__ inline Run operator+(Run a, Run b) {
 
 constexpr int kRunColumns = 8;
 
-template <typename K>
-using Fragment = Run[K::kWidth / kRunColumns];
+template <typename B>
+using Fragment = Run[B::kWidth / kRunColumns];
 
 // Returns the tensor cores' descriptor of a tile. Its fields count 16 bytes.
 __device__ inline uint64_t descriptor(uint32_t tile, int first_byte) {

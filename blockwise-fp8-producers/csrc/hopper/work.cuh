@@ -30,13 +30,14 @@ __device__ inline Groups groups_of(const Product& p) {
   return {int(split * p.groups / p.tiling.splits), int((split + 1) * p.groups / p.tiling.splits)};
 }
 
-// A cluster's items. It also waits for the previous kernel, as late as it can.
-template <typename K>
+// A cluster's items. A warp that has one has also waited for the previous kernel: for experts before it read their
+// routing, and otherwise at the last moment, in `next`.
+template <typename B>
 class Schedule {
  public:
   __device__ explicit Schedule(const Product& p)
-      : p_(p), routing_(p), item_(__clusterIdx().x), column_tiles_(ceil_div(p.columns, K::kParts * kGroup)) {
-    if constexpr (K::kIsDense) {
+      : p_(p), routing_(p), item_(__clusterIdx().x), column_tiles_(ceil_div(p.columns, B::kParts * kGroup)) {
+    if constexpr (B::kIsDense) {
       row_tiles_ = ceil_div(p.rows, item_rows());
     } else {
       wait_for_previous_kernel();
@@ -46,7 +47,7 @@ class Schedule {
 
   __device__ bool is_done() const { return item_ >= row_tiles_ * column_tiles_; }
 
-  __device__ Work take() {
+  __device__ Work next() {
     const Work work = peek();
     item_ += __clusterGridDimInClusters().x;
     wait_for_previous_kernel();
@@ -60,14 +61,14 @@ class Schedule {
     const uint32_t within = item_ - band_start * column_tiles_;
     Rows rows = rows_of(band_start + within % height);
     rows.stop = min(rows.stop, rows.first + p_.tiling.tile_rows);
-    return {rows, int(within / height * K::kParts * kGroup)};
+    return {rows, int(within / height * B::kParts * kGroup)};
   }
 
  private:
   __device__ int item_rows() const { return p_.tiling.tile_rows << p_.tiling.paired; }
 
   __device__ Rows rows_of(int number) {
-    if constexpr (!K::kIsDense) return routing_.find(number);
+    if constexpr (!B::kIsDense) return routing_.find(number);
     const int offset = p_.tiling.paired ? rank_in_cluster() * p_.tiling.tile_rows : 0;
     return {0, number * item_rows() + offset, p_.rows};
   }

@@ -44,7 +44,8 @@ __device__ void write_row(Out* row, float2 left, float2 right, int columns) {
     const uint32_t words[] = {rounded<Out>(left), rounded<Out>(right)};
     const uint32_t got = __shfl_xor_sync(kAllLanes, is_odd ? words[0] : words[1], 1);
     const int column = is_odd * kRunColumns + quarter / 2 * 4;
-    if (column < columns) *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{got, words[1]} : uint2{words[0], got};
+    const uint2 four = is_odd ? uint2{got, words[1]} : uint2{words[0], got};
+    if (column < columns) *reinterpret_cast<uint2*>(row + column) = four;
   }
 }
 
@@ -80,21 +81,22 @@ __device__ void write_staged(const Run (&sums)[kRuns], const Maps& maps, Corner 
       const Run& left = sums[box * kBoxRuns + run];
       const Run& right = sums[box * kBoxRuns + run + 1];
       const uint32_t swizzled_run = (run + lane() / kWarpRows) ^ row % 8;
-      store_matrices(buffer + (row * kBoxRuns + swizzled_run) * 16, {rounded<Out>(left.upper), rounded<Out>(left.lower),
-                                                                     rounded<Out>(right.upper), rounded<Out>(right.lower)});
+      const uint32_t words[] = {rounded<Out>(left.upper), rounded<Out>(left.lower), rounded<Out>(right.upper),
+                                rounded<Out>(right.lower)};
+      store_matrices(buffer + (row * kBoxRuns + swizzled_run) * 16, words);
     }
     publish_stores();
     __syncwarp();
-    if (is_elected()) store_box(maps.out, {corner.column + box * kBoxColumns, corner.row, corner.expert}, buffer);
+    if (is_elected()) store_box(maps.out, {corner.column + box * kBoxColumns, corner.row, corner.outer}, buffer);
   }
 }
 
-template <typename K>
-__device__ void write(Fragment<K>& sums, const Product& p, const Maps& maps, const Patch& patch, int warp) {
-  using Out = typename K::Out;
+template <typename B>
+__device__ void write(Fragment<B>& sums, const Product& p, const Maps& maps, const Patch& patch, int warp) {
+  using Out = typename B::Out;
   if (patch.rows <= 0) return;
-  if constexpr (K::kIsDense) add_bias(sums, p, patch.corner.column);
-  if constexpr (!K::kIsFlat && sizeof(Out) == 2) {
+  if constexpr (B::kIsDense) add_bias(sums, p, patch.corner.column);
+  if constexpr (!B::kIsFlat && sizeof(Out) == 2) {
     // The map would not cut a box off at the end of an expert's rows.
     if (p.tiling.staged && patch.rows >= kWarpRows) return write_staged<Out>(sums, maps, patch.corner, warp);
   }

@@ -40,4 +40,4 @@ def unpack_ue8m0(packed: Tensor, groups: int) -> Tensor:
     """fp32 scales from `[rows, ceil(groups / 4)]` words of four exponents."""
     shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=packed.device)
     exponents = (packed[..., None] >> shifts & 0xFF).flatten(-2)[..., :groups]
-    return (exponents << 23).view(torch.float32)
+    return exponents.to(torch.uint8).view(torch.float8_e8m0fnu).float()

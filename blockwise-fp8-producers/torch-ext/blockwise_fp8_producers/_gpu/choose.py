@@ -31,17 +31,16 @@ def _with_copies(operands: Operands, names: list[str]) -> Operands:
 def _choose(call: Call) -> Run:
     """Return `run(codes, scales, weight_codes, weight_scales, vector, stream)`, which returns the result."""
     operation = "fp8_linear" if call.problem.is_dense else "fp8_grouped_linear"
-    torchs = cublas.prepare(call)
-    if isinstance(torchs, Accepted):
-        report(operation, torchs)
-        return torchs.run
-    hoppers = hopper.prepare(call)
-    if isinstance(hoppers, Accepted):
-        report(operation, hoppers)
-        return hoppers.run
-    portables = portable.prepare(call)
-    report(operation, portables, hoppers)
-    return portables.run
+    declined = []
+    for family in (cublas, hopper):
+        answer = family.prepare(call)
+        if isinstance(answer, Accepted):
+            break
+        declined.append(answer)
+    else:
+        answer = portable.prepare(call)
+    report(operation, answer, *declined)
+    return answer.run
 
 
 def _on_its_device(run: Run, index: int) -> Multiply:

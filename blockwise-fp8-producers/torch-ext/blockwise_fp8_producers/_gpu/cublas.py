@@ -11,14 +11,16 @@ from .._layouts import GROUP
 from .problem import Call, Problem
 
 NAME = "cuBLAS"
-MIN_ROWS = 2048
-MIN_COLUMNS = 4096
+MIN_ROWS = 512
 MIN_GROUPS = 32
+# A call costs the host about 50 microseconds, in which the GPU does this many multiplications.
+MIN_MULTIPLICATIONS = 3 * 10**10
 
 
 def is_faster(problem: Problem) -> bool:
-    """Return whether a product is large enough, since a call costs the host more than ours. Sweep: `cublas`."""
-    return problem.rows >= MIN_ROWS and problem.columns >= MIN_COLUMNS and problem.groups >= MIN_GROUPS
+    """Return whether a product is large enough. Ours ends its tiles sooner, which a short sum feels. Sweep: `cublas`."""
+    multiplications = problem.rows * problem.columns * problem.groups * GROUP
+    return problem.rows >= MIN_ROWS and problem.groups >= MIN_GROUPS and multiplications >= MIN_MULTIPLICATIONS
 
 
 def why_not(call: Call) -> str:
@@ -30,7 +32,7 @@ def why_not(call: Call) -> str:
         return "it takes no experts and no bias"
     # It silently misreads weight scales whose rows are not whole fours.
     if problem.rows % 4 or problem.groups % 4 or problem.columns % GROUP:
-        return "it needs a multiple of 4 rows, a K of 512 and an N of 128"
+        return "it needs rows in multiples of 4, K of 512, and N of 128"
     if call.scales_dtype != torch.float32 or call.weight_scales_dtype != torch.float32:
         return "it takes only fp32 scales"
     k = problem.groups * GROUP

@@ -45,7 +45,7 @@ class GatedForward(Forward):
             raise Unfit(f"the code of {type(module).__name__} is not that of a known gated MLP")
         activation = getattr(module, layout.activation)
         silu = silu_code(activation)
-        if silu is None or not silu.describes(activation):
+        if silu is None or not silu.is_computed_by(activation):
             raise Unfit("its activation is not transformers' or torch's own SiLU")
         names = (*layout.projections, "down_proj")
         self.code = code_of(module, "forward")

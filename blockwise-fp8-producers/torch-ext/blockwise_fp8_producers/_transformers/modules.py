@@ -49,18 +49,31 @@ class Code(NamedTuple):
 
     def describes(self, module: Any) -> bool:
         """Return whether a module has these methods, or a `Forward` in their place that gives the same results."""
+        return self._is_run_by(module, stands_in=lambda method: is_run_of(Forward, method))
+
+    def is_computed_by(self, module: Any) -> bool:
+        """Return whether a module has these methods, or the Hub layer that `kernelize` has chosen in their place."""
+        return self._is_run_by(module, stands_in=lambda method: _is_hub_layer(module, method))
+
+    def allows_skipping(self, module: Any) -> bool:
+        """Return whether a call of this module would compute what these methods do, and nothing else."""
+        return self.is_computed_by(module) and not has_hooks(module)
+
+    def _is_run_by(self, module: Any, stands_in: Callable[[Any], bool]) -> bool:
         if type(module) is not self.kind:
             return False
         for name, method in self.methods:
             if getattr(self.kind, name) is not method:
                 return False
-            if name in module.__dict__ and not is_run_of(Forward, module.__dict__[name]):
+            if name in module.__dict__ and not stands_in(module.__dict__[name]):
                 return False
         return True
 
-    def allows_skipping(self, module: Any) -> bool:
-        """Return whether a call of this module would run these methods and nothing else."""
-        return self.describes(module) and not has_hooks(module)
+
+def _is_hub_layer(module: nn.Module, method: Any) -> bool:
+    """transformers kernelizes norms and activations as it loads a model. Its note stays if other code follows it."""
+    layer = getattr(module.__dict__.get("_kernel_repo"), "layer_name", None)
+    return isinstance(method, MethodType) and method.__func__.__qualname__ == f"{layer}.forward"
 
 
 def code_of(module: Any, *methods: str) -> Code:

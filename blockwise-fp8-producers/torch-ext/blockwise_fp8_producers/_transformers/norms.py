@@ -59,7 +59,7 @@ def plan_norm(parent: nn.Module, name: str, served: Container[nn.Module]) -> Fus
     formula = FORMULAS.get(tuple(digest(method) for _, method in code.methods))
     if formula is None or type(norm).__call__ is not nn.Module.__call__:
         raise Unfit(f"the code of {type(norm).__name__} is not that of a known RMSNorm")
-    if not code.describes(norm):
+    if not code.is_computed_by(norm):
         raise Unfit("other code has replaced or wrapped its forward")
     flow = Flow(parse(type(parent).forward))
     readers = find_readers(parent, flow.of_result(name), served)

@@ -18,4 +18,5 @@ def prepare(call: Call) -> Accepted | Declined:
     if problem.columns * problem.out_dtype.itemsize % 16:
         return Declined(NAME, "a row of the result is no multiple of 16 bytes")
     tiling = plan.plan(problem, call.gpu)
-    return Accepted(NAME, (tiling,), launch.prepare(call, tiling))
+    run = launch.prepare(call, tiling)
+    return Accepted(NAME, (tiling,), run) if run else Declined(NAME, "the GPU cannot hold one of its clusters")

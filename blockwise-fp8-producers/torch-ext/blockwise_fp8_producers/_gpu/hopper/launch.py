@@ -16,7 +16,15 @@ from ..problem import Call
 from .plan import Tiling, count_blocks
 
 # These two have the order of the enums.
-TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int32, torch.int64
+TYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float8_e4m3fn,
+    torch.float8_e8m0fnu,
+    torch.int32,
+    torch.int64,
+)
 GROUPINGS = Grouping.DENSE, Grouping.COUNTS, Grouping.OFFSETS
 
 
@@ -47,9 +55,12 @@ def has_kernel(device: torch.device) -> bool:
         return library.has_hopper_kernel()
 
 
-def prepare(call: Call, tiling: Tiling) -> Run:
+def prepare(call: Call, tiling: Tiling) -> Run | None:
+    """Return None if the GPU cannot hold a cluster, as when a process gets only a few of its multiprocessors."""
     with torch.cuda.device(call.device):
         product, resident = library.load_product(_product_of(call, tiling))
+    if resident == 0:
+        return None
     blocks = count_blocks(call.problem, tiling)
     if tiling.splits == 1:  # A block then takes one item after another.
         blocks = min(blocks, resident)

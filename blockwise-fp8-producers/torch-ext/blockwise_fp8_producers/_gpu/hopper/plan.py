@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from ..._common.gpu import Gpu
@@ -15,27 +16,40 @@ from ..problem import Problem
 MIN_ROWS = 8
 FLAT_ROWS = 64
 TALL_ROWS = 128
-# Blocks that split a tile's groups form a cluster, which has at most 8. Each must have enough groups to pay for the merge.
+# Blocks that split a tile's groups form a cluster of at most 8. Each needs enough groups to pay for the merge.
 SPLITS = (1, 2, 4, 8)
 MIN_SPLIT_GROUPS = 4
 # A cluster's blocks must lie in one part of the GPU, so those of more than two leave some multiprocessors unused.
 CLUSTERED_SHARE = 0.9
-# A multiprocessor's microseconds for one group of a tile, and for the rest of a work item, by its rows and parts.
-COSTS = {(FLAT_ROWS, 1): (0.28, 0.5), (TALL_ROWS, 1): (0.38, 0.8), (TALL_ROWS, 2): (0.69, 1.4)}
-MERGE_COST = 1.5
+# From this many waves on, the GPU is at its power limit. Pairs then save more by reading less than they lose by waiting.
+PAIRED_WAVES = 3
+# An expert with more rows than a tile reads its weight again, so tiles leave room for a routing that is uneven.
+MIN_EXPERT_ROWS = 32
 # The blocks that run together cover about a square of the result, which has the least to read.
 BAND = 16
-# While the previous kernel ends, there is time to read so many groups for each block.
+# While the previous kernel ends, there is time to read this many groups for each block.
 PREFETCHED_GROUPS = 2
-# csrc/hopper/shape.h lays out the shared memory. These bound what it needs beside the tiles, and what the driver keeps.
+# `Room` in csrc/hopper/shape.h lays out the shared memory. These bound what it needs beside the tiles.
 STAGED_BYTES = 32768
-STAGE_EXTRA_BYTES = 560
-RESERVED_BYTES = 1024
+SCALES_AND_BARRIERS_BYTES = 552  # For each stage.
+RESERVED_BYTES = 1024  # The driver keeps these for each block.
+
+
+class Cost(NamedTuple):
+    """A multiprocessor's microseconds, on an H200."""
+
+    group: float
+    item: float  # This is for the rest of a work item.
+    merge: float = 0.0
+
+
+# A key has a tile's rows and parts.
+COSTS = {(FLAT_ROWS, 1): Cost(0.28, 0.5, 2.0), (TALL_ROWS, 1): Cost(0.38, 0.8, 2.6), (TALL_ROWS, 2): Cost(0.69, 1.4)}
 
 
 class Shape(NamedTuple):
     tile_rows: int
-    parts: int = 1  # A work item has so many times 128 columns.
+    parts: int = 1  # A work item has this many times 128 columns.
     splits: int = 1
     paired: bool = False  # Two blocks take tiles of rows side by side, and each loads half of the weight for both.
 
@@ -52,7 +66,6 @@ class Tiling:
     prefetched_groups: int
     evicts_weight: bool  # The L2 drops the weight first, and so keeps the results and what other kernels will read.
     signals_early: bool  # The next kernel may start when the last load has, and need not wait for the last product.
-    overlaps: int = 1
 
 
 def count_blocks(problem: Problem, shape: Shape | Tiling) -> int:
@@ -74,29 +87,38 @@ def _flat_rows(rows: int) -> int:
 
 
 def _shape_for_few_rows(problem: Problem, gpu: Gpu) -> Shape:
-    """Reading the weight takes all the time. The splits do not depend on the rows, and so neither does a row's result."""
+    """Reading the weight takes all the time. The splits do not depend on the rows, so no row's result does."""
     shapes = [Shape(_flat_rows(problem.rows), splits=splits) for splits in reversed(SPLITS)]
     return next(shape for shape in shapes if can_split(problem, shape, gpu, blocks_per_multiprocessor=1))
 
 
+def _waves(problem: Problem, shape: Shape, gpu: Gpu) -> int:
+    return ceil_div(count_blocks(problem, shape), gpu.multiprocessors)
+
+
 def _cost(problem: Problem, shape: Shape, gpu: Gpu) -> float:
-    group_cost, item_cost = COSTS[shape.tile_rows, shape.parts]
-    waves = ceil_div(count_blocks(problem, shape), gpu.multiprocessors)
-    merge_cost = MERGE_COST if shape.splits > 1 else 0
-    return waves * (group_cost * ceil_div(problem.groups, shape.splits) + item_cost + merge_cost)
+    cost = COSTS[shape.tile_rows, shape.parts]
+    item = cost.group * ceil_div(problem.groups, shape.splits) + cost.item + cost.merge * (shape.splits > 1)
+    return _waves(problem, shape, gpu) * item
 
 
 def _shape_for_many_rows(problem: Problem, gpu: Gpu) -> Shape:
     """Large tiles have the least to read, but their last wave may leave much of the GPU idle."""
-    shapes = [Shape(TALL_ROWS, parts=2)]
-    for splits in SPLITS if problem.is_dense else (1,):
-        flat = Shape(FLAT_ROWS, splits=splits)
-        tall = Shape(TALL_ROWS, splits=splits)
-        if can_split(problem, flat, gpu, blocks_per_multiprocessor=1):
-            shapes.append(flat)
-        if can_split(problem, tall, gpu, blocks_per_multiprocessor=CLUSTERED_SHARE if splits > 2 else 1):
-            shapes.append(tall)
+    wide = Shape(TALL_ROWS, parts=2)
+    pairs_up = problem.row_tiles(TALL_ROWS) % 2 == 0 and _waves(problem, wide, gpu) >= PAIRED_WAVES
+    shapes = [wide._replace(paired=pairs_up)]
+    for tile_rows, splits in product((FLAT_ROWS, TALL_ROWS), SPLITS[:-1]):
+        shape = Shape(tile_rows, splits=splits)
+        if can_split(problem, shape, gpu, blocks_per_multiprocessor=CLUSTERED_SHARE if splits > 2 else 1):
+            shapes.append(shape)
     return min(shapes, key=lambda shape: _cost(problem, shape, gpu))
+
+
+def _shape_for_experts(problem: Problem, gpu: Gpu) -> Shape:
+    rows = min(max(2 * _usual_rows(problem), MIN_EXPERT_ROWS), problem.rows)
+    if rows <= FLAT_ROWS:
+        return Shape(_flat_rows(rows))
+    return min((Shape(TALL_ROWS, parts) for parts in (2, 1)), key=lambda shape: _cost(problem, shape, gpu))
 
 
 def _usual_rows(problem: Problem) -> int:
@@ -108,18 +130,15 @@ def _usual_rows(problem: Problem) -> int:
 
 def shape_of(problem: Problem, gpu: Gpu) -> Shape:
     """Sweep: `hopper-shape`."""
-    rows = _usual_rows(problem)
-    if rows > FLAT_ROWS:
-        return _shape_for_many_rows(problem, gpu)
-    if problem.is_dense:
-        return _shape_for_few_rows(problem, gpu)
-    return Shape(_flat_rows(2 * rows))  # An expert with more rows than a tile reads its weight again.
+    if not problem.is_dense:
+        return _shape_for_experts(problem, gpu)
+    return _shape_for_few_rows(problem, gpu) if problem.rows <= FLAT_ROWS else _shape_for_many_rows(problem, gpu)
 
 
 def most_stages(shape: Shape | Tiling, staged: bool, gpu: Gpu) -> int:
     resident = 1 if shape.tile_rows == TALL_ROWS else 2
     room = (gpu.shared_memory + RESERVED_BYTES) // resident - RESERVED_BYTES - staged * STAGED_BYTES
-    return room // ((shape.tile_rows + shape.parts * GROUP) * GROUP + STAGE_EXTRA_BYTES)
+    return room // ((shape.tile_rows + shape.parts * GROUP) * GROUP + SCALES_AND_BARRIERS_BYTES)
 
 
 def _stages(problem: Problem, shape: Shape, staged: bool, gpu: Gpu) -> int:
@@ -128,7 +147,7 @@ def _stages(problem: Problem, shape: Shape, staged: bool, gpu: Gpu) -> int:
     if shape.tile_rows == TALL_ROWS:
         return most
     if shape.splits > 1:
-        return 4  # The merge of 8 splits needs the room of so many.
+        return 4  # The merge of 8 splits needs the room of that many.
     return 3 if count_blocks(problem, shape) > gpu.multiprocessors else min(most, 5)
 
 
@@ -141,7 +160,7 @@ def plan(problem: Problem, gpu: Gpu) -> Tiling:
         **shape._asdict(),
         stages=_stages(problem, shape, staged, gpu),
         staged=staged,
-        band=min(row_tiles, BAND),
+        band=ceil_div(min(row_tiles, BAND), 1 + shape.paired),
         prefetched_groups=PREFETCHED_GROUPS,
         evicts_weight=problem.is_dense and row_tiles == 1,
         # With more rows, or without splits, the next kernel's blocks would crowd onto the first free multiprocessors.
