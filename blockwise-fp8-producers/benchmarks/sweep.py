@@ -18,7 +18,7 @@ NO_CUBLAS = {"_gpu.cublas.is_faster": False}
 
 WEIGHTS = ((24576, 4096), (4096, 12288), (7168, 2048), (1536, 7168))
 FEW_ROWS: list[Case] = [Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (4, 56))]
-SOME_ROWS: list[Case] = [Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (128, 320, 1024))]
+SOME_ROWS: list[Case] = [Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (128, 320, 640, 1024))]
 MANY_ROWS: list[Case] = [Dense(rows, n, k) for (n, k), rows in product(WEIGHTS, (2048, 6144))]
 FEW_ROUTED: list[Case] = [
     Experts(UNEVEN[16:], 4096, 7168, capacity=128),

@@ -29,7 +29,7 @@ def exact(codes, scales, weight_codes, weight_scales):
     return x @ (weight_codes.double().unflatten(-1, (-1, 128)) * row_scales[..., None]).flatten(-2).mT
 
 
-@pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 14336), (7168, 2048), (28672, 1024)])
+@pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 14336), (7168, 2048), (36872, 1024)])
 def test_real_sizes_under_the_real_rules(kernel, n, k):
     weight = weight_of(n, k)
     for rows in (1, 51, 130, 700, 2048):

@@ -59,6 +59,9 @@ def test_every_plan_for_hopper_is_one_that_the_kernel_takes(kernel, out_dtype):
         assert tiling.tile_rows in (8, 16, 32, 64, 128) and tiling.band >= 1, problem
         assert tiling.tile_rows == 128 or (tiling.parts == 1 and not tiling.staged), problem
         assert 3 <= tiling.stages <= plan.most_stages(tiling, tiling.staged, gpu), problem
+        blocks = plan.grid_of(problem, tiling, resident=multiprocessors)
+        assert 1 <= blocks <= plan.count_blocks(problem, tiling), problem
+        assert blocks % (2 if tiling.paired else tiling.splits) == 0, problem
         if tiling.splits > 1:
             assert problem.is_dense and tiling.parts == 1 and tiling.splits <= groups, problem
             assert tiling.stages * (tiling.tile_rows + 128) * 128 >= 65536, "the merge lacks room"

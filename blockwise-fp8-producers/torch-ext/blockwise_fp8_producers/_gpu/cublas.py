@@ -11,16 +11,18 @@ from .._layouts import GROUP
 from .problem import Call, Problem
 
 NAME = "cuBLAS"
-MIN_ROWS = 512
+# With these rows, our widest tiles cannot share the GPU out evenly, and our narrow ones are slower than cuBLAS's.
+ROWS = range(512, 1024)
+# Ours finishes a tile sooner, which matters in a short sum.
 MIN_GROUPS = 32
 # A call costs the host about 50 microseconds, in which the GPU does this many multiplications.
 MIN_MULTIPLICATIONS = 3 * 10**10
 
 
 def is_faster(problem: Problem) -> bool:
-    """Return whether a product is large enough. Ours ends its tiles sooner, which a short sum feels. Sweep: `cublas`."""
+    """Sweep: `cublas`."""
     multiplications = problem.rows * problem.columns * problem.groups * GROUP
-    return problem.rows >= MIN_ROWS and problem.groups >= MIN_GROUPS and multiplications >= MIN_MULTIPLICATIONS
+    return problem.rows in ROWS and problem.groups >= MIN_GROUPS and multiplications >= MIN_MULTIPLICATIONS
 
 
 def why_not(call: Call) -> str:

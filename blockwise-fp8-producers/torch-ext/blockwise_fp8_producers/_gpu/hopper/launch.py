@@ -13,7 +13,7 @@ from ..._direct import library
 from ..._operands import Grouping
 from ..layouts import Strides
 from ..problem import Call
-from .plan import Tiling, count_blocks
+from .plan import Tiling, grid_of
 
 # These two have the order of the enums.
 TYPES = (
@@ -61,9 +61,7 @@ def prepare(call: Call, tiling: Tiling) -> Run | None:
         product, resident = library.load_product(_product_of(call, tiling))
     if resident == 0:
         return None
-    blocks = count_blocks(call.problem, tiling)
-    if tiling.splits == 1:  # A block then takes one item after another.
-        blocks = min(blocks, resident)
+    blocks = grid_of(call.problem, tiling, resident)
     layout = call.out
     multiply = library.multiply
 

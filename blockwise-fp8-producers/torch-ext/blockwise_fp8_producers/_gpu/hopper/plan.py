@@ -21,7 +21,7 @@ SPLITS = (1, 2, 4, 8)
 MIN_SPLIT_GROUPS = 4
 # A cluster's blocks must lie in one part of the GPU, so those of more than two leave some multiprocessors unused.
 CLUSTERED_SHARE = 0.9
-# From this many waves on, the GPU is at its power limit. Pairs then save more by reading less than they lose by waiting.
+# From this many waves on, the GPU is at its power limit, where pairs gain more by reading less than waiting costs.
 PAIRED_WAVES = 3
 # An expert with more rows than a tile reads its weight again, so tiles leave room for a routing that is uneven.
 MIN_EXPERT_ROWS = 32
@@ -73,6 +73,17 @@ def count_blocks(problem: Problem, shape: Shape | Tiling) -> int:
     pair = 1 + shape.paired
     items = problem.row_tiles(pair * shape.tile_rows) * ceil_div(problem.columns, shape.parts * GROUP)
     return items * pair * shape.splits
+
+
+def grid_of(problem: Problem, tiling: Tiling, resident: int) -> int:
+    """Return how many blocks to launch, if the GPU holds `resident`. Without splits, each takes item after item."""
+    blocks = count_blocks(problem, tiling)
+    if tiling.splits > 1:
+        return blocks
+    if problem.is_dense and problem.rows <= FLAT_ROWS:
+        # All take equally many, since a last round of only a few blocks could not keep the memory busy.
+        return ceil_div(blocks, ceil_div(blocks, resident))
+    return min(blocks, resident)
 
 
 def can_split(problem: Problem, shape: Shape, gpu: Gpu, blocks_per_multiprocessor: float) -> bool:
