@@ -1,6 +1,7 @@
 """`use_in_transformers`: the results of whole models, what is fused in them, and what is left alone."""
 
 import copy
+import pickle
 import sys
 from functools import partial
 from types import MethodType
@@ -282,7 +283,10 @@ class HubSiLU(torch.nn.Module):
 class Repository:
     def __init__(self, layer):
         self.layer_name = layer.__name__
-        self.load = lambda: layer
+        self.layer = layer
+
+    def load(self):
+        return self.layer
 
 
 @pytest.mark.filterwarnings("ignore:\\s*No kernel mapping")
@@ -301,8 +305,16 @@ def test_the_hub_layers_of_a_loaded_model_are_fused_too(kernel, device, family):
     assert loaded.fp8_report == model.fp8_report and quantisings(loaded, ids) == fused
     assert torch.equal(logits_of(torch.compile(loaded, fullgraph=True, backend="eager"), ids), logits_of(model, ids))
 
-    norm.forward = MethodType(lambda self, x: -HubNorm.forward(self, x), norm)
+    assert quantisings(pickle.loads(pickle.dumps(loaded)), ids) == fused
+
+    norm.forward = MethodType(partial(HubNorm.forward), norm)
     assert quantisings(loaded, ids).get("rms_norm", 0) == fused["rms_norm"] - 1
+
+
+def test_data_parallel_gets_no_replica_that_would_use_the_originals_weights(kernel):
+    layer = kernel.use_in_transformers(make_model()).model.layers[0].mlp.down_proj
+    with pytest.raises(NotImplementedError, match="DistributedDataParallel"):
+        layer._replicate_for_data_parallel()
 
 
 def test_kernelize_refuses_transformers_grouped_layer(kernel, monkeypatch):

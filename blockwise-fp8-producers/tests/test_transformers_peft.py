@@ -85,6 +85,12 @@ def test_lora_gets_the_gradients_of_transformers_own_layers(kernel, device, fami
         assert (result - wanted[name]).norm() <= (0.2 if device == "cuda" else 0.1) * wanted[name].norm(), name
 
 
+def test_lora_on_experts_says_which_targets_to_drop(kernel):
+    model = with_lora(kernel.use_in_transformers(make_model("qwen3_moe")), "all-linear")
+    with pytest.raises(NotImplementedError, match="keep them out of LoRA's target_modules"):
+        gradients(model, make_ids())
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_does_not_change_the_gradients(kernel, device, use_reentrant):
     model = with_lora(kernel.use_in_transformers(make_model("qwen2_moe", device)), ["q_proj"])

@@ -174,7 +174,7 @@ __device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner 
                : "memory");
 }
 
-// The same, for a box that the L2 should drop first. An explicit `evict_normal` is a tenth slower than no policy.
+// The same, for a box that the L2 should drop first. An explicit `evict_normal` is slower than no policy.
 __device__ inline void load_box_once(uint32_t target, const CUtensorMap& map, Corner at, uint32_t barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

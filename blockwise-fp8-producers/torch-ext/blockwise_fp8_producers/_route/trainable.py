@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._autograd import refusing
 from .._library import define
 from .._linear_checks import check_linear
 from .._operands import new_result
@@ -16,11 +14,11 @@ from .._producers import quantize_fp8_block128_bf16
 from .._weight_parts import row_chunks
 from . import calls
 from .dispatch import call
+from .frozen import recorder
 from .functions import DENSE
 
 # The backward pass widens so much of a weight at a time. Smaller parts would leave a GPU's last wave half empty.
 WIDENED_ELEMENTS = 2**27
-WEIGHT = ("weight_codes", "weight_scales")
 FROZEN = (
     "the derivative of linear in weight_codes and weight_scales is not implemented: call requires_grad_(False) on them"
 )
@@ -60,39 +58,6 @@ _input_gradient_operator = define(
 )
 
 
-class _History(torch.autograd.Function):
-    """Gives a finished result its gradients. `trained_weight` stands for a weight that wants one, and refuses it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        finished: list[Tensor],
-        input: Tensor,
-        bias: Tensor | None,
-        trained_weight: Tensor | None,
-    ) -> Tensor:
-        """The result and the weight come in a list, where autograd does not take them for inputs."""
-        result, *weight = finished
-        ctx.save_for_backward(*weight)
-        ctx.bias_dtype = None if bias is None else bias.dtype
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, of_input, of_bias, of_weight = ctx.needs_input_grad
-        grad_input = _input_gradient_operator(grad, *ctx.saved_tensors) if of_input else None
-        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if of_bias else None
-        return None, grad_input, grad_bias, grad.sum() if of_weight else None
-
-
-def _record(title: str, inputs: Mapping[str, Tensor], buffers: Mapping[str, Tensor], new: Sequence[Tensor]) -> None:
-    (result,) = new
-    weight = [inputs[name] for name in WEIGHT]
-    tracked = [x for x in weight if x.requires_grad]
-    trained_weight = refusing(result.new_empty(()), FROZEN, tracked) if tracked else None
-    _History.apply([result, *(x.detach() for x in weight)], inputs["input"], inputs.get("bias"), trained_weight)
-
-
 LINEAR = calls.Function(
     check=check_linear,
     prepare=lambda *tensors: _quantise_and_multiply,
@@ -101,6 +66,6 @@ LINEAR = calls.Function(
         "(Tensor input, Tensor weight_codes, Tensor weight_scales, Tensor? bias) -> Tensor",
         run=_run,
         results=lambda input, weight_codes, *_: new_result(input, weight_codes, input.dtype),
-        record=_record,
+        record=recorder(_input_gradient_operator, FROZEN),
     ),
 )

@@ -5,22 +5,20 @@ Both passes are operators, so a compiled graph can hold them. The backward pass 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._autograd import refusing
 from .._library import define
 from .._linear import fp8_grouped_linear
 from .._producers import quantize_fp8_block128_bf16
 from .._route.calls import backend
+from .._route.frozen import recorder
 from .linears import LAYOUT
 
 OPERANDS = "Tensor weight_codes, Tensor weight_scales, Tensor offsets"
 FROZEN = (
-    "the derivative of FP8 experts in their weights and scales is not implemented: call requires_grad_(False) on them"
+    "the derivative of FP8 experts in their weights and scales is not implemented: call requires_grad_(False) on them, "
+    "and keep them out of LoRA's target_modules, where 'all-linear', gate_proj, up_proj and down_proj include them"
 )
 
 
@@ -51,34 +49,10 @@ _input_gradient_operator = define(
 )
 
 
-class _History(torch.autograd.Function):
-    """Gives a finished result its gradient. A backward pass that reaches `trained_weight` raises an error."""
-
-    @staticmethod
-    def forward(ctx: Any, finished: list[Tensor], input: Tensor, trained_weight: Tensor | None) -> Tensor:
-        result, *operands = finished
-        ctx.save_for_backward(*operands)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, of_input, of_weight = ctx.needs_input_grad
-        grad_input = _input_gradient_operator(grad, *ctx.saved_tensors) if of_input else None
-        return None, grad_input, grad.sum() if of_weight else None
-
-
-def _record(title: str, inputs: Mapping[str, Tensor], buffers: Mapping[str, Tensor], new: Sequence[Tensor]) -> None:
-    (result,) = new
-    input, *operands = inputs.values()
-    tracked = [x for x in operands if x.requires_grad]
-    trained_weight = refusing(result.new_empty(()), FROZEN, tracked) if tracked else None
-    _History.apply([result, *(x.detach() for x in operands)], input, trained_weight)
-
-
 grouped_linear = define(
     "experts_linear",
     f"(Tensor input, {OPERANDS}) -> Tensor",
     run=_product,
     results=lambda input, weight_codes, *_: input.new_empty(input.shape[0], weight_codes.shape[1]),
-    record=_record,
+    record=recorder(_input_gradient_operator, FROZEN),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 from torch.nn.modules import module as every_module
@@ -65,15 +65,21 @@ class Code(NamedTuple):
         for name, method in self.methods:
             if getattr(self.kind, name) is not method:
                 return False
-            if name in module.__dict__ and not stands_in(module.__dict__[name]):
+            replacement = module.__dict__.get(name)
+            if not (replacement is None or _is_bound(method, module, replacement) or stands_in(replacement)):
                 return False
         return True
+
+
+def _is_bound(function: Any, module: nn.Module, method: Any) -> bool:
+    """A module that was kernelized and then pickled has its class's own method as an attribute."""
+    return isinstance(method, MethodType) and method.__func__ is function and method.__self__ is module
 
 
 def _is_hub_layer(module: nn.Module, method: Any) -> bool:
     """transformers kernelizes norms and activations as it loads a model. Its note stays if other code follows it."""
     layer = getattr(module.__dict__.get("_kernel_repo"), "layer_name", None)
-    return isinstance(method, MethodType) and method.__func__.__qualname__ == f"{layer}.forward"
+    return isinstance(method, MethodType) and getattr(method.__func__, "__qualname__", None) == f"{layer}.forward"
 
 
 def code_of(module: Any, *methods: str) -> Code:
@@ -102,6 +108,11 @@ def forward_slot(module: nn.Module) -> str | None:
     return slot if is_own or is_run_of(Forward, current) else None
 
 
+def _refuse_replicas() -> NoReturn:
+    """A replica would keep its original's `Forward`, and with it the original's weights."""
+    raise NotImplementedError("nn.DataParallel cannot copy a switched FP8 model: use DistributedDataParallel")
+
+
 def set_forward(module: nn.Module, forward: Forward | None) -> None:
     """Put a `Forward` in a module's slot. With None, take away the one that an earlier plan has put there."""
     slot = forward_slot(module)
@@ -109,7 +120,9 @@ def set_forward(module: nn.Module, forward: Forward | None) -> None:
         return
     if forward is not None:
         module.__dict__[slot] = forward.run
+        module.__dict__["_replicate_for_data_parallel"] = _refuse_replicas
     elif is_run_of(Forward, module.__dict__.get(slot)):
         del module.__dict__[slot]
+        del module.__dict__["_replicate_for_data_parallel"]
         if slot != "forward":
             module.__dict__[slot] = MethodType(type(module).forward, module)

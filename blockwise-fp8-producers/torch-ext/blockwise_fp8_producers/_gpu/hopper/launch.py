@@ -91,7 +91,8 @@ def prepare(call: Call, tiling: Tiling) -> Run | None:
 
 
 def _operand_of(strides: Strides, dtype: torch.dtype) -> Operand:
-    return Operand(*(stride * dtype.itemsize for stride in strides), type=TYPES.index(dtype))
+    expert, row, column = (stride * dtype.itemsize for stride in strides)
+    return Operand(expert_stride=expert, row_stride=row, column_stride=column, type=TYPES.index(dtype))
 
 
 def _product_of(call: Call, tiling: Tiling) -> Product:
