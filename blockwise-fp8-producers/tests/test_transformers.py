@@ -1,7 +1,6 @@
 """`use_in_transformers`: the results of whole models, what is fused in them, and what is left alone."""
 
 import copy
-import pickle
 import sys
 from functools import partial
 from types import MethodType
@@ -291,7 +290,7 @@ class Repository:
 
 @pytest.mark.filterwarnings("ignore:\\s*No kernel mapping")
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_the_hub_layers_of_a_loaded_model_are_fused_too(kernel, device, family):
+def test_the_hub_layers_of_a_loaded_model_are_fused_too(kernel, device, family, tmp_path):
     """On a GPU, `from_pretrained` kernelizes by default."""
     model, plain = switched_and_plain(kernel, make_model(family, device))
     mapping = {"RMSNorm": {device: Repository(HubNorm)}, "SiLU": {device: Repository(HubSiLU)}}
@@ -305,7 +304,8 @@ def test_the_hub_layers_of_a_loaded_model_are_fused_too(kernel, device, family):
     assert loaded.fp8_report == model.fp8_report and quantisings(loaded, ids) == fused
     assert torch.equal(logits_of(torch.compile(loaded, fullgraph=True, backend="eager"), ids), logits_of(model, ids))
 
-    assert quantisings(pickle.loads(pickle.dumps(loaded)), ids) == fused
+    torch.save(loaded, tmp_path / "model.pt")
+    assert quantisings(torch.load(tmp_path / "model.pt", weights_only=False), ids) == fused
 
     norm.forward = MethodType(partial(HubNorm.forward), norm)
     assert quantisings(loaded, ids).get("rms_norm", 0) == fused["rms_norm"] - 1

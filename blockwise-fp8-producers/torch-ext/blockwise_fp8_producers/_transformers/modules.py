@@ -71,7 +71,7 @@ class Code(NamedTuple):
         return True
 
 
-def _is_bound(function: Any, module: nn.Module, method: Any) -> bool:
+def _is_bound(function: Any, module: object, method: Any) -> bool:
     """A module that was kernelized and then pickled has its class's own method as an attribute."""
     return isinstance(method, MethodType) and method.__func__ is function and method.__self__ is module
 
