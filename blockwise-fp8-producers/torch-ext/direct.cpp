@@ -187,13 +187,13 @@ PyMethodDef methods[] = {
     {"shortcut", shortcut, METH_VARARGS,
      "shortcut(name, otherwise, plain_fresh, plain_sum_into): that producer's `produce`."},
     {"all_plain", all_plain, METH_O, "all_plain(values): whether a call on this tuple needs only a backend."},
+    {"has_hopper_kernel", has_hopper_kernel, METH_NOARGS, "Whether this build has that kernel for the current GPU."},
+#ifdef CUDA_KERNEL
+    {"load_product", load_product, METH_O, "load_product(product): its bytes, and how many blocks the GPU holds."},
+    {"multiply", multiply, METH_VARARGS, "multiply(bytes, blocks, *addresses, stream): launch a loaded product."},
+#endif
     {},
 };
-
-PyObject* create(PyModuleDef& definition) {
-  Owned module(PyModule_Create(&definition));
-  return module && PyModule_AddFunctions(module.get(), product_methods) == 0 ? module.release() : nullptr;
-}
 
 }  // namespace
 }  // namespace fp8
@@ -202,7 +202,7 @@ PyObject* create(PyModuleDef& definition) {
 #define FP8_MODULE_NAMED(name)                                                            \
   PyMODINIT_FUNC PyInit_##name() {                                                        \
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, #name, nullptr, 0, fp8::methods}; \
-    return fp8::create(module);                                                           \
+    return PyModule_Create(&module);                                                      \
   }
 #define FP8_MODULE(name) FP8_MODULE_NAMED(name)
 FP8_MODULE(TORCH_EXTENSION_NAME)

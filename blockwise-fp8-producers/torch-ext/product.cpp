@@ -7,10 +7,11 @@
 #include "python.h"
 
 namespace fp8 {
-namespace {
 
 #ifdef CUDA_KERNEL
 using namespace hopper;
+
+namespace {
 
 // Reads a Python record's fields by their names. A missing one leaves Python's error set.
 class Record {
@@ -64,6 +65,8 @@ PyObject* raising_errors(Function function) {
   }
 }
 
+}  // namespace
+
 PyObject* has_hopper_kernel(PyObject*, PyObject*) {
   return raising_errors([] { return PyBool_FromLong(has_kernel()); });
 }
@@ -116,16 +119,5 @@ PyObject* multiply(PyObject*, PyObject* arguments) {
 #else
 PyObject* has_hopper_kernel(PyObject*, PyObject*) { return PyBool_FromLong(false); }
 #endif
-
-}  // namespace
-
-PyMethodDef product_methods[] = {
-    {"has_hopper_kernel", has_hopper_kernel, METH_NOARGS, "Whether this build has the kernel for the current GPU."},
-#ifdef CUDA_KERNEL
-    {"load_product", load_product, METH_O, "load_product(product): its bytes, and how many blocks the GPU holds."},
-    {"multiply", multiply, METH_VARARGS, "multiply(bytes, blocks, *addresses, stream): launch a loaded product."},
-#endif
-    {},
-};
 
 }  // namespace fp8

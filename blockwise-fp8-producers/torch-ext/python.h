@@ -18,7 +18,9 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-// product.cpp has these.
-extern PyMethodDef product_methods[];
+// product.cpp has these. Only a CUDA build has the last two.
+PyObject* has_hopper_kernel(PyObject*, PyObject*);
+PyObject* load_product(PyObject*, PyObject* description);
+PyObject* multiply(PyObject*, PyObject* arguments);
 
 }  // namespace fp8
