@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 class Job(NamedTuple):
-    """All of a product but its codes, which the Hopper kernel reads through tensor maps."""
+    """All of a product but its codes."""
 
     scales: Scales
     weight_scales: Scales
