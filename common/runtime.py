@@ -45,7 +45,7 @@ def describe(device: torch.device) -> Gpu:
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise NotImplementedError(
-            f"the query is on a {properties.name}, but {PACKAGE} needs an NVIDIA GPU of compute capability 8.0 or newer"
+            f"{device} is a {properties.name}, but {PACKAGE} needs an NVIDIA GPU of compute capability 8.0 or newer"
         )
     transfers_per_second = 2e3 * getattr(properties, "memory_clock_rate", 0)
     return Gpu(

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "sizes.h"
+
 #ifdef __CUDACC__
 #define FP8_INLINE __host__ __device__ __forceinline__
 #else
@@ -12,7 +14,6 @@
 
 namespace fp8 {
 
-constexpr int kGroup = 128;                                // elements that share a scale
 constexpr int kMaxNormGroups = 512;                        // a norm keeps its row in one block's registers
 constexpr int kAlignment = 16;                             // bytes, of every row and vector
 constexpr int64_t kMaxGroups = (int64_t{1} << 31) - 1024;  // in a call, so that they are counted in 32 bits

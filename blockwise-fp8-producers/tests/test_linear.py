@@ -212,9 +212,11 @@ def test_a_bad_argument(kernel, device, name, change, message):
 @pytest.mark.gpu
 def test_an_old_gpu_is_refused(kernel, monkeypatch):
     forget_calls(kernel, monkeypatch.setattr)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     operands = on("cuda", *random_rows(3, 128)[:2], *random_weight(8, 128)[:2])
-    with pytest.raises(NotImplementedError, match=r"^codes is on a .*, but must be on an NVIDIA GPU from sm_80 on"):
+    turing = type("Properties", (), {"name": "Tesla T4", "major": 7, "minor": 5})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: turing)
+    internal(kernel, "_common.runtime").describe.cache_clear()
+    with pytest.raises(NotImplementedError, match=r"^cuda:0 is a Tesla T4, but .* compute capability 8.0 or newer"):
         kernel.fp8_linear(*operands)
 
 

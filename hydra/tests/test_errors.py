@@ -126,5 +126,5 @@ def test_an_old_gpu_is_refused(kernel, monkeypatch):
     pytest.importorskip("triton")
     turing = type("Properties", (), {"name": "Tesla T4", "major": 7, "minor": 5})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: turing)
-    with pytest.raises(NotImplementedError, match=r"^the query is on a Tesla T4"):
+    with pytest.raises(NotImplementedError, match=r"^cuda:99 is a Tesla T4"):
         internal(kernel, "_common.runtime").describe(torch.device("cuda", 99))

@@ -9,7 +9,7 @@
 
 namespace fp8 {
 
-constexpr int kWarp = 32, kTeam = 8, kPiece = kGroup / kTeam, kRun = kPiece / 2;
+constexpr int kTeam = 8, kPiece = kGroup / kTeam, kRun = kPiece / 2;
 constexpr int kMaxThreads = 1024, kMaxTeams = kMaxThreads / kTeam, kMaxSlots = 4;
 static_assert(kMaxTeams * kMaxSlots == kMaxNormGroups);
 

@@ -7,8 +7,6 @@
 
 namespace fp8 {
 
-constexpr uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
-
 struct Plan {
   IntegerDivisor teams_per_row;
   uint32_t teams_per_block;  // whole rows, for a norm

@@ -4,16 +4,15 @@
 #include <cuda.h>
 
 #include "../product.h"
+#include "../sizes.h"
 
 namespace fp8::hopper {
 
-constexpr int kWarp = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
 constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarp;
 
-// This many elements of a row share a scale, and this many rows of the weight make a part.
-constexpr int kGroup = 128;
+// A part is as many rows of the weight as a group has elements.
 constexpr int kPartBytes = kGroup * kGroup;
 constexpr int kWarpRows = 16;
 constexpr int kConsumerRows = kWarpgroupWarps * kWarpRows;

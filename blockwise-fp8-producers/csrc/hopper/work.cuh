@@ -7,8 +7,6 @@
 
 namespace fp8::hopper {
 
-__device__ inline uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
-
 struct Work {
   Rows rows;
   int first_column;

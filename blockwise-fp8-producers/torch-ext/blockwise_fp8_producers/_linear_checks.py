@@ -130,9 +130,6 @@ def _check_out_dtype(out_dtype: torch.dtype) -> None:
 
 def check_limits(codes: Tensor, weight_codes: Tensor) -> None:
     """Check what a tracer must not see, since it would put a guard on each size."""
-    if codes.is_cuda and (torch.version.hip or torch.cuda.get_device_capability(codes.device) < (8, 0)):
-        name = torch.cuda.get_device_name(codes.device)
-        raise NotImplementedError(f"codes is on a {name}, but must be on an NVIDIA GPU from sm_80 on, or on the CPU")
     if math.prod(codes.shape[:-1]) > MAX_SIZE:
         raise ValueError(f"codes must have at most 2^30 rows, got {list(codes.shape)}")
     if max(weight_codes.shape) > MAX_SIZE:
