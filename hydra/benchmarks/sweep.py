@@ -138,6 +138,10 @@ DECODE_CASES = [
     Case(4, 4096, dtype=torch.float32),
 ]
 SMALL_DECODE_CASES = [Case(batch, keys) for batch, keys in product((1, 2, 4, 8), (1024, 8192))]
+SHORT_CACHE_CASES = [
+    Case(batch, keys, heads=heads, kv_heads=kv_heads)
+    for (batch, heads, kv_heads), keys in product(((11, 32, 8), (7, 128, 8), (19, 64, 1), (50, 64, 1)), (130, 300, 600))
+]
 MERGE_CASES = [
     *(replace(case, queries=queries) for case, queries in product(SMALL_DECODE_CASES, (1, 4))),
     *(Case(2, 8192, queries, window=window, page_size=16) for queries, window in product((1, 4), (128, 1024))),
@@ -323,6 +327,14 @@ SWEEPS = [
         cases=MERGE_CASES,
         candidates=the_opposite,
         describe=lambda in_place: "last block" if in_place else "second kernel",
+    ),
+    Sweep(
+        name="unsplit",
+        summary="whether to split a few hundred keys",
+        rule=f"{PORTABLE}.unsplit_keys",
+        cases=SHORT_CACHE_CASES,
+        candidates=lambda *_: (0, 1024),
+        describe=lambda keys: f"one block up to {keys} keys",
     ),
     Sweep(
         name="shares",

@@ -1,13 +1,14 @@
 """Graphs, streams, threads, repeatability and memory."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
-from common.loading import internal, load_copy
-from support import assert_right, assert_same_bits, capture, force_schedule, random_qkv
+from common.loading import internal, load_copy, make_gpu
+from support import assert_right, assert_same_bits, capture, force_schedule, make_problem, random_qkv
 
 # Merged in place, merged by a second kernel, and not split.
 SHAPES = [(2, 32, 8, 1, 6000), (1, 32, 1, 2, 6000), (2, 32, 8, 1500, 1500)]
@@ -197,6 +198,14 @@ def test_counters_are_ready_for_the_next_call(kernel, triton_device, monkeypatch
     for _ in range(3):
         qkv = random_qkv(triton_device, batch=2, keys=500)
         assert_right(kernel.hydra(*qkv), *qkv)
+
+
+def test_a_short_cache_with_many_rows_is_not_split(kernel):
+    pytest.importorskip("triton")
+    plan = partial(internal(kernel, "_gpu.portable.plan").plan, gpu=make_gpu(kernel, (9, 0), 132))
+    many, few = (plan(make_problem(kernel, batch=batch)) for batch in (11, 3))
+    assert [many.splits(keys) for keys in (0, 257, 2000)] == [1, 1, 3]
+    assert few.splits(257) == 5  # Each split has a tile of 64 keys.
 
 
 def test_work_follows_the_window(kernel, interpreter, monkeypatch):

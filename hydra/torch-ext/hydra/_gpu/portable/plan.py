@@ -38,6 +38,10 @@ MERGE_FLOATS_PER_WARP = 2048
 MAX_MERGE_ROUNDS = 2
 # A block of the second kernel takes this many rows, if that leaves a block for each multiprocessor.
 MERGE_KERNEL_ROWS = 16
+# With this many rows for each multiprocessor, each kind of merge takes as long as a block needs for so many bytes of K.
+MANY_MERGED_ROWS = 2
+IN_PLACE_MERGE_BYTES = 72 * 1024
+KERNEL_MERGE_BYTES = 40 * 1024
 # A thread can have no more registers than these, and then a multiprocessor holds so many warps.
 MAX_REGISTERS = 255
 WARPS_AT_MAX_REGISTERS = 8
@@ -107,6 +111,7 @@ class Plan:
     items: int  # Each split has this many blocks.
     max_splits: int
     split_keys: int
+    unsplit_keys: int  # Up to so many keys, merging would take longer than splitting saves.
     split_floats: int  # Each split takes this much scratch.
     merge_blocks: int  # The second kernel has this many blocks.
     counters: int  # This is 0 unless splits merge in place.
@@ -121,10 +126,10 @@ class Plan:
         visible = keys - self.lost_keys
         if visible > self.max_visible_keys:
             visible = self.max_visible_keys
+        if visible <= self.unsplit_keys:
+            return 1
         worthwhile = (visible - 1) // self.split_keys + 1
-        if worthwhile >= self.max_splits:
-            return self.max_splits
-        return worthwhile if worthwhile > 0 else 1
+        return worthwhile if worthwhile < self.max_splits else self.max_splits
 
 
 class Merge(NamedTuple):
@@ -201,6 +206,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
         items=items,
         max_splits=max_splits,
         split_keys=split_keys,
+        unsplit_keys=unsplit_keys(problem, gpu, tiles, max_splits, in_place),
         split_floats=split_floats,
         merge_blocks=problem.sequences * ceil_div(problem.rows, merge.rows),
         counters=counters if in_place else 0,
@@ -236,6 +242,18 @@ def in_place_pays(problem: Problem, tiles: Tiles, items: int, splits: int) -> bo
     return items <= STREAM_COUNTERS and _merges_quickly(problem, tiles, splits)
 
 
+def unsplit_keys(problem: Problem, gpu: Gpu, tiles: Tiles, splits: int, in_place: bool) -> int:
+    """Return how many keys to leave to one block, where that is quick alone and has many rows. Sweep: `unsplit`."""
+    options = problem.options
+    plain = gpu.is_hopper and problem.element_size == 2 and not (problem.fp8 or problem.page_size)
+    chosen_here = splits > 1 and problem.rows <= MAX_DECODE_ROWS and not (options.num_splits or options.batch_invariant)
+    many_rows = problem.sequences * problem.rows >= MANY_MERGED_ROWS * gpu.multiprocessors
+    if not (plain and chosen_here and many_rows and tiles.keys * problem.row_bytes >= NARROW):
+        return 0
+    merge_keys = (IN_PLACE_MERGE_BYTES if in_place else KERNEL_MERGE_BYTES) // problem.row_bytes
+    return merge_keys * splits // (splits - 1)
+
+
 def _merges_quickly(problem: Problem, tiles: Tiles, splits: int) -> bool:
     floats = next_power_of_two(problem.rows) * splits * problem.block_d
     return floats <= MAX_MERGE_ROUNDS * MERGE_FLOATS_PER_WARP * tiles.warps
@@ -248,6 +266,10 @@ def _merge(problem: Problem, gpu: Gpu, tiles: Tiles, max_splits: int, split: boo
         wanted_rows = padded_rows
     elif split and problem.sequences * problem.rows >= MERGE_KERNEL_ROWS * gpu.multiprocessors:
         wanted_rows = min(MERGE_KERNEL_ROWS, padded_rows)
+    elif split and not problem.served:  # Fewer rows still make a block or two for each multiprocessor.
+        wanted_rows = min(
+            next_power_of_two(problem.sequences * problem.rows // (2 * gpu.multiprocessors) + 1), padded_rows
+        )
     else:
         wanted_rows = 1
     # A server's number of splits changes with its batch, which must not compile anything.
