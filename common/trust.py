@@ -20,7 +20,7 @@ from .device.numerics import INTERPRETED
 from .families import Accepted, Declined, Run, report
 
 TESTED = triton.__version__.startswith("3.6.")
-# The largest error, relative to a result's norm. Rounding to bf16 stays below half of it.
+# The usual limit of an error, relative to a result's norm. Rounding to bf16 stays below half of it.
 TOLERANCE = 0.01
 
 # Runs one problem on both families, and returns each result of the specialised kernels with the portable kernels'.
@@ -38,6 +38,7 @@ def prefer(
     portable: Accepted,
     sample: Sample,
     device: torch.device,
+    tolerance: float = TOLERANCE,
 ) -> Run:
     """Return a function that runs `specialised` if it accepted the call, can be trusted and finds the memory."""
     if isinstance(specialised, Declined):
@@ -48,7 +49,7 @@ def prefer(
 
     def run(*arguments: Any) -> Any:
         try:
-            if _verdict or _passes(sample, device):
+            if _verdict or _passes(sample, device, tolerance):
                 return run_specialised(*arguments)
         except torch.OutOfMemoryError:
             pass  # The portable kernels need less.
@@ -61,13 +62,13 @@ def prefer(
     return run
 
 
-def _passes(sample: Sample, device: torch.device) -> bool:
+def _passes(sample: Sample, device: torch.device, tolerance: float = TOLERANCE) -> bool:
     # The comparison reads its results back, which a stream that is being captured cannot do.
     if _verdict is None and sample not in _passed and not torch.cuda.is_current_stream_capturing():
         with _lock:
             if _verdict is None and sample not in _passed:
                 errors = [_relative_error(result, expected) for result, expected in sample(device)]
-                if not all(error <= TOLERANCE for error in errors):
+                if not all(error <= tolerance for error in errors):
                     raise ArithmeticError(f"their relative errors were {errors}")
                 _passed.add(sample)
     return sample in _passed if _verdict is None else _verdict
@@ -82,7 +83,7 @@ def _distrust(error: Exception) -> None:
     _verdict = False
     warnings.warn(
         f"{PACKAGE} cannot use its Hopper kernels on Triton {triton.__version__} ({error!r}). "
-        "Results are unaffected, but some calls are slower.",
+        "Results stay right, but some calls are slower.",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -11,8 +11,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 
-def capture(model_id: str, text: str, tokens: int, layers: int) -> dict[int, tuple[Tensor, ...]]:
-    """`(q, k, v)` after the rotary embedding, in bf16, for evenly spaced layers from the first to the last."""
+def capture(model_id: str, text: str, tokens: int, layers: int | None) -> dict[int, tuple[Tensor, ...]]:
+    """`(q, k, v)` after the rotary embedding, in bf16, for so many evenly spaced layers, or for all."""
     seen: dict[int, tuple[Tensor, ...]] = {}
 
     def record(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,9 @@ def capture(model_id: str, text: str, tokens: int, layers: int) -> dict[int, tup
     ).input_ids
     with torch.no_grad():
         model.base_model(ids)
-    return {layer: seen[layer] for layer in torch.linspace(0, len(seen) - 1, layers).round().int().tolist()}
+    return {
+        layer: seen[layer] for layer in torch.linspace(0, len(seen) - 1, layers or len(seen)).round().int().tolist()
+    }
 
 
 def main() -> None:

@@ -15,17 +15,19 @@ reference = runpy.run_path(str(Path(__file__).parents[1] / "torch-ext" / "hydra"
 
 # Of a row's norm. Rounding the weights and the output to bf16 costs about 0.003; a lost tile of keys costs 0.02.
 MAX_ROW_ERROR = 0.012
+# In 8 bits, a row is off by about 0.035, and the worst of a million by up to 0.08.
+MAX_ROUNDED_ROW_ERROR = 0.1
 # Of the RMS norm of the rows around a row, or of its own if that is larger. A single row may cancel to almost nothing.
 MAX_GRADIENT_ERROR = 0.03
 NEIGHBOURS = 16  # on either side
 QUERIES_PER_CHUNK = 1024
 
 
-def output_judge(expected: Tensor, dtype: torch.dtype) -> Callable[[Tensor], float]:
+def output_judge(expected: Tensor, dtype: torch.dtype, limit: float = MAX_ROW_ERROR) -> Callable[[Tensor], float]:
     def error(output: Tensor) -> float:
         if output.shape != expected.shape or output.dtype != dtype:
             raise WrongResult(f"got {output.dtype} {list(output.shape)} for {dtype} {list(expected.shape)}")
-        return within((output - expected).norm(dim=-1) / expected.norm(dim=-1), MAX_ROW_ERROR)
+        return within((output - expected).norm(dim=-1) / expected.norm(dim=-1), limit)
 
     return error
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+import dense
 import indexer
 import latent
 import score_options
@@ -123,6 +124,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
 
         yield from caches.workloads(kernel, suite)
     if serves and suite == "full":
+        yield from dense.workloads(kernel, device)
         yield from serving.workloads(kernel, device)
     if hasattr(kernel, "sparse_attention") and suite == "full":
         yield from latent.workloads(kernel, device)

@@ -155,6 +155,40 @@ def compile_hopper(kernel, driver):
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
+def compile_eight_bit(kernel, driver):
+    """What the self-check of `precision="fp8"` loads, then its other forms, and then e4m3 queries on pages."""
+    driver.looks_for_strays = True
+    internal(kernel, "_gpu.choose")._EIGHT_BIT_SAMPLE(torch.device("cpu"))
+    cu = torch.tensor([0, 64], dtype=torch.int32)
+    packed = [flip(x)[0] for x in random_qkv("cpu", queries=64, keys=64, dim=64, dtype=torch.float16)]
+    options = {"seqused_k": cu[1:], "s_aux": torch.zeros(4), "return_attn_probs": True}
+    kernel.flash_attn_varlen_func(*packed, cu, cu, 64, 64, precision="fp8", **options)
+    force_path(kernel, setattr, hopper=True)
+    for dim, page_size in ((128, 16), (64, 1)):
+        serve_codes(kernel, [(30, 30)] * 2, dim, page_size)
+    return [entry for entry in driver.loaded if entry["name"] != "hydra_attention"]
+
+
+def serve_codes(kernel, requests, dim=128, page_size=16):
+    """Make vLLM's call with e4m3 queries."""
+    queries, keys = zip(*requests, strict=True)
+    q = torch.empty(sum(queries), 32, dim, dtype=torch.float8_e4m3fn)
+    cache = q.new_empty(1, page_size, 8, dim)
+    descale = torch.ones(1).expand(len(keys), 8)
+    kernel.vllm.flash_attn_varlen_func(
+        q,
+        cache,
+        cache,
+        max_seqlen_q=max(queries),
+        cu_seqlens_q=starts(queries, "cpu"),
+        max_seqlen_k=max(keys),
+        seqused_k=torch.tensor(keys, dtype=torch.int32),
+        causal=True,
+        block_table=torch.zeros(len(keys), -(-max(keys) // page_size), dtype=torch.int32),
+        **dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale),
+    )
+
+
 def compile_hopper_training(kernel, driver):
     """What each form of the sweeps loads. The case with a mask comes nearest to filling the shared memory."""
     driver.looks_for_strays = True
@@ -276,6 +310,17 @@ def serve_in_fp8(kernel, driver):
     return len(needed), len(needed - warm)
 
 
+def serve_e4m3_queries(kernel, driver):
+    """Return the same two counts for a server whose queries are in e4m3 too."""
+    needed = skip_compiling(kernel)
+    kernel.warm_up(32, 8, 128, dtype=torch.float8_e4m3fn, queries=(), device="cpu")
+    warm = set(needed)
+    needed.clear()
+    for requests in ([(1, 900)] * 7, [(1, 900), (300, 2000)], [(4, 900)] * 5, [(1000, 1000)]):
+        serve_codes(kernel, requests)
+    return len(needed), len(needed - warm)
+
+
 def serve_a_model(kernel, driver):
     """Return the kernels that a stream of batches loads, those that prompts do, and those of all after `warm_up`."""
     batches = partial(serve_batches, kernel)
@@ -318,7 +363,7 @@ def decode_on_a_fast_bus(kernel, driver):
 def main(package, capability, shared_memory, *jobs):
     kernel, driver = start(package, capability, shared_memory)
     pretend_gpu(kernel, setattr, divmod(int(capability), 10), 132, int(shared_memory))
-    if not {"serve_a_model", "serve_in_fp8", "warm_up_models", "late_imports"} & set(jobs):
+    if not {"serve_a_model", "serve_in_fp8", "serve_e4m3_queries", "warm_up_models", "late_imports"} & set(jobs):
         force_path(kernel, setattr, hopper=False)
     print(json.dumps([globals()[job](kernel, driver) for job in jobs]))
 

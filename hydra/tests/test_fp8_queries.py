@@ -6,6 +6,9 @@ from common.loading import forget_calls, internal
 from requests_in_flight import FP8, make_batch, spoiled
 from support import assert_right_flash, assert_same_bits, flip, force_schedule, random_qkv
 
+# At this head dim, no product is in 8 bits. `test_eight_bit_pages.py` has the calls in which they are.
+DIM = 80
+
 
 def run_out(*_, **__):
     raise torch.OutOfMemoryError
@@ -25,7 +28,7 @@ def serve(kernel, batch, q, cache, **options):
     ids=["mixed", "drafts", "decoding"],
 )
 def test_a_packed_batch_has_the_bits_of_bf16_queries(kernel, device, queries, keys):
-    batch = make_batch(device, queries, keys, padding=3 * (1 in queries), dim=64, dtype=FP8)
+    batch = make_batch(device, queries, keys, padding=3 * (1 in queries), dim=DIM, dtype=FP8)
     cache = batch.paged(16)
     codes = batch.q.view(torch.uint8).clone()
     result = serve(kernel, batch, batch.q, cache, out=spoiled(batch.q))
@@ -53,7 +56,7 @@ def test_a_run_that_follows_a_failed_one_starts_from_the_queries(kernel, triton_
 
     monkeypatch.setattr(internal(kernel, "_common.trust"), "prefer", run_twice)
     forget_calls(kernel, monkeypatch.setattr)
-    batch = make_batch(triton_device, [1, 9], [40, 20], dim=64, dtype=FP8)
+    batch = make_batch(triton_device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
     batch.judge(serve(kernel, batch, batch.q, batch.paged(16)))
 
 
@@ -76,7 +79,7 @@ def test_an_error_leaves_the_buffer_alone(kernel, device):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypatch, packed):
-    batch = make_batch(blind_device, [1, 9] if packed else [1, 1], [900, 20], dim=64, dtype=FP8)
+    batch = make_batch(blind_device, [1, 9] if packed else [1, 1], [900, 20], dim=DIM, dtype=FP8)
     k, v, table = batch.paged(16)
     q = batch.q if packed else batch.q[:, None]
     out = spoiled(q)
@@ -90,7 +93,7 @@ def test_a_lack_of_memory_leaves_the_buffer_alone(kernel, blind_device, monkeypa
 
 
 def test_packed_decoding_copies_q_before_it_blanks_the_buffer(kernel, triton_device, monkeypatch):
-    batch = make_batch(triton_device, [1, 1], [40, 20], dim=64, dtype=FP8)
+    batch = make_batch(triton_device, [1, 1], [40, 20], dim=DIM, dtype=FP8)
     out = spoiled(batch.q)
     monkeypatch.setattr(internal(kernel, "_gpu.portable.forward"), "widened", run_out)
     with pytest.raises(torch.OutOfMemoryError):
@@ -98,11 +101,11 @@ def test_packed_decoding_copies_q_before_it_blanks_the_buffer(kernel, triton_dev
     assert out.isnan().all()
 
 
-@pytest.mark.parametrize("width", [64, 72])
+@pytest.mark.parametrize("width", [DIM, DIM + 8])
 def test_a_buffer_from_inference_mode_serves_outside_it(kernel, device, width):
-    batch = make_batch(device, [1, 9], [40, 20], dim=64, dtype=FP8)
+    batch = make_batch(device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
     with torch.inference_mode():
-        out = spoiled(batch.q.new_empty(10, 4, width))[..., :64]
+        out = spoiled(batch.q.new_empty(10, 4, width))[..., :DIM]
     batch.judge(serve(kernel, batch, batch.q, batch.paged(16), out=out))
 
 
@@ -139,7 +142,7 @@ def test_the_kernels_read_it_from_the_output(kernel, blind_device, monkeypatch):
             addresses.add(named["q"].data_ptr())
         run(self, *arguments, **named)
 
-    batch = make_batch(blind_device, [1, 9], [40, 20], dim=64, dtype=FP8)
+    batch = make_batch(blind_device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
     cache = batch.paged(16)
     serve(kernel, batch, batch.q, cache)  # An untested Triton's first call also runs a sample.
     monkeypatch.setattr(launcher, "_run_through_triton", record)  # Each launcher's first launch goes through this.
@@ -151,7 +154,7 @@ def test_the_kernels_read_it_from_the_output(kernel, blind_device, monkeypatch):
 @pytest.mark.gpu
 def test_a_large_batch_takes_at_most_64_mb(kernel, gpu_path):
     queries, keys = [16_384] + [1] * 7, [16_384] * 8
-    batch = make_batch(gpu_path, queries, keys, heads=32, kv_heads=8, dim=128, dtype=FP8)
+    batch = make_batch(gpu_path, queries, keys, heads=32, kv_heads=8, dim=112, dtype=FP8)
     cache = batch.paged(16)
     expected = serve(kernel, batch, batch.q.bfloat16(), cache)
     torch.cuda.reset_peak_memory_stats()

@@ -58,6 +58,10 @@ def test_the_thread_that_draws_work_rejoins_its_warp(gluon):
     assert not any(entry["stray_atomics"] for entry in gluon)
 
 
+def test_every_product_finds_its_descriptors_written(gluon):
+    assert {entry["unset_descriptors"] for entry in gluon} == {0}
+
+
 def test_the_hopper_kernels_compile_without_spills(gluon):
     forward, backward = ([x["spilled"] for x in gluon if x["name"].endswith(name)] for name in ("forward", "backward"))
     assert (len(forward), len(backward)) == (8, 2)
@@ -68,6 +72,22 @@ def test_the_hopper_kernels_compile_without_spills(gluon):
     listed = [x["spilled"] for x in gluon if x["name"].endswith("listed")]
     assert len(listed) == 4
     assert max(listed) < 128
+
+
+def test_the_eight_bit_kernels_compile_soundly(kernel):
+    (loaded,) = offline(kernel, 90, "compile_eight_bit")
+    assert {"hydra_find_centres", "hydra_quantise", "hydra_widen"} <= {entry["name"] for entry in loaded}
+    gluon = [entry for entry in loaded if "barriers" in entry]
+    assert [entry["name"] for entry in gluon] == ["hydra_eight_bit_forward"] * 2 + ["hydra_hopper_listed"] * 2
+    assert not any(entry["barrier_faults"] or entry["stray_atomics"] for entry in gluon)
+    assert [entry["unset_descriptors"] for entry in gluon] == [0] * 4
+    assert max(entry["spilled"] for entry in loaded) < 128
+
+
+def test_warming_up_covers_e4m3_queries(kernel):
+    ((needed, missed),) = offline(kernel, 90, "serve_e4m3_queries")
+    assert needed >= 5
+    assert missed == 0
 
 
 def test_the_sweeps_fit_and_keep_their_barriers(kernel):

@@ -13,7 +13,7 @@ from common.loading import forget_calls, internal
     [
         ({"heads": 0}, ValueError, "heads must be at least 1"),
         ({"page_size": 1.5}, TypeError, "page_size must be an int"),
-        ({"dtype": torch.float8_e4m3fn}, TypeError, "dtype must be bfloat16"),
+        ({"dtype": torch.float8_e5m2}, TypeError, "dtype must be bfloat16"),
         ({"kv_dtype": torch.float16}, TypeError, "kv_dtype must be None"),
         ({"kv_heads": 3}, ValueError, "not a multiple of the 3 heads"),
         ({"head_dim": 4096}, ValueError, "head dim"),

@@ -33,6 +33,7 @@ class Case:
     option: Option | None = None
     v_dim: int | None = None
     extras: int = 0  # The additional keys.
+    precision: str | None = None
     channels_first: bool = False  # The inputs are views of `[B, C, *grid]`.
 
     @property
@@ -78,6 +79,8 @@ GPU_CASES = [
     Case("na-video", 1, (30, 48, 80), 24, 128, (18, 24, 24), clocks=("call",)),
     VIDEO,
     replace(VIDEO, name="na-video-text", extras=256, peers=()),
+    replace(VIDEO, name="na-video-8bit", precision="fp8", tasks=(False,), peers=()),
+    replace(VIDEO, name="na-video-sliding-8bit", stride=1, precision="fp8", tasks=(False,), peers=()),
     Case("na-decoder", 1, (16, 64, 96), 8, 64, 11),
     Case("na-image-dim72", 4, (128, 128), 16, 72, 32, clocks=("call",)),
     replace(NAF, dtype=torch.float32, channels_first=True),
@@ -86,6 +89,7 @@ GPU_CASES = [
 CPU_CASES = [
     SMALL,
     replace(SMALL, name="na-small-text", extras=16, quick=False, peers=()),
+    Case("na-small-8bit", 1, (32, 32), 2, 64, 16, precision="fp8", tasks=(False,), peers=()),
     Case("na-small-volume", 1, (6, 12, 12), 2, 32, (3, 5, 5), (1, 2, 2), (2, 1, 1), dtype=torch.float32),
 ]
 

@@ -17,6 +17,8 @@ reference = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "to
 
 # Of a token's norm, or of the RMS of those if that is larger. Rounding to bf16 costs about a third of its limit.
 MAX_TOKEN_ERROR = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 2e-5}
+# In 8 bits, a token is off by about 0.035, and the worst of a million by up to 0.08.
+MAX_ROUNDED_TOKEN_ERROR = 0.1
 REFERENCE_PAIRS = 2**28  # scores that the reference holds at once
 
 
@@ -50,8 +52,9 @@ class Sample:
         shape[self.head_dim] = heads
         return shape
 
-    def judge(self, expected: Sequence[Tensor]) -> Callable[[Any], float]:
-        dtype, limit = self.like.dtype, MAX_TOKEN_ERROR[self.like.dtype]
+    def judge(self, expected: Sequence[Tensor], rounded: bool = False) -> Callable[[Any], float]:
+        dtype = self.like.dtype
+        limit = MAX_ROUNDED_TOKEN_ERROR if rounded else MAX_TOKEN_ERROR[dtype]
 
         def error(results: Any) -> float:
             worst = 0.0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from types import ModuleType
 from typing import Any, get_args
 
@@ -24,8 +25,10 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
     legacy = full and hasattr(kernel.functional, "na2d_qk")  # The build under test may be an older one.
     if legacy:
         cases = cases + [replace(base, name=f"{base.name}-{x}", option=x, peers=()) for x in get_args(Option)]
+    takes_precision = "precision" in signature(kernel.na2d).parameters
+    rounds = takes_precision and (not on_gpu or torch.cuda.get_device_capability(device) == (9, 0))
     for case in cases:
-        if case.quick or full:
+        if (case.quick or full) and (rounds or not case.precision):
             window, stride, dilation = case.geometry
             peers = {FULL_SDPA: heads_last(scaled_dot_product_attention)} if FULL_SDPA in case.peers else {}
             if FLEX in case.peers and on_gpu and full:
@@ -35,7 +38,7 @@ def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[
             for train in case.tasks:
                 yield workload(case, kernel, device, peers, train)
             # Determinism changes the bias's gradient and the Hopper backward pass. These rows stand for both.
-            if full and not case.extras and (case.head_dim == 128 or case.option == "rpb"):
+            if full and True in case.tasks and not case.extras and (case.head_dim == 128 or case.option == "rpb"):
                 twin = workload(case, kernel, device, {}, train=True)
                 yield replace(twin, name=f"{twin.name}-deterministic", run=deterministically(twin.run))
     if legacy:
@@ -53,6 +56,9 @@ def workload(
 
     def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, window, stride, dilation)
+
+    def rounded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, window, stride, dilation, precision=case.precision)
 
     def with_option(q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None = None) -> Tensor:
         return attend(q, k, v, window, stride, dilation, rpb=rpb, key_padding_mask=padding, circular=circular)
@@ -74,7 +80,7 @@ def workload(
         sample = Sample(inputs[0], -2, biased)
         operands, ignored = list(map(sample, inputs)), None if padding is None else padding[sample.rows]
         grad = operands.pop() if train else None
-        return sample.judge(dense(operands, grad, case.geometry, ignored, circular))
+        return sample.judge(dense(operands, grad, case.geometry, ignored, circular), rounded=bool(case.precision))
 
     def task(attention: Callable[..., Tensor]) -> Callable[..., Any]:
         return partial(with_gradients, attention) if train else attention
@@ -84,7 +90,7 @@ def workload(
         name=case.name + "-train" * train,
         shape=case.description,
         inputs=lambda count: [make_set() for _ in range(count)],
-        run=task(with_text if case.extras else with_option if case.option else plain),
+        run=task(with_text if case.extras else with_option if case.option else rounded if case.precision else plain),
         judge=judge,
         bytes=(4 if train else 2) * elements * case.dtype.itemsize,
         clocks=case.clocks[:1] if train else case.clocks,

@@ -107,6 +107,18 @@ def compile_hopper(kernel, driver):
     return [entry for entry in driver.loaded if "barriers" in entry]
 
 
+def compile_eight_bit(kernel, driver):
+    """What the self-check of `precision="fp8"` loads, then a video's kernels, and those with every other option."""
+    driver.looks_for_strays = True
+    internal(kernel, "_gpu.choose")._EIGHT_BIT_SAMPLE(torch.device("cpu"))
+    video = random_inputs("cpu", (30, 24, 24), heads=1, dim=128, dtype=torch.bfloat16)
+    kernel.na3d(*video, (18, 24, 24), (16, 8, 8), precision="fp8")
+    q, k, v = random_inputs("cpu", (900,), kv_heads=1, dim=64, dtype=torch.float16)
+    options = {"dilation": 3, "is_causal": True, "key_padding_mask": torch.zeros(1, 900, dtype=torch.bool)}
+    kernel.na1d(q[:, 300:], k, v, 100, return_lse=True, precision="fp8", **options)
+    return [entry for entry in driver.loaded if entry["name"] != "natten_forward"]
+
+
 def compile_hopper_options(kernel, driver):
     """What the warp-specialised kernels load for all their options, as the fused kernel and as sweeps."""
     choose_family(kernel, setattr, gluon=True)

@@ -45,6 +45,18 @@ def test_the_hopper_kernels_take_all_their_options(kernel):
     assert_barriers_are_kept(loaded, least=14)  # The sweep for the values holds no values.
 
 
+def test_the_eight_bit_kernels_compile_soundly(kernel):
+    (loaded,) = offline(kernel, 90, "compile_eight_bit")
+    assert [entry["name"] for entry in loaded] == [
+        "natten_find_centres",
+        "natten_quantise",
+        "natten_eight_bit_forward",
+    ] * 3
+    gluon = loaded[2::3]
+    assert not any(entry["barrier_faults"] or entry["stray_atomics"] for entry in gluon)
+    assert [entry["unset_descriptors"] for entry in gluon] == [0] * 3
+
+
 def test_the_strip_kernels_take_the_shared_memory_that_their_plan_counts(gluon):
     strips = [entry for entry in gluon if "strip" in entry["name"]]
     assert len(strips) == 6

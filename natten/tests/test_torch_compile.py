@@ -68,7 +68,7 @@ def test_two_revisions_compile_in_one_process(kernel, tmp_path):
         compiled = torch.compile(bind(revision.na2d, 3), fullgraph=True, backend="aot_eager")
         assert_same_bits(with_gradients(compiled, arguments), with_gradients(bind(kernel.na2d, 3), arguments))
     leaves = [x.requires_grad_() for x in arguments]
-    settings = [3, 1, 1, 0, 0, 0] * 2, 0.3, True
+    settings = [3, 1, 1, 0, 0, 0] * 2, 0.3, False, True
     torch.library.opcheck(torch.ops._natten_two.forward.default, (*leaves, *[None] * 6, *settings))
 
 

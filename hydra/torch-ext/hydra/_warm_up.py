@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._api import flash3
 from ._api.attention import hydra
 from ._api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._api.flash_options import CachedScalars, parse_cached
@@ -105,7 +106,7 @@ def warm_up(
         heads: The number of query heads.
         kv_heads: The number of KV heads.
         head_dim: The head dim.
-        dtype: That of the queries. For e4m3 queries, give bfloat16.
+        dtype: That of the queries. If it is e4m3, so is the cache, and bf16 queries are covered too.
         value_dim: The values' head dim, if it is another.
         kv_dtype: That of the cache, if it is `torch.float8_e4m3fn`.
         page_size: The tokens in a page.
@@ -122,8 +123,8 @@ def warm_up(
     for name, size in (("heads", heads), ("kv_heads", kv_heads), ("head_dim", head_dim), ("page_size", page_size)):
         count(name, size, 1)
     value_dim = head_dim if value_dim is None else count("value_dim", value_dim, 1)
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+    if dtype not in (*FLOAT_DTYPES, FP8):
+        raise TypeError(f"dtype must be bfloat16, float16, float32 or {FP8}, got {dtype}")
     if kv_dtype not in (None, dtype, FP8):
         raise TypeError(f"kv_dtype must be None, {dtype} or {FP8}, got {kv_dtype}")
     if sink_dtype not in (None, *FLOAT_DTYPES):
@@ -134,7 +135,7 @@ def warm_up(
     window_left = -1 if sliding_window is None else count("sliding_window", sliding_window, 1) - 1
     zeros = partial(torch.zeros, device=device)
     layer = Layer(
-        q=zeros(1, 1, heads, head_dim, dtype=dtype),
+        q=zeros(1, 1, heads, head_dim, dtype=torch.bfloat16 if dtype == FP8 else dtype),
         k_page=zeros(1, page_size, kv_heads, head_dim, dtype=kv_dtype or dtype),
         v_page=zeros(1, page_size, kv_heads, value_dim, dtype=kv_dtype or dtype),
         softcap=softcap,
@@ -153,6 +154,8 @@ def warm_up(
         all_calls += _unpacked_calls(layer, unpacked, num_splits=1)
     else:
         all_calls += _prompt_calls(layer)
+    if dtype == FP8:
+        all_calls += _e4m3_calls(layer, unpacked.queries)
     _run_together(all_calls, layer.q.device)
 
 
@@ -173,6 +176,28 @@ def _packed_calls(layer: Layer) -> Iterator[Call]:
             **given,
             **scales,
             **layer.flash_options("return_attn_probs"),
+        )
+
+
+def _e4m3_calls(layer: Layer, queries: Sequence[int]) -> Iterator[Call]:
+    """Yield calls with e4m3 queries, which only the adapters take: a mixed batch, and one for each count of queries."""
+    packed = {"cu_seqlens_q": torch.arange(2, dtype=torch.int32, device=layer.q.device), "max_seqlen_q": 2}
+    forms = [((3,), packed), *(((1, count), {}) for count in queries)]
+    for (shape, form), scales in product(forms, layer.scales()):
+        yield partial(
+            flash3.flash_attn_with_kvcache,
+            layer.queries(*shape).to(FP8),
+            layer.k_page,
+            layer.v_page,
+            cache_seqlens=layer.indices(1),
+            page_table=layer.indices(1, shape[-1] // layer.k_page.shape[1] + 1),
+            k_descale=scales.get("k_scale"),
+            v_descale=scales.get("v_scale"),
+            softcap=layer.softcap,
+            sinks=layer.sinks,
+            num_splits=int(layer.batch_invariant),
+            return_softmax_lse=layer.return_lse,
+            **form,
         )
 
 

@@ -82,7 +82,9 @@ def send_to_gpu_backend(kernel, patch, gpu):
 
 def poisoned(shape, strides, dtype):
     """Allocate memory that spoils any result which reads it before it is written."""
-    poison = torch.nan if dtype.is_floating_point else 255 if dtype is torch.uint8 else 999
+    poison = (
+        torch.nan if dtype.is_floating_point else 255 if dtype is torch.uint8 else 99 if dtype is torch.int8 else 999
+    )
     return torch.empty_strided(shape, strides, dtype=dtype).fill_(poison)
 
 

@@ -138,6 +138,35 @@ def spoilt_descriptors(instructions):
     return count
 
 
+def unset_descriptors(instructions):
+    """Count the matrix products that some path reaches without having written their descriptors.
+
+    ptxas 12.8 can compute a descriptor inside a loop that may be skipped, and use it after that loop.
+    """
+    written_before, pending = {0: frozenset()}, [0]
+    while pending:
+        address = pending.pop()
+        guard, operation, operands = re.match(r"(@\S+ )?(\S+) ?(.*)", instructions[address]).groups()
+        written = written_before[address]
+        if target := re.match(r"(?:P\w, )?UR(\d+),", operands):
+            written |= {int(target[1]) + word for word in range(2 if ".64" in operation or "WIDE" in operation else 1)}
+        jumps = [int(re.search(r"0x[0-9a-f]+", operands)[0], 16)] if operation.startswith("BRA") else []
+        if operation.startswith("BRX"):  # The warps go to their parts, each of which first sets its registers.
+            jumps = [place for place, text in instructions.items() if "USETMAXREG" in text]
+        ends = operation.startswith(("BRA", "BRX", "EXIT")) and not guard and "," not in operands
+        for following in jumps + ([] if ends or address + 16 not in instructions else [address + 16]):
+            common = written & written_before.get(following, written)
+            if written_before.get(following) != common:
+                written_before[following] = common
+                pending.append(following)
+    count = 0
+    for address, written in written_before.items():
+        if product := re.search(r"GMMA\S* R\d+, (R\d+, )?gdesc\[UR(\d+)", instructions[address]):
+            first = int(product[2])
+            count += not written >= set(range(first + 2 * bool(product[1]), first + 4))
+    return count
+
+
 def save_sass(folder, name, cubin_path):
     """Write the instructions alone, without their addresses and encodings, to the next free file for this name."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -194,6 +223,7 @@ class Driver:
                 instructions = disassemble(file.name)
             self.loaded[-1]["stray_atomics"] = stray_atomics(instructions)
             self.loaded[-1]["spoilt_descriptors"] = spoilt_descriptors(instructions)
+            self.loaded[-1]["unset_descriptors"] = unset_descriptors(instructions)
         if compiled.src.language is Language.GLUON:
             self.loaded[-1]["barriers"], self.loaded[-1]["barrier_faults"] = barrier_faults(compiled)
 

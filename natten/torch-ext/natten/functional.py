@@ -84,6 +84,7 @@ def neighborhood_attention_generic(
     additional_padding_mask: Tensor | None = None,
     grid_sizes: Tensor | None = None,
     circular: Flags = False,
+    precision: str | None = None,
     xformers_kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """Attend from each token of a grid to a window of tokens around it. `na1d`, `na2d` and `na3d` are this function.
@@ -114,6 +115,8 @@ def neighborhood_attention_generic(
             a call on it alone. Tokens outside are ignored, and get zeros. An axis that is shorter than its window is
             attended whole. A size outside the grid raises on the CPU, and makes its sample NaN on a GPU.
         circular: Along such an axis, the window wraps around the border instead of shifting.
+        precision: "fp8" rounds 16-bit inputs to 8 bits for both products, which is faster for large windows and about
+            3% off. It is for inference at head dims 64 and 128, and on a GPU it needs a Hopper.
 
     Returns:
         A contiguous `[B, *grid, H, Dv]`, or `(output, lse)`. Both are differentiable once.
@@ -131,7 +134,7 @@ def neighborhood_attention_generic(
         additional_padding_mask,
         grid_sizes,
     )
-    settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule
+    settings = kernel_size, stride, dilation, is_causal, circular, scale, backend, kernel_schedule, precision
     out, lse, _ = attend(check_neighborhood, inputs, settings, return_lse)
     return (out, lse) if return_lse else out
 

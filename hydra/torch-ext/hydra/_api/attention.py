@@ -10,6 +10,7 @@ from torch import Tensor
 from .._call.arguments import NO_EXTRAS, UNBOUNDED, Extras, Options
 from .._call.checks import Names, check_states, check_tensors
 from .._call.dropout import probability
+from .._call.precision import with_precision
 from .._call.scalars import count, flag, number, positive
 from .._call.scales import check_numbers, split_scales
 from .._route import dispatch
@@ -36,6 +37,7 @@ def hydra(
     alibi_slopes: Tensor | None = None,
     attention_chunk: int = 0,
     dropout_p: float = 0.0,
+    precision: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from the newest `Tq` tokens of each sequence to its keys.
 
@@ -62,6 +64,8 @@ def hydra(
         alibi_slopes: `[H]` or `[B, H]`. Subtract `slope * |query's position - key's|`, after the soft cap.
         attention_chunk: Unless 0, cut the positions into chunks of this size, and show a query only its own.
         dropout_p: Drop each weight with this probability, and divide the others by `1 - dropout_p`.
+        precision: "fp8" rounds 16-bit inputs to 8 bits for both products, which is faster and about 3% off. It is for
+            inference at head dims 64 and 128, and on a GPU it needs a Hopper.
 
     Returns:
         `out` or a contiguous `[B, H, Tq, Dv]`, or `(output, lse)`. Both have gradients, unless the cache is e4m3.
@@ -88,8 +92,8 @@ def hydra(
         )
     scalars: tuple[Any, ...] = is_causal, sliding_window, sink_tokens, scale, softcap, batch_invariant, return_lse
     # Each scalar lengthens the look-up of an eager call, so the rare ones are left out while they are unused.
-    if k_scale is not None or v_scale is not None or attention_chunk != 0 or dropout_p != 0:
-        scalars += k_scale, v_scale, attention_chunk, dropout_p
+    if k_scale is not None or v_scale is not None or attention_chunk != 0 or dropout_p != 0 or precision is not None:
+        scalars += k_scale, v_scale, attention_chunk, dropout_p, precision
     result, lse, _ = dispatch.attend(_parse, q, k, v, extras, scalars)
     return (result, lse) if return_lse else result
 
@@ -110,6 +114,7 @@ def _parse(
     v_scale: Any = None,
     attention_chunk: Any = 0,
     dropout_p: Any = 0.0,
+    precision: Any = None,
 ) -> tuple[Options, Names]:
     """Check the arguments of `hydra`. This runs only for a signature that is new."""
     check_tensors(q, k, v, extras, tokens_first=False, names={})
@@ -136,7 +141,7 @@ def _parse(
         attention_chunk=attention_chunk,
         dropout_p=probability(dropout_p),
     )
-    return options, {}
+    return with_precision(precision, q, k, v, extras, options, names={}), {}
 
 
 def merge_states(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:

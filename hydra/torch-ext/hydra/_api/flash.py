@@ -31,6 +31,7 @@ def flash_attn_func(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention on `[B, T, H, D]`, with gradients. The last query sits at the last key's position.
 
@@ -53,6 +54,7 @@ def flash_attn_func(
         batch_invariant: Make a row's bits independent of the other rows.
         out: A buffer with the output's shape, dtype and device, to write and return. It must not overlap an input.
         attn_mask: Bools that are True for the keys to see, or a bias. It broadcasts to `[B, H, Tq, Tk]`.
+        precision: "fp8" rounds 16-bit inputs to 8 bits for both products, as in `hydra`.
     """
     window_left, window_right = window_sides(window_size)
     scalars = TrainableScalars(
@@ -65,6 +67,7 @@ def flash_attn_func(
         return_lse=return_attn_probs,
         dropout_p=dropout_p,
         deterministic=deterministic,
+        precision=precision,
     )
     extras = NO_EXTRAS
     if s_aux is not None or out is not None or attn_mask is not None or alibi_slopes is not None:
@@ -96,6 +99,7 @@ def flash_attn_varlen_func(
     v_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    precision: str | None = None,
 ) -> Any:
     """`flash_attn_func` on sequences that are packed along one dim. Tokens outside them all get zeros.
 
@@ -136,6 +140,7 @@ def flash_attn_varlen_func(
         k_scale=k_scale,
         v_scale=v_scale,
         max_seqlen_q=0 if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
+        precision=precision,
     )
     extras = Extras(
         kv_lengths=seqused_k,

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._call.arguments import UNBOUNDED, Extras, Options
 from .._call.checks import Names, check_tensors
 from .._call.dropout import probability
+from .._call.precision import with_precision
 from .._call.scalars import bound, count, flag, number, positive
 from .._call.scales import check_numbers
 
@@ -32,6 +33,7 @@ class TrainableScalars(NamedTuple):
     k_scale: Any = None
     v_scale: Any = None
     max_seqlen_q: Any = 0
+    precision: Any = None
 
 
 class CachedScalars(NamedTuple):
@@ -58,7 +60,7 @@ def parse_trainable(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: An
         deterministic=flag("deterministic", scalars.deterministic),
         dropout_p=probability(scalars.dropout_p),
     )
-    return options, VARLEN_NAMES
+    return with_precision(scalars.precision, q, k, v, extras, options, VARLEN_NAMES), VARLEN_NAMES
 
 
 def parse_cached(q: Tensor, k: Tensor, v: Tensor, extras: Extras, *fields: Any) -> tuple[Options, Names]:

@@ -76,6 +76,7 @@ class Options(NamedTuple):
     attention_chunk: int = 0  # Unless this is 0, a query sees only its own chunk of so many keys.
     dropout_p: float = 0.0
     differentiate_mask: bool = False  # The backward pass returns the gradient of `attn_mask` too.
+    eight_bit: bool = False  # The caller asked for `precision="fp8"`.
 
     @property
     def queries_advance(self) -> bool:

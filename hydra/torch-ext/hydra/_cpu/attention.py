@@ -13,9 +13,10 @@ from .._call.arguments import Extras, Gradients, Options, Outcome, Results, head
 from .._call.checks import FP8, output_dtype
 from .._call.scales import scale_of
 from .._call.writing import copy_into
+from . import eight_bit
 from .append import append
 from .layout import Block, blocks, gather
-from .scores import add_to_bias, bias_and_hide, capped, dropout_of, grouped
+from .scores import add_to_bias, bias_and_hide, capped, dropout_of, exponentiate, grouped
 
 
 def prepare_forward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Callable[..., Results]:
@@ -37,6 +38,22 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
     q, k, v, out = (heads_first(x, options) for x in (q, k, v, out_result))
     lse = lse_result.view(q.shape[:3])
     sink_logits = _sink_logits(q, extras)
+    attend = eight_bit.attend if options.eight_bit else _attend_in_fp32
+    attend(q, k, v, extras, options, sink_logits, out, lse)
+    if extras.lost is not None:
+        out.masked_fill_(extras.lost[:, None, :, None], torch.nan)
+        lse.masked_fill_(extras.lost[:, None], torch.nan)
+    # This backend's backward pass computes each softmax again, so its stats are never read.
+    stats = lse_result.new_zeros(*lse_result.shape, 2) if options.train else None
+    if extras.out is not None:  # It is written last, since a bad index may raise on the way.
+        out_result = copy_into(extras.out, out_result)
+    return out_result, lse_result if options.return_lse else None, stats
+
+
+def _attend_in_fp32(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, sink_logits: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    """Write the output and the lse. All tensors are heads first."""
     for block in blocks(q, k, extras, options):
         if not block.hidden.shape[1]:
             lse[block.queries] = sink_logits
@@ -48,18 +65,10 @@ def _attend(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *
             values = values * scale_of(extras.v_scales, options.v_scale, block.span.batch_rows)[..., None, None]
         scores = bias_and_hide(capped(q[block.queries], keys, options), block, extras)
         dropout = dropout_of(scores, block, extras, options)
-        weights, row_max, row_sum = _exponentiate(scores, sink_logits)
+        weights, row_max, row_sum = exponentiate(scores, sink_logits)
         sums = (grouped(dropout(weights), keys) @ values).view(*row_sum.shape, -1)
         out[block.queries] = (sums / row_sum.masked_fill(row_sum == 0, 1)[..., None]).to(out.dtype)
         lse[block.queries] = row_max + row_sum.log()
-    if extras.lost is not None:
-        out.masked_fill_(extras.lost[:, None, :, None], torch.nan)
-        lse.masked_fill_(extras.lost[:, None], torch.nan)
-    # This backend's backward pass computes each softmax again, so its stats are never read.
-    stats = lse_result.new_zeros(*lse_result.shape, 2) if options.train else None
-    if extras.out is not None:  # It is written last, since a bad index may raise on the way.
-        out_result = copy_into(extras.out, out_result)
-    return out_result, lse_result if options.return_lse else None, stats
 
 
 def _sink_logits(q: Tensor, extras: Extras) -> Tensor:
@@ -67,13 +76,6 @@ def _sink_logits(q: Tensor, extras: Extras) -> Tensor:
     if extras.sink_logits is None:
         return q.new_full((q.shape[1], 1), -torch.inf, dtype=torch.float32)
     return extras.sink_logits.float()[:, None]
-
-
-def _exponentiate(scores: Tensor, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turn the scores into unnormalised weights in place. Return them, each row's maximum, and its sum of weights."""
-    row_max = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
-    weights = scores.sub_(row_max[..., None]).exp_()
-    return weights, row_max, weights.sum(-1) + (sink_logits - row_max).exp()
 
 
 def prepare_backward(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, outcome: Outcome) -> Any:
@@ -101,7 +103,7 @@ def _gradients(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         queries = q[block.queries].float()
         scores = capped(queries, keys, options)
         grad_rows = grouped(grad_out[block.queries].float(), keys)
-        weights, _, row_sum = _exponentiate(bias_and_hide(scores.clone(), block, extras), sink_logits)
+        weights, _, row_sum = exponentiate(bias_and_hide(scores.clone(), block, extras), sink_logits)
         weights = weights.div_(row_sum[..., None]).masked_fill_(block.hidden | (row_sum == 0)[..., None], 0)
         dropout = dropout_of(scores, block, extras, options)
         grad_weights = dropout((grad_rows @ values.mT).view(scores.shape))

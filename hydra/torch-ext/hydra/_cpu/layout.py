@@ -184,7 +184,7 @@ def blocks(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[B
         for offset in range(0, len(span.queries), step):
             queries = span.queries[offset : offset + step]
             positions = range(span.first_position + offset, span.first_position + offset + len(queries))
-            keys = _visible_keys(positions, span.length, options)
+            keys = visible_keys(positions, span.length, options)
             key_outer: Tensor | slice = span.cache_rows
             key_tokens = span.first_key + keys
             if extras.block_table is not None:
@@ -207,7 +207,7 @@ def blocks(q: Tensor, k: Tensor, extras: Extras, options: Options) -> Iterator[B
             )
 
 
-def _visible_keys(positions: range, length: int, options: Options) -> Tensor:
+def visible_keys(positions: range, length: int, options: Options) -> Tensor:
     """Return the keys of a sequence that a query at any of these positions may see."""
     stop = _clamp(max(positions.stop + options.window_right, options.sink_tokens_ahead), 0, length)
     start = _clamp(positions.start - options.window_left, 0, stop)

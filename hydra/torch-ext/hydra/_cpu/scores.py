@@ -40,6 +40,13 @@ def bias_and_hide(scores: Tensor, block: Block, extras: Extras) -> Tensor:
     return scores.masked_fill_(block.hidden, -torch.inf)
 
 
+def exponentiate(scores: Tensor, sink_logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn the scores into unnormalised weights in place. Return them, each row's maximum, and its sum of weights."""
+    row_max = torch.maximum(scores.amax(-1), sink_logits).nan_to_num(neginf=0.0)
+    weights = scores.sub_(row_max[..., None]).exp_()
+    return weights, row_max, weights.sum(-1) + (sink_logits - row_max).exp()
+
+
 def add_to_bias(sums: Tensor, block: Block, grad_logits: Tensor) -> None:
     """Add a block's gradients to those of the bias, summed over the dims in which that is broadcast."""
     rows = _rows_of(four_dims(sums), block)

@@ -9,24 +9,35 @@ from collections.abc import Hashable
 from functools import partial
 
 from .._common import trust
+from .._common.eight_bit import formats
 from .._common.families import Run, report
 from .._common.gpu import Gpu
-from . import hopper, portable
+from . import eight_bit, hopper, portable
 from .layouts import BackwardCall, Extent, ForwardCall
 from .problem import Problem
-from .sample import sample
+from .sample import eight_bit_sample, sample
 from .work_list import MAX_SPLITS, dividing_pays, may_be_mixed
 
 _SAMPLE = partial(sample, hopper, portable)
+_EIGHT_BIT_SAMPLE = partial(eight_bit_sample, eight_bit, portable)
 
 
 def forward(call: ForwardCall, extent: Extent) -> Run:
     """Return `run(q, k, v, extras, out, lse, stats, stream)`."""
+    if call.problem.options.eight_bit:
+        return _in_eight_bits(call, extent)
     if may_be_mixed(call, extent.cache.keys):
         return _mixed(call, extent)
     fallback, splits = portable.prepare_forward(call, extent)
     specialised = hopper.prepare_forward(call, extent, splits, mixed=False)
     return trust.prefer("forward", specialised, fallback, _SAMPLE, call.device)
+
+
+def _in_eight_bits(call: ForwardCall, extent: Extent) -> Run:
+    """Return the run of `precision="fp8"`. Where its kernels cannot be trusted or find no memory, it keeps 16 bits."""
+    accepted = eight_bit.accept_forward(call, extent)
+    fallback, _ = portable.prepare_forward(call, extent)
+    return trust.prefer("forward", accepted, fallback, _EIGHT_BIT_SAMPLE, call.device, formats.TOLERANCE)
 
 
 def _mixed(call: ForwardCall, extent: Extent) -> Run:

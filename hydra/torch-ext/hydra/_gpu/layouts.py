@@ -123,6 +123,7 @@ def problem_of(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options
         packed=0 if extras.cu_seqlens_q is None else tokens,
         page_size=0 if extras.block_table is None else k.shape[1],
         fp8=k.dtype is FP8,
+        fp8_q=q.dtype is FP8,
         attn_mask=_mask_form(extras, options),
         alibi=extras.alibi_slopes is not None,
     )

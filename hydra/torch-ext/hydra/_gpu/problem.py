@@ -63,6 +63,7 @@ class Problem(NamedTuple):
     packed: int  # This counts q's tokens if the sequences are packed, and is 0 otherwise.
     page_size: int  # 0 means no pages.
     fp8: bool
+    fp8_q: bool = False  # The queries are in e4m3 too. The kernels get them widened to bf16.
     attn_mask: MaskForm | None = None
     alibi: bool = False
     prompt: bool = False  # There is no cache of earlier keys, so they are never split.

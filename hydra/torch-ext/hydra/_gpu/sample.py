@@ -61,6 +61,23 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     return pairs
 
 
+def eight_bit_sample(eight_bit: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """Return the output in 8 bits and in 16. One key is large enough to make its tile irregular."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, TOKENS, 128, generator=generator, dtype=torch.bfloat16, device=device)
+    k[:, :, TOKENS // 2] *= 4
+    options = OPTIONS._replace(return_lse=False, train=False)
+    call = forward_call(q, k, v, NO_EXTRAS, options)
+    call = call._replace(gpu=call.gpu._replace(multiprocessors=MULTIPROCESSORS))
+    call, extent = place_forward(call, q, k, v, cache_size_of(k, NO_EXTRAS, options))
+    outputs = torch.zeros_like(q), torch.zeros_like(q)
+    for accepted, out in zip(
+        (eight_bit.accept_forward(call, extent), portable.prepare_forward(call, extent)[0]), outputs
+    ):
+        accepted.run(q, k, v, NO_EXTRAS, out, None, None, runtime.current_stream(q.get_device()))
+    return [outputs]
+
+
 def _paged(
     specialised: ModuleType, portable: ModuleType, gpu: Gpu, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from .. import _cpu
 from .._call.arguments import MAX_TOKENS, Extras, Gradients, Options, Outcome, Results, growing_dim
 from .._call.checks import Names, check_tensors, lacks_backward, named_tensors
 from .._call.overlap import extent, refuse_overlap, refuse_self_overlap
+from .._call.precision import check_eight_bit
 from .._common import prepared
 from .._common.torch_state import refuse_freed, tf32_allowed
 
@@ -37,6 +38,8 @@ class Prepared(NamedTuple):
 def checked(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> tuple[Options, Names]:
     """The parser for calls that have their `Options` already."""
     check_tensors(q, k, v, extras, options.tokens_first, names={}, takes_fp8_q=True)
+    if options.eight_bit:
+        check_eight_bit(q, k, v, extras, options, names={})
     return options, {}
 
 

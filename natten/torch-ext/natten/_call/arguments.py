@@ -71,6 +71,7 @@ class Spec(NamedTuple):
     axes: tuple[Axis, ...]
     scale: float
     rpb_gradient: bool = False  # Whether a backward pass computes the gradient of the bias.
+    eight_bit: bool = False  # The caller asked for `precision="fp8"`.
 
 
 class Inputs(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor
 
-from .arguments import MAX_LENGTH, Axis, Inputs, Spec, full_axis, unflatten_axes
+from .._common.eight_bit import formats
+from .arguments import MAX_LENGTH, PUBLIC_NAMES, Axis, Inputs, Spec, full_axis, unflatten_axes
 from .schedules import check_schedule
 
 Sizes = Union[int, Sequence[int]]
@@ -33,6 +34,7 @@ def check_neighborhood(
     scale: Any,
     backend: Any,
     kernel_schedule: Any,
+    precision: Any,
 ) -> Spec:
     """Check a call of `na1d`, `na2d` or `na3d`, and return its spec."""
     spec = _check_grids(
@@ -48,7 +50,22 @@ def check_neighborhood(
     if backend is not None and any(axis.window < length for axis, length in zip(axes, grid)):
         _check_backend(backend, "fna")
     check_schedule(kernel_schedule)
-    return Spec(axes, spec.scale)
+    eight_bit = formats.is_asked_for(precision)
+    if eight_bit:
+        _check_eight_bit(inputs, axes)
+    return Spec(axes, spec.scale, eight_bit=eight_bit)
+
+
+def _check_eight_bit(inputs: Inputs, axes: tuple[Axis, ...]) -> None:
+    formats.check_operands({"query": inputs.q, "value": inputs.v})
+    formats.refuse_options(
+        {
+            "rpb": inputs.rpb is not None,
+            "grid_sizes": inputs.grid_sizes is not None,
+            "circular": any(axis.circular for axis in axes),
+        }
+    )
+    formats.refuse_gradients({name: x for name, x in zip(PUBLIC_NAMES, inputs) if x is not None})
 
 
 def check_slab(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call.arguments import STATS, Axis, Inputs, Outcome, Results, Spec, differentiated
+from .._call.arguments import Axis, Inputs, Outcome, Spec, differentiated
 from .corners import corners
 
 # Queries along each axis of a box, by the number of axes.
@@ -239,16 +239,6 @@ def _gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> dict[str, Tensor
     for name in ("k", "v"):
         grads[name] = _roll_up(spec, grid, grads[name])
     return grads
-
-
-def prepare_forward(spec: Spec, inputs: Inputs, want_lse: bool, train: bool) -> Callable[..., Results]:
-    def run(tensors: tuple[Any, ...]) -> Results:
-        out, lse = without_autocast(forward, spec, Inputs(*tensors))
-        # This backend's backward pass computes each softmax again, so its stats are never read.
-        stats = lse.new_zeros(*lse.shape, STATS, dtype=torch.float32) if train else None
-        return out, lse, stats
-
-    return run
 
 
 def prepare_backward(spec: Spec, inputs: Inputs) -> Callable[..., list[Tensor]]:

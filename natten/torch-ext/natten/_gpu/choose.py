@@ -9,22 +9,35 @@ from functools import partial
 from types import ModuleType
 
 from .._common import trust
+from .._common.eight_bit import formats
 from .._common.families import Declined, Run
-from . import hopper, portable, strips
+from . import eight_bit, hopper, portable, strips
 from .problem import Call
-from .sample import sample
+from .sample import eight_bit_sample, sample
 
 _SAMPLE = partial(sample, hopper, strips, portable)
+_EIGHT_BIT_SAMPLE = partial(eight_bit_sample, eight_bit, portable)
 
 
 def forward(call: Call) -> Run:
     """Return `run(inputs, out, lse, stats, stream)`."""
+    if call.spec.eight_bit:
+        return _in_eight_bits(call)
     specialised = _specialised(call).prepare_forward(call)
     return trust.prefer("forward", specialised, portable.prepare_forward(call), _SAMPLE, call.inputs.q.device)
 
 
+def _in_eight_bits(call: Call) -> Run:
+    """Return the run of `precision="fp8"`. Where its kernels cannot be trusted or find no memory, it keeps 16 bits."""
+    accepted = eight_bit.accept_forward(call)
+    fallback = portable.prepare_forward(call)
+    return trust.prefer("forward", accepted, fallback, _EIGHT_BIT_SAMPLE, call.inputs.q.device, formats.TOLERANCE)
+
+
 def forward_by_address(call: Call) -> Run | None:
     """Return `run(stream, q, k, v, out, lse)` if `forward` would be one launch that needs only these addresses."""
+    if call.spec.eight_bit:
+        return None
     family = _specialised(call)
     if isinstance(family.prepare_forward(call), Declined):
         return portable.forward_by_address(call)

@@ -26,6 +26,19 @@ def sample(hopper: ModuleType, strips: ModuleType, portable: ModuleType, device:
     return _compare(hopper, portable, LARGE, 128, device) + _compare(strips, portable, SMALL, 32, device)
 
 
+def eight_bit_sample(eight_bit: ModuleType, portable: ModuleType, device: torch.device) -> Pairs:
+    """Return the output in 8 bits and in 16. The additional keys end within a tile, which makes it irregular."""
+    generator = torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(3, 1, *GRID, 2, 128, generator=generator, dtype=torch.bfloat16, device=device)
+    inputs = Inputs(q, k, v, extra_k=k[:, 0], extra_v=v[:, 1])
+    small_gpu = runtime.describe(device)._replace(multiprocessors=MULTIPROCESSORS)
+    call = Call(Spec(LARGE, scale=0.1), small_gpu, inputs, tf32=False)
+    outputs = torch.zeros_like(q), torch.zeros_like(q)
+    for accept, out in zip((eight_bit.accept_forward, portable.prepare_forward), outputs):
+        accept(call).run(inputs, out, None, None, runtime.current_stream(q.get_device()))
+    return [outputs]
+
+
 def _compare(
     specialised: ModuleType, portable: ModuleType, axes: tuple[Axis, ...], dim: int, device: torch.device
 ) -> Pairs:

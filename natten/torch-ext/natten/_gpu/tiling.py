@@ -53,7 +53,7 @@ def best_tiling(
         mask_cost = abs(math.log2(column_sides[-1]) - 3)
         return steps, columns_met, mask_cost, max(column_sides), -row_sides[-1], -column_sides[-1]
 
-    choices = product(_factorings(rows, len(axes), run), _factorings(columns, len(axes), run))
+    choices = product(factorings(rows, len(axes), run), factorings(columns, len(axes), run))
     row_sides, column_sides = min(choices, key=cost)
     exact = not transposed and all(
         axis.stride % row_side == 0 and axis.window % column_side == 0 and axis.window < MAX_LENGTH and not axis.causal
@@ -65,7 +65,7 @@ def best_tiling(
     return Tiling(rows=row_sides, columns=column_sides, visited=boxes * columns, uncut=uncut / boxes, exact=exact)
 
 
-def _factorings(size: int, rank: int, run: int) -> list[Sides]:
+def factorings(size: int, rank: int, run: int = 1) -> list[Sides]:
     """Return all ways to write `size` as a product of `rank` powers of two, of which the last is at least `run`."""
     powers = [1 << exponent for exponent in range(size.bit_length())]
     return [sides for sides in product(powers, repeat=rank) if math.prod(sides) == size and sides[-1] >= run]

@@ -12,9 +12,9 @@ from . import operators, transforms  # noqa: F401  The operators must be registe
 
 def attend(spec: Spec, inputs: Inputs) -> Results:
     """Leave the call to the next stage of the compiler, which applies the transforms and records the operators."""
-    return _attend(flatten_axes(spec.axes), spec.scale, *inputs)
+    return _attend(flatten_axes(spec.axes), spec.scale, spec.eight_bit, *inputs)
 
 
 @torch.compiler.allow_in_graph
-def _attend(axes: list[int], scale: float, *tensors: Any) -> Results:
-    return transforms.attend(Spec(unflatten_axes(axes), scale), Inputs._make(tensors))
+def _attend(axes: list[int], scale: float, eight_bit: bool, *tensors: Any) -> Results:
+    return transforms.attend(Spec(unflatten_axes(axes), scale, eight_bit=eight_bit), Inputs._make(tensors))

@@ -20,7 +20,7 @@ from .gradients import differentiate, save
 
 def attend(inputs: Inputs, spec: Spec, train: bool) -> Results:
     _teach_counters()
-    return forward(*inputs, flatten_axes(spec.axes), spec.scale, train)
+    return forward(*inputs, flatten_axes(spec.axes), spec.scale, spec.eight_bit, train)
 
 
 def gradients(spec: Spec, inputs: Inputs, outcome: Outcome) -> list[Tensor]:
@@ -48,12 +48,13 @@ def forward(
     grid_sizes: Tensor | None,
     axes: list[int],
     scale: float,
+    eight_bit: bool,
     train: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse and the stats, which are empty unless it trains."""
     _refuse_forward_mode()
     inputs = Inputs(q, k, v, extra_k, extra_v, rpb, padding, cu_seqlens_q, cu_seqlens_k, extra_padding, grid_sizes)
-    out, lse, stats = calls.forward(_spec(axes, scale), inputs, train)
+    out, lse, stats = calls.forward(_spec(axes, scale, eight_bit=eight_bit), inputs, train)
     assert lse is not None
     return out, lse, out.new_empty(0, dtype=torch.float32) if stats is None else stats
 
@@ -146,16 +147,16 @@ def _tangent_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Ten
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, axes, scale, train = inputs
+    *tensors, axes, scale, eight_bit, train = inputs
     out, _, stats = output
     if not train:  # A graph that was traced without gradients now runs with them.
         with torch.no_grad():
-            stats = forward(*tensors, axes, scale, True)[2]
-    save(ctx, _spec(axes, scale), Inputs._make(tensors), out, stats)
+            stats = forward(*tensors, axes, scale, eight_bit, True)[2]
+    save(ctx, _spec(axes, scale, eight_bit=eight_bit), Inputs._make(tensors), out, stats)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-    return *differentiate(ctx, ctx.needs_input_grad, grad_out, grad_lse, gradients), None, None, None
+    return *differentiate(ctx, ctx.needs_input_grad, grad_out, grad_lse, gradients), None, None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
@@ -163,8 +164,8 @@ backward.register_autograd(refuse_second_order)
 tangent.register_autograd(refuse_second_order)
 
 
-def _spec(axes: list[int], scale: float, rpb_gradient: bool = False) -> Spec:
-    return Spec(unflatten_axes(axes), scale, rpb_gradient)
+def _spec(axes: list[int], scale: float, rpb_gradient: bool = False, eight_bit: bool = False) -> Spec:
+    return Spec(unflatten_axes(axes), scale, rpb_gradient, eight_bit)
 
 
 def _count(formula: Callable[[tuple[Axis, ...], Inputs], int], *arguments: Any, out_val: object) -> int:

@@ -18,7 +18,7 @@ from .._call.tangents import Tangents
 from .._common.torch_state import needs_operator, records_tangents, refuse_second_order
 from . import calls
 from .batching import map_call
-from .gradients import differentiate, save
+from .gradients import differentiate, refuse_rounded, save
 
 INPUTS = len(Inputs._fields)
 
@@ -65,6 +65,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_rounded(ctx.spec)
         # Forward mode is off here, so an operator of torch would silently drop the tangents of an outer `jvp`.
         return *_Tangents.apply(ctx.spec, *ctx.saved_tensors, *tangents[: len(Tangents._fields)]), None
 

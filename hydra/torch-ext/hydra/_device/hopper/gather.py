@@ -6,7 +6,8 @@ size, packs any number of heads into the rows, and puts zeros for the keys that 
 The block table is read two tiles ahead, one key for each thread, so that the copies seldom wait for it.
 Prefetching the keys themselves to the L2 only slows the kernel.
 
-An FP8 tile is copied to a *staging* buffer first, from which the producer widens it to fp16.
+An FP8 tile is copied to a *staging* buffer first, from which the producer widens it to fp16. If the queries are in
+e4m3 too, only the values are staged, and the producer transposes them.
 
 A key whose page is missing is a *hole*, which the consumers must hide. Each tile of keys comes with a bit for each.
 """
@@ -17,6 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from ..._common.eight_bit.quantise import transposed
 from ..._common.hopper.rings import CONSUMERS, ROWS, Ring, claim, publish, slot_of
 from ..e4m3 import Scale, decode
 from ..geometry import Mask, key_range_of, rows_numbered
@@ -83,6 +85,12 @@ def copy_layout(element_bits: int, width: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, elements], [32 // across, across], [WARPS.value, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def transposing_layout(width: int) -> gl.SwizzledSharedLayout:
+    """Return the layout of staged values, in which every 16th key lies in other banks: see `transpose`."""
+    return gl.SwizzledSharedLayout(vec=16, per_phase=16, max_phase=width // 16, order=[1, 0])
+
+
 @gluon.jit
 def work_at(job: Job, number: gl.tensor, turn: gl.tensor, V: gl.constexpr) -> Work:
     item = item_at(job.work_list, number)
@@ -144,6 +152,7 @@ def copy_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.ten
 def copy_keys(tile: gl.shared_memory_descriptor, cache: View, work: Work, places: Places, DIM: gl.constexpr) -> None:
     """Start copying a tile of keys or values."""
     pointer, strides = cache
+    pointer = pointer.to(gl.pointer_type(tile.dtype))
     pointer += work.item.kv_head.to(gl.int64) * strides.head
     if len(places.outer.shape):
         rows = advance(advance(pointer, places.token, strides.token), places.outer, strides.batch)
@@ -239,7 +248,7 @@ def send_copied(
 def stage(
     staging: gl.shared_memory_descriptor, place: gl.tensor, cache: View, work: Work, places: Places, DIM: gl.constexpr
 ) -> None:
-    copy_keys(staging.index(place % STAGING_SLOTS), cache, work, places, DIM)
+    copy_keys(staging.index(place % staging.shape[0]), cache, work, places, DIM)
     async_copy.commit_group()
 
 
@@ -293,6 +302,49 @@ def send_widened(
 
 
 @gluon.jit
+def transpose(codes: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
+    """Write staged values as `[dim, keys]`. A thread reads 4 dims of 16 keys, and writes 16 bytes for each dim."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([16, 4], [8, 4], [1, WARPS], [1, 0])
+    tile.store(transposed(codes.load(LAYOUT)).to(gl.float8e4nv, bitcast=True))
+    fence_async_shared()
+
+
+@gluon.jit
+def send_codes(
+    job: Job,
+    work: Work,
+    rings: Rings,
+    holes: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    taken: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    """Send an item's queries, its keys as they are, and its values transposed. Those are staged one tile ahead."""
+    zero = taken * 0
+    entries = look_up(job, work, zero, V)
+    next_entries = look_up(job, work, zero + 1, V)
+    stage(staging, zero, job.v, work, places_of(job, work, zero, entries, V), V.v)
+    send_queries(job, work, rings.q, taken, V)
+    for step in range(work.steps):
+        turn = work.turn + step
+        later_entries = look_up(job, work, step + 2, V)
+        words = find_holes(job, work, step, entries, V)
+        places = places_of(job, work, step, entries, V)
+        copy_keys(claim(rings.k, turn), job.k, work, places, V.qk)
+        publish_on_arrival(rings.k, turn)
+        holes_at(holes, turn).store(words)
+        publish(rings.k, turn)
+        # After the last step, none of these is wanted.
+        stage(staging, step + 1, job.v, work, places_of(job, work, step + 1, next_entries, V), V.v)
+        async_copy.wait_group(1)
+        transpose(staging.index(step % staging.shape[0]), claim(rings.v, turn))
+        publish(rings.v, turn)
+        entries = next_entries
+        next_entries = later_entries
+    async_copy.wait_group(0)  # The last zeros must not land on the next item's tiles.
+
+
+@gluon.jit
 def produce(
     job: Job, rings: Rings, holes: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor, V: gl.constexpr
 ) -> None:
@@ -309,7 +361,9 @@ def produce(
         else:
             work = work_at(job, number, turn, V)
             announce_work(rings.tickets, taken, work)
-            if V.fp8:
+            if V.eight_bit:
+                send_codes(job, work, rings, holes, staging, taken, V)
+            elif V.fp8:
                 send_widened(job, work, rings, holes, staging, taken, V)
             else:
                 send_copied(job, work, rings, holes, taken, V)

@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..._common.device.numerics import NEG_INF
 from ..._common.device.ptx import follow_previous_kernel
+from ..._common.eight_bit.sums import WIDTH, layout_of, max_and_sum
 from ..._common.hopper import forward
 from ..._common.hopper.pieces import await_sums, joined, pieces_at, pieces_of, scale_rows
 from ..._common.hopper.rings import (
@@ -40,7 +41,8 @@ from ..sequences import nan_if_lost, spoil_if_overlong
 from ..softmax import normalise, write_summaries
 from ..splits import cell_of, save_summaries
 from ..work_list import scratch_of
-from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, first_slot, holes_at, produce
+from . import e4m3_queries
+from .gather import STAGING_SLOTS, THREADS, WARPS, Job, Rings, first_slot, holes_at, produce, transposing_layout
 from .queries import store_rows
 from .scores import capped
 from .tickets import Work, await_work, work_ring
@@ -87,9 +89,9 @@ def producer_registers(fp8: bool, page_size: int, keys: int) -> int:
 
 @gluon.jit
 def allocate_tiles(
-    DTYPE: gl.constexpr, COUNT: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [COUNT, TOKENS, DIM.tile], swizzled(DTYPE.primitive_bitwidth, DIM.tile))
+    return gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], swizzled(DTYPE.primitive_bitwidth, WIDTH))
 
 
 @gluon.jit
@@ -97,19 +99,29 @@ def hydra_hopper_listed(job: Job, V: gl.constexpr) -> None:
     gl.static_assert(V.block_m == TILE and V.edge_n == V.block_n, "the list must be made for these tiles")
     gl.static_assert(V.block_n <= THREADS, "each of the producer's threads looks for one hole")
     gl.static_assert(not V.has_sink_tokens, "the keys of an item must be one interval")
-    DTYPE: gl.constexpr = gl.float16 if V.fp8 else job.q.pointer.dtype.element_ty
-    # Each thread signals its own copies. One signals what the producer has stored: a widened tile, or the holes.
+    WIDENS: gl.constexpr = V.fp8 and not V.eight_bit
+    DTYPE: gl.constexpr = gl.float16 if WIDENS else job.q.pointer.dtype.element_ty
+    # Each thread signals its own copies. One signals what the producer has stored: a converted tile, or the holes.
     VALUE_WRITERS: gl.constexpr = 1 if V.fp8 else THREADS
-    KEY_WRITERS: gl.constexpr = THREADS + 1 if V.page_size > 0 and not V.fp8 else VALUE_WRITERS
+    KEY_WRITERS: gl.constexpr = 1 if WIDENS else THREADS + (V.page_size > 0)
     PRODUCER_REGISTERS: gl.constexpr = producer_registers(V.fp8, V.page_size, V.block_n)
+    if V.eight_bit:
+        keys = allocate_tiles(gl.float8e4nv, V.stages, V.block_n, V.qk.tile)
+        values = allocate_tiles(gl.float8e4nv, V.stages, V.v.tile, V.block_n)
+    else:
+        keys = allocate_tiles(DTYPE, V.stages, V.block_n, V.qk.tile)
+        values = allocate_tiles(DTYPE, V.stages, V.block_n, V.v.tile)
     rings = Rings(
         tickets=work_ring(),
-        q=ring_of(allocate_tiles(DTYPE, CONSUMERS * V.query_stages, ROWS, V.qk), WRITERS=THREADS, READERS=1),
-        k=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.qk), WRITERS=KEY_WRITERS, READERS=CONSUMERS),
-        v=ring_of(allocate_tiles(DTYPE, V.stages, V.block_n, V.v), WRITERS=VALUE_WRITERS, READERS=CONSUMERS),
+        q=ring_of(allocate_tiles(DTYPE, CONSUMERS * V.query_stages, ROWS, V.qk.tile), WRITERS=THREADS, READERS=1),
+        k=ring_of(keys, WRITERS=KEY_WRITERS, READERS=CONSUMERS),
+        v=ring_of(values, WRITERS=VALUE_WRITERS, READERS=CONSUMERS),
     )
     holes = gl.allocate_shared_memory(gl.int32, [2 * V.stages, V.block_n // 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    staging = allocate_tiles(gl.uint8, STAGING_SLOTS, V.block_n, V.qk) if V.fp8 else holes
+    if V.eight_bit:
+        staging = gl.allocate_shared_memory(gl.uint8, [2, V.block_n, V.v.tile], transposing_layout(V.v.tile))
+    else:
+        staging = allocate_tiles(gl.uint8, STAGING_SLOTS, V.block_n, V.qk.tile) if V.fp8 else holes
     fence_async_shared()
     if job.divided is None:
         follow_previous_kernel(V)
@@ -152,7 +164,10 @@ def consume(job: Job, rings: Rings, holes: gl.shared_memory_descriptor, PART: gl
     while work.steps > 0:
         q_turn = taken * CONSUMERS + PART
         if PART == 0 or work.item.first + PART * ROWS < work.num_rows:
-            attend(job, work, rings, holes, q_turn, PART, V)
+            if V.eight_bit:
+                attend_in_eight_bits(job, work, rings, holes, q_turn, PART, V)
+            else:
+                attend(job, work, rings, holes, q_turn, PART, V)
         else:
             let_pass(work, rings, q_turn)
         taken += 1
@@ -185,22 +200,12 @@ def attend(
         first_tile=first_tile, next_tile=next_tile, visible_scores=visible_scores, kept_weights=forward.all_weights
     )
     SCORES: gl.constexpr = product_layout(V.block_n)
-    sequence = work.sequence
     q = take(rings.q, q_turn)
-    prescale = scale_at(job.k_scale, sequence.row, work.item.kv_head)
+    prescale = scale_at(job.k_scale, work.sequence.row, work.item.kv_head)
     if V.fp8 and job.q.pointer.dtype.element_ty == gl.bfloat16:
         prescale = prescale * convert_to_fp16(q, SCORES)
 
-    first = work.item.first + PART * ROWS
-    last = gl.minimum(first + ROWS, work.num_rows) - 1
-    start, stop = visible_keys(sequence, own_rows(work, PART, SCORES, V).number // V.group, job.mask)
-    bounds = Bounds(
-        start=start,
-        stop=stop,
-        all_start=visible_keys(sequence, last // V.group, job.mask).start,
-        all_stop=visible_keys(sequence, first // V.group, job.mask).stop,
-        prescale=prescale,
-    )
+    bounds = bounds_of(job, work, prescale, PART, SCORES, V)
     reading = Reading(work=work, holes=holes, score_scale=job.score_scale)
     q_pieces = pieces_at(rings.q, slot_of(rings.q, q_turn), ROWS, pieces_of(V.qk))
     acc, weights, row_max, row_sum, turn = forward.sweep(TILES, reading, work, bounds, q_pieces, rings, work.turn, V)
@@ -211,7 +216,46 @@ def attend(
     factor = summarise(job, work, row_max, row_sum, PART, V)
     acc = await_sums(coming_acc, weights)
     release(rings.v, turn)
-    store(job, work, joined(scale_rows(acc, factor), V.v.tile), PART, V)
+    store(job, work, joined(scale_rows(acc, factor), V.v.tile), 0, PART, V)
+
+
+@gluon.jit
+def attend_in_eight_bits(
+    job: Job,
+    work: Work,
+    rings: Rings,
+    holes: gl.shared_memory_descriptor,
+    q_turn: gl.tensor,
+    PART: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    scale = scale_at(job.k_scale, work.sequence.row, work.item.kv_head)
+    q = e4m3_queries.codes_of(take(rings.q, q_turn), scale, V.block_n)
+    release(rings.q, q_turn)
+    bounds = bounds_of(job, work, scale, PART, layout_of(V.block_n), V)
+    reading = Reading(work=work, holes=holes, score_scale=job.score_scale)
+    sums = e4m3_queries.sweep(cursor_at, masked, reading, work, bounds, q, scale, rings, V)
+    row_max, row_sum = max_and_sum(sums)
+    factor = summarise(job, work, row_max, row_sum, PART, V)
+    for INDEX in gl.static_range(len(sums.acc)):
+        store(job, work, sums.acc[INDEX] * rows_like(factor, layout_of(WIDTH)), INDEX * WIDTH, PART, V)
+
+
+@gluon.jit
+def bounds_of(
+    job: Job, work: Work, prescale: gl.tensor, PART: gl.constexpr, SCORES: gl.constexpr, V: gl.constexpr
+) -> Bounds:
+    sequence = work.sequence
+    first = work.item.first + PART * ROWS
+    last = gl.minimum(first + ROWS, work.num_rows) - 1
+    start, stop = visible_keys(sequence, own_rows(work, PART, SCORES, V).number // V.group, job.mask)
+    return Bounds(
+        start=start,
+        stop=stop,
+        all_start=visible_keys(sequence, last // V.group, job.mask).start,
+        all_stop=visible_keys(sequence, first // V.group, job.mask).stop,
+        prescale=prescale,
+    )
 
 
 @gluon.jit
@@ -259,8 +303,12 @@ def next_tile(reading: Reading, work: Work, cursor: Cursor, V: gl.constexpr) -> 
 
 @gluon.jit
 def visible_scores(products: gl.tensor, reading: Reading, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
+    return masked(capped(products, bounds.prescale, V), reading, bounds, cursor, V)
+
+
+@gluon.jit
+def masked(scores: gl.tensor, reading: Reading, bounds: Bounds, cursor: Cursor, V: gl.constexpr) -> gl.tensor:
     """Return the scores, with -inf for hidden keys. A tile that every row sees in full skips the mask."""
-    scores = capped(products, bounds.prescale, V)
     first = reading.work.key_range.gap + first_slot(reading.work, cursor.step, V)
     if (first < bounds.all_start) | (first + V.block_n > bounds.all_stop) | cursor.has_holes:
         scores = gl.where(within(first, bounds.start, bounds.stop, columns_of(scores)), scores, NEG_INF)
@@ -287,7 +335,8 @@ def summarise(
     """Write the lse and the stats, or a split's maximum and sum. Return the factor for each row's `acc`."""
     results = job.results
     item = work.item
-    rows = own_rows(work, PART, product_layout(V.block_n), V)
+    SCORES: gl.constexpr = row_max.type.layout.parent
+    rows = own_rows(work, PART, SCORES, V)
     if job.lost.flags is not None:
         row_sum += nan_if_lost(job.lost, item.row, rows.token, rows.live)
     row_sum = spoil_if_overlong(row_sum, work.sequence, V)
@@ -308,15 +357,18 @@ def summarise(
 
 
 @gluon.jit
-def store(job: Job, work: Work, result: gl.tensor, PART: gl.constexpr, V: gl.constexpr) -> None:
-    """Write the rows' output, or a split's sums."""
+def store(
+    job: Job, work: Work, result: gl.tensor, FIRST_DIM: gl.constexpr, PART: gl.constexpr, V: gl.constexpr
+) -> None:
+    """Write some dims of the rows' output, or of a split's sums."""
+    SUMS: gl.constexpr = result.type.layout
     results = job.results
     if work.item.splits == 1:
         out = gl.convert_layout(result.to(results.out.dtype.element_ty), row_layout())
         out_rows = own_rows(work, PART, row_layout(), V)
         index = result_index(out_rows.outer, out_rows.head, out_rows.token, results.shape, V)
-        store_rows(results.out, index, out_rows.live, 0, out, V.v)
+        store_rows(results.out, index, out_rows.live, FIRST_DIM, out, V.v)
     else:
         scratch = scratch_of(job.work_list, work.item)
-        rows = own_rows(work, PART, product_layout(V.v.tile), V)
-        store_rows(scratch.partials, cell_of(scratch, rows.number, work.item.split), rows.live, 0, result, V.v)
+        rows = own_rows(work, PART, SUMS, V)
+        store_rows(scratch.partials, cell_of(scratch, rows.number, work.item.split), rows.live, FIRST_DIM, result, V.v)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..._common.dims import Dim
+from ..._common.eight_bit.formats import HEAD_DIMS
 from ..._common.gpu import Gpu
 from ..._common.integers import ceil_div
 from ..problem import SECTION_BYTES, Layout, Problem
@@ -81,6 +82,7 @@ class ListedConfig:
     group: int
     page_size: int
     fp8: bool
+    eight_bit: bool  # Both products run on e4m3 codes.
     tokens_first: bool
     indirect: bool
     has_prescale: bool
@@ -113,22 +115,31 @@ def listed_pays(problem: Problem, mixed: bool) -> bool:
     return problem.block_d >= 64 and (mixed or (needs_gathering and problem.rows > ROWS))
 
 
+def multiplies_codes(problem: Problem) -> bool:
+    """Return whether to keep e4m3 queries and pages in 8 bits for both products, which also rounds the weights."""
+    options = problem.options
+    has_dims = problem.head_dim == problem.value_dim and problem.head_dim in HEAD_DIMS
+    return problem.fp8_q and problem.page_size > 0 and has_dims and not (options.softcap or options.batch_invariant)
+
+
 def listed_config(problem: Problem) -> ListedConfig:
     """Return the tiles. Long ones take fewer steps, and short ones keep more bytes in flight. Sweep: `listed-tiles`."""
     width = max(problem.block_d, MIN_WIDTH)  # The producer copies keys and values alike, so they share a width.
     keys = min(LISTED_TILE_ELEMENTS // width, TILE)
     if problem.fp8 and width == 256:  # The queries leave no room to stage larger tiles.
         keys //= 2
+    eight_bit = multiplies_codes(problem)
     return ListedConfig(
         qk=Dim(problem.head_dim, width),
         v=Dim(problem.value_dim, width),
         block_n=keys,
         edge_n=keys,
-        stages=4 if width == 64 else 2,  # Decoding needs as many bytes on their way at any head dim.
+        stages=4 if width == 64 or eight_bit else 2,  # Decoding needs as many bytes on their way at any head dim.
         query_stages=1 if problem.fp8 or width == 256 else 2,  # Those have no room for a second stage.
         group=problem.group,
         page_size=problem.page_size,
         fp8=problem.fp8,
+        eight_bit=eight_bit,
         tokens_first=problem.options.tokens_first,
         indirect=problem.indirect,
         has_prescale=problem.has_prescale,

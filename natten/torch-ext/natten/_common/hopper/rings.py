@@ -216,9 +216,9 @@ def release(ring: Ring, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def ticket_ring() -> Ring:
+def ticket_ring(READERS: gl.constexpr = CONSUMERS) -> Ring:
     slots = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return ring_of(slots, WRITERS=1, READERS=CONSUMERS)
+    return ring_of(slots, WRITERS=1, READERS=READERS)
 
 
 @gluon.jit
@@ -243,9 +243,14 @@ def await_item(tickets: Ring, turn: gl.tensor) -> gl.tensor:
     """Wait for the next ticket, and return its work item."""
     item = gl.sum(take(tickets, turn).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
     release(tickets, turn)
-    # The shuffle shows ptxas that a warp agrees, so that it keeps what follows from the item in uniform registers.
+    return from_first_lane(item)
+
+
+@gluon.jit
+def from_first_lane(x: gl.tensor) -> gl.tensor:
+    """Show ptxas that a warp agrees on a number, so that it keeps what follows from that in uniform registers."""
     return gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [item], gl.int32, is_pure=False, pack=1
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, is_pure=False, pack=1
     )
 
 

@@ -15,5 +15,6 @@ class SwizzledMap(TensorMap):
 
     @staticmethod
     def sample(block: Tensor) -> Any:
-        layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * block.element_size(), rank=block.ndim)
+        size = block.element_size()
+        layout = NVMMASharedLayout(min(block.shape[-1] * size, 128), element_bitwidth=8 * size, rank=block.ndim)
         return TensorDescriptor.from_tensor(block, list(block.shape), layout)

@@ -79,7 +79,7 @@ def map_coords(outer: Outer, work: Work, head: gl.tensor, origin: gl.tuple, V: g
 @gluon.jit
 def columns_met(row: gl.tensor, axes: gl.tuple, AXIS: gl.constexpr, V: gl.constexpr) -> Interval:
     """Return the columns that `row` meets along `AXIS`. A row beyond the grid counts as the last one."""
-    axis = axes[AXIS]
+    axis = AxisSizes(*axes[AXIS])  # Triton drops the names of records in a tuple that it has concatenated.
     row = gl.minimum(row, axis.rows - 1)
     if V.transposed and V.shifted and not V.columns.circular[AXIS]:  # A circular axis holds all queries.
         start, stop = partners(row, axis.rows, axis.rows, axis.window, AXIS, V)

@@ -27,7 +27,7 @@ from ...._common.hopper.rings import (
     rows_like,
     take,
 )
-from ...._common.hopper.softmax import constraints
+from ...._common.hopper.softmax import rarely
 from ..records import Call
 from ..results import finish_rows, out_rows, partial_rows
 from ..schedule import Piece, jobs_of, piece_at, rows_of
@@ -75,30 +75,6 @@ def hydra_hopper_latent_wide(call: Call, V: gl.constexpr) -> None:
     )
     close(tiles)
     close((handover.weights,))
-
-
-@gluon.constexpr_function
-def multiplication(count: int) -> str:
-    """Return PTX like `softmax.subtraction`, which multiplies unless the whole warp would multiply by ones."""
-    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
-    return f"""{{
-        .reg .pred ones;
-        setp.eq.f32 ones, ${2 * count}, 1.0;
-        setp.eq.and.f32 ones, ${2 * count + 2}, 1.0, ones;
-        vote.sync.all.pred ones, ones, -1;
-        @ones bra.uni done;
-        {products}
-        done:
-    }}"""
-
-
-@gluon.jit
-def rescale_rarely(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    COUNT: gl.constexpr = sums.shape[1] // 2
-    operands = [sums, rows_like(factors, product_layout(sums.shape[1]))]
-    return gl.inline_asm_elementwise(
-        multiplication(COUNT), constraints(COUNT), operands, gl.float32, is_pure=False, pack=COUNT
-    )
 
 
 @gluon.jit
@@ -155,7 +131,7 @@ def start_sums(
     row_max = gl.where(moves, peak, softmax.row_max)
     weights = gl.exp2((scores - finite_or_zero(row_max)[:, None]) * log2_scale)
     narrowed = as_factor(weights, left.dtype, left.shape[1])
-    coming_sums = warpgroup_mma(narrowed, left, rescale_rarely(sums, rescale), is_async=True)
+    coming_sums = warpgroup_mma(narrowed, left, rarely("mul", sums, rescale), is_async=True)
 
     row_sum = softmax.row_sum * rescale + gl.sum(weights, 1)
     claim(handover.weights, handover_turn).store(gl.convert_layout(narrowed, scores.type.layout, assert_trivial=True))
@@ -253,7 +229,7 @@ def follow(call: Call, tiles: Tiles, handover: Handover, V: gl.constexpr) -> Non
             last_turn = first_turn + piece.steps - 1
             for turn in range(first_turn, last_turn + 1):
                 weights = take(handover.weights, taken + turn)
-                sums = rescale_rarely(sums, handover.factors.load(gl.SliceLayout(1, SUMS)))
+                sums = rarely("mul", sums, handover.factors.load(gl.SliceLayout(1, SUMS)))
                 sums = warpgroup_mma(weights, slot_at(tiles.halves, turn * HALVES + 1), sums)
                 release(handover.weights, taken + turn)
                 if turn < last_turn:

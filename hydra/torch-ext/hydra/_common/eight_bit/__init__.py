@@ -1,0 +1,6 @@
+# Generated from common/eight_bit/__init__.py by `scripts/run sync`. Edit that file, not this one.
+"""Attention with both products on 8-bit tensor cores, which `precision="fp8"` asks for.
+
+`formats` describes the rounding, and `emulation` does it in PyTorch. On a GPU, `quantise` makes the codes, `forward`
+attends with them, and `buffers` is their memory on the host's side.
+"""
