@@ -16,6 +16,7 @@ HIDDEN = gl.constexpr(-(2**31))
 # under 2^-5, or by less than the integers' own error does.
 MIN_SLOPE = gl.constexpr(2.0**-26)
 MAX_SLOPE = gl.constexpr(2.0**-4)
+MARK_HIDDEN = gl.constexpr("{.reg .pred p; setp.eq.f32 p, $2, 0fFF800000; selp.f32 $0, 0f80000000, $1, p;}")
 
 
 class RowScales(NamedTuple):
@@ -65,8 +66,10 @@ def irregular_weights(integers: gl.tensor, rows: RowScales, scales: Scales, tile
     scores = gl.where((integers == HIDDEN) | (k_scales == 0), NEG_INF, scores)
     top = gl.max(scores, 1)
     weights = gl.exp2((scores - gl.where(top == NEG_INF, 0.0, top)[:, None]) + WEIGHT_BITS)
+    # A hidden key's weight is -0.0, whose bits are `HIDDEN`. That tells it from an underflow without another register.
+    weights = gl.inline_asm_elementwise(MARK_HIDDEN, "=f,f,f", [weights, scores], gl.float32, is_pure=True, pack=1)
     total = sums_by_thread(weights)
-    weights = gl.where(scores == NEG_INF, 0.0, weights * own_scales(scales, tile, 1))
+    weights = gl.where(weights.to(gl.int32, bitcast=True) == HIDDEN, 0.0, weights * own_scales(scales, tile, 1))
     value_scale = gl.maximum(gl.max(weights, 1) * 2.0**-WEIGHT_BITS, MIN_SCALE)
     codes = as_codes(weights * (1 / value_scale)[:, None])
     return Weights(codes=codes, top_score=top, total=total, value_scale=value_scale)
