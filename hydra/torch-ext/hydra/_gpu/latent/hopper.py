@@ -21,6 +21,8 @@ NAME = "Hopper"
 KEYS = 64
 WIDE_ROWS = 64
 NARROW_ROWS = (16, 32)
+CODED_ROWS = 16
+CODED_BLOCKS_PER_MULTIPROCESSOR = 2
 VALUE_DIMS = (256, 512)
 ROPE_DIM = 64
 
@@ -34,6 +36,16 @@ class HopperConfig(LatentConfig):
     producer_registers: int
     follower_registers: int
     warps: int = 4
+
+
+@dataclass(frozen=True)
+class CodedConfig(LatentConfig):
+    warps: int = 4
+
+
+def is_coded(problem: LatentProblem) -> bool:
+    """Return whether the keys stay in FP8 in shared memory. Sweep: `latent-coded`."""
+    return bool(problem.row.group) and problem.rows <= max(NARROW_ROWS)
 
 
 class Tuning(NamedTuple):
@@ -89,6 +101,23 @@ def why_not(problem: LatentProblem) -> str | None:
 def prepare(problem: LatentProblem) -> Accepted | Declined:
     if reason := why_not(problem):
         return Declined(NAME, reason)
+    return _prepare_coded(problem) if is_coded(problem) else _prepare_specialised(problem)
+
+
+def _prepare_coded(problem: LatentProblem) -> Accepted:
+    division = divide(problem, CODED_ROWS, KEYS, CODED_BLOCKS_PER_MULTIPROCESSOR * problem.gpu.multiprocessors)
+    config = CodedConfig(**shared_fields(problem, division))
+
+    def prepare_run(*_: Any) -> Run:
+        from ..._device.latent.hopper.coded import hydra_hopper_latent_coded
+
+        attention = Launcher(hydra_hopper_latent_coded, config, problem.device, call=call_of(problem, division))
+        return Launches(problem, division, attention).run
+
+    return Accepted(NAME, (config,), lazily(prepare_run))
+
+
+def _prepare_specialised(problem: LatentProblem) -> Accepted:
     tuning = tuning_for(problem)
     division = divide(problem, tuning.block_m, KEYS, problem.gpu.multiprocessors)
     config = HopperConfig(**shared_fields(problem, division) | tuning._asdict())
