@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..._common.dims import Dim
 from ..._common.eight_bit.formats import ITEM_ROWS, TILE
+from ..._common.eight_bit.tuning import AttentionTuning, QuantiseTuning
 from ..problem import Layout, Problem
 
 
@@ -21,20 +22,16 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class QuantiseConfig(Shared):
+class QuantiseConfig(QuantiseTuning, Shared):
     q_aligned: bool = True
     kv_aligned: bool = True
     block_heads: int = 4  # A block takes one tile of so many heads.
-    stages: int = 1  # Prefetching the next head to the L2 is faster than a pipeline through shared memory.
-    warps: int = 8
-    registers: int | None = 128  # Two blocks then fit on a multiprocessor.
 
 
 @dataclass(frozen=True)
-class AttentionConfig(Shared):
+class AttentionConfig(AttentionTuning, Shared):
     block_m: int = ITEM_ROWS
     block_n: int = TILE
-    stages: int = 4
     item_parts: int = 1  # The geometry of the 16-bit kernel reads these three.
     mask_aligned: bool = False
     has_sink_tokens: bool = False

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..._call.arguments import Axis
 from ..._common.dims import Dim
 from ..._common.eight_bit.formats import CONSUMERS, ROWS, TILE
+from ..._common.eight_bit.tuning import AttentionTuning, QuantiseTuning
 from ..._common.integers import ceil_div
 from ..problem import Call
 from ..shapes import Shape
@@ -60,19 +61,15 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class QuantiseConfig(Shared):
+class QuantiseConfig(QuantiseTuning, Shared):
     block_heads: int = 8  # A block takes one tile of so many heads.
-    stages: int = 1  # Prefetching the next head to the L2 is faster than a pipeline through shared memory.
-    warps: int = 8
-    registers: int | None = 128  # Two blocks then fit on a multiprocessor.
 
 
 @dataclass(frozen=True)
-class AttentionConfig(Shared):
+class AttentionConfig(AttentionTuning, Shared):
     strides: tuple[int, ...] = ()
     cut: tuple[bool, ...] = ()  # Whether some box needs a mask along each axis.
     has_extras: bool = False
-    stages: int = 4
     shifted: bool = True  # The windows of the 16-bit kernels read these two.
     transposed: bool = False
 
