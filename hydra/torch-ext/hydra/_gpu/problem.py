@@ -80,6 +80,11 @@ class Problem(NamedTuple):
         return self.packed or self.queries
 
     @property
+    def all_rows(self) -> int:
+        """The number of q's rows, over all sequences and heads."""
+        return (self.packed or self.batch * self.queries) * self.heads
+
+    @property
     def served(self) -> bool:
         """Whether it is a server's batch, whose size changes with every step. That must not compile anything."""
         return bool(self.packed or self.page_size)
@@ -110,6 +115,14 @@ class Problem(NamedTuple):
         if self.packed:
             return (self.packed * self.group // tile_rows + self.batch) * self.kv_heads
         return self.sequences * ceil_div(self.rows, tile_rows)
+
+    def head_tiles(self, tokens: int, tile: int) -> int:
+        """Count one head's tiles of these tokens. In a packed batch, some of them are empty."""
+        return tokens // tile + self.batch if self.packed else self.batch * ceil_div(tokens, tile)
+
+    def section(self, kv_head_bytes: int) -> int:
+        """Return how many query heads may run side by side while their keys and values stay in the L2."""
+        return max(SECTION_BYTES // kv_head_bytes, 1) * self.group
 
     @property
     def qk(self) -> Dim:

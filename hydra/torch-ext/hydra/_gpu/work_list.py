@@ -122,7 +122,6 @@ def rules_of(problem: Problem, shape: ItemShape) -> Rules:
 def capacity_of(problem: Problem, rules: Any, config: ListConfig) -> Capacity:
     if rules.max_splits == 1:
         return Capacity(items=problem.items(config.block_m), cells=0, merges=0)
-    all_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
     if config.invariant_states:
         cells = problem.sequences * config.invariant_states
         split_items = cells // problem.group
@@ -131,7 +130,7 @@ def capacity_of(problem: Problem, rules: Any, config: ListConfig) -> Capacity:
         each_kind = int(rules.waves * rules.blocks * TOLERANCE.value**2) + 1
         split_items = 2 * each_kind
         cells = each_kind * (config.block_m + config.block_m // 2)
-    cells = min(cells, all_rows * rules.max_splits)
+    cells = min(cells, problem.all_rows * rules.max_splits)
     return Capacity(
         items=problem.items(config.block_m) + split_items,
         cells=cells,

@@ -21,13 +21,7 @@ from ..._device.scores import Scoring
 from .. import records
 from ..layouts import Extent, ForwardCall
 from ..packing import begin_packed
-from ..problem import SECTION_BYTES, Problem
 from .plan import AttentionConfig, QuantiseConfig
-
-
-def count_tiles(problem: Problem, tokens: int, tile: int) -> int:
-    """Count one head's tiles of these tokens. In a packed batch, some of them are empty."""
-    return tokens // tile + problem.batch if problem.packed else problem.batch * ceil_div(tokens, tile)
 
 
 class Forward:
@@ -39,22 +33,20 @@ class Forward:
         problem = call.problem
         keys = extent.cache.keys
         self.extent = extent
-        key_tiles = count_tiles(problem, keys, TILE)
+        key_tiles = problem.head_tiles(keys, TILE)
         self.key_blocks = key_tiles * ceil_div(problem.kv_heads, quantising.block_heads)
         self.sizes = Sizes(
-            rows=(problem.packed or problem.batch * problem.queries) * problem.heads,
+            rows=problem.all_rows,
             tiles=max(key_tiles * problem.kv_heads, 1),
             sequences=problem.sequences,
             qk_dim=problem.head_dim,
             v_dim=problem.value_dim,
         )
         self.maps = self.sizes.maps()
-        code_bytes = max(keys, TILE) * (problem.head_dim + problem.value_dim)
-        # So many query heads run side by side, while their codes stay in the L2.
-        self.section = max(SECTION_BYTES // code_bytes, 1) * problem.group
-        query_blocks = count_tiles(problem, problem.tokens, TILE) * ceil_div(problem.heads, quantising.block_heads)
+        self.section = problem.section(kv_head_bytes=max(keys, TILE) * (problem.head_dim + problem.value_dim))
+        query_blocks = problem.head_tiles(problem.tokens, TILE) * ceil_div(problem.heads, quantising.block_heads)
         self.quantising_blocks = 2 * self.key_blocks + query_blocks
-        items = count_tiles(problem, problem.tokens, attending.block_m) * problem.heads
+        items = problem.head_tiles(problem.tokens, attending.block_m) * problem.heads
         self.blocks = min(items, call.gpu.multiprocessors)
         key = call, attending
         launchers: tuple[Launcher, ...] | None = prepared.known.get(key)

@@ -301,10 +301,7 @@ def register_limit(problem: Problem, gpu: Gpu, tiles: Tiles, blocks: int) -> int
 def plan_gradients(problem: Problem, gpu: Gpu, keys: int) -> GradientPlan:
     """Return the configs of the backward pass's two kernels, and the number of blocks for the keys' kernel."""
     query_tiles, key_tiles = gradient_tiles(problem, gpu)
-    if problem.packed:
-        tile_count = keys // key_tiles.rows + problem.batch
-    else:
-        tile_count = problem.batch * ceil_div(keys, key_tiles.rows)
+    tile_count = problem.head_tiles(keys, key_tiles.rows)
     invariant = problem.options.batch_invariant
     members = problem.group if invariant else team_size(problem, gpu, tile_count * problem.kv_heads)
     for_queries = replace(
