@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._call.arguments import Extras, Options
 from .._common.eight_bit import emulation
@@ -49,11 +50,11 @@ class _Sequence:
         start = int(block.keys[0]) - self.first
         before = start % TILE
         keys, value_codes, value_scales = (x[:, :, start - before : start + len(block.keys)] for x in self.rounded)
-        hidden = torch.nn.functional.pad(block.hidden, (before, 0), value=True)
         queries = emulation.round_queries(grouped(q, keys), self.centre, self.scale)
         scores = (queries @ keys.mT).view(*q.shape[:3], -1)
-        unseen = grouped(scores.masked_fill_(hidden, -torch.inf).isneginf(), keys)
+        scores.masked_fill_(pad(block.hidden, (before, 0), value=True), -torch.inf)
+        hidden = grouped(scores.isneginf(), keys)  # As in the kernel, a score that overflows to -inf hides its key too.
         weights, row_max, row_sum = exponentiate(scores, sink_logits)
-        sums = emulation.weighted_values(grouped(weights, keys), unseen, value_codes, value_scales)
+        sums = emulation.weighted_values(grouped(weights, keys), hidden, value_codes, value_scales)
         sums = sums.view(*q.shape[:3], -1)
         return sums / row_sum.masked_fill(row_sum == 0, 1)[..., None], row_max + row_sum.log()

@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 
 from .plans import Packed, Sequences
 
-# A step is twice the move of the run's start, plus the move of its end.
-STAY = 0
+# A step is twice the move of the run's start, plus the move of its end. It is 0 if the run stays.
 GROW = 1
 SHRINK = 2
 SLIDE = 3
