@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._call.arguments import Extras, Options
-from .._call.checks import FP8, Names, check_dense, check_scale, check_tensors
+from .._call.checks import FP8, Names, check_dense, check_same_device, check_scale, check_tensors
 from .._call.dropout import probability
 from .._call.scalars import bound, count, flag
 from .._route import dispatch, latent_calls
@@ -143,8 +143,7 @@ def _fold_scales(
 
 def _check_descale(name: str, scale: Tensor, q: Tensor, batch: int, kv_heads: int) -> None:
     check_dense(name, scale)
-    if scale.device != q.device:
-        raise ValueError(f"{name} must be on q's device {q.device}, got {scale.device}")
+    check_same_device([("q", q), (name, scale)])
     check_scale(name, scale, batch, kv_heads)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._call.arguments import Extras
-from .._call.checks import FLOAT_DTYPES, check_dense, check_out, check_shape
+from .._call.checks import FLOAT_DTYPES, check_dense, check_out, check_same_device, check_shape
 from .._call.scalars import count, flag
 from .._route.copies import check_memory
 from .adapter import attend, dialect, refuse
@@ -282,8 +282,7 @@ def flash_attn_combine(
     check_shape(
         "lse_partial", lse_partial, (torch.float32,), out_partial.shape[:-1], "one value per row of out_partial"
     )
-    if lse_partial.device != out_partial.device:
-        raise ValueError(f"lse_partial must be on out_partial's device {out_partial.device}, got {lse_partial.device}")
+    check_same_device(named)
     dtype = out_partial.dtype if out_dtype is None else out_dtype
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be one of {list(FLOAT_DTYPES)}, got {out_dtype}")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._call.arguments import Extras
-from .._call.checks import Names, check_dense
+from .._call.checks import Names, check_dense, name_of
 from .._call.dropout import probability
 from .._call.latent import LatentOptions, LatentTensors
 from .._call.latent_checks import check_placement, check_rows, check_sequences, named_tensors, refuse_bytes
@@ -22,9 +22,9 @@ _LACKING = {"new_k": "k", "new_v": "v", "rotary_cos": "rotary_cos", "rotary_sin"
 
 def qv_parser(names: Names, lse_name: str, record: Callable[..., Any]) -> Parser:
     """Return the parser of a function that has these names for its tensors, and whose scalars fill `record`."""
-    qv_name = names.get("qv", "qv")
-    v_name = names.get("v", "v")
-    names = names | {"q": qv_name, "cache": v_name, "q_rope": "q", "cache_rope": names.get("k", "k")}
+    qv_name = name_of("qv", names)
+    v_name = name_of("v", names)
+    names = names | {"q": qv_name, "cache": v_name, "q_rope": "q", "cache_rope": name_of("k", names)}
 
     def parse(tensors: LatentTensors, only_qv: Any, *scalars: Any) -> tuple[LatentOptions, Names]:
         named = named_tensors(tensors, names)

@@ -51,14 +51,12 @@ def check_tensors(
     if takes_fp8_q and q.dtype == FP8:
         _check_fp8_q(q, k, extras, names)
     else:
-        _check_leader("q", q)
+        check_leader("q", q)
     if q.is_meta and not k.is_meta:
         raise ValueError(f"q must be on the keys' device {k.device}, got meta")
-    for name, tensor in named:
-        if tensor.device != q.device:
-            raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
+    check_same_device(named)
 
-    batch = _check_batch(q, k, extras, tokens_first, names)
+    batch = check_batch(q, k, extras, tokens_first, names)
     heads, kv_heads = _check_qkv(q, k, v, tokens_first, names)
     for name, tensor in (
         ("kv_lengths", extras.kv_lengths),
@@ -66,9 +64,9 @@ def check_tensors(
         ("cache_leftpad", extras.cache_leftpad),
     ):
         if tensor is not None:
-            check_shape(names.get(name, name), tensor, INDEX_DTYPES, (batch,), "one value per batch row")
+            check_shape(name_of(name, names), tensor, INDEX_DTYPES, (batch,), "one value per batch row")
     if extras.sink_logits is not None:
-        name = names.get("sink_logits", "sink_logits")
+        name = name_of("sink_logits", names)
         check_shape(name, extras.sink_logits, ANY_FLOAT, (heads,), "one value per query head")
     if extras.attn_mask is not None:
         _check_mask(q, k, extras, tokens_first, heads)
@@ -146,9 +144,9 @@ def check_scaled(name: str, k: Tensor) -> None:
         raise ValueError(f"{name} is for a cache in {FP8}, but this one is {k.dtype}")
 
 
-def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names: Names) -> int:
+def check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names: Names) -> int:
     """Check the number of dims, and whatever says which keys belong to which queries. Return the batch size."""
-    k_name = names.get("k", "k")
+    k_name = name_of("k", names)
     block_table = extras.block_table
     cu_seqlens_q = extras.cu_seqlens_q
     cu_seqlens_k = extras.cu_seqlens_k
@@ -195,8 +193,8 @@ def _check_batch(q: Tensor, k: Tensor, extras: Extras, tokens_first: bool, names
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, tokens_first: bool, names: Names) -> tuple[int, int]:
     """Check the dtypes and sizes of q, k and v against each other. Return the numbers of query heads and KV heads."""
-    k_name = names.get("k", "k")
-    v_name = names.get("v", "v")
+    k_name = name_of("k", names)
+    v_name = name_of("v", names)
     if k.dtype != q.dtype and k.dtype != FP8:
         raise TypeError(f"{k_name} must have q's dtype {q.dtype}, or {FP8}, got {k.dtype}")
     if v.dtype != k.dtype:
@@ -295,7 +293,7 @@ def check_states(
     if len(outputs) != len(lses):
         raise ValueError(f"lses must hold one tensor for each of the {len(outputs)} outputs, got {len(lses)}")
     first = outputs[0]
-    _check_leader("outputs[0]", first)
+    check_leader("outputs[0]", first)
     if first.dim() == 0 or first.shape[-1] == 0:
         raise ValueError(f"outputs[0] must have shape [..., D] with D of at least 1, got {list(first.shape)}")
     for kind, tensors, shape, dtype in (
@@ -314,11 +312,11 @@ def check_states(
     return outputs, lses
 
 
-def _check_leader(name: str, tensor: Tensor) -> None:
+def check_leader(name: str, tensor: Tensor) -> None:
     """Check the tensor whose dtype and device the others must share."""
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
-    _check_device(name, tensor)
+    check_device(name, tensor)
 
 
 def _check_fp8_q(q: Tensor, k: Tensor, extras: Extras, names: Names) -> None:
@@ -326,12 +324,20 @@ def _check_fp8_q(q: Tensor, k: Tensor, extras: Extras, names: Names) -> None:
         raise TypeError(f"q may be {FP8} only if {name_of('k', names)} is")
     if extras.new_k is not None:  # New keys would be divided by a scale that has q's folded into it.
         raise NotImplementedError(f"q must not be {FP8} in a call that appends k and v")
-    _check_device("q", q)
+    check_device("q", q)
 
 
-def _check_device(name: str, tensor: Tensor) -> None:
+def check_device(name: str, tensor: Tensor) -> None:
     if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
         raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")
+
+
+def check_same_device(named: Sequence[tuple[str, Tensor]]) -> None:
+    """Check that all tensors are on the device of the first."""
+    leader_name, leader = named[0]
+    for name, tensor in named:
+        if tensor.device != leader.device:
+            raise ValueError(f"{name} must be on {leader_name}'s device {leader.device}, got {tensor.device}")
 
 
 def _tensor_list(name: str, value: Sequence[Tensor] | Tensor) -> list[Tensor]:

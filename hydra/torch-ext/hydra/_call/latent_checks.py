@@ -17,10 +17,12 @@ from .checks import (
     FP8,
     INDEX_DTYPES,
     Names,
-    _check_batch,
-    _check_leader,
+    check_batch,
     check_dense,
+    check_leader,
+    check_same_device,
     check_shape,
+    name_of,
     refuse_gradients,
 )
 from .latent import LatentOptions, LatentTensors, is_quantised
@@ -33,18 +35,15 @@ MAX_LISTED_ROWS = 2**31 - 1
 def named_tensors(tensors: LatentTensors, names: Names) -> list[tuple[str, Any]]:
     """Return q, the cache and the other tensors that are given, each with its name in an error message."""
     pairs = zip(LatentTensors._fields, tensors)
-    return [(names.get(field, field), x) for field, x in pairs if x is not None or field in ("q", "cache")]
+    return [(name_of(field, names), x) for field, x in pairs if x is not None or field in ("q", "cache")]
 
 
 def check_placement(named: Sequence[tuple[str, Any]]) -> None:
     """Check that all are tensors on the device of the first, whose dtype is one that attention computes in."""
     for name, tensor in named:
         check_dense(name, tensor)
-    leader_name, leader = named[0]
-    _check_leader(leader_name, leader)
-    for name, tensor in named:
-        if tensor.device != leader.device:
-            raise ValueError(f"{name} must be on {leader_name}'s device {leader.device}, got {tensor.device}")
+    check_leader(*named[0])
+    check_same_device(named)
     refuse_tangents(named)
 
 
@@ -63,8 +62,8 @@ def check_sequences(tensors: LatentTensors, names: Names) -> None:
         cu_seqlens_k=tensors.cu_seqlens_k,
     )
     cache = tensors.cache
-    cache_name = names.get("cache", "cache")
-    batch = _check_batch(tensors.q, cache, extras, tokens_first=True, names=names | {"k": cache_name})
+    cache_name = name_of("cache", names)
+    batch = check_batch(tensors.q, cache, extras, tokens_first=True, names=names | {"k": cache_name})
     if cache.shape[-2] != 1:
         raise ValueError(f"{cache_name} must have one head, as a latent cache does, got shape {list(cache.shape)}")
     if max(cache.shape[0], cache.shape[-3]) > MAX_TOKENS:
@@ -75,7 +74,7 @@ def check_sequences(tensors: LatentTensors, names: Names) -> None:
         ("cache_leftpad", tensors.cache_leftpad),
     ):
         if tensor is not None:
-            check_shape(names.get(field, field), tensor, INDEX_DTYPES, (batch,), "one value per batch row")
+            check_shape(name_of(field, names), tensor, INDEX_DTYPES, (batch,), "one value per batch row")
 
 
 def check_lists(tensors: LatentTensors, leading: Sequence[int], names: Names) -> None:
@@ -86,7 +85,7 @@ def check_lists(tensors: LatentTensors, leading: Sequence[int], names: Names) ->
         ("extra_", tensors.extra_cache, tensors.extra_indices, tensors.extra_list_lengths),
     ):
         cache_name, name, lengths_name = (
-            names.get(prefix + field, prefix + field) for field in ("cache", "indices", "list_lengths")
+            name_of(prefix + field, names) for field in ("cache", "indices", "list_lengths")
         )
         if cache is None or indices is None:
             if cache is not None or indices is not None or lengths is not None:
@@ -105,9 +104,9 @@ def check_rows(tensors: LatentTensors, value_dim: int, names: Names) -> None:
     """Check the widths and dtypes, and the sinks. The numbers of dims must have been checked."""
     q = tensors.q
     cache = tensors.cache
-    q_name = names.get("q", "q")
-    cache_name = names.get("cache", "cache")
-    value_name = names.get("value_dim", "value_dim")
+    q_name = name_of("q", names)
+    cache_name = name_of("cache", names)
+    value_name = name_of("value_dim", names)
     if is_quantised(cache):
         row = check_format(cache_name, cache)
         width = row.latent + row.rope
@@ -128,18 +127,18 @@ def check_rows(tensors: LatentTensors, value_dim: int, names: Names) -> None:
     if tensors.q_rope is not None or tensors.cache_rope is not None:
         _check_rope(tensors, value_dim, names)
     if (extra := tensors.extra_cache) is not None:
-        extra_name = names.get("extra_cache", "extra_cache")
+        extra_name = name_of("extra_cache", names)
         check_shape(extra_name, extra, (cache.dtype,), (*extra.shape[:-1], cache.shape[-1]), f"like {cache_name}")
         if is_quantised(extra):
             check_format(extra_name, extra)
     if tensors.sink_logits is not None:
-        name = names.get("sink_logits", "sink_logits")
+        name = name_of("sink_logits", names)
         check_shape(name, tensors.sink_logits, ANY_FLOAT, (q.shape[-2],), "one value per query head")
 
 
 def _check_rope(tensors: LatentTensors, value_dim: int, names: Names) -> None:
     q_name, cache_name, q_rope_name, cache_rope_name = (
-        names.get(field, field) for field in ("q", "cache", "q_rope", "cache_rope")
+        name_of(field, names) for field in ("q", "cache", "q_rope", "cache_rope")
     )
     check_dense(q_rope_name, tensors.q_rope)
     assert tensors.q_rope is not None
@@ -179,7 +178,7 @@ def refuse_slices(tensors: LatentTensors, options: LatentOptions, names: Names) 
     if options.whole_pages:
         return
     for field, cache in (("cache", tensors.cache), ("extra_cache", tensors.extra_cache)):
-        name = names.get(field, field)
+        name = name_of(field, names)
         if cache is not None and is_quantised(cache) and check_format(name, cache).bare_width:
             refuse_cut_pages(name, cache)
 

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from .arguments import MAX_TOKENS
-from .checks import BLOCK_TABLE_DTYPES, FLOAT_DTYPES, FP8, INDEX_DTYPES, check_dense, check_shape
+from .checks import (
+    BLOCK_TABLE_DTYPES,
+    FLOAT_DTYPES,
+    FP8,
+    INDEX_DTYPES,
+    check_dense,
+    check_device,
+    check_same_device,
+    check_shape,
+)
 from .latent_formats import refuse_cut_pages
 
 MAX_DIM = 128
@@ -51,11 +60,8 @@ def check_indexer(indexer: Indexer) -> None:
     named = named_tensors(indexer)
     for name, tensor in named:
         check_dense(name, tensor)
-    if not (q.is_cuda or q.is_cpu or q.is_meta):
-        raise ValueError(f"q must be on a CUDA device or the CPU, got {q.device}")
-    for name, tensor in named:
-        if tensor.device != q.device:
-            raise ValueError(f"{name} must be on q's device {q.device}, got {tensor.device}")
+    check_device("q", q)
+    check_same_device(named)
     _check_queries(q, paged=indexer.block_table is not None)
     check_shape("weights", indexer.weights, FLOAT_DTYPES, tuple(q.shape[:-1]), "one value for each head of q")
     for name, bound in (("starts", indexer.starts), ("ends", indexer.ends)):
