@@ -1,17 +1,14 @@
 """Inputs for attention on a latent cache, and the judge of its results."""
 
-import runpy
 from dataclasses import dataclass
 
 import torch
-from common.loading import SOURCE, variant_under_test
+from support import FP8, REFERENCES
 
-FP8 = torch.float8_e4m3fn
 VALUE_DIMS = {576: 512, 512: 512, 320: 256}
 FP8_DIMS = {656: 576, 584: 512}
 
-_REFERENCES = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))
-reference = _REFERENCES["latent_attention"]
+reference = REFERENCES["latent_attention"]
 
 
 def judge(out, q, rows, counts, *, scale=None, sinks=None, lse=None, max_logits=None, flash_mla=True):

@@ -9,8 +9,8 @@ import sys
 import torch
 from common.loading import internal, make_gpu, send_to_gpu_backend
 from common.offline import SHARED_MEMORY, both_routes, start
+from support import FP8
 
-FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
 
 

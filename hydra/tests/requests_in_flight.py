@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from support import assert_right_flash, starts
-
-FP8 = torch.float8_e4m3fn
+from support import FP8, assert_right_flash, starts
 
 
 @dataclass
@@ -42,6 +40,14 @@ class Batch:
         table = torch.randperm(len(pool), device=device)[: batch * columns]
         pool[table] = rows.view(-1, page_size, kv_heads, sum(dims)).transpose(1, 2)
         return *pool.to(self.k.dtype).transpose(1, 2).split(dims, -1), table.view(batch, columns).int()
+
+    def serve(self, kernel, cache, q=None, **options):
+        """Make FlashAttention 3's causal call on what `paged` has returned, and return the output and the lse."""
+        k, v, table = cache
+        options |= {"cu_seqlens_q": self.cu_q, "max_seqlen_q": max(self.queries), "cache_seqlens": self.lengths}
+        return kernel.flash3.flash_attn_with_kvcache(
+            self.q if q is None else q, k, v, page_table=table, causal=True, return_softmax_lse=True, **options
+        )
 
     def judge(self, result, **options):
         """`result` is an output, or an output and its lse. Scales are `[B, Hkv]`, and options are the reference's."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from common.loading import SOURCE, forget_calls, internal, make_gpu, send_to_gpu_backend, variant_under_test
 
+FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INTERPRETED_GPU = {"capability": (8, 0), "multiprocessors": 16, "shared_memory": 166912}
 
@@ -78,7 +79,8 @@ def force_path(kernel, patch, hopper):
     forget_calls(kernel, patch)
 
 
-reference = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))["attention"]
+REFERENCES = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))
+reference = REFERENCES["attention"]
 
 
 def random_qkv(device, batch=1, heads=4, kv_heads=2, queries=1, keys=200, dim=64, dtype=torch.bfloat16, v_dim=None):
@@ -90,6 +92,11 @@ def index_qkv(device, queries, keys, batch=1):
     """With q = 0 and V[j] = j, the output is the mean index of the visible keys."""
     q, k, _ = random_qkv(device, batch, 1, 1, queries, keys, 16, torch.float32)
     return q * 0, k, torch.arange(keys, device=device)[:, None] + k * 0
+
+
+def shifted(x):
+    """Return a contiguous copy whose address is one element past an aligned one."""
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
 def assert_same_bits(actual, expected):
@@ -166,7 +173,7 @@ def sample_results(kernel):
     q, k, v = (x.requires_grad_() for x in random_qkv("cpu", 1, 2, 1, 40, 70, 16))
     out = kernel.hydra(q, k, v, sliding_window=30, sink_tokens=2, softcap=5.0)
     grads = torch.autograd.grad(out, (q, k, v), torch.randn_like(out))
-    (k_pages, v_pages), table = paginate([flip(x.detach())[:, :64].to(torch.float8_e4m3fn) for x in (k, v)], 16)
+    (k_pages, v_pages), table = paginate([flip(x.detach())[:, :64].to(FP8) for x in (k, v)], 16)
     paged = kernel.flash_attn_with_kvcache(
         flip(q.detach())[:, :1], k_pages, v_pages, cache_seqlens=50, block_table=table
     )

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 from common.loading import forget_calls, internal
-from requests_in_flight import FP8, make_batch, spoiled
-from support import assert_right_flash, assert_same_bits, capture, flip, random_qkv, reference, starts
+from requests_in_flight import make_batch, spoiled
+from support import FP8, assert_right_flash, assert_same_bits, capture, flip, random_qkv, reference, starts
 
 pytestmark = pytest.mark.kernels_ci
 

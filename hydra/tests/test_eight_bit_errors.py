@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from requests_in_flight import FP8, make_batch
-from support import flip, random_qkv
+from requests_in_flight import make_batch
+from support import FP8, flip, random_qkv
 from torch.fx.experimental.proxy_tensor import make_fx
 
 

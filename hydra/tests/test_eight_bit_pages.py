@@ -7,22 +7,14 @@ from common.eight_bit import assert_near, skip_unless_served
 from common.loading import internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from requests_in_flight import FP8, make_batch
-from support import assert_same_bits, flip, force_path, make_problem, reference
+from requests_in_flight import make_batch
+from support import FP8, assert_same_bits, flip, force_path, make_problem, reference
 
 
 @pytest.fixture
 def hopper(kernel, monkeypatch):
     skip_unless_served("cuda")
     force_path(kernel, monkeypatch.setattr, hopper=True)
-
-
-def serve(kernel, batch, cache, **options):
-    k, v, table = cache
-    options |= {"cu_seqlens_q": batch.cu_q, "max_seqlen_q": max(batch.queries), "cache_seqlens": batch.lengths}
-    return kernel.flash3.flash_attn_with_kvcache(
-        batch.q, k, v, page_table=table, causal=True, return_softmax_lse=True, **options
-    )
 
 
 def judge(batch, result, **options):
@@ -50,7 +42,7 @@ def test_any_batch(kernel, hopper, dim, page_size, requests, window, scale):
     batch = make_batch("cuda", *zip((70, 2500), *requests, strict=True), dim=dim, dtype=FP8)
     descales = {name: torch.tensor(x, device="cuda") for name, x in (("k_descale", scale), ("v_descale", 3.0))}
     sinks = torch.randn(4, device="cuda")
-    result = serve(kernel, batch, batch.paged(page_size), window_size=((window or 0) - 1, 0), sinks=sinks, **descales)
+    result = batch.serve(kernel, batch.paged(page_size), window_size=((window or 0) - 1, 0), sinks=sinks, **descales)
     judge(batch, result, sliding_window=window, sink_logits=sinks, k_scale=scale, v_scale=3.0)
 
 
@@ -60,17 +52,17 @@ def test_a_missing_page_is_hidden(kernel, hopper):
     k, v, table = batch.paged(16)
     table[0, 9] = -1
     seen = torch.arange(740, device="cuda") // 16 != 9
-    judge(batch, serve(kernel, batch, (k, v, table)), attn_mask=seen)
+    judge(batch, batch.serve(kernel, (k, v, table)), attn_mask=seen)
 
 
 @pytest.mark.gpu
 def test_a_large_batch_takes_at_most_64_mb(kernel, hopper):
     batch = make_batch("cuda", [16_384] + [1] * 7, [16_384] * 8, heads=32, kv_heads=8, dim=128, dtype=FP8)
     cache = batch.paged(16)
-    serve(kernel, batch, cache)
+    batch.serve(kernel, cache)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out, lse = serve(kernel, batch, cache)
+    out, lse = batch.serve(kernel, cache)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes - lse.nbytes <= 64e6
     judge(batch, (out, lse))
 
@@ -79,7 +71,7 @@ def test_a_large_batch_takes_at_most_64_mb(kernel, hopper):
 def test_it_repeats_beside_a_busy_process(kernel, hopper):
     batch = make_batch("cuda", [4096, 1, 1], [8192, 5000, 77], heads=32, kv_heads=8, dim=128, dtype=FP8)
     cache = batch.paged(16)
-    assert disturbed_runs(lambda: serve(kernel, batch, cache), torch.equal, repeats=100) == 0
+    assert disturbed_runs(lambda: batch.serve(kernel, cache), torch.equal, repeats=100) == 0
 
 
 @pytest.mark.gpu
@@ -87,9 +79,9 @@ def test_it_repeats_beside_a_busy_process(kernel, hopper):
 def test_some_options_keep_16_bits(kernel, hopper, options):
     batch = make_batch("cuda", [100, 1], [740, 300], dim=128, dtype=FP8)
     cache = batch.paged(16)
-    result = serve(kernel, batch, cache, **options)
+    result = batch.serve(kernel, cache, **options)
     batch.q = batch.q.bfloat16()
-    assert_same_bits(result, serve(kernel, batch, cache, **options))
+    assert_same_bits(result, batch.serve(kernel, cache, **options))
 
 
 def test_only_e4m3_queries_on_pages_choose_it(kernel):

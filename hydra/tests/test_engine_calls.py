@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from requests_in_flight import FP8, Batch, make_batch, spoiled
-from support import assert_same_bits, reference
+from requests_in_flight import Batch, make_batch, spoiled
+from support import FP8, assert_same_bits, reference
 
 
 def vllm_call(kernel, batch, k, v, **changes):

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES, assert_right_flash, assert_same_bits, check, flip, paginate, random_qkv
-
-FP8 = torch.float8_e4m3fn
+from support import DTYPES, FP8, assert_right_flash, assert_same_bits, check, flip, paginate, random_qkv
 
 
 def quantised_qkv(device, *shape, **named):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from common.loading import forget_calls, internal
-from requests_in_flight import FP8, make_batch, spoiled
-from support import assert_right_flash, assert_same_bits, flip, force_schedule, random_qkv
+from requests_in_flight import make_batch, spoiled
+from support import FP8, assert_right_flash, assert_same_bits, flip, force_schedule, random_qkv
 
 # At this head dim, no product is in 8 bits. `test_eight_bit_pages.py` has the calls in which they are.
 DIM = 80
@@ -12,14 +12,6 @@ DIM = 80
 
 def run_out(*_, **__):
     raise torch.OutOfMemoryError
-
-
-def serve(kernel, batch, q, cache, **options):
-    k, v, table = cache
-    options |= {"cu_seqlens_q": batch.cu_q, "max_seqlen_q": max(batch.queries), "cache_seqlens": batch.lengths}
-    return kernel.flash3.flash_attn_with_kvcache(
-        q, k, v, page_table=table, causal=True, return_softmax_lse=True, **options
-    )
 
 
 @pytest.mark.parametrize(
@@ -31,9 +23,9 @@ def test_a_packed_batch_has_the_bits_of_bf16_queries(kernel, device, queries, ke
     batch = make_batch(device, queries, keys, padding=3 * (1 in queries), dim=DIM, dtype=FP8)
     cache = batch.paged(16)
     codes = batch.q.view(torch.uint8).clone()
-    result = serve(kernel, batch, batch.q, cache, out=spoiled(batch.q))
+    result = batch.serve(kernel, cache, out=spoiled(batch.q))
     batch.judge(result)
-    assert_same_bits(result, serve(kernel, batch, batch.q.bfloat16(), cache))
+    assert_same_bits(result, batch.serve(kernel, cache, q=batch.q.bfloat16()))
     assert torch.equal(batch.q.view(torch.uint8), codes)
 
 
@@ -57,7 +49,7 @@ def test_a_run_that_follows_a_failed_one_starts_from_the_queries(kernel, triton_
     monkeypatch.setattr(internal(kernel, "_common.trust"), "prefer", run_twice)
     forget_calls(kernel, monkeypatch.setattr)
     batch = make_batch(triton_device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
-    batch.judge(serve(kernel, batch, batch.q, batch.paged(16)))
+    batch.judge(batch.serve(kernel, batch.paged(16)))
 
 
 @pytest.mark.parametrize("view", [lambda x: x[:, :4, 1:17], lambda x: x[:, 2:6, :16], lambda x: x[:, ::2, ::2]])
@@ -66,14 +58,14 @@ def test_neither_q_nor_out_need_be_dense(kernel, device, view):
     wide = torch.randn(10, 8, 32, device=device).to(FP8)
     batch.q = view(wide)
     for out in (None, view(spoiled(wide))):
-        batch.judge(serve(kernel, batch, batch.q, batch.paged(16), out=out))
+        batch.judge(batch.serve(kernel, batch.paged(16), out=out))
 
 
 def test_an_error_leaves_the_buffer_alone(kernel, device):
     batch = make_batch(device, [1, 9], [40, 20], dtype=FP8)
     out = spoiled(batch.q)
     with pytest.raises(ValueError, match=r"^softcap "):
-        serve(kernel, batch, batch.q, batch.paged(16), out=out, softcap=-1.0)
+        batch.serve(kernel, batch.paged(16), out=out, softcap=-1.0)
     assert out.isnan().all()
 
 
@@ -97,7 +89,7 @@ def test_packed_decoding_copies_q_before_it_blanks_the_buffer(kernel, triton_dev
     out = spoiled(batch.q)
     monkeypatch.setattr(internal(kernel, "_gpu.portable.forward"), "widened", run_out)
     with pytest.raises(torch.OutOfMemoryError):
-        serve(kernel, batch, batch.q, batch.paged(16), out=out)
+        batch.serve(kernel, batch.paged(16), out=out)
     assert out.isnan().all()
 
 
@@ -106,7 +98,7 @@ def test_a_buffer_from_inference_mode_serves_outside_it(kernel, device, width):
     batch = make_batch(device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
     with torch.inference_mode():
         out = spoiled(batch.q.new_empty(10, 4, width))[..., :DIM]
-    batch.judge(serve(kernel, batch, batch.q, batch.paged(16), out=out))
+    batch.judge(batch.serve(kernel, batch.paged(16), out=out))
 
 
 def test_tracers_see_a_bf16_output(kernel):
@@ -144,10 +136,10 @@ def test_the_kernels_read_it_from_the_output(kernel, blind_device, monkeypatch):
 
     batch = make_batch(blind_device, [1, 9], [40, 20], dim=DIM, dtype=FP8)
     cache = batch.paged(16)
-    serve(kernel, batch, batch.q, cache)  # An untested Triton's first call also runs a sample.
+    batch.serve(kernel, cache)  # An untested Triton's first call also runs a sample.
     monkeypatch.setattr(launcher, "_run_through_triton", record)  # Each launcher's first launch goes through this.
     forget_calls(kernel, monkeypatch.setattr)
-    out, _ = serve(kernel, batch, batch.q, cache)
+    out, _ = batch.serve(kernel, cache)
     assert addresses == {out.data_ptr()}
 
 
@@ -156,9 +148,9 @@ def test_a_large_batch_takes_at_most_64_mb(kernel, gpu_path):
     queries, keys = [16_384] + [1] * 7, [16_384] * 8
     batch = make_batch(gpu_path, queries, keys, heads=32, kv_heads=8, dim=112, dtype=FP8)
     cache = batch.paged(16)
-    expected = serve(kernel, batch, batch.q.bfloat16(), cache)
+    expected = batch.serve(kernel, cache, q=batch.q.bfloat16())
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out, lse = serve(kernel, batch, batch.q, cache)
+    out, lse = batch.serve(kernel, cache)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes - lse.nbytes <= 64e6
     assert_same_bits((out, lse), expected)

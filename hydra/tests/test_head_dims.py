@@ -3,8 +3,8 @@
 import gradient_checks
 import pytest
 import torch
-from requests_in_flight import FP8, make_batch
-from support import assert_right, assert_right_flash, assert_same_bits, check, flip, force_path, random_qkv, starts
+from requests_in_flight import make_batch
+from support import FP8, assert_right, assert_right_flash, assert_same_bits, check, flip, force_path, random_qkv, starts
 
 DIMS = [(192, 128), (64, 256), (512, 512), (328, 24)]
 

@@ -3,12 +3,7 @@
 import pytest
 import torch
 from common.loading import internal
-from support import assert_right, assert_same_bits, check, random_qkv
-
-
-def shifted(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
+from support import assert_right, assert_same_bits, check, random_qkv, shifted
 
 VIEWS = {
     "tokens first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),

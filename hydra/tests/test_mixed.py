@@ -5,9 +5,7 @@ import torch
 from common.loading import forget_calls, internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_right_flash, assert_same_bits, capture, flip, paginate, random_qkv, starts
-
-FP8 = torch.float8_e4m3fn
+from support import FP8, assert_right_flash, assert_same_bits, capture, flip, paginate, random_qkv, starts
 
 
 class Batch:

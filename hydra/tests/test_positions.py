@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from requests_in_flight import FP8, make_batch
-from support import assert_right_flash, assert_same_bits, check, flip, index_qkv, random_qkv
+from requests_in_flight import make_batch
+from support import FP8, assert_right_flash, assert_same_bits, check, flip, index_qkv, random_qkv
 
 
 def test_a_query_sees_its_own_chunk(kernel, portable_device):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from resident import assert_attends_right, make, tokens_read
-from support import DTYPES, assert_right, assert_same_bits, random_qkv
+from support import DTYPES, assert_right, assert_same_bits, random_qkv, shifted
 
 SMALL = {"budget": 100, "sink_tokens": 4, "recent_tokens": 20}
 
@@ -189,11 +189,10 @@ def test_a_reused_row_shows_nothing_of_the_request_before(kernel, device, offloa
 def test_any_strides(kernel, device):
     q, k, v = random_qkv(device, keys=200, dim=32)
     caches = [make(kernel, k, 200, **SMALL) for _ in range(2)]
-    shifted = [torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape) for x in (q, k)]
     caches[0].append(k, v)
-    caches[1].append(shifted[1], v.mT.contiguous().mT, torch.full((4,), 999, device=device, dtype=torch.int16)[::4])
+    caches[1].append(shifted(k), v.mT.contiguous().mT, torch.full((4,), 999, device=device, dtype=torch.int16)[::4])
     assert_same_bits(caches[1].attend(q), caches[0].attend(q))
-    assert_attends_right(caches[1], shifted[0], k, v)
+    assert_attends_right(caches[1], shifted(q), k, v)
 
 
 def test_a_copy_goes_its_own_way(kernel, device):

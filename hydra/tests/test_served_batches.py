@@ -7,8 +7,8 @@ import torch
 from common.loading import internal
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from requests_in_flight import FP8, Batch, make_batch, spoiled
-from support import assert_right_flash, assert_same_bits, flip, paginate, random_qkv, runs_on_cpu_backend, starts
+from requests_in_flight import Batch, make_batch, spoiled
+from support import FP8, assert_right_flash, assert_same_bits, flip, paginate, random_qkv, runs_on_cpu_backend, starts
 
 GARBAGE = st.one_of(st.integers(-3, 70), st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**29 + 1, 65536]))
 

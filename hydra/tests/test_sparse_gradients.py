@@ -7,7 +7,7 @@ from common.loading import deterministic, internal, kernels_of, pass_first_use
 from gradient_checks import assert_gradients, gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, capture
+from support import assert_same_bits, capture, shifted
 from torch.utils.flop_counter import FlopCounterMode
 
 ORDERS = pytest.mark.parametrize("ordered", [False, True], ids=["atomic", "ordered"])
@@ -182,10 +182,9 @@ def test_huge_logits_keep_their_weights(kernel, device, sign, sink):
 
 def test_strided_and_shifted_tensors(kernel, device):
     q, kv, indices = inputs(device)
-    shifted_q = q.new_empty(q.numel() + 1)[1:].view(q.shape).copy_(q)
     wide_kv = torch.cat((kv, kv * torch.nan), 1)[:, :24]
     weights = [q.new_ones(()).expand(3, 5, 16), torch.randn(5, 3, device=device).T]
-    check(kernel, shifted_q, wide_kv, indices.T.contiguous().T, weights=weights)
+    check(kernel, shifted(q), wide_kv, indices.T.contiguous().T, weights=weights)
     check(kernel, q.transpose(0, 1).contiguous().transpose(0, 1), kv, indices[:1].expand(3, -1))
 
 
@@ -298,8 +297,8 @@ def test_rows_past_2_to_the_31_elements(kernel, gpu_path):
     long_kv[first:] = kv
     weights = loss_weights(q, 512)
     expected = gradients(attention_of(kernel, indices, 512), [q, kv], weights)
-    shifted = torch.where(indices < 0, indices, indices + first)
-    grad_q, grad_kv = gradients(attention_of(kernel, shifted, 512), [q, long_kv], weights)
+    moved = torch.where(indices < 0, indices, indices + first)
+    grad_q, grad_kv = gradients(attention_of(kernel, moved, 512), [q, long_kv], weights)
     torch.testing.assert_close((grad_q, grad_kv[first:]), expected)
 
 

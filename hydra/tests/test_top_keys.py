@@ -6,9 +6,8 @@ from common.busy_gpu import disturbed_runs
 from common.loading import forget_calls, internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import capture
+from support import FP8, capture
 from top_keys_cases import (
-    FP8,
     assert_same_lists,
     check,
     expected_lists,

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from common.offline import SHARED_MEMORY
-from support import run_offline
+from support import FP8, run_offline
 from test_torch_policy import Watch, Wrapped, freed
-from top_keys_cases import FP8, assert_same_lists, expected_lists, integers
+from top_keys_cases import assert_same_lists, expected_lists, integers
 from torch._subclasses import FakeTensorMode
 
 

@@ -1,12 +1,9 @@
 """Inputs for `top_keys`, and the lists that it must return."""
 
-import runpy
-
 import torch
-from common.loading import SOURCE, variant_under_test
+from support import FP8, REFERENCES
 
-FP8 = torch.float8_e4m3fn
-key_scores = runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))["key_scores"]
+key_scores = REFERENCES["key_scores"]
 
 
 def integers(*shape, dtype=torch.float32, device="cpu"):
