@@ -2,22 +2,20 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import _tool
 import torch
+from judges import reference
+from peers import Attention
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from workloads import reference
 
 MAX_RATIO = 2.0
 DECODE_STEPS = 64
-
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def prefill(attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

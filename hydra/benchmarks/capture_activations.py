@@ -10,6 +10,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Python's own manual is a long text that needs no download.
+MANUAL = "\n".join(topics[name] for name in sorted(topics))
+
 
 def capture(model_id: str, text: str, tokens: int, layers: int | None) -> dict[int, tuple[Tensor, ...]]:
     """`(q, k, v)` after the rotary embedding, in bf16, for so many evenly spaced layers, or for all."""
@@ -34,7 +38,7 @@ def capture(model_id: str, text: str, tokens: int, layers: int | None) -> dict[i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the .pt file to create")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--layers", type=int, default=4)
     args = parser.parse_args()
@@ -42,8 +46,7 @@ def main() -> None:
         parser.error(f"out must be a new file in an existing directory, got {args.out}")
     if min(args.tokens, args.layers) < 1:
         parser.error("--tokens and --layers must be at least 1")
-    python_manual = "\n".join(topics[name] for name in sorted(topics))
-    torch.save(capture(args.model, python_manual, args.tokens, args.layers), args.out)
+    torch.save(capture(args.model, MANUAL, args.tokens, args.layers), args.out)
 
 
 if __name__ == "__main__":

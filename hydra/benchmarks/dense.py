@@ -30,6 +30,7 @@ class Case:
 
 
 GPU_CASES = [
+    # These have the sizes of `prefill` and `prefill-train`, but the tokens come first, and FlashAttention-3 is a peer.
     Case("prefill-dim128", 8192, causal=True),
     Case("prefill-dim128-train", 8192, causal=True, train=True),
     Case("prefill-full", 16384, causal=False),

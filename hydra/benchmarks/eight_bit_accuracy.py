@@ -6,16 +6,16 @@ CPU, hydra rounds as its kernels do. Plain FP8 is always emulated, with exact su
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import _tool
 import torch
-from capture_activations import capture
+from capture_activations import MANUAL, MODEL, capture
 from judges import reference
+from peers import Attention
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
@@ -24,8 +24,6 @@ MAX_PERPLEXITY_RISE = 0.01
 FP8 = torch.float8_e4m3fn
 # Plain FP8 multiplies its weights by this before it rounds them, as FlashAttention-3 does.
 WEIGHT_FACTOR = 256
-
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def plain_fp8(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -69,12 +67,11 @@ def perplexity(name: str, attention: Attention, ids: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repo", type=Path, default=_tool.KERNEL, help="the kernel's folder, or a build of it")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with full attention only")
+    parser.add_argument("--model", default=MODEL, help="one with full attention only")
     parser.add_argument("--tokens", type=int, default=2048, help="of each text")
     parser.add_argument("--texts", type=int, default=8, help="for the perplexity")
     arguments = parser.parse_args()
-    manual = "\n".join(topics[name] for name in sorted(topics))
-    ids = AutoTokenizer.from_pretrained(arguments.model)(manual, return_tensors="pt", verbose=False).input_ids[0]
+    ids = AutoTokenizer.from_pretrained(arguments.model)(MANUAL, return_tensors="pt", verbose=False).input_ids[0]
     if arguments.tokens < 2 or not 1 <= arguments.texts <= len(ids) // arguments.tokens:
         parser.error(f"--tokens must be at least 2, --texts at least 1, and their product at most {len(ids)}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -83,7 +80,7 @@ def main() -> None:
 
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU")
     print('\n| Inputs | `precision="fp8"` | Plain FP8 |\n|---|--:|--:|')
-    layers = capture(arguments.model, manual, arguments.tokens, layers=None).values()
+    layers = capture(arguments.model, MANUAL, arguments.tokens, layers=None).values()
     errors = torch.tensor([[error_of(each, [x.to(device) for x in qkv]) for each in contenders] for qkv in layers])
     rows = {"The model's median layer": errors.median(0).values, "Its worst layer": errors.amax(0)}
     for name, qkv in random_inputs():

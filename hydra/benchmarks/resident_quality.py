@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterator
 from inspect import signature
 from pathlib import Path
-from pydoc_data.topics import topics
 from types import ModuleType
 from typing import Any
 
 import _tool
 import torch
+from capture_activations import MANUAL, MODEL
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -35,7 +35,7 @@ class Trials:
         self.kernel, self.tokens, self.budgets = kernel, tokens, budgets
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.manual = self.encode("\n".join(topics[topic] for topic in sorted(topics)))
+        self.manual = self.encode(MANUAL)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -94,7 +94,7 @@ def spread(count: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repo", type=Path, default=_tool.KERNEL, help="the kernel's folder, or a build of it")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with full attention only")
+    parser.add_argument("--model", default=MODEL, help="one with full attention only")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--budgets", type=int, nargs="+", default=[256, 512, 1024], metavar="TOKENS")
     parser.add_argument("--passkeys", type=int, default=40)
