@@ -6,7 +6,8 @@ import pytest
 import torch
 from common.eight_bit import decoded, error_of, keep_codes
 from common.loading import internal
-from support import bind, pretend_gpu, random_inputs
+from support import assert_same_bits, bind, pretend_gpu, random_inputs
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -85,19 +86,75 @@ def test_other_dtypes_and_head_dims(kernel, inputs):
         kernel.na2d(*inputs[:2], inputs[2][..., :32], 3, precision="fp8")
 
 
-def test_derivatives(kernel, inputs):
-    q, k, v = inputs
+@pytest.fixture
+def rounded(kernel, inputs):
+    """A call as a function of its queries."""
+    return lambda q: kernel.na2d(q, *inputs[1:], 3, precision="fp8")
 
-    def function(q):
-        return kernel.na2d(q, k, v, 3, precision="fp8")
 
-    graph = make_fx(function)(q)
+def with_dual(function, q):
+    with forward_ad.dual_level():
+        return function(forward_ad.make_dual(q, q))
+
+
+def mapped(function):
+    return lambda q: torch.vmap(function)(q[None])[0]
+
+
+def inside(transform, function):
+    """Call `function` under a transform that differentiates something else."""
+    return lambda q: transform(lambda x: (x * function(q * 1)).sum())(torch.ones(()))
+
+
+DERIVATIVES = {
+    "a dual": with_dual,
+    "a dual under vmap": lambda f, q: with_dual(mapped(f), q),
+    "jvp": lambda f, q: torch.func.jvp(f, (q,), (q,)),
+    "jvp without grad": torch.no_grad()(lambda f, q: torch.func.jvp(f, (q,), (q,))),
+    "jvp of vmap": lambda f, q: torch.func.jvp(mapped(f), (q,), (q,)),
+    "vmap of jvp": lambda f, q: mapped(lambda q: torch.func.jvp(f, (q,), (q,))[1])(q),
+    "an outer jvp": lambda f, q: torch.func.jvp(inside(torch.func.jacfwd, f), (q,), (q,)),
+    "a leaf under vmap": lambda f, q: mapped(f)(q.requires_grad_()),
+    "a leaf under two": lambda f, q: mapped(mapped(f))(q.requires_grad_()),
+    "grad of vmap": lambda f, q: torch.func.grad(lambda q: mapped(f)(q).sum())(q),
+    "an outer vjp": lambda f, q: torch.func.vjp(inside(torch.func.grad, f), q),
+}
+
+
+@pytest.mark.parametrize("case", DERIVATIVES)
+def test_derivatives_under_transforms_are_refused_first(kernel, monkeypatch, inputs, rounded, case):
+    monkeypatch.setattr(internal(kernel, "_route.calls"), "forward", lambda *_, **__: pytest.fail("it ran"))
     with pytest.raises(NotImplementedError, match=r'^precision="fp8" has no derivatives'):
-        torch.func.jvp(function, (q,), (q,))
+        DERIVATIVES[case](rounded, inputs[0])
+
+
+def test_transforms_may_differentiate_other_things(inputs, rounded):
+    q = inputs[0]
+    out = rounded(q)
+    for transform in (torch.func.jacfwd, torch.func.grad):
+        assert_same_bits(inside(transform, rounded)(q), inside(transform, lambda _: out)(q))
+    with torch.no_grad():
+        assert_same_bits(mapped(rounded)(q.requires_grad_()), out)
+        actual = inside(torch.func.jacfwd, mapped(rounded))(q)
+        assert_same_bits(actual, inside(torch.func.jacfwd, lambda _: out)(q))
+
+
+def test_transforms_compile_without_derivatives_only(inputs, rounded):
+    torch._dynamo.reset()
+    q = inputs[0]
+    compiled = torch.compile(mapped(rounded), fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(q), rounded(q))
+    with pytest.raises(RuntimeError, match='precision="fp8" has no derivatives'):
+        compiled(q.requires_grad_())
+
+
+def test_gradients(inputs, rounded):
+    q = inputs[0]
+    graph = make_fx(rounded)(q)
     with pytest.raises(NotImplementedError, match=r'precision="fp8" has no'):
-        torch.func.grad(lambda q: function(q).sum())(q)
+        torch.func.grad(lambda q: rounded(q).sum())(q)
     with pytest.raises(NotImplementedError, match=r'^query requires grad, but precision="fp8" has no backward pass'):
-        function(q.requires_grad_())
+        rounded(q.requires_grad_())
     with pytest.raises(NotImplementedError, match=r'^precision="fp8" has no derivatives'):
         graph(q).sum().backward()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,10 +19,9 @@ def save(ctx: Any, spec: Spec, inputs: Inputs, out: Tensor, stats: Tensor) -> No
     ctx.set_materialize_grads(False)
 
 
-def refuse_rounded(spec: Spec) -> None:
-    """Refuse the derivatives that the checks could not foresee: tangents, and those of a graph that was traced."""
-    if spec.eight_bit:
-        raise NotImplementedError('precision="fp8" has no derivatives: use torch.no_grad(), or detach the inputs')
+def refuse_rounded() -> NoReturn:
+    """Refuse the derivatives that the checks cannot see: those under transforms, and of a graph that was traced."""
+    raise NotImplementedError('precision="fp8" has no derivatives: use torch.no_grad(), or detach the inputs')
 
 
 def differentiate(
@@ -33,7 +32,8 @@ def differentiate(
     backward: Backward,
 ) -> tuple[Tensor | None, ...]:
     """Return a gradient, or None, for each field of `Inputs`. `needed` starts with a flag for each."""
-    refuse_rounded(ctx.spec)
+    if ctx.spec.eight_bit:
+        refuse_rounded()
     *tensors, out, stats = ctx.saved_tensors
     inputs = Inputs._make(tensors)
     spec = ctx.spec._replace(rpb_gradient=dict(zip(Inputs._fields, needed))["rpb"])

@@ -29,11 +29,39 @@ def attend(spec: Spec, inputs: Inputs) -> Results:
         raise RuntimeError(
             "in this release of torch, jvp gives tangents of zero under inference_mode: use torch.no_grad() instead"
         )
+    if spec.eight_bit:
+        _NoDerivatives.apply(torch.is_grad_enabled(), *inputs)
     tensors: Sequence[Any] = inputs
     # `torch.func.jvp` turns gradients back on inside a function, which would tie its results to a parameter.
     if not torch.is_grad_enabled():
         tensors = [x.clone() if x is not None and x.requires_grad else x for x in inputs]
     return _Attention.apply(spec, *tensors)
+
+
+class _NoDerivatives(torch.autograd.Function):
+    """Takes the caller's grad mode and `Inputs`, computes nothing, and raises if any transform differentiates it.
+
+    A transform hides the tangents and gradients of those outside it, and torch shows them to a function only after its
+    forward pass. So this one goes first, and meets them before attention has launched anything.
+    """
+
+    @staticmethod
+    def forward(grad_enabled: bool, q: Tensor, *tensors: Any) -> Tensor:
+        return q.new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        grad_enabled, *_ = inputs
+        if grad_enabled and ctx.next_functions:  # Autograd has recorded the call.
+            refuse_rounded()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse_rounded()
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, None]:
+        return _NoDerivatives.apply(*arguments), None
 
 
 class _Attention(torch.autograd.Function):
@@ -65,7 +93,6 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_rounded(ctx.spec)
         # Forward mode is off here, so an operator of torch would silently drop the tangents of an outer `jvp`.
         return *_Tangents.apply(ctx.spec, *ctx.saved_tensors, *tangents[: len(Tangents._fields)]), None
 
