@@ -277,6 +277,8 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
     refused([2], TypeError, "scale must be a number", scale="1")
     refused([0], TypeError, "keyword argument 'window'", window=3)
     refused([2], NotImplementedError, "takes no grid_sizes", grid_sizes=torch.tensor([[4, 6]]))
+    refused([0], NotImplementedError, "sharded_na is not implemented with precision", precision="fp8")
+    refused([1], ValueError, "precision must be None", precision="int8")
     refused([1], NotImplementedError, "value must be a dense tensor", value=x.to_sparse())
 
     everyone = range(3)

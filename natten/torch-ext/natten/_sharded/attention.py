@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._call.arguments import PUBLIC_NAMES, Axis, Inputs, flatten_axes
 from .._call.checks import check_fit, check_patch, check_slab, check_window
+from .._common.eight_bit import formats
 from .._common.ranks import Ranks, Terms, tensor_terms
 from .._common.torch_state import refuse_tangents, refuse_transforms
 from .._route.dispatch import attend, autocast_inputs
@@ -49,9 +50,9 @@ def sharded_na(
         kernel_size: As for the whole grid. It may be larger than a slab.
         group: A process group, by default that of all processes.
         axis: The grid axis that is cut: 0 is the tensors' dim 1.
-        options: Those of `na2d`, but for `grid_sizes`. `key_padding_mask` is this rank's slab. `rpb` and the
-            `additional_` tensors are the same on all ranks, and get the gradient from this rank's queries, as any
-            other weight would: the sum over the ranks is that of one device.
+        options: Those of `na2d`, but for `grid_sizes` and `precision`. `key_padding_mask` is this rank's slab. `rpb`
+            and the `additional_` tensors are the same on all ranks, and get the gradient from this rank's queries, as
+            any other weight would: the sum over the ranks is that of one device.
 
     Returns:
         This rank's slab of the output, or of `(output, lse)`.
@@ -104,6 +105,7 @@ def _check(call: dict[str, Any], axis: int) -> tuple[Axis, ...]:
         raise TypeError(f"sharded_na() got an unexpected keyword argument {unknown[0]!r}")
     if call["grid_sizes"] is not None:
         raise NotImplementedError("sharded_na takes no grid_sizes, since a sample's border would change the halos")
+    formats.refuse_options({"sharded_na": formats.is_asked_for(call["precision"])})
     for name in (*SPLIT, *REPLICATED):
         kind = type(call[name])
         if issubclass(kind, Tensor) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
