@@ -1,12 +1,10 @@
 """The problems that natten is timed on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from peers import FLEX, FULL_SDPA, UNFUSED, Sizes
-from torch import Tensor
 
 from hub_kernels.bench import Clock
 
@@ -92,10 +90,3 @@ CPU_CASES = [
     Case("na-small-8bit", 1, (32, 32), 2, 64, 16, precision="fp8", tasks=(False,), peers=()),
     Case("na-small-volume", 1, (6, 12, 12), 2, 32, (3, 5, 5), (1, 2, 2), (2, 1, 1), dtype=torch.float32),
 ]
-
-
-def with_gradients(function: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """What a `-train` workload runs. The last tensor is the result's gradient."""
-    leaves = [x.detach().requires_grad_() for x in tensors[:-1]]
-    out = function(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, tensors[-1])

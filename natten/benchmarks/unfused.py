@@ -7,11 +7,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from cases import Case, with_gradients
+from cases import Case
 from judges import Sample, reference
 from torch import Tensor
 
 from hub_kernels.bench import Inputs, Workload
+from hub_kernels.bench.sweeps import with_gradients
 
 
 def workloads(case: Case, kernel: ModuleType, device: torch.device) -> Iterator[Workload]:

@@ -10,13 +10,14 @@ from typing import Any, get_args
 
 import torch
 import unfused
-from cases import BACKBONE, CPU_CASES, GPU_CASES, SMALL, Case, Option, with_gradients
+from cases import BACKBONE, CPU_CASES, GPU_CASES, SMALL, Case, Option
 from judges import Sample, dense
 from peers import FLEX, FULL_SDPA, UNFUSED, Attention, flex, heads_last, two_ops
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hub_kernels.bench import Inputs, Workload, deterministically
+from hub_kernels.bench.sweeps import with_gradients
 
 
 def workloads(kernel: ModuleType, device: torch.device, suite: str) -> Iterator[Workload]:

@@ -138,9 +138,9 @@ def check_window(
     rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, circular: Any = False
 ) -> tuple[Axis, ...]:
     """Check the window's arguments, each a single value or one for each axis, and return the axes."""
-    windows = _sizes("kernel_size", kernel_size, rank, least=1)
-    strides = _sizes("stride", 1 if stride is None else stride, rank, least=1)
-    dilations = _sizes("dilation", 1 if dilation is None else dilation, rank, least=1)
+    windows = _sizes("kernel_size", kernel_size, rank)
+    strides = _sizes("stride", 1 if stride is None else stride, rank)
+    dilations = _sizes("dilation", 1 if dilation is None else dilation, rank)
     causal = _flags("is_causal", is_causal, rank)
     wraps = _flags("circular", circular, rank)
     for index in range(rank):
@@ -301,13 +301,13 @@ def _flags(name: str, value: Any, rank: int) -> Sequence[bool]:
     return flags
 
 
-def _sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
+def _sizes(name: str, value: Any, rank: int) -> list[int]:
     sizes: list[Any] = []
     for index, size in enumerate(_per_axis(name, value, rank)):
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt, Integral)):
             raise ValueError(f"{name} must be an int or {rank} of them, but axis {index} has {size!r}")
-        if size < least:
-            raise ValueError(f"{name} must be at least {least}, but axis {index} has {size}")
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, but axis {index} has {size}")
         sizes.append(size if isinstance(size, (int, torch.SymInt)) else int(size))
     return sizes
 

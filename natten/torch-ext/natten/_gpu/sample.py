@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .._call.arguments import Axis, Inputs, Outcome, Spec
+from .._call.arguments import STATS, Axis, Inputs, Outcome, Spec
 from .._common import runtime
 from .problem import Call
 
@@ -51,7 +51,7 @@ def _compare(
 
     def blank_results() -> tuple[Tensor, Tensor, Tensor]:
         lse = q.new_zeros(q.shape[:-1], dtype=torch.float32)
-        return torch.zeros_like(q), lse, lse.new_zeros(*lse.shape, 2)
+        return torch.zeros_like(q), lse, lse.new_zeros(*lse.shape, STATS)
 
     expected = blank_results()
     portable.prepare_forward(call).run(inputs, *expected, stream)

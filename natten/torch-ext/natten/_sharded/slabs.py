@@ -34,15 +34,14 @@ def patch_of(axis: Axis, lengths: tuple[int, ...], rank: int) -> Patch:
     starts = [0, *accumulate(lengths)]
     slab = range(starts[rank], starts[rank + 1])
     total = starts[-1]
-    shortest = axis.window * axis.dilation
     if not slab:
-        return Patch(shortest, range(0), {})
+        return Patch(axis.reach, range(0), {})
     seen, stop = _halo_positions(axis, slab, total)
     start = min([slab.start, *seen])
-    stop = max(stop, start + shortest)
+    stop = max(stop, start + axis.reach)
     if not axis.circular:
         stop = min(stop, total)
-        start = min(start, stop - shortest)
+        start = min(start, stop - axis.reach)
     if axis.stride > 1:  # Stride groups count from the patch's start, which must be that of a group.
         start -= start % (axis.stride * axis.dilation)
 
