@@ -3,6 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
+WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
 LONGEST = {1: 70, 2: 13, 3: 7}
 
 
@@ -18,7 +19,7 @@ def geometries(draw, rank, wrap=False):
         length += -length % (stride * dilation) if circular and stride > 1 else 0
         axes.append((length, window, stride, dilation, causal, circular))
     grid, *window = zip(*axes, strict=True)
-    return grid, dict(zip(["kernel_size", "stride", "dilation", "is_causal", "circular"], window, strict=True))
+    return grid, dict(zip(WINDOW, window, strict=True))
 
 
 def embedded(x):

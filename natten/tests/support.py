@@ -46,6 +46,13 @@ def force_tiles(kernel, monkeypatch, rows, columns, tma=False, masks=None, **cha
     forget_calls(kernel, monkeypatch.setattr)
 
 
+def force_small_boxes(kernel, monkeypatch, rows, on_triton):
+    """Take many small boxes instead of the tuned few."""
+    monkeypatch.setattr(kernel._cpu.attention, "SIDES", {1: 5, 2: 3, 3: 2})
+    if on_triton:
+        force_tiles(kernel, monkeypatch, rows, 32, tma=True, masks="edges", heads_first=False)
+
+
 reference = SimpleNamespace(
     **runpy.run_path(str((SOURCE if SOURCE.exists() else variant_under_test()) / "_reference.py"))
 )
@@ -58,6 +65,11 @@ def random_inputs(device, grid, batch=1, heads=2, kv_heads=None, dim=16, v_dim=N
     if extras is not None:
         shapes += [(extras, kv_heads, dim), (extras, kv_heads, v_dim)]
     return [torch.randn(batch, *shape, dtype=dtype, device=device) for shape in shapes]
+
+
+def table(q, *window, dtype=torch.float32):
+    """A position bias for these queries."""
+    return torch.randn(q.shape[-2], *[2 * size - 1 for size in window], dtype=dtype, device=q.device)
 
 
 def bind(function, *window, **options):

@@ -5,7 +5,7 @@ import torch
 from cases import geometries
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, bind, check, force_tiles, random_inputs, reference, with_gradients
+from support import DTYPES, bind, check, force_small_boxes, force_tiles, random_inputs, reference, with_gradients
 
 
 @pytest.mark.kernels_ci
@@ -13,10 +13,8 @@ from support import DTYPES, bind, check, force_tiles, random_inputs, reference, 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_random_geometries(kernel, device, monkeypatch, request, rank, shard):
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
-    if shard:  # Many small boxes, instead of the tuned few.
-        monkeypatch.setattr(kernel._cpu.attention, "SIDES", {1: 5, 2: 3, 3: 2})
-        if on_triton:
-            force_tiles(kernel, monkeypatch, 16, 32, tma=True, masks="edges", heads_first=False)
+    if shard:
+        force_small_boxes(kernel, monkeypatch, 16, on_triton)
 
     @settings(max_examples=8 if on_triton else 60)
     @given(geometries(rank), st.sampled_from([None, None, 3]), st.sampled_from(DTYPES[:2]))

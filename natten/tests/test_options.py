@@ -8,7 +8,17 @@ from cases import embedded, geometries
 from common.loading import deterministic, internal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, bind, check, force_tiles, random_inputs, with_gradients
+from support import (
+    DTYPES,
+    assert_same_bits,
+    bind,
+    check,
+    force_small_boxes,
+    force_tiles,
+    random_inputs,
+    table,
+    with_gradients,
+)
 
 
 @pytest.fixture(params=["floats", "exact"])
@@ -16,10 +26,6 @@ def either_sum(request):
     """The two ways to sum the bias's gradient."""
     with deterministic(request.param == "exact"):
         yield
-
-
-def table(q, *window, dtype=torch.float32):
-    return torch.randn(q.shape[-2], *[2 * size - 1 for size in window], dtype=dtype, device=q.device)
 
 
 def padding(q, share=0.4):
@@ -38,9 +44,7 @@ def positions(device, length):
 def test_random_options(kernel, device, monkeypatch, request, rank, shard):
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
     if shard:
-        monkeypatch.setattr(kernel._cpu.attention, "SIDES", {1: 5, 2: 3, 3: 2})
-        if on_triton:
-            force_tiles(kernel, monkeypatch, 32, 32, tma=True, masks="edges", heads_first=False)
+        force_small_boxes(kernel, monkeypatch, 32, on_triton)
     mostly = st.sampled_from([True, True, False])
 
     @settings(max_examples=5 if on_triton else 40)

@@ -5,22 +5,22 @@ import random
 import pytest
 import torch
 import torch._dynamo.testing
+from cases import WINDOW
 from common.loading import deterministic, internal
 from support import (
     assert_like,
     assert_right,
     assert_same_bits,
     bind,
+    force_small_boxes,
     force_tiles,
     on_each_device,
     random_inputs,
     reference,
     seeded_like,
+    table,
     with_gradients,
 )
-
-WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
-SMALL_SIDES = {1: 5, 2: 3, 3: 2}
 
 
 def outside(x, sizes, offsets=None):
@@ -98,7 +98,7 @@ def check_random_call(kernel, device, seed, rank, dtype, sized, shifted):
     if rng.random() < 0.3:
         options["key_padding_mask"] = torch.rand(batch, *grid, device=device) < 0.3
     if rng.random() < 0.4:
-        inputs.append(torch.randn(shape["heads"], *(2 * size - 1 for size in window[0]), device=device))
+        inputs.append(table(inputs[0], *window[0]))
         inputs[-1] = inputs[-1].to(torch.promote_types(dtype, torch.float32))
     if sized:
         options["grid_sizes"] = torch.tensor(sizes, dtype=rng.choice([torch.int32, torch.int64]), device=device).T
@@ -118,10 +118,8 @@ def test_random_calls(kernel, device, monkeypatch, request, kind):
     on_triton = device == "cuda" or "interpreter" in request.fixturenames
     calls = 1 if device == "cuda" else 2 if on_triton else 20  # On a GPU, each one compiles.
     for call in range(calls):
-        if call == calls // 2 and device != "cuda":  # Many small boxes, instead of the tuned few.
-            monkeypatch.setattr(kernel._cpu.attention, "SIDES", SMALL_SIDES)
-            if on_triton:
-                force_tiles(kernel, monkeypatch, 32, 32, tma=True, masks="edges", heads_first=False)
+        if call == calls // 2 and device != "cuda":
+            force_small_boxes(kernel, monkeypatch, 32, on_triton)
         seed = 1000 * call + 100 * rank + 10 * sized + shifted
         check_random_call(kernel, device, seed, rank, torch.bfloat16 if on_triton else torch.float64, sized, shifted)
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from cases import WINDOW
 from common.cluster import Cluster, error_of, moved, traffic
 from common.loading import internal
 from hypothesis import given, settings
@@ -17,7 +18,6 @@ from support import random_inputs, reference, seeded_like
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
 SPLIT = ("query", "key", "value", "key_padding_mask")
-WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
 HEADER = 24  # bytes
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

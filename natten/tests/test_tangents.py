@@ -7,7 +7,7 @@ import torch
 from cases import VIEWS, geometries
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, bind, on_each_device, random_inputs, reference, seeded_like
+from support import DTYPES, assert_same_bits, bind, on_each_device, random_inputs, reference, seeded_like, table
 from torch.autograd import forward_ad
 from torch.func import jvp
 
@@ -43,10 +43,6 @@ def check(kernel, inputs, moving=None, spoil=list, **options):
     assert_right_tangents(function, bind(reference.neighborhood_attention, **options), inputs, moving, spoil)
 
 
-def table(inputs, *window):
-    return torch.randn(inputs[0].shape[-2], *(2 * size - 1 for size in window), device=inputs[0].device)
-
-
 def small(device):
     """The inputs of every test that needs no others, so that those tests share their kernels."""
     return random_inputs(device, (9,), batch=2)
@@ -66,7 +62,7 @@ def test_any_window_and_options(kernel, device, rank, request):
         extras = sometimes(5)
         inputs = random_inputs(device, grid, 2, kv_heads=sometimes(1), v_dim=sometimes(24), extras=extras, dtype=dtype)
         if sometimes(True):
-            inputs.append(table(inputs, *window["kernel_size"]))
+            inputs.append(table(inputs[0], *window["kernel_size"]))
         for dim, causal in enumerate(window["is_causal"], 1):
             first = data.draw(st.integers(0, grid[dim - 1] - 1)) if causal else 0
             inputs[0] = inputs[0].narrow(dim, first, grid[dim - 1] - first)
@@ -99,7 +95,7 @@ def test_head_dims_over_several_boxes(kernel, device, dim, v_dim, dtype):
 @pytest.mark.parametrize("moving", range(6))
 def test_one_tangent_at_a_time_in_fp64(kernel, moving):
     inputs = random_inputs("cpu", (14, 5), extras=3, dtype=torch.float64)
-    check(kernel, [*inputs, table(inputs, 4, 1).double()], moving={moving}, kernel_size=(4, 1))
+    check(kernel, [*inputs, table(inputs[0], 4, 1).double()], moving={moving}, kernel_size=(4, 1))
 
 
 def test_nan_behind_masks_and_queries_without_keys(kernel, device):
@@ -119,7 +115,7 @@ def test_nan_behind_masks_and_queries_without_keys(kernel, device):
 
     check(
         kernel,
-        [*inputs, table(inputs, 3, 1)],
+        [*inputs, table(inputs[0], 3, 1)],
         spoil=spoil,
         kernel_size=(3, 1),
         key_padding_mask=padding,
