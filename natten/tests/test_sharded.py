@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from cases import WINDOW
 from common.cluster import Cluster, error_of, moved, traffic
 from common.loading import internal
 from hypothesis import given, settings
@@ -17,7 +18,6 @@ from support import random_inputs, reference, seeded_like
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
 SPLIT = ("query", "key", "value", "key_padding_mask")
-WINDOW = ("kernel_size", "stride", "dilation", "is_causal", "circular")
 HEADER = 24  # bytes
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -277,6 +277,8 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
     refused([2], TypeError, "scale must be a number", scale="1")
     refused([0], TypeError, "keyword argument 'window'", window=3)
     refused([2], NotImplementedError, "takes no grid_sizes", grid_sizes=torch.tensor([[4, 6]]))
+    refused([0], NotImplementedError, "sharded_na is not implemented with precision", precision="fp8")
+    refused([1], ValueError, "precision must be None", precision="int8")
     refused([1], NotImplementedError, "value must be a dense tensor", value=x.to_sparse())
 
     everyone = range(3)
