@@ -39,8 +39,12 @@ def test_the_builders_ci_test(passed, kernel):
 
 @pytest.mark.parametrize("kernel", ["hydra", "natten", "blockwise-fp8-producers"])
 def test_the_gluon_kernels_compile(passed, kernel):
-    """Gluon has no interpreter, so `kernels_ci` never reaches it, and it changes with every release."""
-    selection = "hopper_kernels_compile or (sparse_gradients or top_keys or test_it_compiles) and compiles_and_fits[90]"
+    """Gluon has no interpreter, so `kernels_ci` never reaches it, and it changes with every release.
+
+    The FP8 kernel has no Gluon, so its case compiles its Triton kernels.
+    """
+    selection = "hopper_kernels_compile or eight_bit_kernels_compile or the_sweeps_fit or take_all_their_options"
+    selection += " or (sparse_gradients or top_keys or test_it_compiles) and compiles_and_fits[90]"
     assert passed(kernel, "-k", selection) >= (4 if kernel == "hydra" else 1)
 
 
