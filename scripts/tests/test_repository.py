@@ -50,15 +50,15 @@ def assert_examples_run(pages, checkout):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, kernel):
-    run("git", "init", "-q", cwd=checkout)
-    run("git", "add", ".", cwd=checkout)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "All", cwd=checkout)
+def test_a_fresh_checkout_benchmarks_and_runs_its_examples(checkout, git, kernel):
+    git(checkout, "init", "-q")
+    git(checkout, "add", ".")
+    git(checkout, "commit", "-qm", "All")
     report = run("scripts/run", "bench", kernel, "--suite", "full", "--json", "out.json", cwd=checkout)
     assert "small CPU cases" in report
     results = json.loads((checkout / "out.json").read_text())
     assert {row["kernel"] for row in results["rows"]} == {kernel}
-    assert (results["commit"], results["dirty"]) == (run("git", "rev-parse", "HEAD", cwd=checkout).strip(), False)
+    assert (results["commit"], results["dirty"]) == (git(checkout, "rev-parse", "HEAD"), False)
     assert not (checkout / ".venv").exists()
     assert run(sys.executable, "example.py", cwd=checkout / kernel)
     if kernel == "natten":

@@ -4,17 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-REPO = Path(__file__).parents[2]
-
 
 @pytest.mark.parametrize(("kernel", "line"), [("hydra", "put [24, 8320] bytes"), ("natten", "sent 49,152 bytes")])
-def test_the_example_runs_under_torchrun(tool, tmp_path, kernel, line):
+def test_the_example_runs_under_torchrun(tool, repo, tmp_path, kernel, line):
     folder = shutil.copytree(
-        REPO / kernel, tmp_path / kernel, ignore=shutil.ignore_patterns("build", ".*", "__pycache__")
+        repo / kernel, tmp_path / kernel, ignore=shutil.ignore_patterns("build", ".*", "__pycache__")
     )
     assert tool("build", folder).status == 0
     torchrun = "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
