@@ -36,7 +36,7 @@ class LatentCase:
         return latent.workload(kernel, self.shape, device=inputs[0].device).run(*inputs)
 
 
-# These head counts take both heights of the narrow kernel, and the wide one alone and in a team.
+# These head counts take both heights of the narrow kernel, or the coded one, and the wide one alone and in a team.
 HEADS = (16, 32, 64, 128)
 CASES = [
     *(
@@ -83,5 +83,13 @@ SWEEPS = [
         cases=CASES,
         candidates=pipelines,
         describe=describe_pipeline,
+    ),
+    Sweep(
+        name="latent-coded",
+        summary="whether FP8 keys stay codes in shared memory",
+        rule="_gpu.latent.hopper.is_coded",
+        cases=[LatentCase(latent.SparseDecode(heads, batch)) for heads, batch in product((8, 16, 32), (5, 100))],
+        candidates=lambda kernel, choice, problem: (False, True),
+        describe=lambda coded: "codes" if coded else "widened",
     ),
 ]

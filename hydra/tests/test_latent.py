@@ -14,7 +14,7 @@ from latent_cases import (
     random_lists,
     spoil_unseen,
 )
-from support import assert_same_bits, runs_on_cpu_backend
+from support import FP8, assert_same_bits, runs_on_cpu_backend, shifted
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -102,6 +102,12 @@ def test_dense_decoding_from_fp8_with_a_sink(kernel, device, width, dtype):
     case.judge(*case.decode(kernel, attn_sink=sinks), sinks=sinks)
 
 
+@pytest.mark.parametrize("width", FP8_DIMS)
+def test_drafts_from_fp8_with_missing_pages(kernel, device, width):
+    case = make_paged(device, [3, 3, 3], [200, 2, 64], heads=5, width=width, page_size=16, holes=[(0, 4, -1)])
+    case.judge(*case.decode(kernel))
+
+
 def sparse_decode(kernel, q, cache, indices, **options):
     fp8 = cache.element_size() == 1
     return kernel.flash_mla_with_kvcache(
@@ -109,7 +115,7 @@ def sparse_decode(kernel, q, cache, indices, **options):
     )
 
 
-@pytest.mark.parametrize(("heads", "width"), [(16, 656), (32, 656), (40, 656), (128, 656), (20, 576)])
+@pytest.mark.parametrize(("heads", "width"), [(3, 656), (16, 656), (32, 656), (40, 656), (128, 656), (20, 576)])
 def test_sparse_decoding(kernel, device, heads, width):
     cache, rows = make_cache(device, 5, 64, width)
     q = torch.randn(1 + (heads < 64), 2, heads, 576, device=device, dtype=BF16)
@@ -122,8 +128,67 @@ def test_sparse_decoding(kernel, device, heads, width):
     judge(out, q, rows, counts, lse=by_token(lse))
 
 
+def v32_cache(codes, scales, device):
+    """Return one page of these `[rows, 512]` bytes and `[rows, 4]` scales, and its rows' values in fp64."""
+    rope = torch.zeros(len(codes), 64, dtype=BF16)
+    values = codes.view(FP8).double() * scales.double().repeat_interleave(128, 1)
+    data = torch.cat([codes, scales.view(torch.uint8), rope.view(torch.uint8)], 1)
+    return data[None, :, None].to(device), torch.cat([values, rope], 1).to(device)
+
+
+def random_codes(rows):
+    return (torch.randn(rows, 512) * 32).to(FP8).view(torch.uint8)
+
+
+@pytest.mark.parametrize("heads", [2, 20])
+def test_every_code_comes_back_exactly(kernel, device, heads):
+    """A query that lists one key returns its value."""
+    finite = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    codes = finite[(torch.arange(512) + torch.arange(4)[:, None]) % len(finite)]
+    cache, rows = v32_cache(codes, 2.0 ** torch.tensor([-60, -3, 0, 40]).expand(4, 4), device)
+    q = torch.zeros(4, 1, heads, 576, device=device, dtype=BF16)
+    out, _ = sparse_decode(kernel, q, cache, integers(range(4), device).view(4, 1, 1))
+    assert torch.equal(out.double(), rows[:, None, None, :512].expand(out.shape))
+
+
+@pytest.mark.parametrize("exponent", [-70, -20, 20, 70])
+def test_keys_and_queries_beyond_the_range_of_fp16(kernel, device, exponent):
+    """The scores stay ordinary, and so do the outputs once they are scaled back."""
+    cache, rows = v32_cache(random_codes(100), 2.0 ** (exponent + torch.randint(-6, -4, (100, 4))), device)
+    q = torch.randn(1, 1, 4, 576, device=device, dtype=BF16)
+    q[0, 0, 1] *= 2.0**-12
+    indices = random_lists(device, (1, 1, 90), len(rows))
+    out, lse = sparse_decode(kernel, q * 2.0**-exponent, cache, indices)
+    judge(out * 2.0**-exponent, q, rows * 2.0**-exponent, listed_counts(indices, len(rows)), lse=by_token(lse))
+
+
+def test_a_huge_key_without_weight_costs_the_others_no_accuracy(kernel, device):
+    codes, scales = random_codes(40), torch.full((40, 4), 2.0**-5)
+    codes[7], scales[7] = torch.tensor(-1.0).to(FP8).view(torch.uint8), 2.0**50
+    cache, rows = v32_cache(codes, scales, device)
+    q = torch.rand(1, 1, 4, 576, device=device, dtype=BF16)
+    indices = integers(range(40), device).view(1, 1, 40)
+    out, lse = sparse_decode(kernel, q, cache, indices)
+    judge(out, q, rows, listed_counts(indices, len(rows)), lse=by_token(lse))
+
+
+@pytest.mark.parametrize("fault", ["NaN code", "NaN scale", "infinite scale"])
+def test_a_spoilt_key_spoils_only_the_queries_that_list_it(kernel, device, fault):
+    codes, scales = random_codes(10), torch.full((10, 4), 2.0**-5)
+    if fault == "NaN code":
+        codes[9, 300] = 255
+    else:
+        scales[9, 2] = torch.nan if fault == "NaN scale" else torch.inf
+    cache, rows = v32_cache(codes, scales, device)
+    q = torch.randn(2, 1, 8, 576, device=device, dtype=BF16)
+    indices = integers([[[0, 1, 2]], [[0, 9, 2]]], device)
+    out, _ = sparse_decode(kernel, q, cache, indices)
+    judge(out[:1], q[:1], rows[:9], listed_counts(indices[:1], 9))
+    assert out[1].isnan().all()
+
+
 @pytest.mark.kernels_ci
-@pytest.mark.parametrize(("heads", "width"), [(8, 584), (64, 584), (16, 656)])
+@pytest.mark.parametrize(("heads", "width"), [(8, 584), (24, 584), (64, 584), (16, 656)])
 def test_an_extra_cache_with_lengths_and_sinks(kernel, device, heads, width):
     (cache, rows), (extra, extra_rows) = make_cache(device, 3, 64, width), make_cache(device, 40, 2, width)
     q = torch.randn(4, 1 + (heads < 64), heads, FP8_DIMS[width], device=device, dtype=BF16)
@@ -186,11 +251,6 @@ def test_nothing_to_attend_to(kernel, portable_device, tokens, keys, listed):
     out, lse = kernel.sparse_attention(q, kv, indices, value_dim=16, return_lse=True)
     assert out.shape == (tokens, 3, 16) and not out.any()
     assert lse.shape == (tokens, 3) and (lse == -torch.inf).all()
-
-
-def shifted(x):
-    """The same values, one element past an aligned address."""
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
 def spread(x):

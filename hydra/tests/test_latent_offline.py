@@ -30,7 +30,11 @@ def test_decoding_takes_two_kernels_that_serve_all_sizes(kernel):
 
 
 def test_the_hopper_kernels_compile_and_keep_their_barriers_and_registers(kernel):
-    for name, case in compile_cases(kernel, 90, "hopper", "dense-16 packed-128 v32-16 v4-64 prefill-128").items():
+    found = compile_cases(kernel, 90, "hopper", "dense-16 packed-128 v32-16 v4-16 v32-32 v4-64 prefill-128")
+    for name, case in found.items():
         (entry,) = (entry for entry in case["loaded"] if "hopper" in entry["name"])
         assert entry["barrier_faults"] == [], name
         assert entry["spilled"] < 128, name  # Triton's switch between the warps' roles spills some scalars.
+        if name in ("v32-16", "v4-16"):
+            assert entry["name"] == "hydra_hopper_latent_coded"
+            assert entry["shared"] <= 113 * 1024, "two blocks must fit on a multiprocessor"

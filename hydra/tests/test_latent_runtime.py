@@ -144,7 +144,7 @@ def test_one_graph_serves_any_lengths(kernel, gpu_path, heads):
         assert_same_bits(results, step())
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [16, 32, 128])
 def test_decoding_beside_a_busy_process(kernel, gpu_path, heads):
     case = make_paged("cuda", [1] * 3, [20000, 700, 9000], heads=heads)
     cache, _ = make_cache("cuda", 64, 64, 656)

@@ -79,7 +79,7 @@ def test_any_lists(kernel, device, tokens, heads, listed, count):
     judge(out, q, rows, counts, lse=lse, flash_mla=False)
 
 
-@pytest.mark.parametrize("heads", [16, 40])
+@pytest.mark.parametrize("heads", [16, 32, 40])
 @pytest.mark.parametrize("count", [1, 40])
 def test_many_short_lists_into_an_fp8_cache(kernel, gpu_path, heads, count):
     """A block's pieces have one to four tiles, so they begin with any producer, and at any lap of its rings."""

@@ -194,6 +194,8 @@ def test_all_ranks_raise_whichever_is_wrong(cluster, device):
             ("attn_mask must be left at its default", {"attn_mask": torch.ones(1, 4, dtype=torch.bool)}),
             ("alibi_slopes must be left at its default", {"alibi_slopes": torch.ones(4)}),
             ("attention_chunk must be left at its default", {"attention_chunk": 8}),
+            ("precision must be left at its default", {"precision": "fp8"}),
+            ("out must be left at its default", {"out": torch.empty(1)}),
             ("dropout_p must be left at its default", {"dropout_p": 0.1}),
         ],
     }  # fmt: skip

@@ -26,6 +26,8 @@ FP8 = "blockwise-fp8-producers"
 
 def hydra_case(sweep):
     case = sweep.cases[0]
+    if sweep.name == "latent-coded":
+        return replace(case, shape=case.shape._replace(batch=1, keys=64, listed=40))
     if "latent" in sweep.rule:
         return replace(case, shape=case.shape._replace(heads=2, lengths=[40]))
     queries = 1 if case.queries == 1 else 33

@@ -21,8 +21,8 @@ from .span import State
 DEFAULTS = {x.name: x.default for x in inspect.signature(hydra).parameters.values() if x.kind is x.KEYWORD_ONLY}
 # Ranks compare these options as floats, so that 1 agrees with 1.0.
 FLOATS = ("scale", "softcap", "k_scale", "v_scale")
-# A span's call cannot tell where its keys lie among all, which these options depend on.
-LACKING = ("attn_mask", "alibi_slopes", "attention_chunk", "dropout_p")
+# A span's call cannot tell where its keys lie among all, which the first four of these options depend on.
+LACKING = ("attn_mask", "alibi_slopes", "attention_chunk", "dropout_p", "precision", "out")
 
 
 def sharded_decode(
@@ -48,7 +48,8 @@ def sharded_decode(
         spans: Every rank's `Tk`. It replaces the first exchange, so that the host never waits for a GPU. Nothing then
             compares the ranks' arguments: give it on all ranks or none, once a call without it has passed.
         options: Those of `hydra`, the same on all ranks. Positions and `kv_lengths` count through the spans laid end to
-            end, so a row fills one span before the next. There is no `attn_mask`, ALiBi, chunk or dropout.
+            end, so a row fills one span before the next. There is no `attn_mask`, ALiBi, chunk, dropout, `precision`
+            or `out`.
 
     Returns:
         What `hydra` returns for all the keys.

@@ -250,7 +250,7 @@ def forward_pays(problem: Problem, gpu: Gpu, keys: int, splits: int) -> bool:
         fewest_queries = problem.packed - (problem.batch - 1) * problem.queries
         if fewest_queries * problem.heads < MIN_CHUNK_WAVES * gpu.multiprocessors * TILE:
             return False
-    real_rows = (problem.packed or problem.batch * problem.queries) * problem.heads
+    real_rows = problem.all_rows
     items = count_items(problem, problem.tokens)
     if splits > 1 or items < gpu.multiprocessors:  # The idle multiprocessors of the last wave count as empty tiles.
         items = ceil_div(items, gpu.multiprocessors) * gpu.multiprocessors
@@ -288,14 +288,12 @@ def team_size(problem: Problem, gpu: Gpu, keys: int) -> int:
 
 def count_items(problem: Problem, tokens: int, tile: int = TILE) -> int:
     """Count the tiles of these tokens over all query heads. In a packed batch, some of them are empty."""
-    tiles = tokens // tile + problem.batch if problem.packed else problem.batch * ceil_div(tokens, tile)
-    return tiles * problem.heads
+    return problem.head_tiles(tokens, tile) * problem.heads
 
 
 def forward_section(problem: Problem, keys: int) -> int:
     """Return how many query heads may run side by side while their keys and values stay in the L2."""
-    kv_head_bytes = 2 * keys * problem.row_bytes
-    return max(SECTION_BYTES // kv_head_bytes, 1) * problem.group
+    return problem.section(2 * keys * problem.row_bytes)
 
 
 def backward_section(problem: Problem, config: HopperConfig) -> int:

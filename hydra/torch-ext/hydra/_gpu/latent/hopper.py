@@ -1,4 +1,4 @@
-"""The warp-specialised family of latent attention for Hopper, in Gluon.
+"""The family of latent attention for Hopper, in Gluon.
 
 Its kernels are imported when a prepared call first runs, where `_common.trust` catches what a changed Gluon raises.
 """
@@ -44,8 +44,12 @@ class CodedConfig(LatentConfig):
 
 
 def is_coded(problem: LatentProblem) -> bool:
-    """Return whether the keys stay in FP8 in shared memory. Sweep: `latent-coded`."""
-    return bool(problem.row.group) and problem.rows <= max(NARROW_ROWS)
+    """Return whether to keep FP8 keys as codes in shared memory.
+
+    Two such blocks fit on a multiprocessor only with few rows, and each block of a team would widen the keys anew.
+    Sweep: `latent-coded`.
+    """
+    return bool(problem.row.group) and problem.rows <= CODED_ROWS
 
 
 class Tuning(NamedTuple):

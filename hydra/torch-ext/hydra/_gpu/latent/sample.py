@@ -20,8 +20,10 @@ OPTIONS = LatentOptions(softmax_scale=0.1, value_dim=ROW.value_dim)
 TOKENS = 4
 KEYS = 300
 MULTIPROCESSORS = 3
-FEW_HEADS = 12
-MANY_HEADS = 60
+# Each of these takes another Hopper kernel.
+CODED_HEADS = 12
+NARROW_HEADS = 20
+WIDE_HEADS = 60
 
 
 def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -34,7 +36,7 @@ def sample(specialised: ModuleType, portable: ModuleType, device: torch.device) 
     indices = torch.randint(-KEYS // 10, KEYS, (TOKENS, KEYS), generator=generator, dtype=torch.int32, device=device)
     small_gpu = runtime.describe(device)._replace(multiprocessors=MULTIPROCESSORS)
     pairs = []
-    for heads, cache in ((MANY_HEADS, rows), (FEW_HEADS, codes)):
+    for heads, cache in ((WIDE_HEADS, rows), (NARROW_HEADS, codes), (CODED_HEADS, codes)):
         tensors = LatentTensors(q=random(TOKENS, heads, rows.shape[1]), cache=cache, indices=indices)
         problem = problem_of(tensors, OPTIONS)._replace(gpu=small_gpu)
         shape = output_shape(tensors, OPTIONS)

@@ -3,8 +3,8 @@
 The codes stay codes in shared memory, which nearly halves a tile. They are widened in the registers, once for each
 product, and never rounded: a *group* of codes has its own products, and its scale goes on the scores and the weights.
 
-A block is one warpgroup, which also gathers its tiles. Two blocks share a multiprocessor, so that one computes while
-the other waits for memory. `V` is a `_gpu.latent.hopper.CodedConfig`.
+A block is one warpgroup, which also gathers its tiles. Two blocks share a multiprocessor, so that one widens codes
+while the other waits for its products. `V` is a `_gpu.latent.hopper.CodedConfig`.
 """
 
 from typing import NamedTuple
@@ -21,10 +21,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...._common.hopper.pieces import only_slot
 from ...._common.hopper.rings import ROWS, barrier, product_layout
 from ...e4m3 import fit_fp16
-from ..keys import Places, locate, look_up
+from ..keys import locate, look_up
 from ..records import Call
 from ..schedule import Piece, jobs_of, piece_at, query_rows, rows_of
-from .codes import keys_of, paired_like_keys, value_dims, values_of
+from .codes import factor_layout, keys_of, paired_like_keys, value_dims, values_of
 from .columns import empty_softmax, store_columns, weigh
 from .copies import beside, copy_columns, gathering, load_scales, scale_of, spread
 from .start import start
@@ -41,6 +41,13 @@ class Buffers(NamedTuple):
     codes: gl.tuple  # These and `rope` have `SLOTS` tiles. An element is a pair of codes.
     rope: gl.shared_memory_descriptor
     weights: gl.tuple
+
+
+class Keys(NamedTuple):
+    """A number for each key of a tile, twice: a thread copies some keys, and holds the scores of others."""
+
+    copied: gl.tensor
+    scored: gl.tensor
 
 
 class Labels(NamedTuple):
@@ -79,45 +86,32 @@ def hydra_hopper_latent_coded(call: Call, V: gl.constexpr) -> None:
 
 @gluon.jit
 def attend(call: Call, piece: Piece, buffers: Buffers, first_turn: gl.tensor, V: gl.constexpr) -> None:
-    """A tile's copies start two steps early, and its labels' loads one. Its entries are looked up a step before that."""
+    """Attend over a piece. The first tile has the turn `first_turn`, which decides its slot."""
     LAYOUT: gl.constexpr = product_layout(V.block_m)
     copied = gl.arange(0, V.block_n, gl.SliceLayout(1, gathering(8, V.row.group // 16, gl.num_warps())))
     scored = gl.arange(0, V.block_n, gl.SliceLayout(1, LAYOUT))
-    first = piece.first_tile
-    first_entries = look_up(call, piece, first, copied, V)
-    second_entries = look_up(call, piece, first + 1, copied, V)
-    to_copy = look_up(call, piece, first + SLOTS, copied, V)
-    first_labelled = look_up(call, piece, first, scored, V)
-    to_label = look_up(call, piece, first + 1, scored, V)
-    start_tile(buffers, first_turn, locate(call, piece, first, copied, first_entries, V), piece.steps > 0, V)
-    start_tile(buffers, first_turn + 1, locate(call, piece, first + 1, copied, second_entries, V), piece.steps > 1, V)
-    labels = load_labels(call, piece, first, scored, first_labelled, V)
+    offsets = Keys(copied=copied, scored=scored)
+    first_entries = look_up_both(call, piece, piece.first_tile, offsets, V)
+    entries = look_up_both(call, piece, piece.first_tile + 1, offsets, V)
+    labels = start_tile(call, piece, buffers, piece.first_tile, first_turn, offsets, first_entries, V)
     restore = gl.convert_layout(store_queries(call, piece, buffers, V), gl.SliceLayout(0, LAYOUT))
-
-    offset = gl.arange(0, V.block_m, gl.SliceLayout(0, LAYOUT))
-    last_key = rows_of(call, piece, offset, V).last_key
+    last_key = rows_of(call, piece, gl.arange(0, V.block_m, gl.SliceLayout(0, LAYOUT)), V).last_key
     softmax = empty_softmax(V)
     sums: gl.tuple = ()
-    for _ in gl.static_range(V.row.value_dim // V.row.group):
+    for _ in gl.static_range(len(buffers.weights)):
         sums += (gl.zeros([V.row.group, V.block_m], gl.float32, LAYOUT),)
 
     for turn in range(first_turn, first_turn + piece.steps):
-        tile = first + turn - first_turn
-        async_copy.wait_group(SLOTS - 1)
-        fence_async_shared()
+        async_copy.wait_group(0)
         barrier()
-        next_labels = load_labels(call, piece, tile + 1, scored, to_label, V)
-        to_label = look_up(call, piece, tile + 2, scored, V)
-        later_entries = look_up(call, piece, tile + SLOTS + 1, copied, V)
         scores = scores_of(buffers, turn, labels, restore, V)
         softmax, weights, rescale = weigh(call, softmax, scores, labels.position, last_key)
         store_weights(buffers, weights, labels, V)
+        # The weights' fence waits for every load on its way, so the next tile's loads start only now.
+        next_tile = piece.first_tile + turn - first_turn + 1
+        labels = start_tile(call, piece, buffers, next_tile, turn + 1, offsets, entries, V)
+        entries = look_up_both(call, piece, next_tile + 1, offsets, V)
         sums = add_values(sums, rescale, buffers, turn, V)
-        barrier()
-        places = locate(call, piece, tile + SLOTS, copied, to_copy, V)
-        start_tile(buffers, turn + SLOTS, places, tile + SLOTS < first + piece.steps, V)
-        to_copy = later_entries
-        labels = next_labels
 
     row = gl.arange(0, V.row.group, gl.SliceLayout(1, LAYOUT))
     dims: gl.tuple = ()
@@ -127,23 +121,35 @@ def attend(call: Call, piece: Piece, buffers: Buffers, first_turn: gl.tensor, V:
 
 
 @gluon.jit
-def start_tile(buffers: Buffers, turn: gl.tensor, places: Places, exists: gl.tensor, V: gl.constexpr) -> None:
-    """Start copying a tile, if it exists. Either way, that counts as one group of copies for a wait."""
-    if exists:
-        pairs = places.latent.to(gl.pointer_type(gl.uint16))
-        for GROUP in gl.static_range(len(buffers.codes)):
-            codes = buffers.codes[GROUP].index(turn % SLOTS)
-            copy_columns(codes, pairs, places.present, GROUP * V.row.group // 2)
-        copy_columns(buffers.rope.index(turn % SLOTS), places.rope, places.present, 0)
-    async_copy.commit_group()
+def look_up_both(call: Call, piece: Piece, tile: gl.tensor, offsets: Keys, V: gl.constexpr) -> Keys:
+    return Keys(
+        copied=look_up(call, piece, tile, offsets.copied, V),
+        scored=look_up(call, piece, tile, offsets.scored, V),
+    )
 
 
 @gluon.jit
-def load_labels(
-    call: Call, piece: Piece, tile: gl.tensor, offset: gl.tensor, entries: gl.tensor, V: gl.constexpr
+def start_tile(
+    call: Call,
+    piece: Piece,
+    buffers: Buffers,
+    tile: gl.tensor,
+    turn: gl.tensor,
+    offsets: Keys,
+    entries: Keys,
+    V: gl.constexpr,
 ) -> Labels:
-    places = locate(call, piece, tile, offset, entries, V)
-    return Labels(position=places.position, scales=load_scales(places, V))
+    """Start copying a tile and loading its labels. Past the piece's last tile, nothing is read."""
+    scored = locate(call, piece, tile, offsets.scored, entries.scored, V)
+    labels = Labels(position=scored.position, scales=load_scales(scored, V))
+    if tile < piece.first_tile + piece.steps:
+        places = locate(call, piece, tile, offsets.copied, entries.copied, V)
+        pairs = places.latent.to(gl.pointer_type(gl.uint16))
+        for GROUP in gl.static_range(len(buffers.codes)):
+            copy_columns(buffers.codes[GROUP].index(turn % SLOTS), pairs, places.present, GROUP * V.row.group // 2)
+        copy_columns(buffers.rope.index(turn % SLOTS), places.rope, places.present, 0)
+        async_copy.commit_group()
+    return labels
 
 
 @gluon.jit
@@ -159,15 +165,17 @@ def store_queries(call: Call, piece: Piece, buffers: Buffers, V: gl.constexpr) -
     buffers.q_rope.index(0).store(gl.load(rope, beside(rows.live, rope), 0.0))
     q, restore = fit_fp16(q)
     buffers.q.index(0).store(paired_like_keys(q))
+    fence_async_shared()
     return restore.reshape([V.block_m])
 
 
 @gluon.jit
 def scores_of(buffers: Buffers, turn: gl.tensor, labels: Labels, restore: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Each group is widened while the product before it runs."""
+    """Each group is widened while the product before it runs. All keys pass through the registers, to need no fence."""
     zeros = gl.zeros([V.block_n, V.block_m], gl.float32, product_layout(V.block_m))
     q_rope = buffers.q_rope.index(only_slot(turn)).permute((1, 0))
-    coming = warpgroup_mma(buffers.rope.index(turn % SLOTS), q_rope, zeros, use_acc=False, is_async=True)
+    rope = buffers.rope.index(turn % SLOTS).load(factor_layout(V.block_m))
+    coming = warpgroup_mma(rope, q_rope, zeros, use_acc=False, is_async=True)
     scores = zeros
     factor = gl.full_like(zeros, 1.0)
     for GROUP in gl.static_range(len(buffers.codes)):
@@ -198,13 +206,14 @@ def store_weights(buffers: Buffers, weights: gl.tensor, labels: Labels, V: gl.co
 def add_values(sums: gl.tuple, rescale: gl.tensor, buffers: Buffers, turn: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """Each group is widened while the product before it runs."""
     added: gl.tuple = ()
+    coming = None
     for GROUP in gl.static_range(len(sums)):
         if GROUP < len(buffers.codes):
             values = values_of(buffers.codes[GROUP].index(turn % SLOTS), V)
         else:
-            values = buffers.rope.index(turn % SLOTS).permute((1, 0))
+            values = buffers.rope.index(turn % SLOTS).permute((1, 0)).load(factor_layout(V.block_m))
         rescaled = sums[GROUP] * rescale
-        if GROUP > 0:
+        if coming is not None:
             added += (warpgroup_mma_wait(0, deps=[coming]),)
         coming = warpgroup_mma(values, buffers.weights[GROUP].index(only_slot(turn)), rescaled, is_async=True)
     return added + (warpgroup_mma_wait(0, deps=[coming]),)

@@ -1,18 +1,17 @@
 """The kernel for up to 32 rows. Its products are transposed, so that the rows need not be padded to 64.
 
-One warpgroup computes `keys @ q.T` and `values.T @ weights`. In both results, each *column* belongs to a row of q.
+One warpgroup computes `keys @ q.T` and `values.T @ weights`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from ...._common.device.numerics import LOG2E, NEG_INF, finite_or_zero
 from ...._common.hopper.pieces import only_slot
 from ...._common.hopper.rings import ROWS, barrier, close, product_layout, release, take
 from ..records import Call
-from ..results import finish_rows, out_rows, partial_rows
-from ..schedule import Piece, Rows, jobs_of, piece_at, rows_of
+from ..schedule import Piece, jobs_of, piece_at, rows_of
+from .columns import empty_softmax, store_columns, weigh
 from .produce import produce
 from .start import start
 from .tiles import HALVES, PRODUCER_WARPS, Tiles, allocate, make_tiles, slot_at
@@ -81,12 +80,9 @@ def attend(
     LAYOUT: gl.constexpr = product_layout(V.block_m)
     offset = gl.arange(0, V.block_m, gl.SliceLayout(0, LAYOUT))
     last_key = rows_of(call, piece, offset, V).last_key
-    log2_scale = call.scale * LOG2E
     left_sums = gl.zeros([V.row.value_dim // HALVES, V.block_m], gl.float32, LAYOUT)
     right_sums = gl.zeros([V.row.value_dim // HALVES, V.block_m], gl.float32, LAYOUT)
-    row_max = gl.full([V.block_m], NEG_INF, gl.float32, gl.SliceLayout(0, LAYOUT))
-    # Summing over the keys takes all the warps, so that is left to the end.
-    summed_weights = gl.zeros([V.block_n, V.block_m], gl.float32, LAYOUT)
+    softmax = empty_softmax(V)
     last_turn = first_turn + piece.steps - 1
     if V.rope_slots:
         take(tiles.q_rope, taken)
@@ -94,7 +90,7 @@ def attend(
 
     for turn in range(first_turn, last_turn + 1):
         position = take(tiles.positions, turn).load(gl.SliceLayout(1, LAYOUT))
-        scores = gl.where(position[:, None] <= last_key[None, :], scores_of(tiles, turn, V), NEG_INF)
+        scores = scores_of(tiles, turn, V)
         if V.rope_slots:
             release(tiles.rope, turn)
         if turn == last_turn:
@@ -102,12 +98,7 @@ def attend(
             if V.rope_slots:
                 release(tiles.q_rope, taken)
 
-        new_max = gl.maximum(row_max, gl.max(scores, 0))
-        base = finite_or_zero(new_max)
-        weights = gl.exp2((scores - base[None, :]) * log2_scale)
-        rescale = gl.exp2((row_max - base) * log2_scale)[None, :]
-        row_max = new_max
-        summed_weights = summed_weights * rescale + weights
+        softmax, weights, rescale = weigh(call, softmax, scores, position, last_key)
         shared_weights.store(weights.to(shared_weights.dtype))
         left_sums *= rescale
         right_sums *= rescale
@@ -123,19 +114,5 @@ def attend(
         right_sums = warpgroup_mma_wait(0, deps=[coming_right])
         release(tiles.halves, turn * HALVES + 1)
 
-    rows = rows_of(call, piece, offset, V)
-    factor = finish_rows(call, piece, rows, row_max, gl.sum(summed_weights, 0), row_max, True, V)[None, :]
-    results = (left_sums * factor, right_sums * factor)
-    if V.planned and piece.slot >= 0:
-        store_columns(partial_rows(call, piece, rows, V), rows, results)
-    else:
-        store_columns(out_rows(call, piece, rows, V), rows, results)
-
-
-@gluon.jit
-def store_columns(starts: gl.tensor, rows: Rows, results: gl.tuple) -> None:
-    """Write each column of the halves' results as a row in memory."""
-    WIDTH: gl.constexpr = results[0].shape[0]
-    for HALF in gl.static_range(HALVES):
-        dim = gl.arange(HALF * WIDTH, (HALF + 1) * WIDTH, gl.SliceLayout(1, results[HALF].type.layout))
-        gl.store(starts[None, :] + dim[:, None], results[HALF].to(starts.dtype.element_ty), rows.live[None, :])
+    dim = gl.arange(0, V.row.value_dim // HALVES, gl.SliceLayout(1, LAYOUT))
+    store_columns(call, piece, softmax, (left_sums, right_sums), (dim, dim + V.row.value_dim // HALVES), V)

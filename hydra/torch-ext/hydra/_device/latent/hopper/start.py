@@ -1,4 +1,4 @@
-"""What either kernel does before its warps part."""
+"""What each of the kernels does first."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
