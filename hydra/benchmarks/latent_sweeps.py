@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hub_kernels.bench import Inputs
-from hub_kernels.bench.sweeps import Sweep, internal
+from hub_kernels.bench.sweeps import Sweep, internal, the_opposite
 
 # Each entry has the rows, keys, warps and stages of a tile.
 PORTABLE_TILES = [(16, 16, 4, 3), (16, 32, 4, 3), (16, 64, 8, 3), (32, 32, 8, 3), (32, 64, 8, 3), (64, 32, 8, 3)]
@@ -36,7 +36,7 @@ class LatentCase:
         return latent.workload(kernel, self.shape, device=inputs[0].device).run(*inputs)
 
 
-# These head counts take both heights of the narrow kernel, or the coded one, and the wide one alone and in a team.
+# These head counts take both heights of the narrow kernel, and the wide one alone and in a team.
 HEADS = (16, 32, 64, 128)
 CASES = [
     *(
@@ -83,13 +83,14 @@ SWEEPS = [
         cases=CASES,
         candidates=pipelines,
         describe=describe_pipeline,
+        held={"_gpu.latent.hopper.is_coded": False},
     ),
     Sweep(
         name="latent-coded",
         summary="whether FP8 keys stay codes in shared memory",
         rule="_gpu.latent.hopper.is_coded",
         cases=[LatentCase(latent.SparseDecode(heads, batch)) for heads, batch in product((8, 16, 32), (5, 100))],
-        candidates=lambda kernel, choice, problem: (False, True),
+        candidates=the_opposite,
         describe=lambda coded: "codes" if coded else "widened",
     ),
 ]

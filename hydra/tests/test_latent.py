@@ -12,6 +12,7 @@ from latent_cases import (
     make_cache,
     make_paged,
     random_lists,
+    reference,
     spoil_unseen,
 )
 from support import FP8, assert_same_bits, runs_on_cpu_backend, shifted
@@ -102,9 +103,9 @@ def test_dense_decoding_from_fp8_with_a_sink(kernel, device, width, dtype):
     case.judge(*case.decode(kernel, attn_sink=sinks), sinks=sinks)
 
 
-@pytest.mark.parametrize("width", FP8_DIMS)
-def test_drafts_from_fp8_with_missing_pages(kernel, device, width):
-    case = make_paged(device, [3, 3, 3], [200, 2, 64], heads=5, width=width, page_size=16, holes=[(0, 4, -1)])
+@pytest.mark.parametrize(("heads", "width"), [(5, 656), (5, 584), (8, 656), (21, 584)])
+def test_drafts_from_fp8_with_missing_pages(kernel, device, heads, width):
+    case = make_paged(device, [3, 3, 3], [200, 2, 64], heads=heads, width=width, page_size=16, holes=[(0, 4, -1)])
     case.judge(*case.decode(kernel))
 
 
@@ -182,9 +183,29 @@ def test_a_spoilt_key_spoils_only_the_queries_that_list_it(kernel, device, fault
     cache, rows = v32_cache(codes, scales, device)
     q = torch.randn(2, 1, 8, 576, device=device, dtype=BF16)
     indices = integers([[[0, 1, 2]], [[0, 9, 2]]], device)
+    out, lse = sparse_decode(kernel, q, cache, indices)
+    judge(out[:1], q[:1], rows[:9], listed_counts(indices[:1], 9), lse=by_token(lse[:1]))
+    assert out[1].isnan().all() and lse[1].isnan().all()
+
+
+def test_a_nan_scale_in_v4s_format(kernel, device):
+    cache, rows = make_cache(device, 2, 4, 584)
+    cache.view(torch.uint8).flatten(1)[0, 4 * 576 + 3] = 255  # This is the fourth scale of the first row.
+    q = torch.randn(2, 1, 8, 512, device=device, dtype=BF16)
+    indices = integers([[[1, 5]], [[0, 5]]], device)
+    out, lse = sparse_decode(kernel, q, cache, indices)
+    judge(out[:1], q[:1], rows, listed_counts(indices[:1], len(rows)), lse=by_token(lse[:1]))
+    assert out[1].isnan().all() and lse[1].isnan().all()
+
+
+@pytest.mark.parametrize("heads", [8, 24])
+def test_scales_that_do_not_fit_bf16(kernel, device, heads):
+    cache, rows = v32_cache(random_codes(100), (torch.rand(100, 4) + 0.5) / 32, device)
+    q = torch.randn(3, 1, heads, 576, device=device, dtype=BF16)
+    indices = random_lists(device, (3, 1, 70), len(rows))
     out, _ = sparse_decode(kernel, q, cache, indices)
-    judge(out[:1], q[:1], rows[:9], listed_counts(indices[:1], 9))
-    assert out[1].isnan().all()
+    expected, *_ = reference(q[:, 0], rows, listed_counts(indices, len(rows)), value_dim=512, scale=576**-0.5)
+    assert ((out[:, 0] - expected).norm(dim=-1) <= torch.finfo(BF16).eps * expected.norm(dim=-1)).all()
 
 
 @pytest.mark.kernels_ci

@@ -1,5 +1,7 @@
 """Compiling the latent kernels for real targets, with no GPU. Triton raises if one needs too much shared memory."""
 
+from importlib.metadata import version
+
 import pytest
 from support import run_offline
 
@@ -37,4 +39,5 @@ def test_the_hopper_kernels_compile_and_keep_their_barriers_and_registers(kernel
         assert entry["spilled"] < 128, name  # Triton's switch between the warps' roles spills some scalars.
         if name in ("v32-16", "v4-16"):
             assert entry["name"] == "hydra_hopper_latent_coded"
+            assert entry["spilled"] == 0 or not version("triton").startswith("3.6.")
             assert entry["shared"] <= 113 * 1024, "two blocks must fit on a multiprocessor"

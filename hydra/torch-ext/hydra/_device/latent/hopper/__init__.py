@@ -1,1 +1,1 @@
-"""Latent attention on Hopper, in Gluon: one producer, and consumers for many rows or for few."""
+"""Latent attention on Hopper, in Gluon: the wide kernel for many rows, and the narrow and the coded one for few."""

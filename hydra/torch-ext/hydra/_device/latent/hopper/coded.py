@@ -1,7 +1,8 @@
 """The kernel for few rows on an FP8 cache. Its products are transposed, like those of `narrow`.
 
 The codes stay codes in shared memory, which nearly halves a tile. They are widened in the registers, once for each
-product, and never rounded: a *group* of codes has its own products, and its scale goes on the scores and the weights.
+product. A *group* of codes has its own products, and its scale goes on the scores and on the weights, before those are
+rounded to bf16.
 
 A block is one warpgroup, which also gathers its tiles. Two blocks share a multiprocessor, so that one widens codes
 while the other waits for its products. `V` is a `_gpu.latent.hopper.CodedConfig`.
@@ -171,7 +172,10 @@ def store_queries(call: Call, piece: Piece, buffers: Buffers, V: gl.constexpr) -
 
 @gluon.jit
 def scores_of(buffers: Buffers, turn: gl.tensor, labels: Labels, restore: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Each group is widened while the product before it runs. All keys pass through the registers, to need no fence."""
+    """Each group is widened while the product before it runs.
+
+    The rotary part passes through the registers too. A product that read it in place would need `fence_async_shared`.
+    """
     zeros = gl.zeros([V.block_n, V.block_m], gl.float32, product_layout(V.block_m))
     q_rope = buffers.q_rope.index(only_slot(turn)).permute((1, 0))
     rope = buffers.rope.index(turn % SLOTS).load(factor_layout(V.block_m))
@@ -184,7 +188,7 @@ def scores_of(buffers: Buffers, turn: gl.tensor, labels: Labels, restore: gl.ten
         following = warpgroup_mma(keys, q, zeros, use_acc=False, is_async=True)
         scores += warpgroup_mma_wait(1, deps=[coming]) * factor
         coming = following
-        # The sum makes an infinite scale NaN, like its product with a code of 0. A score of -inf would hide the key.
+        # `0 * scale` turns an infinite scale into NaN. Otherwise, a score of -inf would hide the key.
         scale = scale_of(labels.scales, GROUP, V)
         factor = (scale + 0.0 * scale)[:, None] * restore[None, :]
     return scores + warpgroup_mma_wait(0, deps=[coming]) * factor

@@ -11,7 +11,7 @@ from ..records import Call
 
 @gluon.jit
 def start(call: Call, V: gl.constexpr) -> None:
-    """Publish the new barriers, wait for the previous kernel, and find this block's work."""
+    """Publish any new barriers, wait for the previous kernel, and find this block's work."""
     fence_async_shared()
     follow_previous_kernel(V)
     if V.planned:
