@@ -105,25 +105,32 @@ def why_not(problem: LatentProblem) -> str | None:
 def prepare(problem: LatentProblem) -> Accepted | Declined:
     if reason := why_not(problem):
         return Declined(NAME, reason)
-    coded = is_coded(problem)
-    config: LatentConfig
-    if coded:
-        division = divide(problem, CODED_ROWS, KEYS, CODED_BLOCKS_PER_MULTIPROCESSOR * problem.gpu.multiprocessors)
-        config = CodedConfig(**shared_fields(problem, division))
-    else:
-        tuning = tuning_for(problem)
-        division = divide(problem, tuning.block_m, KEYS, problem.gpu.multiprocessors)
-        config = HopperConfig(**shared_fields(problem, division) | tuning._asdict())
+    return _prepare_coded(problem) if is_coded(problem) else _prepare_specialised(problem)
+
+
+def _prepare_coded(problem: LatentProblem) -> Accepted:
+    division = divide(problem, CODED_ROWS, KEYS, CODED_BLOCKS_PER_MULTIPROCESSOR * problem.gpu.multiprocessors)
+    config = CodedConfig(**shared_fields(problem, division))
 
     def prepare_run(*_: Any) -> Run:
         from ..._device.latent.hopper.coded import hydra_hopper_latent_coded
+
+        attention = Launcher(hydra_hopper_latent_coded, config, problem.device, call=call_of(problem, division))
+        return Launches(problem, division, attention).run
+
+    return Accepted(NAME, (config,), lazily(prepare_run))
+
+
+def _prepare_specialised(problem: LatentProblem) -> Accepted:
+    tuning = tuning_for(problem)
+    division = divide(problem, tuning.block_m, KEYS, problem.gpu.multiprocessors)
+    config = HopperConfig(**shared_fields(problem, division) | tuning._asdict())
+
+    def prepare_run(*_: Any) -> Run:
         from ..._device.latent.hopper.narrow import hydra_hopper_latent_narrow
         from ..._device.latent.hopper.wide import hydra_hopper_latent_wide
 
-        if coded:
-            kernel = hydra_hopper_latent_coded
-        else:
-            kernel = hydra_hopper_latent_wide if config.block_m == WIDE_ROWS else hydra_hopper_latent_narrow
+        kernel = hydra_hopper_latent_wide if config.block_m == WIDE_ROWS else hydra_hopper_latent_narrow
         attention = Launcher(kernel, config, problem.device, call=call_of(problem, division))
         return Launches(problem, division, attention).run
 
