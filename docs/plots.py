@@ -28,9 +28,7 @@ PLOTS = {
     "kernel-lab": Columns("CUDA", ("Floor", "Triton", "PyTorch", "torch.compile")),
 }
 
-CARDS = {"hydra": "H200", "natten": "H200", "blockwise-fp8-producers": "H200"}
-DEFAULT_CARD = "H100"
-
+CARD = "H200"
 CONTEXT = "resident-cache"
 
 Figures = dict[str, dict[str, float]]
@@ -82,8 +80,7 @@ def draw(kernel: str, data: Figures) -> Figure:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(FormatStrFormatter("%gx"))
     axes.set_yticks(range(len(data)), list(data), fontsize=8)
-    card = CARDS.get(kernel, DEFAULT_CARD)
-    axes.set(xlabel=f"Time on an {card}, relative to ours. Right of the line is slower.", ylim=(len(data), -1))
+    axes.set(xlabel=f"Time on an {CARD}, relative to ours. Right of the line is slower.", ylim=(len(data), -1))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
@@ -96,7 +93,7 @@ def draw_context(data: Figures) -> Figure:
     for title in list(data)[1:]:
         axes = memory if title.endswith(" MB") else time
         axes.loglog(tokens, list(data[title].values()), "o-", label=title.removesuffix(" MB"))
-    for axes, label in ((time, "µs for one layer on an H200"), (memory, "MB of GPU memory for one layer")):
+    for axes, label in ((time, f"µs for one layer on an {CARD}"), (memory, "MB of GPU memory for one layer")):
         axes.set(xlabel="Tokens of context, in units of 1,024", ylabel=label)
         axes.set_xticks(tokens, [f"{count / 1024:g}" for count in tokens])
         axes.set_xticks([], minor=True)
